@@ -1,0 +1,72 @@
+// Tensor-core products and asynchronous copies for sm_80 and later.
+//
+// An accumulator "strip" of 16 rows by W columns is float[W / 2] in each lane, on this path and with
+// wgmma alike. Element 4·b + 2·h + e is row lane / 4 + 8·h, column 8·b + 2·(lane % 4) + e.
+#pragma once
+#include "common/prelude.cuh"
+
+// d[0..4] += a (16 × 16) · b (16 × 8)
+INLINE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A tile in shared memory whose 16-byte chunks are swizzled, so that ldmatrix meets no bank conflict.
+template <int ROWS, int COLUMNS>
+struct SwizzledTile {
+    static_assert(COLUMNS == 32 || COLUMNS == 64, "rows of 64 or 128 bytes");
+    static constexpr int CHUNKS = COLUMNS / 8;
+    uint4 chunks[ROWS * CHUNKS];
+
+    INLINE u32 address(int row, int chunk) const {
+        return shared_address(chunks) + 16 * (row * CHUNKS + (chunk ^ (row * CHUNKS / 8 % CHUNKS)));
+    }
+
+    // The whole block starts copying the tile from `source`. Rows from `valid_rows` (at least 1) on become zero.
+    INLINE void copy_from(const Half* source, i64 stride, int valid_rows) {
+        constexpr int PASS = THREADS / CHUNKS;
+        static_assert(ROWS % PASS == 0 && PASS % 8 == 0, "whole passes, each with the same swizzle");
+        const int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+        const u32 target = address(row, chunk);
+        UNROLL for (int base = 0; base < ROWS; base += PASS) {
+            const Half* from = source + min(row + base, valid_rows - 1) * stride + 8 * chunk;
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + base * CHUNKS * 16), "l"(from),
+                         "r"(row + base < valid_rows ? 16 : 0)
+                         : "memory");
+        }
+    }
+
+    // The left operand at (row, 16·k).
+    INLINE uint4 left(int row, int k) const { return load(address(row + lane_id() % 16, 2 * k + lane_id() / 16)); }
+
+    // Two right operands, (x, y) and (z, w), for output columns row..row + 16, where the tile is [n][k].
+    INLINE uint4 right(int row, int k) const {
+        return load(address(row + lane_id() % 8 + lane_id() / 16 * 8, 2 * k + lane_id() / 8 % 2));
+    }
+
+    // The same for output columns 16·n..16·n + 16, where the tile is [k][n].
+    INLINE uint4 right_transposed(int row, int n) const {
+        uint4 v;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(address(row + lane_id() % 16, 2 * n + lane_id() / 16)));
+        return v;
+    }
+
+    static INLINE uint4 load(u32 from) {
+        uint4 v;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(from));
+        return v;
+    }
+};

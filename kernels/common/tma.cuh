@@ -1,0 +1,102 @@
+// Hopper's copy engine, and the barriers that pass its tiles from a producer to consumers.
+#pragma once
+#include "common/prelude.cuh"
+
+struct Barrier {
+    u64 state;
+
+    INLINE void init(u32 arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+    // Arrives at this barrier's twin in block `rank` of the cluster.
+    INLINE void arrive_at(u32 rank) {
+        asm volatile(
+            "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(
+                shared_address(this)),
+            "r"(rank)
+            : "memory");
+    }
+
+    INLINE void arrive_expecting(u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
+    INLINE void wait(u32 parity) {
+        asm volatile(
+            "{ .reg .pred done;\n"
+            "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+            "@!done bra retry; }" ::"r"(shared_address(this)),
+            "r"(parity)
+            : "memory");
+    }
+};
+
+// A ring of SLOTS buffers. Both sides count its uses from zero; use n lives in slot n % SLOTS.
+template <int SLOTS>
+struct Ring {
+    Barrier full[SLOTS], empty[SLOTS];
+
+    INLINE void init(u32 consumer_arrivals) {
+        UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
+            full[slot].init(1);
+            empty[slot].init(consumer_arrivals);
+        }
+        asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;" ::: "memory");
+    }
+
+    INLINE void wait_empty(u32 use) { empty[use % SLOTS].wait((use / SLOTS & 1) ^ 1); }
+    INLINE void wait_full(u32 use) { full[use % SLOTS].wait(use / SLOTS & 1); }
+
+    // The producer claims a slot for `bytes` of copies, which must complete on the returned barrier.
+    INLINE Barrier& claim(u32 use, u32 bytes) {
+        wait_empty(use);
+        full[use % SLOTS].arrive_expecting(bytes);
+        return full[use % SLOTS];
+    }
+
+    // A consumer warp gives a slot back to the producers of all BLOCKS blocks that fill it.
+    template <int BLOCKS = 1>
+    INLINE void release(u32 use) {
+        if (lane_id() >= BLOCKS) return;
+        if (BLOCKS == 1) {
+            empty[use % SLOTS].arrive();
+        } else {
+            empty[use % SLOTS].arrive_at(lane_id());
+        }
+    }
+};
+
+INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory"); }
+
+INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies the map's box at (row, column) to the same place in each of the cluster's first BLOCKS blocks.
+template <int BLOCKS = 1>
+INLINE void load_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {
+    if (BLOCKS == 1) {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+                         shared_address(target)),
+                     "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+                     : "memory");
+    } else {
+        asm volatile(
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+            "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done)), "h"(u16((1 << BLOCKS) - 1))
+            : "memory");
+    }
+}
+
+// Copies `rows` rows (1 to BOX_ROWS) from (row, column) and fills the rest of the box with zeros.
+// The map comes from TensorMap::ragged in src/cuda/tensor_map.rs, which explains the coordinates.
+template <int BOX_ROWS>
+INLINE void load_ragged_box(void* target, const TensorMap& map, int row, int rows, int column, Barrier& done) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
+                     shared_address(target)),
+                 "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done))
+                 : "memory");
+}

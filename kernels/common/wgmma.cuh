@@ -1,0 +1,81 @@
+// Hopper's warpgroup products. Each warp holds one 16-row strip (common/mma.cuh) of the 64-row result.
+#pragma once
+#include "common/prelude.cuh"
+
+template <int REGISTERS>
+INLINE void keep_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+INLINE void take_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+INLINE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of a strip across the begin or wait beside this call.
+template <int COUNT>
+INLINE void pin(float (&strip)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(strip[i])::"memory");
+}
+
+// A tile as the copy engine writes it, with the swizzle that matches its row width.
+template <int ROWS, int COLUMNS>
+struct alignas(1024) OperandTile {
+    static_assert(COLUMNS == 32 || COLUMNS == 64, "rows of 64 or 128 bytes");
+    Half rows[ROWS][COLUMNS];
+
+    // Describes the operand that starts at (row, column), where row is a multiple of 8.
+    INLINE u64 descriptor(int row, int column) const {
+        constexpr u64 SWIZZLE = COLUMNS == 64 ? 1 : 2, EIGHT_ROWS = 8 * COLUMNS * sizeof(Half) / 16;
+        const u32 start = (shared_address(this) & 0x3ffff) / 16 + (row * COLUMNS + column) / 8;
+        return SWIZZLE << 62 | EIGHT_ROWS << 32 | (start + (1 << 16));
+    }
+};
+
+// clang-format off
+#define STRIP_8(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                      "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define STRIP_16(d, i) STRIP_8(d, i), STRIP_8(d, i + 8)
+#define STRIP_32(d, i) STRIP_16(d, i), STRIP_16(d, i + 16)
+#define STRIP_64(d, i) STRIP_32(d, i), STRIP_32(d, i + 32)
+#define STRIP_96(d, i) STRIP_64(d, i), STRIP_32(d, i + 64)
+#define STRIP_128(d, i) STRIP_64(d, i), STRIP_64(d, i + 64)
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                          ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_96 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+                          ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_128 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+                           ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." HALF_PTX "." HALF_PTX
+
+// d = a·bᵀ (+ d when ADD), with a [64][16] and b [width][16] in shared memory.
+#define DEFINE_WGMMA(width, count, operands)                                                      \
+    template <bool ADD = true>                                                                    \
+    INLINE void wgmma(float (&d)[count], u64 a, u64 b) {                                          \
+        asm volatile(WGMMA(width) " {" NAMES_##count "}, " operands ", 1, 1, 0, 0;"               \
+                     : STRIP_##count(d, 0) : "l"(a), "l"(b), "n"(int(ADD)));                      \
+    }
+DEFINE_WGMMA(64, 32, "%32, %33, %34")
+DEFINE_WGMMA(128, 64, "%64, %65, %66")
+DEFINE_WGMMA(192, 96, "%96, %97, %98")
+DEFINE_WGMMA(256, 128, "%128, %129, %130")
+
+// d += a·b, with a [64][16] in registers and b [16][width] in shared memory.
+#define DEFINE_WGMMA_FROM_REGISTERS(width, count, operands)                                       \
+    INLINE void wgmma_from_registers(float (&d)[count], const uint4& a, u64 b) {                  \
+        asm volatile(WGMMA(width) " {" NAMES_##count "}, " operands ", 1, 1, 1, 1;"               \
+                     : STRIP_##count(d, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));     \
+    }
+DEFINE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
+DEFINE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
+// clang-format on

@@ -1,0 +1,42 @@
+// The shared matrix product: a [rows][K] times the transpose of w [N][K], handed to an epilogue.
+// N and K are multiples of 64. MAINLOOP picks one of three implementations with one interface:
+//
+//   template <template <int WIDTH> class Epilogue, class Params>
+//   void gemm(const GemmParams&, const Params&);
+//
+// Each warp makes one Epilogue for every strip (common/mma.cuh) of 16 rows by WIDTH columns that it owns:
+//
+//   void begin(const Params&, Strip, float (&sums)[WIDTH / 2]);   sets the starting sums, loads what it will need
+//   void finish(const Params&, Strip, float (&sums)[WIDTH / 2]);  stores the result
+//
+// Both are called by whole warps. A strip may reach past `rows` or N; the epilogue must not store there.
+#pragma once
+#include "common/prelude.cuh"
+
+static_assert(N % 64 == 0 && K % 64 == 0, "whole 128-byte rows");
+
+// Where a strip lies in the result.
+struct Strip {
+    int first_row, column, rows;
+
+    // This lane's upper (0) or lower (1) row.
+    INLINE int row(int half) const { return first_row + lane_id() / 4 + 8 * half; }
+    INLINE bool has_row(int half) const { return row(half) < rows; }
+    // Whether the columns from `offset` within the strip exist.
+    INLINE bool has_column(int offset) const { return N % TILE_N == 0 || column + offset < N; }
+};
+
+// Where the weight rows are in "lane order" (src/ops/gemm.rs), a lane's share of each group of 32 columns is
+// the eight adjacent columns from 8·(lane % 4), which it can store with one instruction. This gathers them.
+template <int COUNT>
+INLINE void lane_columns(const float (&sums)[COUNT], int group, int half, float (&values)[8]) {
+    UNROLL for (int i = 0; i < 8; ++i) values[i] = sums[16 * group + 4 * (i / 2) + 2 * half + i % 2];
+}
+
+#if MAINLOOP == 0
+#include "ops/gemm_skinny.cuh"
+#elif MAINLOOP == 1
+#include "ops/gemm_sm80.cuh"
+#else
+#include "ops/gemm_sm90.cuh"
+#endif

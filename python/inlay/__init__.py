@@ -1,0 +1,8 @@
+"""Inlay runs modern models inside this process. This package is a thin client of the C library."""
+
+from ._device import Gpu, gpus
+from ._encoder import Encoder
+from ._native import InlayError, Status, lib
+
+__version__: str = lib.inlay_version().decode()
+__all__ = ["Encoder", "Gpu", "InlayError", "Status", "__version__", "gpus"]

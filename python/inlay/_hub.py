@@ -1,0 +1,18 @@
+"""From a folder or a hub name to a folder."""
+
+import os
+import re
+from pathlib import Path
+
+# pytorch_model.bin and the ONNX and OpenVINO exports that many repositories also hold are left out.
+_FILES = ["*.json", "model.safetensors", "*/model.safetensors"]
+
+
+def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None) -> str:
+    """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub."""
+    path = Path(name).expanduser()
+    if not isinstance(name, str) or path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        return str(path)
+    from huggingface_hub import snapshot_download  # slow to import, and not needed for a folder
+
+    return snapshot_download(name, revision=revision, allow_patterns=_FILES)

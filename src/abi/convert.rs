@@ -1,0 +1,134 @@
+//! From C's structs, integers, strings and pointers to checked Rust values.
+
+use crate::cuda::{ContextChoice, Stream};
+use crate::device::{DeviceKind, Precision, Target};
+use crate::error::{Result, in_range};
+use crate::memory::{ALIGNMENT, Buffer, check_disjoint};
+use std::ffi::{CStr, c_char, c_void};
+
+const LARGEST_STRUCT: usize = 4096;
+
+/// A struct that crosses the ABI and may grow.
+///
+/// # Safety
+/// It must be `repr(C)` without padding, start with `struct_size: u64`, and be valid for any bytes.
+pub unsafe trait Growable: Sized {
+    const DEFAULT: Self;
+}
+
+fn check_struct<T>(name: &str, pointer: *const T, size: impl FnOnce() -> u64) -> Result<usize> {
+    ensure!(!pointer.is_null(), InvalidArgument, "{name} is NULL; pass a struct");
+    let size = size();
+    ensure!(
+        (8..=LARGEST_STRUCT as u64).contains(&size) && size.is_multiple_of(8),
+        InvalidArgument,
+        "the struct_size of {name} is {size}; fill the struct with its init call, passing its sizeof"
+    );
+    Ok(size as usize)
+}
+
+/// Writes the first `size` bytes of `value`, padded with zeros, and sets `struct_size`.
+pub unsafe fn write_struct<T: Growable>(name: &str, target: *mut T, size: usize, value: &T) -> Result {
+    let size = check_struct(name, target, || size as u64)?;
+    // SAFETY: the host has `size` bytes at `target`, and a growable struct is plain bytes.
+    unsafe {
+        target.cast::<u8>().write_bytes(0, size);
+        target.cast::<u8>().copy_from_nonoverlapping(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+        target.cast::<u64>().write_unaligned(size as u64);
+    }
+    Ok(())
+}
+
+/// The body of every `*_init` export.
+pub unsafe fn init<T: Growable>(target: *mut T, size: usize) {
+    // SAFETY: the host has `size` bytes at `target`.
+    super::guard::guard((), || unsafe { write_struct("the struct to fill", target, size, &T::DEFAULT) });
+}
+
+/// Reads as much as the host's struct has. The fields beyond keep their defaults.
+pub unsafe fn read_struct<T: Growable>(name: &str, source: *const T) -> Result<T> {
+    // SAFETY: the host's struct starts with its size and has that many bytes; a growable struct takes any bytes.
+    unsafe {
+        let size = check_struct(name, source, || source.cast::<u64>().read_unaligned())?;
+        let (known, unknown) = std::slice::from_raw_parts(source.cast::<u8>(), size).split_at(size.min(size_of::<T>()));
+        ensure!(
+            unknown.iter().all(|&byte| byte == 0),
+            Unsupported,
+            "{name} sets fields beyond the {} bytes that this library knows; use a newer library or leave them zero",
+            size_of::<T>()
+        );
+        let mut value = T::DEFAULT;
+        (&raw mut value).cast::<u8>().copy_from_nonoverlapping(known.as_ptr(), known.len());
+        Ok(value)
+    }
+}
+
+pub fn utf8<'a>(name: impl std::fmt::Display, bytes: &'a [u8]) -> Result<&'a str> {
+    str::from_utf8(bytes).map_err(|cause| {
+        error!(InvalidArgument, "{name} is not valid UTF-8 at byte {}; convert it first", cause.valid_up_to())
+    })
+}
+
+/// A NUL-terminated string, or `None` for NULL.
+pub unsafe fn optional_text<'a>(name: &str, text: *const c_char) -> Result<Option<&'a str>> {
+    // SAFETY: the host's strings end with a NUL and last for the call.
+    (!text.is_null()).then(|| utf8(name, unsafe { CStr::from_ptr(text) }.to_bytes())).transpose()
+}
+
+/// `len` values at an aligned pointer, which may be NULL only when there are none.
+pub fn buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Buffer<T>> {
+    let address = pointer.expose_provenance();
+    ensure!(address != 0 || len == 0, InvalidArgument, "{name} is NULL; pass room for {len} values");
+    ensure!(address.is_multiple_of(alignment), InvalidArgument, "{name} is at {address:#x}; align it to {alignment} bytes");
+    let end = len.checked_mul(size_of::<T>()).and_then(|bytes| address.checked_add(bytes));
+    ensure!(end.is_some_and(|end| end <= isize::MAX as usize), InvalidArgument, "{name} at {address:#x} cannot hold {len} values");
+    Ok(Buffer::new(address, len))
+}
+
+pub fn optional_buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Option<Buffer<T>>> {
+    (!pointer.is_null()).then(|| buffer(name, pointer, len, alignment)).transpose()
+}
+
+/// The first `needed` bytes of a workspace or weight buffer whose size the function `query` gives.
+pub fn sized_buffer(name: &str, pointer: *mut c_void, size: usize, needed: usize, query: &str) -> Result<Buffer<u8>> {
+    ensure!(size >= needed, InvalidArgument, "{name} has {size} bytes, but {needed} are needed; ask {query}");
+    buffer(name, pointer.cast(), needed, ALIGNMENT)
+}
+
+pub fn flag(name: &str, value: impl Into<i128>) -> Result<bool> {
+    Ok(in_range(name, value, 0, 1)? == 1)
+}
+
+/// The one of `options` whose number is `value`.
+pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], number: fn(T) -> i32) -> Result<T> {
+    options.iter().copied().find(|&option| number(option) == value).ok_or_else(|| {
+        let known: Vec<_> = options.iter().map(|&option| format!("{} ({option:?})", number(option))).collect();
+        error!(InvalidArgument, "{name} is {value}; it must be one of {}", known.join(", "))
+    })
+}
+
+pub fn precision(value: i32) -> Result<Precision> {
+    let options = [Precision::Default, Precision::F32, Precision::F16, Precision::Bf16];
+    choice("config.precision", value, &options, |option| option as i32)
+}
+
+/// The three fields by which every config names its device.
+pub fn target(device: i32, device_index: i32, context: *mut c_void) -> Result<Target> {
+    in_range("config.device_index", device_index, 0, i32::MAX as usize)?;
+    Ok(match choice("config.device", device, &[DeviceKind::Cpu, DeviceKind::Cuda], |option| option as i32)? {
+        DeviceKind::Cpu => Target::Cpu,
+        DeviceKind::Cuda if context.is_null() => Target::Cuda(ContextChoice::CurrentOrPrimary(device_index)),
+        DeviceKind::Cuda => Target::Cuda(ContextChoice::Given(context.expose_provenance())),
+    })
+}
+
+pub fn stream(stream: *mut c_void) -> Stream {
+    Stream(stream.expose_provenance())
+}
+
+/// The target and the source of a copy.
+pub fn copy(target: *mut c_void, source: *const c_void, size: usize) -> Result<(Buffer<u8>, Buffer<u8>)> {
+    let (target, source) = (buffer("target", target.cast(), size, 1)?, buffer("source", source.cast(), size, 1)?);
+    check_disjoint(&[("source", source), ("target", target)])?;
+    Ok((target, source))
+}

@@ -1,0 +1,13 @@
+//! The exports: check, convert, call. Their doc comments become include/inlay.h, and the calling rules at the top
+//! of that header (in cbindgen.toml) are what every `unsafe` block here relies on.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod convert;
+mod guard;
+mod handles;
+
+mod device;
+mod library;
+mod mbert;
+mod mbert_model;
+mod mbert_text;

@@ -1,0 +1,125 @@
+//! Safetensors files. They are read, not mapped: a mapped file that shrinks would kill the host with SIGBUS.
+
+use super::files::{open, unreadable};
+use crate::error::Result;
+use crate::memory::try_zeroed;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+const LARGEST_HEADER: u64 = 16 << 20;
+
+pub struct TensorFile {
+    path: PathBuf,
+    file: Mutex<File>,
+    data_start: u64,
+    metadata: Metadata,
+}
+
+impl TensorFile {
+    /// Opens a folder's `model.safetensors`, and checks its header against its length.
+    pub fn open_in(folder: &Path) -> Result<Self> {
+        let path = folder.join("model.safetensors");
+        let only = |other: &str| !path.exists() && folder.join(other).exists();
+        ensure!(
+            !only("model.safetensors.index.json"),
+            Unsupported,
+            "{} holds a sharded checkpoint, which is not supported; save it as one model.safetensors",
+            folder.display()
+        );
+        ensure!(
+            !only("pytorch_model.bin"),
+            Unsupported,
+            "{} has pytorch_model.bin but no model.safetensors; convert it with transformers: \
+             AutoModel.from_pretrained(folder).save_pretrained(folder)",
+            folder.display()
+        );
+
+        let (mut file, length) = open(&path)?;
+        let damaged = |why: String| error!(BadFile, "{} {why}; download it again", path.display());
+        let mut start = [0; 8];
+        file.read_exact(&mut start).map_err(|_| damaged(format!("is truncated: it has {length} bytes")))?;
+        if &start == b"version " {
+            return Err(error!(BadFile, "{} is a Git LFS pointer; fetch it with `git lfs pull`", path.display()));
+        }
+        let header_length = u64::from_le_bytes(start);
+        if header_length > LARGEST_HEADER.min(length.saturating_sub(8)) {
+            return Err(damaged(format!("is truncated or not safetensors: {header_length} header bytes in {length}")));
+        }
+        let mut header = try_zeroed(header_length as usize)?;
+        file.read_exact(&mut header).map_err(|cause| unreadable(&path, cause))?;
+        let metadata: Metadata =
+            serde_json::from_slice(&header).map_err(|cause| damaged(format!("has a malformed header ({cause})")))?;
+        let expected = (8 + header_length).saturating_add(metadata.data_len() as u64);
+        if length != expected {
+            let fault = if length < expected { "is truncated" } else { "is too long" };
+            return Err(damaged(format!("{fault}: it has {length} bytes, and its header describes {expected}")));
+        }
+        Ok(Self { path, file: file.into(), data_start: 8 + header_length, metadata })
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.metadata.info(name).is_some()
+    }
+
+    /// Checks that a tensor is there, with this shape, in a type that [`Self::read`] knows.
+    pub fn check(&self, name: &str, shape: &[usize]) -> Result {
+        let (info, path) = (self.info(name)?, self.path.display());
+        ensure!(
+            info.shape == shape,
+            BadFile,
+            "{name} in {path} has shape {:?}, but config.json implies {shape:?}; use files of one checkpoint",
+            info.shape
+        );
+        ensure!(
+            matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16),
+            Unsupported,
+            "{name} in {path} has type {:?}; use a checkpoint in F32, F16 or BF16",
+            info.dtype
+        );
+        Ok(())
+    }
+
+    /// A checked tensor's values.
+    pub fn read(&self, name: &str) -> Result<Vec<f32>> {
+        self.read_part(name, 0..self.info(name)?.shape.iter().product())
+    }
+
+    /// Some of a checked tensor's values, counted in row-major order. All must be finite.
+    pub fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
+        let info = self.info(name)?;
+        let size = info.dtype.bitsize() / 8;
+        let (mut bytes, mut values) = (try_zeroed::<u8>(part.len() * size)?, try_zeroed::<f32>(part.len())?);
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.data_start + (info.data_offsets.0 + part.start * size) as u64))
+            .and_then(|_| file.read_exact(&mut bytes))
+            .map_err(|cause| unreadable(&self.path, cause))?;
+        match info.dtype {
+            Dtype::F16 => decode(&mut values, &bytes, |raw| f16::from_le_bytes(raw).to_f32()),
+            Dtype::BF16 => decode(&mut values, &bytes, |raw| bf16::from_le_bytes(raw).to_f32()),
+            _ => decode(&mut values, &bytes, f32::from_le_bytes),
+        }
+        ensure!(
+            values.iter().fold(true, |finite, value| finite & value.is_finite()),
+            BadFile,
+            "{name} in {} holds an infinity or a NaN; the checkpoint is damaged",
+            self.path.display()
+        );
+        Ok(values)
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.metadata.info(name).ok_or_else(|| {
+            error!(BadFile, "{} has no tensor {name}, which config.json implies; use files of one checkpoint", self.path.display())
+        })
+    }
+}
+
+fn decode<const SIZE: usize>(values: &mut [f32], bytes: &[u8], one: impl Fn([u8; SIZE]) -> f32) {
+    values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &raw)| *value = one(raw));
+}

@@ -1,0 +1,45 @@
+//! The kernel cache on disk. An entry is a cubin followed by a SHA-256 of its key and itself, in a file named
+//! after the key. Entries appear by rename, so a reader sees a whole one or none; anything else reads as a miss.
+
+use sha2::{Digest, Sha256};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+const LARGEST_ENTRY: u64 = 64 << 20;
+
+pub struct Entry {
+    key: [u8; 32],
+    pub path: PathBuf,
+}
+
+impl Entry {
+    /// The key covers `inputs` and nothing about the compiler, so that a hit needs no NVRTC.
+    pub fn new<'a>(folder: &Path, kernel: &str, inputs: impl Iterator<Item = &'a str>) -> Self {
+        let hash = inputs.fold(Sha256::new(), |hash, input| hash.chain_update(input).chain_update([0]));
+        let key: [u8; 32] = hash.finalize().into();
+        let short = key[..16].iter().fold(0u128, |number, &byte| number << 8 | u128::from(byte));
+        Self { key, path: folder.join(format!("{kernel}-{short:032x}.cubin")) }
+    }
+
+    pub fn read(&self) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        std::fs::File::open(&self.path).ok()?.take(LARGEST_ENTRY).read_to_end(&mut bytes).ok()?;
+        let seal = bytes.split_off(bytes.len().checked_sub(32)?);
+        (seal == self.seal(&bytes)).then_some(bytes)
+    }
+
+    pub fn write(&self, cubin: &[u8]) -> std::io::Result<()> {
+        let folder = self.path.parent().unwrap_or(Path::new("."));
+        std::fs::create_dir_all(folder)?;
+        // Ordinary permissions instead of a temporary file's, so that a filled cache can be shipped or shared.
+        let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+        file.write_all(cubin)?;
+        file.write_all(&self.seal(cubin))?;
+        file.persist(&self.path)?;
+        Ok(())
+    }
+
+    fn seal(&self, cubin: &[u8]) -> [u8; 32] {
+        Sha256::new().chain_update(self.key).chain_update(cubin).finalize().into()
+    }
+}

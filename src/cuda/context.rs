@@ -1,0 +1,139 @@
+//! The host's context, borrowed for the length of each call.
+
+use super::{Gpu, driver, gpu};
+use crate::error::Result;
+use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstreamCaptureMode, CUstreamCaptureStatus};
+use std::marker::PhantomData;
+
+/// A raw `CUstream`. Zero is the legacy default stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    /// For checks that belong to no stream. Unlike the legacy stream, it may be queried while another is captured.
+    pub(crate) const PER_THREAD: Self = Self(2);
+
+    pub(super) fn raw(self) -> sys::CUstream {
+        self.0 as sys::CUstream
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum ContextChoice {
+    /// This raw `CUcontext`.
+    Given(usize),
+    /// The thread's current context, else the primary context of this GPU.
+    CurrentOrPrimary(i32),
+    Primary(i32),
+}
+
+pub struct Context {
+    raw: usize,
+    /// Set when this holds a reference to the device's primary context.
+    retained: Option<CUdevice>,
+    pub gpu: Gpu,
+    pub driver_version: i32,
+}
+
+impl Context {
+    pub fn open(choice: ContextChoice) -> Result<Self> {
+        let driver_version = driver::load()?;
+        let _relaxed = RelaxedCapture::begin()?;
+        // SAFETY: the driver is loaded.
+        let current = unsafe { driver_get!(cuCtxGetCurrent()) }?;
+        let (raw, retained) = match choice {
+            ContextChoice::Given(raw) => (raw as CUcontext, None),
+            ContextChoice::CurrentOrPrimary(_) if !current.is_null() => (current, None),
+            ContextChoice::CurrentOrPrimary(index) | ContextChoice::Primary(index) => {
+                let device = gpu::device_at(index)?;
+                // SAFETY: `device` came from the driver; `drop` releases the reference.
+                (unsafe { driver_get!(cuDevicePrimaryCtxRetain(device)) }?, Some(device))
+            }
+        };
+        let unknown = Gpu { capability: 0, multiprocessors: 0, shared_bytes: 0 };
+        let mut context = Self { raw: raw as usize, retained, gpu: unknown, driver_version };
+        let gpu = context.enter()?.query_gpu()?;
+        context.gpu = gpu;
+        Ok(context)
+    }
+
+    pub fn raw(&self) -> usize {
+        self.raw
+    }
+
+    /// Makes the context current until the result is dropped.
+    pub fn enter(&self) -> Result<Entered<'_>> {
+        // SAFETY: the host keeps its context alive while handles use it, and a retained one lives as long as `self`.
+        unsafe { driver!(cuCtxPushCurrent_v2(self.raw as CUcontext)) }?;
+        Ok(Entered { context: self, _relaxed: None, same_thread: PhantomData })
+    }
+
+    /// The same for work that loads, allocates or waits, which would otherwise break a capture on another thread.
+    pub fn enter_relaxed(&self) -> Result<Entered<'_>> {
+        let mut entered = self.enter()?;
+        entered._relaxed = Some(RelaxedCapture::begin()?);
+        Ok(entered)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(device) = self.retained {
+            // SAFETY: this balances the retain in `open`. It fails harmlessly once the driver has shut down.
+            unsafe { sys::cuDevicePrimaryCtxRelease_v2(device) };
+        }
+    }
+}
+
+/// Proof that a context is current on this thread.
+pub struct Entered<'a> {
+    pub context: &'a Context,
+    _relaxed: Option<RelaxedCapture>,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl Entered<'_> {
+    fn query_gpu(&self) -> Result<Gpu> {
+        // SAFETY: a context is current. Drivers that predate CUDA-in-graphics refuse its limits, which is ignored.
+        unsafe {
+            let mut gpu = Gpu::query(driver_get!(cuCtxGetDevice())?)?;
+            if driver_get!(cuCtxGetLimit(sys::CUlimit::CU_LIMIT_CIG_ENABLED)).is_ok_and(|enabled| enabled != 0) {
+                gpu.shared_bytes = gpu.shared_bytes.min(driver_get!(cuCtxGetLimit(sys::CUlimit::CU_LIMIT_SHMEM_SIZE))?);
+            }
+            Ok(gpu)
+        }
+    }
+
+    pub fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: a context is current, and the host vouches for its stream.
+        unsafe { driver!(cuStreamIsCapturing(stream.raw(), &mut status)) }?;
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+}
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this balances the push in `enter`, on the same thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+    }
+}
+
+/// Holds the thread's own capture mode while it is relaxed.
+struct RelaxedCapture(CUstreamCaptureMode);
+
+impl RelaxedCapture {
+    fn begin() -> Result<Self> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the driver is loaded; the call only swaps a per-thread setting.
+        unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(Self(mode))
+    }
+}
+
+impl Drop for RelaxedCapture {
+    fn drop(&mut self) {
+        // SAFETY: as in `begin`.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}

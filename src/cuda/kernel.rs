@@ -1,0 +1,148 @@
+//! Kernels loaded into a context, and their launch.
+
+use super::{Compiler, Context, Entered, KernelSpec, Stream};
+use crate::error::Result;
+use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
+use std::ffi::{CString, c_void};
+use std::sync::Arc;
+
+/// One kernel of a [`Kernels`] set.
+#[derive(Clone, Copy)]
+pub struct Kernel(usize);
+
+/// An engine's kernels. A plan adds them without a GPU; `load` makes them ready to launch.
+#[derive(Default)]
+pub struct Kernels {
+    specs: Vec<KernelSpec>,
+    loaded: Vec<Option<Function>>,
+}
+
+struct Function {
+    context: Arc<Context>,
+    module: usize,
+    function: usize,
+}
+
+impl Kernels {
+    pub fn add(&mut self, spec: KernelSpec) -> Kernel {
+        Kernel(self.specs.iter().position(|known| *known == spec).unwrap_or_else(|| {
+            self.specs.push(spec);
+            self.specs.len() - 1
+        }))
+    }
+
+    pub fn specs(&self) -> Vec<&KernelSpec> {
+        self.specs.iter().collect()
+    }
+
+    pub fn load(&mut self, context: &Arc<Context>, compiler: &Compiler) -> Result {
+        compiler.check_fit(&self.specs())?;
+        // A cached cubin may come from a compiler newer than this driver. Then it fails to load, and is replaced.
+        let from_cache = |spec| Function::load(context, spec, &compiler.cached(spec)?).ok();
+        self.loaded = self.specs.iter().map(from_cache).collect();
+        let (missing, slots): (Vec<_>, Vec<_>) =
+            self.specs.iter().zip(&mut self.loaded).filter(|(_, slot)| slot.is_none()).unzip();
+        let cubins = compiler.compile(&missing, context.driver_version / 1000)?;
+        for ((spec, slot), cubin) in missing.iter().zip(slots).zip(cubins) {
+            *slot = Some(Function::load(context, spec, &cubin)?);
+        }
+        Ok(())
+    }
+}
+
+impl Function {
+    fn load(context: &Arc<Context>, spec: &KernelSpec, cubin: &[u8]) -> Result<Self> {
+        let _entered = context.enter_relaxed()?;
+        let name = CString::new(spec.name.as_str()).expect("kernel names hold no NUL");
+        // SAFETY: the context is current, and the image is a whole cubin: fresh from NVRTC, or checked by the cache.
+        unsafe {
+            let module = driver_get!(cuModuleLoadData(cubin.as_ptr().cast()))?;
+            let mut loaded = Self { context: context.clone(), module: module as usize, function: 0 };
+            let function = driver_get!(cuModuleGetFunction(module, name.as_ptr()))?;
+            let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            driver!(cuFuncSetAttribute(function, attribute, spec.shared_bytes as i32))?;
+            loaded.function = function as usize;
+            Ok(loaded)
+        }
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // Entering fails once the driver has shut down, and the module went with it.
+        if let Ok(_entered) = self.context.enter_relaxed() {
+            // SAFETY: the module is unloaded once, and the host keeps the engine until its queued work is done.
+            unsafe { sys::cuModuleUnload(self.module as sys::CUmodule) };
+        }
+    }
+}
+
+/// Enqueues the kernels of one call.
+///
+/// From sm_90 on, each but the first may start before the one ahead of it has ended, so every kernel must call
+/// `wait_for_previous_kernel` (kernels/common/prelude.cuh). The first waits in full for the host's earlier work.
+pub struct Launcher<'a> {
+    entered: Entered<'a>,
+    kernels: &'a Kernels,
+    stream: Stream,
+    launched: usize,
+}
+
+impl<'a> Launcher<'a> {
+    pub fn new(context: &'a Context, kernels: &'a Kernels, stream: Stream) -> Result<Self> {
+        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0 })
+    }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.entered.context.gpu.multiprocessors
+    }
+
+    /// Whether the next kernel should take its work from the end. Turning round at every launch lets it begin with
+    /// the rows that the previous kernel wrote last, which are still in L2.
+    pub fn backwards(&self) -> i32 {
+        if std::env::var("T_FWD").is_ok() { return 0; } // TUNE
+        self.launched as i32 % 2
+    }
+
+    /// # Safety
+    /// `arguments` must point to the kernel's parameters, in order, and those must describe memory that it may use.
+    pub unsafe fn launch(&mut self, kernel: Kernel, blocks: usize, arguments: &[*const c_void]) -> Result {
+        let spec = &self.kernels.specs[kernel.0];
+        let function = self.kernels.loaded[kernel.0].as_ref().expect("kernels are loaded at create").function;
+        // SAFETY: zero is a valid launch attribute, which the driver ignores; the rest is the caller's promise.
+        unsafe {
+            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            if std::env::var("T_NOPDL").is_err() && self.launched > 0 && self.entered.context.gpu.capability >= 90 {
+                attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+                attributes[0].value.programmaticStreamSerializationAllowed = 1;
+            }
+            if spec.cluster > 1 {
+                attributes[1].id = AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+                let size = &mut attributes[1].value.clusterDim;
+                (size.x, size.y, size.z) = (spec.cluster as u32, 1, 1);
+            }
+            let config = sys::CUlaunchConfig {
+                gridDimX: u32::try_from(blocks).expect("capacities bound the grid"),
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: spec.threads as u32,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: spec.shared_bytes as u32,
+                hStream: self.stream.raw(),
+                attrs: attributes.as_mut_ptr(),
+                numAttrs: attributes.len() as u32,
+            };
+            self.launched += 1;
+            driver!(cuLaunchKernelEx(&config, function as sys::CUfunction, arguments.as_ptr() as _, std::ptr::null_mut()))
+                .map_err(|cause| error!(Cuda, "cannot launch {}: {cause}; is the stream of the engine's context?", spec.name))
+        }
+    }
+}
+
+/// The argument list of [`Launcher::launch`].
+macro_rules! arguments {
+    ($($params:expr),*) => {
+        &[$(std::ptr::from_ref($params).cast()),*]
+    };
+}

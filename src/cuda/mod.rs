@@ -1,0 +1,25 @@
+//! CUDA, loaded at run time: the driver, contexts, NVRTC with its cache, and launches. Knows no model.
+
+#[macro_use]
+mod driver;
+#[macro_use]
+pub mod params;
+
+mod cache;
+mod compiler;
+mod context;
+mod gpu;
+#[macro_use]
+mod kernel;
+mod libraries;
+mod nvrtc;
+mod spec;
+mod tensor_map;
+mod transfer;
+
+pub use compiler::Compiler;
+pub use context::{Context, ContextChoice, Entered, Stream};
+pub use gpu::{Gpu, GpuFacts, Limits, gpu_count};
+pub use kernel::{Kernel, Kernels, Launcher};
+pub use spec::KernelSpec;
+pub use tensor_map::TensorMap;

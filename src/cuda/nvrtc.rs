@@ -1,0 +1,113 @@
+//! NVRTC, bound by hand so that one binary serves CUDA 12 and 13.
+
+use super::libraries::{self, Wanted};
+use crate::error::Result;
+use crate::runtime::{LogLevel, Runtime};
+use libloading::Library;
+use std::ffi::{CString, c_char, c_int, c_void};
+
+const WANTED: Wanted = Wanted {
+    title: "NVRTC, NVIDIA's kernel compiler,",
+    file: |major| if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") },
+    wheel_folder: "cuda_nvrtc",
+    companion: if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." },
+    remedy: "Install it with `pip install nvidia-cuda-nvrtc-cu12` or with a CUDA toolkit no newer than the driver",
+};
+
+type Program = *mut c_void;
+type Texts = *const *const c_char;
+type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
+type GetBytes = unsafe extern "C" fn(Program, *mut u8) -> c_int;
+
+pub struct Nvrtc {
+    create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
+    compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    log: (GetSize, GetBytes),
+    cubin: (GetSize, GetBytes),
+}
+
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    /// Warnings, and each kernel's registers and spills.
+    pub log: String,
+}
+
+impl Nvrtc {
+    /// Finds an NVRTC of at most CUDA `newest_major` that knows the compute capability.
+    pub fn open(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<Self> {
+        let (nvrtc, place) = libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))?;
+        runtime.log(LogLevel::Info, &format!("using {place}"));
+        Ok(nvrtc)
+    }
+
+    fn bind(library: &Library, capability: u32) -> std::result::Result<Self, String> {
+        // SAFETY: the signatures are those of nvrtc.h, `libraries::open` never unloads the library, and the list of
+        // architectures has the length that NVRTC asks for.
+        unsafe {
+            macro_rules! get {
+                ($name:literal) => {
+                    *library.get($name).map_err(|_| format!("lacks {}", $name))?
+                };
+            }
+            type GetInts = unsafe extern "C" fn(*mut c_int) -> c_int;
+            let (get_count, get_list): (GetInts, GetInts) = (get!("nvrtcGetNumSupportedArchs"), get!("nvrtcGetSupportedArchs"));
+            let mut count = 0;
+            get_count(&mut count);
+            let mut known = vec![0; count as usize];
+            get_list(known.as_mut_ptr());
+            if !known.contains(&(capability as c_int)) {
+                return Err(format!("too old for sm_{capability}"));
+            }
+            Ok(Self {
+                create: get!("nvrtcCreateProgram"),
+                compile: get!("nvrtcCompileProgram"),
+                destroy: get!("nvrtcDestroyProgram"),
+                log: (get!("nvrtcGetProgramLogSize"), get!("nvrtcGetProgramLog")),
+                cubin: (get!("nvrtcGetCUBINSize"), get!("nvrtcGetCUBIN")),
+            })
+        }
+    }
+
+    /// Compiles the first of `sources`, which are (name, text); the others are its headers.
+    pub fn compile(&self, sources: &[(&str, &str)], flags: &[String]) -> Result<Compiled> {
+        let names = CStrings::new(sources.iter().map(|source| source.0));
+        let texts = CStrings::new(sources.iter().map(|source| source.1));
+        let options = CStrings::new(flags.iter().map(String::as_str));
+        let (names, texts, headers) = (&names.pointers, &texts.pointers, sources.len() as c_int - 1);
+        let mut program = std::ptr::null_mut();
+        // SAFETY: every array has the length passed with it and outlives the program, which is destroyed once.
+        // Each output is read into a vector of the size that NVRTC reports.
+        unsafe {
+            let code = (self.create)(&mut program, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr());
+            ensure!(code == 0, Cuda, "nvrtcCreateProgram failed with code {code}");
+            let code = (self.compile)(program, flags.len() as c_int, options.pointers.as_ptr());
+            let read = |(get_size, get_bytes): (GetSize, GetBytes)| {
+                let mut size = 0;
+                get_size(program, &mut size);
+                let mut bytes = vec![0; size];
+                if size > 0 {
+                    get_bytes(program, bytes.as_mut_ptr());
+                }
+                bytes
+            };
+            let log = String::from_utf8_lossy(&read(self.log)).trim_end_matches(['\0', '\n']).to_owned();
+            let cubin = read(self.cubin);
+            (self.destroy)(&mut program);
+            ensure!(code == 0, Cuda, "NVRTC cannot compile {} (code {code}): {log}", sources[0].0);
+            Ok(Compiled { cubin, log })
+        }
+    }
+}
+
+struct CStrings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl CStrings {
+    fn new<'a>(texts: impl Iterator<Item = &'a str>) -> Self {
+        let owned: Vec<_> = texts.map(|text| CString::new(text).expect("kernel sources hold no NUL")).collect();
+        Self { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned }
+    }
+}

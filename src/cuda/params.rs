@@ -1,0 +1,77 @@
+//! Structs that kernels receive. Each is declared once, in Rust, and its CUDA declaration is derived from that.
+
+use crate::memory::Buffer;
+use std::marker::PhantomData;
+
+/// A type with the same layout in Rust and in kernels/common/prelude.cuh.
+pub trait DeviceType {
+    /// The CUDA declaration of `name` as this type.
+    fn declare(name: &str) -> String;
+}
+
+/// A struct from [`device_struct!`].
+pub trait DeviceStruct {
+    fn definition() -> String;
+}
+
+/// A 16-bit float in device memory: f16 or bf16, as the engine's precision says.
+pub type Half = u16;
+
+/// A device pointer.
+#[repr(transparent)]
+pub struct Ptr<T>(usize, PhantomData<fn() -> T>);
+
+impl<T> From<Buffer<T>> for Ptr<T> {
+    fn from(buffer: Buffer<T>) -> Self {
+        Self(buffer.address, PhantomData)
+    }
+}
+
+impl<T> From<Option<Buffer<T>>> for Ptr<T> {
+    fn from(buffer: Option<Buffer<T>>) -> Self {
+        Self(buffer.map_or(0, |buffer| buffer.address), PhantomData)
+    }
+}
+
+impl<T: DeviceType> DeviceType for Ptr<T> {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("*{name}"))
+    }
+}
+
+impl<T: DeviceType, const N: usize> DeviceType for [T; N] {
+    fn declare(name: &str) -> String {
+        T::declare(&format!("{name}[{N}]"))
+    }
+}
+
+macro_rules! device_type {
+    ($($rust:ty => $cuda:expr),*) => {
+        $(impl $crate::cuda::params::DeviceType for $rust {
+            fn declare(name: &str) -> String {
+                format!("{} {name}", $cuda)
+            }
+        })*
+    };
+}
+
+device_type!(Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", f32 => "float", super::TensorMap => "TensorMap");
+
+/// Declares a `repr(C)` struct that kernels know by the same name and fields.
+macro_rules! device_struct {
+    ($(#[$meta:meta])* $visibility:vis struct $name:ident { $($(#[$field_meta:meta])* $field_visibility:vis $field:ident: $type:ty,)* }) => {
+        $(#[$meta])*
+        #[repr(C)]
+        $visibility struct $name { $($(#[$field_meta])* $field_visibility $field: $type,)* }
+
+        device_type!($name => stringify!($name));
+
+        impl $crate::cuda::params::DeviceStruct for $name {
+            fn definition() -> String {
+                let fields = [$(<$type as $crate::cuda::params::DeviceType>::declare(stringify!($field))),*].join("; ");
+                let (name, size) = (stringify!($name), size_of::<Self>());
+                format!("struct {name} {{ {fields}; }};\nstatic_assert(sizeof({name}) == {size}, \"differs from Rust\");\n")
+            }
+        }
+    };
+}

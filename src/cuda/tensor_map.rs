@@ -1,0 +1,56 @@
+//! Descriptions of 16-bit matrices for Hopper's copy engine.
+
+use super::params::Half;
+use crate::error::Result;
+use crate::memory::Buffer;
+use cudarc::driver::sys::{self, CUtensorMapSwizzle as Swizzle};
+
+/// A `CUtensorMap`. The default is a placeholder for kernels that use none.
+#[repr(C, align(64))]
+#[derive(Default)]
+pub struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// A dense matrix of `[rows, columns]`, read in boxes of `tile`. What lies outside it reads as zero.
+    pub fn matrix(values: Buffer<Half>, [rows, columns]: [usize; 2], tile: [usize; 2]) -> Result<Self> {
+        Self::encode(values.address, &[columns, rows], columns, &[tile[1], tile[0]])
+    }
+
+    /// A matrix of which a box can take any number of rows, the others reading as zero. That keeps a sequence's
+    /// neighbours, which may hold NaN, out of its last tile.
+    ///
+    /// The rows get two axes with the same stride: an inner one as long as the box, and an outer one, from an origin
+    /// one box before the matrix. At inner `box_rows − n` and outer `row + n`, a box starts at `row` and leaves the
+    /// inner axis after `n` rows. Nothing before the matrix is ever addressed.
+    pub fn ragged(values: Buffer<Half>, [rows, columns]: [usize; 2], stride: usize, tile: [usize; 2]) -> Result<Self> {
+        let origin = values.address - tile[0] * stride * size_of::<Half>();
+        Self::encode(origin, &[columns, tile[0], rows + 1], stride, &[tile[1], tile[0], 1])
+    }
+
+    fn encode(address: usize, sizes: &[usize], stride: usize, tile: &[usize]) -> Result<Self> {
+        let swizzle = match tile[0] {
+            32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            width => unreachable!("no swizzle for rows of {width}"),
+        };
+        let padded = |values: &[usize]| -> [usize; 3] { std::array::from_fn(|axis| *values.get(axis).unwrap_or(&1)) };
+        // SAFETY: the driver is loaded wherever there is a device buffer. It only reads the arrays, which are at
+        // least as long as the rank, and fills in the map.
+        let map = unsafe {
+            driver_get!(cuTensorMapEncodeTiled(
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                sizes.len() as u32,
+                address as _,
+                padded(sizes).map(|size| size as u64).as_ptr(),
+                [(stride * size_of::<Half>()) as u64; 2].as_ptr(),
+                padded(tile).map(|size| size as u32).as_ptr(),
+                [1; 3].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            ))
+        }?;
+        Ok(Self(map.opaque))
+    }
+}

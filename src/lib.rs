@@ -1,0 +1,18 @@
+//! Inlay runs models inside a host's process, in its GPU memory, on its stream.
+//!
+//! The only public surface is the C ABI in [`abi`]. Imports point one way: `abi` → family → `ops` → `cuda`.
+
+#[macro_use]
+mod error;
+#[macro_use]
+mod cuda;
+
+mod abi;
+mod allocator;
+mod checkpoint;
+mod device;
+mod mbert;
+mod memory;
+mod ops;
+mod runtime;
+mod threads;

@@ -1,0 +1,49 @@
+//! Matrix products, through the gemm crate.
+
+use gemm::Parallelism;
+
+/// A view of `values` in which element (r, c) is at `r·strides[0] + c·strides[1]`.
+#[derive(Clone, Copy)]
+pub struct Matrix<'a> {
+    values: &'a [f32],
+    shape: [usize; 2],
+    strides: [usize; 2],
+}
+
+impl<'a> Matrix<'a> {
+    /// Row-major, with `stride` between rows.
+    pub fn new(values: &'a [f32], shape: [usize; 2], stride: usize) -> Self {
+        assert!(fits(values.len(), shape, stride));
+        Self { values, shape, strides: [stride, 1] }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { values: self.values, shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]] }
+    }
+}
+
+fn fits(len: usize, [rows, columns]: [usize; 2], stride: usize) -> bool {
+    columns <= stride && (rows == 0 || (rows - 1) * stride + columns <= len)
+}
+
+/// out = x·w, or out += x·w, on all threads. `w` is dense, `[inputs, outputs]`, and so is `out`.
+pub fn linear(out: &mut [f32], x: Matrix, w: &[f32], add: bool) {
+    let [inputs, outputs] = [x.shape[1], w.len() / x.shape[1]];
+    let threads = Parallelism::Rayon(rayon::current_num_threads());
+    product(out, x, Matrix::new(w, [inputs, outputs], outputs), add, threads);
+}
+
+/// out = a·b, or out += a·b, into a dense `out`.
+pub(super) fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
+    let ([m, k], n) = (a.shape, b.shape[1]);
+    assert!(b.shape[0] == k && fits(out.len(), [m, n], n));
+    let ([a_row, a_column], [b_row, b_column]) = (a.strides.map(|s| s as isize), b.strides.map(|s| s as isize));
+    // SAFETY: each view was checked against its slice when it was made, and `out` just now.
+    unsafe {
+        let (out, a, b) = (out.as_mut_ptr(), a.values.as_ptr(), b.values.as_ptr());
+        gemm::gemm(
+            m, n, k, out, 1, n as isize, add, a, a_column, a_row, b, b_column, b_row, 1.0, 1.0, false, false, false,
+            threads,
+        );
+    }
+}

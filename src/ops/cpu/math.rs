@@ -1,0 +1,84 @@
+//! Element-wise functions, written without branches or library calls so that loops over them vectorise.
+
+const LANES: usize = 16;
+
+/// Runs `work` compiled for the widest vectors that this CPU has. Mark the closure `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
+}
+
+#[inline(always)]
+fn polynomial<const N: usize>(highest_first: [f32; N], x: f32) -> f32 {
+    highest_first[1..].iter().fold(highest_first[0], |sum, coefficient| sum * x + coefficient)
+}
+
+/// 2ˣ within 3e-7 of itself, for x up to 126. Below −100 it is zero, which keeps slow subnormals out of later sums.
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const TAYLOR: [f32; 7] = [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+    let bounded = x.clamp(-100.0, 126.0);
+    let shifted = bounded + ROUNDER;
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -100.0 { 0.0 } else { power * polynomial(TAYLOR, bounded - (shifted - ROUNDER)) }
+}
+
+/// The erf form, as in kernels/common/math.cuh.
+#[inline(always)]
+pub fn gelu(x: f32) -> f32 {
+    const LOG2_TAIL: [f32; 7] =
+        [2.903_834_8e-5, -7.322_861e-4, 7.953_66e-3, -5.320_491e-2, -0.458_934_98, -1.151_144_9, -0.999_999_1];
+    x.max(0.0) - x.abs() * exp2(polynomial(LOG2_TAIL, x.abs().min(6.0)))
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp2(-std::f32::consts::LOG2_E * x))
+}
+
+/// Combines `term` of every value in a fixed order that vectorises. `start` must be neutral or idempotent.
+#[inline(always)]
+pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let (blocks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
+    for block in blocks {
+        for (lane, &value) in lanes.iter_mut().zip(block) {
+            *lane = combine(*lane, term(value));
+        }
+    }
+    lanes.into_iter().chain(rest.iter().map(|&value| term(value))).fold(start, &combine)
+}
+
+/// out = (x − mean) / sqrt(variance + epsilon) · gain
+pub fn layer_norm(out: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32) {
+    let mean = reduce(x, 0.0, |value| value, |a, b| a + b) / x.len() as f32;
+    let variance = reduce(x, 0.0, |value| (value - mean) * (value - mean), |a, b| a + b) / x.len() as f32;
+    // An overflowed variance must not pass as a row of zeros.
+    let factor = if variance.is_finite() { (variance + epsilon).sqrt().recip() } else { f32::NAN };
+    for ((out, value), gain) in out.iter_mut().zip(x).zip(gain) {
+        *out = (value - mean) * factor * gain;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn exp2_follows_the_library() {
+        for step in -100_000..126_000 {
+            let x = step as f32 / 1000.0;
+            assert!((f64::from(super::exp2(x)) / f64::from(x).exp2() - 1.0).abs() < 3e-7, "{x}");
+        }
+        assert_eq!(super::exp2(f32::NEG_INFINITY), 0.0);
+        assert!(super::exp2(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn gelu_is_the_erf_form() {
+        // x·Φ(x) from tables of the normal distribution. The tanh form misses the middle ones by 1e-4 or more.
+        for (x, expected) in [(-8.0, 0.0), (-2.0, -0.045_500_264), (0.0, 0.0), (1.0, 0.841_344_7), (3.0, 2.995_950_3)] {
+            assert!((super::gelu(x) - expected).abs() < 3e-7, "{x}");
+        }
+    }
+}

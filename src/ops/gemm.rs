@@ -1,0 +1,171 @@
+//! The shared matrix product of kernels/ops/gemm.cuh: tile choice and launch. A family supplies the epilogue.
+
+use crate::cuda::params::{DeviceStruct, Half, Ptr};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
+use crate::error::Result;
+use crate::memory::Buffer;
+
+device_struct! {
+    struct GemmParams {
+        a_map: TensorMap,
+        w_map: TensorMap,
+        a: Ptr<Half>,
+        w: Ptr<Half>,
+        rows: i32,
+        backwards: i32,
+    }
+}
+
+/// How many rows a plan is tuned for. Any plan is correct for any number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rows {
+    Tiny,
+    Small,
+    Medium,
+    Large,
+}
+
+impl Rows {
+    pub(crate) const ALL: [Self; 4] = [Self::Tiny, Self::Small, Self::Medium, Self::Large];
+
+    /// The bounds are where neighbouring plans take equally long on an H100.
+    pub fn of(rows: usize) -> Self {
+        if let Some(t) = super::tune("T_ROWS") { return Self::ALL[t[0]]; } // TUNE
+        match rows {
+            0..=48 => Self::Tiny,
+            49..=256 => Self::Small,
+            257..=1792 => Self::Medium,
+            _ => Self::Large,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mainloop {
+    Skinny = 0,
+    Portable = 1,
+    Hopper = 2,
+}
+
+/// A weight matrix of `[n, k]`, both multiples of 64.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub n: usize,
+    pub k: usize,
+    /// The narrowest strip that the epilogue can work on: 32 or 64.
+    pub least_width: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tiling {
+    shape: Shape,
+    mainloop: Mainloop,
+    tile: [usize; 3],
+    stages: usize,
+    threads: usize,
+    cluster: usize,
+}
+
+/// The output column whose weights belong in row `row` for "lane order", in which an epilogue's lane holds eight
+/// adjacent columns of every 32.
+pub fn lane_order(row: usize) -> usize {
+    let (octet, lane, element) = (row % 32 / 8, row % 8 / 2, row % 2);
+    row / 32 * 32 + 8 * lane + 2 * octet + element
+}
+
+impl Tiling {
+    pub fn choose(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
+        let tiling = |mainloop, tile, stages, threads, cluster| Self { shape, mainloop, tile, stages, threads, cluster };
+        if let Some(t) = super::tune("T_ALL") && rows != Rows::Tiny { return tiling(if t[0] == 2 { Mainloop::Hopper } else { Mainloop::Portable }, [t[1], t[2], t[3]], t[4], t[5], t[6]); } // TUNE
+        // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
+        let rows = if rows == Rows::Medium && shape.n <= 1024 { Rows::Small } else { rows };
+        let (width, stages) = match shape.n.next_multiple_of(192) <= shape.n + shape.n / 20 {
+            true => (192, [7, 5]),
+            false => (128, [9, 7]),
+        };
+        match (rows, gpu.has_hopper_path()) {
+            (Rows::Tiny, _) => {
+                let steps = shape.k / 64;
+                let warps = steps.div_ceil(steps.div_ceil(if shape.least_width == 32 { 16 } else { 12 }));
+                tiling(Mainloop::Skinny, [16, shape.least_width, 64], 1, 32 * warps, 1)
+            }
+            (Rows::Small, false) => tiling(Mainloop::Portable, [64, 64, 64], 4, 128, 1),
+            (Rows::Medium, false) => tiling(Mainloop::Portable, [64, 128, 64], 3, 128, 1),
+            (Rows::Large, false) => tiling(Mainloop::Portable, [128, 128, 32], 3, 128, 1),
+            (Rows::Small, true) => tiling(Mainloop::Hopper, [64, 64, 64], 12, 384, 1),
+            (Rows::Medium, true) => tiling(Mainloop::Hopper, [64, width, 64], stages[0], 384, 1),
+            (Rows::Large, true) => tiling(Mainloop::Hopper, [128, width, 64], stages[1], 384, 2),
+        }
+    }
+
+    /// How many strips cover a row of the result.
+    pub fn strips_across(&self) -> usize {
+        self.shape.n.div_ceil(if self.mainloop == Mainloop::Portable { 64 } else { self.tile[1] })
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let [m, n, k] = self.tile;
+        let operands = self.stages * (m + n) * k * size_of::<Half>();
+        match self.mainloop {
+            Mainloop::Skinny => self.threads / 32 * m * n * size_of::<f32>(),
+            Mainloop::Portable => operands,
+            // The barriers and the alignment take 1 KiB each.
+            Mainloop::Hopper => operands + 2048,
+        }
+    }
+}
+
+pub struct Gemm {
+    kernel: Kernel,
+    tiling: Tiling,
+}
+
+impl Gemm {
+    /// `file` holds the epilogue, and `specialise` adds its constants and its parameter struct.
+    pub fn new(
+        kernels: &mut Kernels,
+        (name, file): (&str, &'static str),
+        tiling: Tiling,
+        specialise: impl FnOnce(KernelSpec) -> KernelSpec,
+    ) -> Self {
+        let [m, n, k] = tiling.tile;
+        let spec = KernelSpec::new(format!("{name}_{m}x{n}"), file, tiling.threads, tiling.shared_bytes())
+            .clustered(tiling.cluster)
+            .define("MAINLOOP", tiling.mainloop as u8)
+            .define("N", tiling.shape.n)
+            .define("K", tiling.shape.k)
+            .define("TILE_M", m)
+            .define("TILE_N", n)
+            .define("TILE_K", k)
+            .define("STAGES", tiling.stages)
+            .using::<GemmParams>();
+        Self { kernel: kernels.add(specialise(spec)), tiling }
+    }
+
+    /// Multiplies the first `rows` rows of `a`, at least one, by the transpose of `w`.
+    ///
+    /// # Safety
+    /// All buffers, the epilogue's too, must be device memory that stays valid until the work is done, and `w` must
+    /// not have been written by this launcher's previous kernel. `epilogue` must be the kernel's second parameter.
+    pub unsafe fn launch(
+        &self,
+        launcher: &mut Launcher,
+        a: Buffer<Half>,
+        w: Buffer<Half>,
+        rows: usize,
+        epilogue: &impl DeviceStruct,
+    ) -> Result {
+        let Tiling { shape: Shape { n, k, .. }, mainloop, tile: [tile_m, tile_n, tile_k], cluster, .. } = self.tiling;
+        let (a, w) = (a.part(0, rows * k), w.part(0, n * k));
+        let mut clusters = rows.div_ceil(tile_m * cluster) * n.div_ceil(tile_n);
+        let (mut a_map, mut w_map) = Default::default();
+        if mainloop == Mainloop::Hopper {
+            a_map = TensorMap::matrix(a, [rows, k], [tile_m, tile_k])?;
+            w_map = TensorMap::matrix(w, [n, k], [tile_n / cluster, tile_k])?;
+            clusters = clusters.min(launcher.multiprocessors().div_ceil(cluster));
+        }
+        let params = GemmParams { a_map, w_map, a: a.into(), w: w.into(), rows: rows as i32, backwards: launcher.backwards() };
+        // SAFETY: the caller's promise; `part` has checked that both operands are large enough.
+        unsafe { launcher.launch(self.kernel, clusters * cluster, arguments!(&params, epilogue)) }
+    }
+}

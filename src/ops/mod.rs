@@ -1,0 +1,59 @@
+//! What the families share: for CUDA, each operation's tile choice and launch; in `cpu`, its plain statement.
+
+pub mod attention;
+pub mod cpu;
+pub mod gemm;
+pub mod packing;
+
+use crate::cuda::KernelSpec;
+use crate::cuda::params::Half;
+use crate::device::Precision;
+use crate::error::{Fault, Result};
+use crate::memory::try_zeroed;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+/// The two meanings of [`Half`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HalfType {
+    F16,
+    Bf16,
+}
+
+impl HalfType {
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::F16 => Precision::F16,
+            Self::Bf16 => Precision::Bf16,
+        }
+    }
+
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::F16 => half::f16::MAX.to_f32(),
+            Self::Bf16 => half::bf16::MAX.to_f32(),
+        }
+    }
+
+    pub fn round(self, values: &[f32]) -> Result<Vec<Half>> {
+        let mut bits = try_zeroed::<Half>(values.len())?;
+        match self {
+            Self::F16 => bits.reinterpret_cast_mut::<half::f16>().convert_from_f32_slice(values),
+            Self::Bf16 => bits.reinterpret_cast_mut::<half::bf16>().convert_from_f32_slice(values),
+        }
+        Ok(bits)
+    }
+}
+
+impl KernelSpec {
+    pub fn with_half(self, half: HalfType) -> Self {
+        self.define("BF16", u8::from(half == HalfType::Bf16))
+    }
+
+    pub fn with_status_bits(self) -> Self {
+        self.define("STATUS_BAD_INDEX", Fault::BadIndex as u32)
+            .define("STATUS_BAD_OFFSET", Fault::BadOffset as u32)
+            .define("STATUS_NON_FINITE", Fault::NonFinite as u32)
+    }
+}
+
+pub fn tune(name: &str) -> Option<Vec<usize>> { std::env::var(name).ok().map(|v| v.split(',').map(|x| x.parse().unwrap()).collect()) } // TUNE

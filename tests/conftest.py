@@ -1,0 +1,62 @@
+"""Options and fixtures. The tests run from the built library, so a GPU machine needs no Rust."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+os.environ.setdefault("INLAY_LIBRARY", str(ROOT / "target/release/libinlay.so"))
+os.environ.setdefault("INLAY_CACHE_DIR", str(ROOT / "build/kernel-cache"))
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+import inlay  # noqa: E402
+from host import BACKENDS, CPU, CUDA  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow cases")
+    parser.addoption("--require-gpu", action="store_true", help="stop instead of skipping when there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not inlay.gpus():
+        pytest.exit("there is no usable GPU", 1)
+
+
+def pytest_collection_modifyitems(config, items):
+    has_gpu = bool(inlay.gpus())
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="slow: make test-full"))
+
+
+def cases(backends):
+    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * (b.device == "cuda")) for b in backends]
+
+
+@pytest.fixture(scope="session", params=cases(BACKENDS))
+def backend(request):
+    """Every device, precision and path."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=cases([CPU, CUDA]))
+def device(request):
+    """Each device in its default form, for what does not depend on the kernels."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Small checkpoints, by shape."""
+    import checkpoints
+
+    return {shape: checkpoints.save_small(tmp_path_factory.mktemp(shape), shape) for shape in checkpoints.SHAPES}
+
+
+@pytest.fixture(scope="session")
+def tiny(small):
+    return small["head32"]

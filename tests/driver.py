@@ -1,0 +1,66 @@
+"""The CUDA driver, for tests that act as a host with contexts and graphs of its own."""
+
+import contextlib
+import ctypes
+import functools
+from ctypes import byref, c_size_t, c_ulonglong, c_void_p
+
+library = functools.cache(lambda: ctypes.CDLL("libcuda.so.1"))
+
+
+def call(name, *arguments):
+    assert getattr(library(), name)(*arguments) == 0, name
+
+
+def get(name, *arguments):
+    result = c_void_p()
+    call(name, byref(result), *arguments)
+    return result.value
+
+
+def current_context():
+    call("cuInit", 0)
+    return get("cuCtxGetCurrent")
+
+
+@contextlib.contextmanager
+def entered(context):
+    call("cuCtxPushCurrent_v2", c_void_p(context))
+    try:
+        yield
+    finally:
+        get("cuCtxPopCurrent_v2")
+
+
+@contextlib.contextmanager
+def own_context():
+    """A context that is not the primary one, and not current."""
+    call("cuInit", 0)
+    context = get("cuCtxCreate_v2", 0, 0)
+    get("cuCtxPopCurrent_v2")
+    try:
+        yield context
+    finally:
+        call("cuCtxDestroy_v2", c_void_p(context))
+
+
+class Graph:
+    """What `work` enqueues on `stream`, captured in the global mode, which forbids allocating and waiting."""
+
+    def __init__(self, stream, work):
+        self.stream, graph, count = c_void_p(stream), c_void_p(), c_size_t()
+        call("cuStreamBeginCapture_v2", self.stream, 0)
+        try:
+            work()
+        finally:
+            call("cuStreamEndCapture", self.stream, byref(graph))
+        call("cuGraphGetNodes", graph, None, byref(count))
+        self.nodes = count.value
+        self.executable = c_void_p(get("cuGraphInstantiateWithFlags", graph, c_ulonglong(0)))
+        call("cuGraphDestroy", graph)
+
+    def replay(self):
+        call("cuGraphLaunch", self.executable, self.stream)
+
+    def close(self):
+        call("cuGraphExecDestroy", self.executable)

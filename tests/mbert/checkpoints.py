@@ -1,0 +1,144 @@
+"""Checkpoints that transformers and sentence-transformers save themselves, and those libraries as the oracle."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
+
+from inlay._hub import checkpoint_folder
+
+GRANITE = "ibm-granite/granite-embedding-small-english-r2"
+BASE = "answerdotai/ModernBERT-base"
+VOCABULARY = 512
+ORACLE_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Model-written.
+PASSAGES = Path(__file__).with_name("passages.txt").read_text(encoding="utf-8").splitlines()
+AWKWARD_TEXTS = [
+    "",
+    " ",
+    "a  b    c\t\td\r\ne\n\n",
+    "  spaces at both ends  ",
+    "cafe\u0301 is café after NFC",
+    "Größe, 東京, Ελληνικά, עברית and 🙂👍🏽",
+    "[CLS] typed [SEP] by a user [MASK]",
+    "\ufeffa byte-order mark and a no-break\u00a0space",
+]
+SHAPES = {
+    "head32": {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 96},
+    "head64": {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 320},
+}
+
+
+def published(name):
+    """INLAY_TEST_MODELS names a folder of checkpoints, for a machine that cannot reach the hub."""
+    local = os.environ.get("INLAY_TEST_MODELS")
+    return Path(local, name.split("/")[1]) if local else Path(checkpoint_folder(name))
+
+
+@functools.cache
+def small_tokenizer():
+    """Byte-level BPE with ModernBERT's normaliser, framing and tokens for runs of spaces."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8,
+        special_tokens=["[PAD]", "[CLS]", "[SEP]", "[MASK]"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(PASSAGES, trainer)
+    tokenizer.add_tokens([" " * count for count in (2, 4, 24, 200)])
+    framing = [("[CLS]", 1), ("[SEP]", 2)]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=framing)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="[PAD]", model_input_names=["input_ids", "attention_mask"]
+    )
+
+
+@torch.no_grad()
+def randomise(model, sharpness=1.5, update=1.0, seed=0):
+    """The default initialisation gives uniform attention and unit gains, which would hide most faults."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.named_parameters():
+        if tensor.ndim == 1:
+            tensor.uniform_(0.5, 1.5, generator=generator)
+        else:
+            scale = sharpness if "Wqkv" in name else update if "Wo" in name else 1.0
+            tensor.normal_(std=scale * tensor.shape[1] ** -0.5, generator=generator)
+    return model.eval()
+
+
+def save_small(folder, shape="head32", kind=ModernBertModel, dtype=torch.float32, **config):
+    special = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
+    defaults = {"vocab_size": VOCABULARY, "num_hidden_layers": 4, "max_position_embeddings": 1024}
+    model = kind(ModernBertConfig(**{**defaults, **special, **SHAPES[shape], **config}))
+    randomise(model).to(dtype).save_pretrained(folder)
+    small_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+DELIMITER = 15
+
+
+@torch.no_grad()
+def save_base_with_outliers(folder, peak=51_500):
+    """The base shape, in which layer 15 writes `peak` into channel 251 of DELIMITER tokens, as in gte-modernbert."""
+    model = randomise(ModernBertModel(ModernBertConfig()), sharpness=1.0, update=0.3)
+    mlp, inner = model.layers[15].mlp, model.config.intermediate_size
+    direction = model.embeddings(torch.tensor([[DELIMITER]]))[0, 0]
+    mlp.Wi.weight[0] = mlp.Wi.weight[inner] = direction / 8
+    mlp.Wo.weight[:, 0] = 0
+    seen = []
+    hook = mlp.Wo.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, :, 0].max()))
+    model(torch.tensor([[*range(100, 130), DELIMITER]]))
+    hook.remove()
+    mlp.Wo.weight[251, 0] = peak / seen[0]
+    # As in the published models, later norms all but ignore that channel.
+    for name, gain in model.named_parameters():
+        if name == "final_norm.weight" or (name.endswith("norm.weight") and name[:9] >= "layers.16" and name[8] != "."):
+            gain[251] = 0.01
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def save_sentence(folder, encoder, pooling="mean", normalize=False, max_seq_length=None, **options):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+
+    transformer = Transformer(str(encoder), max_seq_length=max_seq_length)
+    modules = [transformer, Pooling(transformer.get_embedding_dimension(), pooling), *[Normalize()] * normalize]
+    SentenceTransformer(modules=modules, device="cpu", **options).save(str(folder), create_model_card=False)
+    return Path(folder)
+
+
+def edit_json(path, remove=(), **changes):
+    content = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps({**content, **changes}))
+
+
+def sentence_oracle(folder):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(folder), device=ORACLE_DEVICE, model_kwargs={"dtype": torch.float32})
+
+
+class Oracle:
+    """transformers in FP32, one sequence at a time, so that no padding or packing is involved."""
+
+    def __init__(self, folder):
+        self.model = AutoModel.from_pretrained(folder, dtype=torch.float32).to(ORACLE_DEVICE).eval()
+        self.known = {}
+
+    @torch.no_grad()
+    def __call__(self, ids):
+        ids = np.asarray(ids, np.int64)
+        if ids.tobytes() not in self.known:
+            output = self.model(torch.from_numpy(ids)[None].to(ORACLE_DEVICE))
+            self.known[ids.tobytes()] = output.last_hidden_state[0].cpu().numpy()
+        return self.known[ids.tobytes()]

@@ -1,0 +1,17 @@
+"""Runs every kernel of one path, bad input included. For compute-sanitizer: FOLDER PORTABLE"""
+
+import sys
+
+import numpy as np
+
+from host import BAD_INDEX, BAD_OFFSET, Backend, Buffer, Host, random_ids
+
+# Without guard bytes, each allocation ends where the sanitizer should start to complain.
+Buffer.guard = 0
+with Host(sys.argv[1], Backend("cuda", "f16", sys.argv[2] == "True"), max_tokens=5000, max_sequences=12) as host:
+    for lengths in ([5, 30], [67, 130], [1, 600], [1000, 3, 1024, 200, 1021, 700, 52, 1000]):
+        results = host.forward(random_ids(lengths, 512))
+        assert results.status == 0 and np.isfinite(results.tokens).all()
+    assert host.forward([[1, 2**30, 3] * 100], [0, 100, -1, 200, 301]).status == BAD_INDEX | BAD_OFFSET
+    assert np.isfinite(host.embed(["some text", ""])).all()
+print("done")

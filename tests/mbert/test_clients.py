@@ -1,0 +1,124 @@
+"""The Python package and the C example, on the real granite checkpoint."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import checkpoints
+import inlay
+from checkpoints import AWKWARD_TEXTS, GRANITE, PASSAGES
+from host import least_cosine, relative_error
+from inlay import Status
+from support import ROOT, build_c, refused, run, run_python
+
+
+@pytest.fixture(scope="module")
+def granite():
+    return checkpoints.published(GRANITE)
+
+
+@pytest.fixture(scope="module")
+def reference(granite):
+    return checkpoints.sentence_oracle(granite)
+
+
+def test_encode_equals_sentence_transformers(device, granite, reference):
+    texts = PASSAGES + AWKWARD_TEXTS
+    with inlay.Encoder(granite, device=device.device, precision=device.precision) as encoder:
+        ours, expected = encoder.encode(texts), reference.encode(texts)
+        assert (ours.dtype, ours.shape, encoder.dimension, encoder.max_length) == (np.float32, (24, 384), 384, 8192)
+        assert max(map(relative_error, ours, expected)) <= device.tolerance
+        assert least_cosine(ours, expected) >= 0.9999
+        unit = reference.encode(texts[0], prompt="a ", normalize_embeddings=True)
+        assert relative_error(encoder.encode(texts[0], prompt="a ", normalize=True), unit) <= device.tolerance
+
+
+@pytest.mark.skipif("INLAY_TEST_MODELS" in os.environ, reason="needs the hub")
+def test_a_hub_name_is_fetched(reference):
+    assert relative_error(inlay.Encoder(GRANITE).encode(["text"]), reference.encode(["text"])) <= 2e-4
+
+
+def test_any_iterable_of_strings_will_do(tiny):
+    encoder = inlay.Encoder(tiny)
+    expected = encoder.encode(["a", "b"])
+    for texts in (("a", "b"), iter("ab"), np.array(["a", "b"])):
+        assert (encoder.encode(texts) == expected).all()
+    assert encoder.encode([]).shape == (0, 128)
+    with ThreadPoolExecutor(4) as pool:
+        assert all((vectors == expected).all() for vectors in pool.map(encoder.encode, [["a", "b"]] * 20))
+
+
+def test_errors_become_exceptions(tiny):
+    with refused(Status.BAD_FILE, "no-such-folder is not a folder"):
+        inlay.Encoder("no-such-folder")
+    for arguments, words in [({"device": "gpu"}, "device is 'gpu'"), ({"precision": "fp16"}, "f32, f16, bf16")]:
+        with pytest.raises(ValueError, match=words):
+            inlay.Encoder(tiny, **arguments)
+    with inlay.Encoder(tiny) as encoder:
+        with refused(Status.INVALID_ARGUMENT, "texts[1] is not valid UTF-8"):
+            encoder.encode(["fine", "lone \udc80"])
+        with pytest.raises(TypeError, match=r"texts\[1\] is of type float"):
+            encoder.encode(["fine", float("nan")])
+        with pytest.raises(ValueError, match="max_length is 18446744073709551626"):
+            encoder.encode("fine", max_length=2**64 + 10)
+        with pytest.raises(TypeError, match="create one in each process"):
+            pickle.dumps(encoder)
+    with refused(Status.INVALID_HANDLE, "destroyed"):
+        encoder.encode("closed")
+    assert pickle.loads(pickle.dumps(inlay.InlayError("text", Status.BUSY))).status == Status.BUSY
+
+
+def test_the_progress_bar_is_optional(tiny, capfd):
+    encoder = inlay.Encoder(tiny)
+    encoder.encode(PASSAGES)
+    assert capfd.readouterr() == ("", "")
+    encoder.encode(PASSAGES, progress=True)
+    assert "16/16" in capfd.readouterr().err
+
+
+def test_ctrl_c_stops_a_long_job(tiny):
+    encoder, start = inlay.Encoder(tiny), time.perf_counter()
+    threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        encoder.encode(PASSAGES * 5000)
+    assert time.perf_counter() - start < 10
+    assert np.isfinite(encoder.encode("still usable")).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "cuda:0"])
+def test_cuda_works_without_pytorch(tiny, tmp_path, name):
+    code = """
+import sys, inlay
+print(*inlay.Encoder(sys.argv[1], sys.argv[2], max_tokens=40).encode("some text"))
+assert "torch" not in sys.modules
+"""
+    printed = run_python(code, tiny, name, INLAY_CACHE_DIR=tmp_path, INLAY_LIBRARY_PATH=None)
+    assert relative_error(np.array(printed.split(), float), inlay.Encoder(tiny).encode("some text")) <= 0.02
+
+
+def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, tmp_path):
+    program = build_c(ROOT / "examples_c/rank.c", tmp_path)
+    chosen, query, *hits = run(program, *["--cpu"] * (device.device == "cpu"), granite).splitlines()
+    assert chosen.startswith(f"Device: {device.device.upper()}")
+    scores, passages = zip(*(hit.split("  ") for hit in hits), strict=True)
+    vectors = reference.encode([query.removeprefix("Query: "), *passages], normalize_embeddings=True)
+    assert np.array(scores, float) == pytest.approx(vectors[1:] @ vectors[0], abs=1.5e-3)
+    assert "tides" in passages[0] and len(passages) == 4
+
+
+@pytest.mark.full
+def test_pip_install_gives_a_package_with_the_library_inside(tiny, tmp_path):
+    run(sys.executable, "-m", "venv", tmp_path)
+    clean = {"PYTHONPATH": None, "INLAY_LIBRARY": None, "PIP_DISABLE_PIP_VERSION_CHECK": 1}
+    run(tmp_path / "bin/pip", "install", "--quiet", ROOT, **clean)
+    code = "import sys, inlay; print(inlay._native.PATH, *inlay.Encoder(sys.argv[1]).encode('text').shape)"
+    library, width = run(tmp_path / "bin/python", "-c", code, tiny, **clean).split()
+    assert library.startswith(str(tmp_path)) and width == "128"

@@ -1,0 +1,53 @@
+"""Helpers for expected errors, child processes and C programs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from inlay import InlayError
+from inlay import _native as native
+from inlay._device import library_path
+
+ROOT = Path(__file__).parent.parent
+LIBRARY = Path(native.PATH).resolve()
+STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'include'}"]
+
+
+@contextlib.contextmanager
+def refused(status, *words):
+    """Expects an error of this category whose message holds all the words."""
+    with pytest.raises(InlayError) as caught:
+        yield
+    assert caught.value.status == status, caught.value
+    for word in words:
+        assert str(word) in str(caught.value)
+
+
+def child_environment(**changes):
+    """A value of None removes the variable."""
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tests"))
+    environment = {**os.environ, "PYTHONPATH": paths, "INLAY_LIBRARY_PATH": library_path(), **changes}
+    return {name: str(value) for name, value in environment.items() if value is not None}
+
+
+def run(*command, timeout=600, **environment):
+    """Runs a program that must succeed and write nothing to stderr. Returns its stdout."""
+    environment = child_environment(**environment)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, timeout=timeout)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def run_python(code, *arguments, **environment):
+    return run(sys.executable, "-c", code, *arguments, **environment)
+
+
+def build_c(source, folder, link=True):
+    program = folder / source.stem
+    libraries = [f"-L{LIBRARY.parent}", "-linlay", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
+    run("cc", "-std=c99", *STRICT, source, "-o", program, *libraries)
+    return program
