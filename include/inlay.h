@@ -29,11 +29,7 @@
 #define INLAY_ABI_VERSION 1
 
 // Why a call failed, as `inlay_last_status` reports it.
-enum inlay_status
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : int32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum inlay_status {
   // The call succeeded.
   INLAY_STATUS_OK = 0,
   // An argument is wrong. The call changed nothing.
@@ -58,100 +54,45 @@ enum inlay_status
   INLAY_STATUS_CANCELLED = 10,
   // A bug in the library.
   INLAY_STATUS_INTERNAL = 11,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum inlay_status inlay_status;
-#else
-typedef int32_t inlay_status;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} inlay_status;
 
 // The bits that a compute call ORs into its status word. The host clears the word.
-enum inlay_fault
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : uint32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum inlay_fault {
   // An index on the device, such as a token id, was out of range. Its sequence was skipped.
   INLAY_FAULT_BAD_INDEX = 1,
   // A sequence's offsets were out of range, out of order or too far apart. It was skipped.
   INLAY_FAULT_BAD_OFFSET = 2,
   // A result holds an infinity or a NaN.
   INLAY_FAULT_NON_FINITE = 4,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum inlay_fault inlay_fault;
-#else
-typedef uint32_t inlay_fault;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} inlay_fault;
 
 // How much a log message matters.
-enum inlay_log_level
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : int32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum inlay_log_level {
   // The call went on, but slower or with less than was asked.
   INLAY_LOG_LEVEL_WARNING = 1,
   // What was found, compiled or loaded.
   INLAY_LOG_LEVEL_INFO = 2,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum inlay_log_level inlay_log_level;
-#else
-typedef int32_t inlay_log_level;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} inlay_log_level;
 
 // Where memory lives and work runs. There is no default and no fallback: zero is refused.
-enum inlay_device_kind
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : int32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum inlay_device_kind {
   // Host memory. Streams are ignored, and compute calls return when the work is done.
   INLAY_DEVICE_CPU = 1,
   // An NVIDIA GPU of compute capability 8.0 or later.
   INLAY_DEVICE_CUDA = 2,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum inlay_device_kind inlay_device_kind;
-#else
-typedef int32_t inlay_device_kind;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} inlay_device_kind;
 
 // The type of the weights and of the inputs of matrix products.
-enum inlay_precision
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : int32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum inlay_precision {
   // The family's choice for the device.
   INLAY_PRECISION_DEFAULT = 0,
   INLAY_PRECISION_F32 = 1,
   INLAY_PRECISION_F16 = 2,
   INLAY_PRECISION_BF16 = 3,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum inlay_precision inlay_precision;
-#else
-typedef int32_t inlay_precision;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} inlay_precision;
 
 // How the n token embeddings of a sequence, special tokens and prompt included, become one vector.
-enum mbert_pooling
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : int32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
+typedef enum mbert_pooling {
   // As the checkpoint says; the mean if it does not.
   MBERT_POOLING_CHECKPOINT = 0,
   // The first token.
@@ -165,14 +106,7 @@ enum mbert_pooling
   MBERT_POOLING_WEIGHTED_MEAN = 5,
   // The last token.
   MBERT_POOLING_LAST = 6,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum mbert_pooling mbert_pooling;
-#else
-typedef int32_t mbert_pooling;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
+} mbert_pooling;
 
 // Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
 typedef struct inlay_device inlay_device;

@@ -26,7 +26,8 @@ impl Allocator {
     }
 
     pub fn allocate(&self, size: usize) -> Result<usize> {
-        let layout = Layout::from_size_align(in_range("size", size as u64, 1, 1 << 46)?, ALIGNMENT).expect("a bounded size");
+        let layout =
+            Layout::from_size_align(in_range("size", size as u64, 1, 1 << 46)?, ALIGNMENT).expect("a bounded size");
         let address = match &self.device {
             // SAFETY: the size is not zero.
             Device::Cpu => unsafe { std::alloc::alloc(layout) }.expose_provenance(),
@@ -41,7 +42,11 @@ impl Allocator {
     /// Nothing may use the memory afterwards.
     pub unsafe fn free(&self, address: usize) -> Result {
         let Some(layout) = self.given().memory.remove(&address) else {
-            ensure!(address == 0, InvalidArgument, "memory at {address:#x} is already freed or not from this device's inlay_alloc");
+            ensure!(
+                address == 0,
+                InvalidArgument,
+                "memory at {address:#x} is already freed or not from this device's inlay_alloc"
+            );
             return Ok(());
         };
         // SAFETY: the caller's promise; the address and layout are those of a live allocation.
@@ -65,7 +70,12 @@ impl Allocator {
     /// Nothing may use the stream afterwards.
     pub unsafe fn destroy_stream(&self, stream: Stream) -> Result {
         let was_given = self.given().streams.remove(&stream.0);
-        ensure!(was_given || stream.0 == 0, InvalidArgument, "stream {:#x} is already destroyed or not this device's", stream.0);
+        ensure!(
+            was_given || stream.0 == 0,
+            InvalidArgument,
+            "stream {:#x} is already destroyed or not this device's",
+            stream.0
+        );
         match &self.device {
             // SAFETY: the caller's promise; the stream is a live one of ours.
             Device::Cuda(context) if was_given => unsafe { context.enter_relaxed()?.destroy_stream(stream) },

@@ -50,8 +50,11 @@ impl<T> Buffer<T> {
     /// # Safety
     /// The buffer must be aligned host memory that nothing else touches while the slice lives.
     pub unsafe fn as_mut_slice<'a>(self) -> &'a mut [T] {
-        // SAFETY: the caller's promise; an empty buffer may have any address.
-        if self.len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.address as *mut T, self.len) } }
+        if self.len == 0 {
+            return &mut [];
+        }
+        // SAFETY: the caller's promise. Only an empty buffer may have any address.
+        unsafe { std::slice::from_raw_parts_mut(self.address as *mut T, self.len) }
     }
 }
 
@@ -85,7 +88,12 @@ pub fn check_disjoint(buffers: &[(&str, Buffer<u8>)]) -> Result {
     for (index, (name, a)) in buffers.iter().enumerate() {
         for (other, b) in &buffers[..index] {
             let overlap = a.address.max(b.address) < (a.address + a.len).min(b.address + b.len);
-            ensure!(!overlap, InvalidArgument, "{name} at {:#x} overlaps {other}; give it memory of its own", a.address);
+            ensure!(
+                !overlap,
+                InvalidArgument,
+                "{name} at {:#x} overlaps {other}; give it memory of its own",
+                a.address
+            );
         }
     }
     Ok(())

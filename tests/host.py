@@ -200,4 +200,6 @@ def relative_error(ours, reference):
 def least_cosine(ours, reference):
     assert ours.shape == reference.shape
     ours, reference = ours.astype(np.float64), reference.astype(np.float64)
-    return float(((ours * reference).sum(-1) / np.linalg.norm(ours, axis=-1) / np.linalg.norm(reference, axis=-1)).min())
+    return float(
+        ((ours * reference).sum(-1) / np.linalg.norm(ours, axis=-1) / np.linalg.norm(reference, axis=-1)).min()
+    )

@@ -67,8 +67,9 @@ int main(int argc, char** argv) {
         const int after = threads();
         CALL(mbert_model_destroy)(model), CALL(inlay_device_destroy)(device);
         dlclose(library);
-        printf("{\"cuda_at_load\": %d, \"refused\": %d, \"started\": %d, \"left\": %d, \"mapped\": %d, \"value\": %f}\n",
-               cuda_at_load, refused, during - before, after - before, mapped("libinlay"), vectors[0]);
+        printf(
+            "{\"cuda_at_load\": %d, \"refused\": %d, \"started\": %d, \"left\": %d, \"mapped\": %d, \"value\": %f}\n",
+            cuda_at_load, refused, during - before, after - before, mapped("libinlay"), vectors[0]);
     }
     return 0;
 }

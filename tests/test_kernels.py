@@ -29,7 +29,8 @@ locale.setlocale(locale.LC_ALL, "")
 lines = []
 log = native.LogCallback(lambda _, level, message: lines.append(message.decode()))
 runtime = lib.inlay_runtime_create(native.make(native.inlay_runtime_config, log=log))
-config = native.make(native.mbert_config, model=open_model(sys.argv[1], CUDA), runtime=runtime, max_tokens=int(sys.argv[2]))
+model = open_model(sys.argv[1], CUDA)
+config = native.make(native.mbert_config, model=model, runtime=runtime, max_tokens=int(sys.argv[2]))
 try:
     lib.mbert_precompile(config, 90)
 except native.InlayError as error:
@@ -107,7 +108,8 @@ def test_both_major_versions_of_nvrtc_serve(tiny, tmp_path, major, layout):
 
 
 def test_a_hit_needs_no_nvrtc_and_a_damaged_entry_is_replaced(tiny, tmp_path):
-    assert len(compiled(in_child(tiny, tmp_path))) == len(good := entries(tmp_path))
+    messages, good = in_child(tiny, tmp_path), entries(tmp_path)
+    assert len(compiled(messages)) == len(good)
     assert in_child(tiny, tmp_path, **NO_NVRTC) == []
 
     flipped, cut, emptied, swapped, other, *_ = sorted(good)

@@ -7,7 +7,8 @@
 
 // d[0..4] += a (16 × 16) · b (16 × 8)
 INLINE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32 "
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX
+        ".f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));

@@ -9,13 +9,15 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
-    INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+    INLINE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
 
     // Arrives at this barrier's twin in block `rank` of the cluster.
     INLINE void arrive_at(u32 rank) {
         asm volatile(
-            "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(
-                shared_address(this)),
+            "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+            "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
             "r"(rank)
             : "memory");
     }
@@ -70,7 +72,9 @@ struct Ring {
     }
 };
 
-INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory"); }
+INLINE void cluster_sync() {
+    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
@@ -78,10 +82,11 @@ INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 template <int BLOCKS = 1>
 INLINE void load_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {
     if (BLOCKS == 1) {
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-                         shared_address(target)),
-                     "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
-                     : "memory");
+        asm volatile(
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::
+                "r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+            : "memory");
     } else {
         asm volatile(
             "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
@@ -95,8 +100,9 @@ INLINE void load_box(void* target, const TensorMap& map, int row, int column, Ba
 // The map comes from TensorMap::ragged in src/cuda/tensor_map.rs, which explains the coordinates.
 template <int BOX_ROWS>
 INLINE void load_ragged_box(void* target, const TensorMap& map, int row, int rows, int column, Barrier& done) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
-                     shared_address(target)),
-                 "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(target)),
+        "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done))
+        : "memory");
 }

@@ -31,7 +31,8 @@ KERNEL(1)(const EmbedParams p) {
     row.normalise(gain, p.epsilon);
     row.each([&](int channel, float4& v) {
         const float4 s = v * NARROW_SCALE;
-        *reinterpret_cast<uint2*>(p.narrow + i64(token) * HIDDEN + channel) = make_uint2(pack(s.x, s.y), pack(s.z, s.w));
+        *reinterpret_cast<uint2*>(p.narrow + i64(token) * HIDDEN + channel) =
+            make_uint2(pack(s.x, s.y), pack(s.z, s.w));
     });
     row.centre();
     row.store(p.residual, token);

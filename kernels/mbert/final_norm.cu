@@ -28,11 +28,15 @@ KERNEL(1)(const OutputParams p) {
         row.load(p.residual, token);
         if (!row.normalise(gain, p.epsilon) && p.status && lane_id() == 0) atomicOr(p.status, STATUS_NON_FINITE);
         if (p.token_embeddings) {
-            row.each([&](int channel, float4& v) { *reinterpret_cast<float4*>(p.token_embeddings + i64(token) * HIDDEN + channel) = v; });
+            row.each([&](int channel, float4& v) {
+                *reinterpret_cast<float4*>(p.token_embeddings + i64(token) * HIDDEN + channel) = v;
+            });
         }
         if (position < pooled.x || position >= pooled.y) continue;
         const float weight = pooling.weight(position, tile.length);
-        UNROLL for (int i = 0; i < TokenRow::FOURS; ++i) share.four[i] = pooling.combine(share.four[i], row.four[i] * weight);
+        UNROLL for (int i = 0; i < TokenRow::FOURS; ++i) {
+            share.four[i] = pooling.combine(share.four[i], row.four[i] * weight);
+        }
     }
     if (!p.pooled) return;
 

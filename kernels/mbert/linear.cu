@@ -18,7 +18,8 @@ struct RowFactors {
             squares[half] = 0;
             const float* row = p.squares + i64(strip.row(half)) * PARTS + lane_id() % 4;
             UNROLL for (int part = 0; part < PARTS; part += 4) {
-                if (p.normalise && strip.has_row(half) && part + lane_id() % 4 < PARTS) squares[half] += __ldcg(row + part);
+                if (p.normalise && strip.has_row(half) && part + lane_id() % 4 < PARTS)
+                    squares[half] += __ldcg(row + part);
             }
         }
     }
@@ -37,7 +38,9 @@ struct Rotate : RowFactors {
     int position[2];
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        UNROLL for (int half = 0; half < 2; ++half) position[half] = strip.has_row(half) ? __ldcg(p.positions + strip.row(half)) : 0;
+        UNROLL for (int half = 0; half < 2; ++half) {
+            position[half] = strip.has_row(half) ? __ldcg(p.positions + strip.row(half)) : 0;
+        }
         RowFactors::begin(p, strip, sums);
     }
 
@@ -46,7 +49,8 @@ struct Rotate : RowFactors {
             const float scale = factor(p, half);
             float2 turn[PHASES][4];
             UNROLL for (int i = 0; i < 4 * PHASES; ++i) {
-                const int pair = ((WIDTH < HEAD ? strip.column % HEAD : 0) + i / 4 * 32) / 2 + lane_id() % 4 * 4 + i % 4;
+                const int pair =
+                    ((WIDTH < HEAD ? strip.column % HEAD : 0) + i / 4 * 32) / 2 + lane_id() % 4 * 4 + i % 4;
                 const float2 unit = cos_sin(__fmul_rn(position[half], p.frequencies[pair]));
                 turn[i / 4][i % 4] = make_float2(unit.x * scale, unit.y * scale);
             }
@@ -60,7 +64,8 @@ struct Rotate : RowFactors {
                     v[2 * i] = a * t.x - b * t.y;
                     v[2 * i + 1] = b * t.x + a * t.y;
                 }
-                if (strip.has_row(half) && strip.has_column(32 * group)) store_lane_columns(p.out, N, strip.row(half), column, v);
+                if (strip.has_row(half) && strip.has_column(32 * group))
+                    store_lane_columns(p.out, N, strip.row(half), column, v);
             }
         }
     }
@@ -77,7 +82,9 @@ struct Gate : RowFactors {
                 float a[8], b[8];
                 lane_columns(sums, group, half, a);
                 lane_columns(sums, group + 1, half, b);
-                UNROLL for (int i = 0; i < 8; ++i) a[i] = (SILU ? silu(a[i] * scale) : gelu(a[i] * scale)) * (b[i] * (scale * GATED_SCALE));
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    a[i] = (SILU ? silu(a[i] * scale) : gelu(a[i] * scale)) * (b[i] * (scale * GATED_SCALE));
+                }
                 if (strip.has_row(half) && strip.has_column(32 * group)) {
                     store_lane_columns(p.out, N / 2, strip.row(half), strip.column / 2 + 16 * group, a);
                 }
@@ -92,7 +99,9 @@ struct Accumulate {
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         const float4* from = residual_strip(p.residual, strip.first_row, strip.column) + lane_id();
         UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
-            const float4 v = strip.has_row(0) && strip.has_column(octet / 8 * 64) ? (X1 ? __ldcs(from + 32 * octet) : __ldcg(from + 32 * octet)) : float4{};
+            const float4 v = strip.has_row(0) && strip.has_column(octet / 8 * 64)
+                                 ? (X1 ? __ldcs(from + 32 * octet) : __ldcg(from + 32 * octet))
+                                 : float4{};
             sums[4 * octet] = v.x, sums[4 * octet + 1] = v.y, sums[4 * octet + 2] = v.z, sums[4 * octet + 3] = v.w;
         }
     }
@@ -102,7 +111,12 @@ struct Accumulate {
         float4* to = residual_strip(p.residual, strip.first_row, strip.column) + lane_id();
         UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
             const float* v = sums + 4 * octet;
-            if (strip.has_row(0) && strip.has_column(octet / 8 * 64)) { if (X2) __stcs(to + 32 * octet, make_float4(v[0], v[1], v[2], v[3])); else to[32 * octet] = make_float4(v[0], v[1], v[2], v[3]); }
+            if (strip.has_row(0) && strip.has_column(octet / 8 * 64)) {
+                if (X2)
+                    __stcs(to + 32 * octet, make_float4(v[0], v[1], v[2], v[3]));
+                else
+                    to[32 * octet] = make_float4(v[0], v[1], v[2], v[3]);
+            }
         }
         UNROLL for (int half = 0; half < 2; ++half) {
             float squares = 0;
@@ -121,4 +135,6 @@ struct Accumulate {
     }
 };
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ LinearParams p) { gemm<EPILOGUE>(g, p); }
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ LinearParams p) {
+    gemm<EPILOGUE>(g, p);
+}

@@ -19,7 +19,8 @@ KERNEL(1)(const OutputParams p) {
     float4 total = {};
     if (active && sequence.length > 0) {
         const int2 range = pooling.range(sequence.length);
-        const float4* partials = reinterpret_cast<const float4*>(p.partials + partial_index(sequence.start, blockIdx.x) * HIDDEN);
+        const float4* partials =
+            reinterpret_cast<const float4*>(p.partials + partial_index(sequence.start, blockIdx.x) * HIDDEN);
         total = pooling.neutral();
         _Pragma("unroll 8") for (int slice = range.x / SLICE; slice < ceil_div(range.y, SLICE); ++slice) {
             total = pooling.combine(total, partials[i64(slice) * (HIDDEN / 4) + threadIdx.x]);

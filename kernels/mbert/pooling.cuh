@@ -10,7 +10,9 @@ struct Pooling {
     int mode;
 
     // The positions x..y that count.
-    INLINE int2 range(int length) const { return make_int2(mode == POOL_LAST ? length - 1 : 0, mode == POOL_CLS ? 1 : length); }
+    INLINE int2 range(int length) const {
+        return make_int2(mode == POOL_LAST ? length - 1 : 0, mode == POOL_CLS ? 1 : length);
+    }
 
     INLINE float weight(int position, int length) const {
         const float n = length;
@@ -26,7 +28,8 @@ struct Pooling {
     }
 
     INLINE float4 combine(float4 a, float4 b) const {
-        return mode == POOL_MAX ? make_float4(fmaxf(a.x, b.x), fmaxf(a.y, b.y), fmaxf(a.z, b.z), fmaxf(a.w, b.w)) : a + b;
+        return mode == POOL_MAX ? make_float4(fmaxf(a.x, b.x), fmaxf(a.y, b.y), fmaxf(a.z, b.z), fmaxf(a.w, b.w))
+                                : a + b;
     }
 };
 

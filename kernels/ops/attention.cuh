@@ -20,7 +20,8 @@ struct KeyRange {
     INLINE int2 seen_by(const Tile& tile, int query, int queries) const {
         if (query >= tile.length) return make_int2(0, 0);
         if (WINDOW < 0) return make_int2(0, count);
-        return make_int2((max(query - WINDOW, 0) - first) / KEYS, ceil_div(min(query + queries + WINDOW, end) - first, KEYS));
+        return make_int2((max(query - WINDOW, 0) - first) / KEYS,
+                         ceil_div(min(query + queries + WINDOW, end) - first, KEYS));
     }
 };
 
@@ -44,7 +45,8 @@ struct Softmax {
             const int low = row - WINDOW - own, high = (WINDOW < 0 ? length - 1 : min(row + WINDOW, length - 1)) - own;
             UNROLL for (int i = 0; i < KEYS / 4; ++i) {
                 const int offset = i / 2 * 8 + i % 2;
-                if (offset > high || (WINDOW >= 0 && offset < low)) scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
+                if (offset > high || (WINDOW >= 0 && offset < low))
+                    scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
             }
         }
     }
@@ -82,12 +84,14 @@ struct Softmax {
     }
 
     // Divides by the total and stores. The four lanes of a row first trade words, so that each holds 16 adjacent bytes.
-    INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query, const float (&out)[HEAD / 2]) const {
+    INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query,
+                      const float (&out)[HEAD / 2]) const {
         const int lane = lane_id();
         UNROLL for (int half = 0; half < 2; ++half) {
             const float factor = __fdividef(1.0f, lanes_sum<4>(total[half]));
             const int row = query + lane / 4 + 8 * half;
-            uint4* target = reinterpret_cast<uint4*>(p.out + i64(tile.start + row) * p.out_stride + head * HEAD) + lane % 4;
+            uint4* target =
+                reinterpret_cast<uint4*>(p.out + i64(tile.start + row) * p.out_stride + head * HEAD) + lane % 4;
             UNROLL for (int group = 0; group < HEAD / 32; ++group) {
                 const float* from = out + 16 * group + 2 * half;
                 u32 word[4];

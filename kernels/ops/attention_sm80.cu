@@ -18,7 +18,9 @@ KERNEL(STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
     if (tile.length == 0) return;
 
     const KeyRange keys(tile);
-    const auto at = [&](const Half* matrix, int token) { return matrix + i64(tile.start + token) * p.stride + head * HEAD; };
+    const auto at = [&](const Half* matrix, int token) {
+        return matrix + i64(tile.start + token) * p.stride + head * HEAD;
+    };
     const auto copy = [&](int index) {
         if (index < keys.count) {
             tiles.k[index % STAGES].copy_from(at(p.k, keys.key(index)), p.stride, keys.valid(index));
@@ -36,7 +38,9 @@ KERNEL(STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
     Softmax softmax[STRIPS];
     wait_for_copies<STAGES - 2>();
     __syncthreads();
-    UNROLL for (int i = 0; i < STRIPS * HEAD / 16; ++i) q[i % STRIPS][i / STRIPS] = tiles.q.left(warp_row + i % STRIPS * 16, i / STRIPS);
+    UNROLL for (int i = 0; i < STRIPS * HEAD / 16; ++i) {
+        q[i % STRIPS][i / STRIPS] = tiles.q.left(warp_row + i % STRIPS * 16, i / STRIPS);
+    }
 
     NO_UNROLL for (int index = 0; index < keys.count; ++index) {
         wait_for_copies<STAGES - 2>();

@@ -35,8 +35,9 @@ INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
     u32 use = 0;
     for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
-        load_ragged_box<TILE>(&pipeline.q[turn % 2], p.q_map, tile.start + tile.first, min(tile.length - tile.first, TILE),
-                              head * HEAD, pipeline.queries.claim(turn, sizeof(pipeline.q[0])));
+        load_ragged_box<TILE>(&pipeline.q[turn % 2], p.q_map, tile.start + tile.first,
+                              min(tile.length - tile.first, TILE), head * HEAD,
+                              pipeline.queries.claim(turn, sizeof(pipeline.q[0])));
         const KeyRange keys(tile);
         NO_UNROLL for (int index = 0; index < keys.count; ++index, ++use) {
             Barrier& full = pipeline.keys.claim(use, sizeof(pipeline.k[0]) + sizeof(pipeline.v[0]));
@@ -69,8 +70,8 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         uint4 weights[KEYS / 16];
         Softmax softmax;
         const auto start_scores = [&] {
-            const auto &q = pipeline.q[turn % 2];
-            const auto &k = pipeline.k[use % STAGES];
+            const auto& q = pipeline.q[turn % 2];
+            const auto& k = pipeline.k[use % STAGES];
             wgmma_begin();
             wgmma<false>(scores, q.descriptor(64 * group, 0), k.descriptor(0, 0));
             UNROLL for (int c = 16; c < HEAD; c += 16) wgmma(scores, q.descriptor(64 * group, c), k.descriptor(0, c));
@@ -89,7 +90,8 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
             Softmax::mask(scores, query, keys.key(index), tile.length);
             softmax.update(scores, p.scale_log2);
             pin(scores);
-            // Awaiting the next keys here also stops the assembler from hoisting the wait for the output above the softmax.
+            // Awaiting the next keys here also stops the assembler from hoisting the wait for the output above the
+            // softmax.
             if (!X0 && index + 1 < seen.y) pipeline.keys.wait_full(use + 1);
         };
         const auto finish_output = [&] {

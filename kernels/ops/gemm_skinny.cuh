@@ -7,7 +7,7 @@
 
 constexpr int WARPS = THREADS / 32;
 constexpr int OCTETS = TILE_N / 8;
-constexpr int STEPS = ceil_div(K / 64, WARPS);               // runs of 64 k for each warp
+constexpr int STEPS = ceil_div(K / 64, WARPS);                  // runs of 64 k for each warp
 constexpr int HELD = STEPS * OCTETS <= 8 ? STEPS : 8 / OCTETS;  // how many of them fit in registers at once
 // Room for a second block lets this kernel start loading beside the previous one.
 constexpr int BLOCKS_PER_SM = HELD * OCTETS <= 4 && THREADS <= 384 ? 2 : 1;
@@ -21,7 +21,9 @@ template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {
     const int warp = warp_id(), lane = lane_id();
     const Strip strip = {int(blockIdx.x / (N / TILE_N)) * 16, int(blockIdx.x % (N / TILE_N)) * TILE_N, g.rows};
-    const auto exists = [&](int step) { return step < STEPS && (STEPS * WARPS * 64 == K || (step * WARPS + warp) * 64 < K); };
+    const auto exists = [&](int step) {
+        return step < STEPS && (STEPS * WARPS * 64 == K || (step * WARPS + warp) * 64 < K);
+    };
     const auto chunk = [&](const Half* matrix, int row, int step, int part) {
         return reinterpret_cast<const uint4*>(matrix + i64(row) * K + (step * WARPS + warp) * 64) + 4 * part + lane % 4;
     };
@@ -32,12 +34,14 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
         uint4 w[HELD][2][OCTETS], a[HELD][2][2];
         UNROLL for (int i = 0; i < 2 * HELD * OCTETS; ++i) {
             const int step = i / (2 * OCTETS), octet = i / 2 % OCTETS, part = i % 2;
-            if (exists(base + step)) w[step][part][octet] = __ldcg(chunk(g.w, strip.column + 8 * octet + lane / 4, base + step, part));
+            if (exists(base + step))
+                w[step][part][octet] = __ldcg(chunk(g.w, strip.column + 8 * octet + lane / 4, base + step, part));
         }
         if (base == 0) wait_for_previous_kernel();
         UNROLL for (int i = 0; i < 4 * HELD; ++i) {
             const int step = i / 4, half = i / 2 % 2, part = i % 2;
-            if (exists(base + step)) a[step][part][half] = __ldcg(chunk(g.a, min(strip.row(half), g.rows - 1), base + step, part));
+            if (exists(base + step))
+                a[step][part][half] = __ldcg(chunk(g.a, min(strip.row(half), g.rows - 1), base + step, part));
         }
         if (base == 0 && warp == 0) epilogue.begin(params, strip, sums);
         UNROLL for (int i = 0; i < 2 * HELD; ++i) {
@@ -54,7 +58,8 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     // Each warp adds up some octets over all warps, then the first one finishes the strip.
     auto& partial = shared_memory<PartialSums>().of;
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
-        partial[warp][octet][lane] = make_float4(sums[4 * octet], sums[4 * octet + 1], sums[4 * octet + 2], sums[4 * octet + 3]);
+        partial[warp][octet][lane] =
+            make_float4(sums[4 * octet], sums[4 * octet + 1], sums[4 * octet + 2], sums[4 * octet + 3]);
     }
     __syncthreads();
     for (int octet = warp; octet < OCTETS; octet += WARPS) {
@@ -66,7 +71,8 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     if (warp != 0) return;
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
         const float4 total = partial[0][octet][lane];
-        sums[4 * octet] = total.x, sums[4 * octet + 1] = total.y, sums[4 * octet + 2] = total.z, sums[4 * octet + 3] = total.w;
+        sums[4 * octet] = total.x, sums[4 * octet + 1] = total.y, sums[4 * octet + 2] = total.z,
+                 sums[4 * octet + 3] = total.w;
     }
     epilogue.finish(params, strip, sums);
 }

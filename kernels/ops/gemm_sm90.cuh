@@ -73,7 +73,8 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
             wgmma_begin();
             UNROLL for (int k = 0; k < TILE_K; k += 16) {
                 UNROLL for (int m = 0; m < STRIPS; ++m) {
-                    wgmma(sums[m], pipeline.a[use % STAGES].descriptor(64 * m, k), pipeline.w[use % STAGES].descriptor(0, k));
+                    wgmma(sums[m], pipeline.a[use % STAGES].descriptor(64 * m, k),
+                          pipeline.w[use % STAGES].descriptor(0, k));
                 }
             }
             wgmma_commit();

@@ -47,7 +47,8 @@ KERNEL(1)(const PackParams p) {
         if (!present) continue;
         p.sequences[index] = {good ? int(start) : 0, length, !good};
         if (!good && p.status) atomicOr(p.status, STATUS_BAD_OFFSET);
-        for (int first = 0; first < length; first += TILE) p.tiles[first_tile + first / TILE] = {int(start), length, first, index};
+        for (int first = 0; first < length; first += TILE)
+            p.tiles[first_tile + first / TILE] = {int(start), length, first, index};
     }
     for (int index = tiles + threadIdx.x; index < p.tile_bound; index += THREADS) p.tiles[index] = {0, 0, 0, 0};
     if (threadIdx.x == 0) *p.tile_count = tiles;

@@ -72,7 +72,7 @@ class Encoder:
             cleanup.callback(lib.mbert_destroy, self._engine)
             self._close = weakref.finalize(self, cleanup.pop_all().close)
         # At exit, a daemon thread may still be encoding, and the process is about to give everything back anyway.
-        self._close.atexit = False
+        self._close.atexit = False  # type: ignore[misc]  # a property, which the stubs take for a slot
         self._lock = threading.Lock()
         self.dimension: int = info.dimension
         """The length of each vector."""

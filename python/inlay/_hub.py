@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 # pytorch_model.bin and the ONNX and OpenVINO exports that many repositories also hold are left out.
@@ -16,3 +17,7 @@ def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None)
     from huggingface_hub import snapshot_download  # slow to import, and not needed for a folder
 
     return snapshot_download(name, revision=revision, allow_patterns=_FILES)
+
+
+if __name__ == "__main__":
+    print(checkpoint_folder(sys.argv[1]))

@@ -63,7 +63,7 @@ pub unsafe fn read_struct<T: Growable>(name: &str, source: *const T) -> Result<T
     }
 }
 
-pub fn utf8<'a>(name: impl std::fmt::Display, bytes: &'a [u8]) -> Result<&'a str> {
+pub fn utf8(name: impl std::fmt::Display, bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|cause| {
         error!(InvalidArgument, "{name} is not valid UTF-8 at byte {}; convert it first", cause.valid_up_to())
     })
@@ -79,9 +79,17 @@ pub unsafe fn optional_text<'a>(name: &str, text: *const c_char) -> Result<Optio
 pub fn buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Buffer<T>> {
     let address = pointer.expose_provenance();
     ensure!(address != 0 || len == 0, InvalidArgument, "{name} is NULL; pass room for {len} values");
-    ensure!(address.is_multiple_of(alignment), InvalidArgument, "{name} is at {address:#x}; align it to {alignment} bytes");
+    ensure!(
+        address.is_multiple_of(alignment),
+        InvalidArgument,
+        "{name} is at {address:#x}; align it to {alignment} bytes"
+    );
     let end = len.checked_mul(size_of::<T>()).and_then(|bytes| address.checked_add(bytes));
-    ensure!(end.is_some_and(|end| end <= isize::MAX as usize), InvalidArgument, "{name} at {address:#x} cannot hold {len} values");
+    ensure!(
+        end.is_some_and(|end| end <= isize::MAX as usize),
+        InvalidArgument,
+        "{name} at {address:#x} cannot hold {len} values"
+    );
     Ok(Buffer::new(address, len))
 }
 

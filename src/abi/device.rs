@@ -25,8 +25,14 @@ pub struct inlay_gpu_info {
 
 // SAFETY: only integers, without padding.
 unsafe impl Growable for inlay_gpu_info {
-    const DEFAULT: Self =
-        Self { struct_size: 0, name: [0; 256], memory_bytes: 0, shared_bytes: 0, compute_capability: 0, driver_version: 0 };
+    const DEFAULT: Self = Self {
+        struct_size: 0,
+        name: [0; 256],
+        memory_bytes: 0,
+        shared_bytes: 0,
+        compute_capability: 0,
+        driver_version: 0,
+    };
 }
 
 /// The number of NVIDIA GPUs, or -1 when there is no usable driver; the error then says what to install.
@@ -77,7 +83,8 @@ pub struct inlay_device_config {
 
 // SAFETY: only integers and nullable pointers, without padding.
 unsafe impl Growable for inlay_device_config {
-    const DEFAULT: Self = Self { struct_size: 0, device: 0, device_index: 0, context: null_mut(), ignore_current_context: 0 };
+    const DEFAULT: Self =
+        Self { struct_size: 0, device: 0, device_index: 0, context: null_mut(), ignore_current_context: 0 };
 }
 
 #[unsafe(no_mangle)]
@@ -93,7 +100,9 @@ pub unsafe extern "C" fn inlay_device_create(config: *const inlay_device_config)
         let config = unsafe { read_struct("config", config) }?;
         let ignore_current = convert::flag("config.ignore_current_context", config.ignore_current_context)?;
         let target = match convert::target(config.device, config.device_index, config.context)? {
-            Target::Cuda(ContextChoice::CurrentOrPrimary(index)) if ignore_current => Target::Cuda(ContextChoice::Primary(index)),
+            Target::Cuda(ContextChoice::CurrentOrPrimary(index)) if ignore_current => {
+                Target::Cuda(ContextChoice::Primary(index))
+            }
             target => target,
         };
         Ok(handles::insert(Allocator::new(Device::open(target)?)))

@@ -65,7 +65,8 @@ pub struct inlay_runtime_config {
 
 // SAFETY: only 8-byte integers and nullable pointers.
 unsafe impl Growable for inlay_runtime_config {
-    const DEFAULT: Self = Self { struct_size: 0, cache_dir: null(), library_path: null(), log: None, log_user: null_mut() };
+    const DEFAULT: Self =
+        Self { struct_size: 0, cache_dir: null(), library_path: null(), log: None, log_user: null_mut() };
 }
 
 #[unsafe(no_mangle)]
@@ -94,10 +95,16 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
 /// Engines made with it keep working, but calls that start afterwards no longer log.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
-    guard_status(|| handles::remove("runtime", runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close())))
+    guard_status(|| {
+        handles::remove("runtime", runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close()))
+    })
 }
 
 /// The runtime that a config names, or a default one.
 pub fn runtime_or_default(runtime: *const inlay_runtime) -> Result<Arc<Runtime>> {
-    if runtime.is_null() { Ok(Runtime::new(None, None, None).into()) } else { handles::share("config.runtime", runtime) }
+    if runtime.is_null() {
+        Ok(Runtime::new(None, None, None).into())
+    } else {
+        handles::share("config.runtime", runtime)
+    }
 }

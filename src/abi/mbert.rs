@@ -118,7 +118,8 @@ unsafe fn settings(config: *const mbert_config) -> Result<Settings> {
 pub fn summary(model: &Model, pooling: i32, normalize: i32) -> Result<Summary> {
     use Pooling::{Checkpoint, Cls, Last, Max, Mean, MeanSqrtLength, WeightedMean};
     let options = [Checkpoint, Cls, Mean, Max, MeanSqrtLength, WeightedMean, Last];
-    let (pooling, own) = (convert::choice("args.pooling", pooling, &options, |option| option as i32)?, model.sentence.summary);
+    let (pooling, own) =
+        (convert::choice("args.pooling", pooling, &options, |option| option as i32)?, model.sentence.summary);
     ensure!((-1..=1).contains(&normalize), InvalidArgument, "args.normalize is {normalize}; it must be -1, 0 or 1");
     Ok(Summary {
         pooling: if pooling == Checkpoint { own.pooling } else { pooling },
@@ -160,7 +161,13 @@ pub unsafe extern "C" fn mbert_create(
     // SAFETY: the calling rules; the workspace's size and alignment are checked.
     guard(null_mut(), || unsafe {
         let settings = settings(config)?;
-        let workspace = convert::sized_buffer("workspace", workspace, workspace_size, settings.workspace_size(), "mbert_workspace_size")?;
+        let workspace = convert::sized_buffer(
+            "workspace",
+            workspace,
+            workspace_size,
+            settings.workspace_size(),
+            "mbert_workspace_size",
+        )?;
         Ok(handles::insert(Engine::new(settings, workspace)?))
     })
 }
@@ -173,14 +180,19 @@ pub unsafe extern "C" fn mbert_forward_args_init(args: *mut mbert_forward_args, 
 
 /// Embeds packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn mbert_forward(engine: *mut mbert_engine, args: *const mbert_forward_args, stream: *mut c_void) -> i32 {
+pub unsafe extern "C" fn mbert_forward(
+    engine: *mut mbert_engine,
+    args: *const mbert_forward_args,
+    stream: *mut c_void,
+) -> i32 {
     guard_status(|| {
         handles::exclusively("engine", engine, |engine| {
             // SAFETY: the calling rules.
             let args = unsafe { read_struct("args", args) }?;
             let Settings { model, max_tokens, max_sequences, .. } = &engine.settings;
             let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 0, *max_tokens)?;
-            let sequences = in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, *max_sequences)?;
+            let sequences =
+                in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, *max_sequences)?;
             let summary = summary(model, args.pooling, args.normalize)?;
             if sequences == 0 {
                 return Ok(());
@@ -194,8 +206,18 @@ pub unsafe extern "C" fn mbert_forward(engine: *mut mbert_engine, args: *const m
             let offsets = convert::buffer("args.offsets", args.offsets, sequences + 1, 8)?;
             let call = Forward {
                 token_ids: convert::buffer("args.token_ids", args.token_ids, tokens, 4)?,
-                batch: Batch { offsets, tokens, max_length, status: convert::optional_buffer("args.status", args.status, 1, 4)? },
-                token_embeddings: convert::optional_buffer("args.token_embeddings", args.token_embeddings, tokens * hidden, 16)?,
+                batch: Batch {
+                    offsets,
+                    tokens,
+                    max_length,
+                    status: convert::optional_buffer("args.status", args.status, 1, 4)?,
+                },
+                token_embeddings: convert::optional_buffer(
+                    "args.token_embeddings",
+                    args.token_embeddings,
+                    tokens * hidden,
+                    16,
+                )?,
                 pooled: convert::optional_buffer("args.pooled", args.pooled, sequences * hidden, 16)?,
                 summary,
             };

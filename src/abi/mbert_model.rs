@@ -86,7 +86,8 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
         let config = unsafe { read_struct("config", config) }?;
         // SAFETY: the calling rules.
         let folder = unsafe { optional_text("config.folder", config.folder) }?;
-        let folder = folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
+        let folder =
+            folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
         Ok(handles::insert(Model::open(
             folder.as_ref(),
             convert::target(config.device, config.device_index, config.context)?,
@@ -98,7 +99,11 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
 
 /// Fills `info`, whose sizeof is `struct_size`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn mbert_model_get_info(model: *const mbert_model, info: *mut mbert_model_info, struct_size: usize) -> i32 {
+pub unsafe extern "C" fn mbert_model_get_info(
+    model: *const mbert_model,
+    info: *mut mbert_model_info,
+    struct_size: usize,
+) -> i32 {
     guard_status(|| {
         let model = handles::share("model", model)?;
         let value = mbert_model_info {
@@ -136,7 +141,13 @@ pub unsafe extern "C" fn mbert_model_load(
 ) -> i32 {
     guard_status(|| {
         handles::exclusively("model", model, |model| {
-            let weights = convert::sized_buffer("weights", weights, weights_size, model.weights_size(), "mbert_model_weights_size")?;
+            let weights = convert::sized_buffer(
+                "weights",
+                weights,
+                weights_size,
+                model.weights_size(),
+                "mbert_model_weights_size",
+            )?;
             // SAFETY: the calling rules; size and alignment were checked.
             unsafe { model.load(weights, convert::stream(stream)) }
         })

@@ -64,16 +64,19 @@ unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, vectors: Option<
     // SAFETY: the calling rules: both arrays have `count` entries, and each text its length or a NUL.
     unsafe {
         let pointers = convert::buffer("args.texts", args.texts, count, align_of::<usize>())?.as_slice();
-        let lengths = convert::optional_buffer("args.lengths", args.lengths, count, 8)?.map(|lengths| lengths.as_slice());
+        let lengths =
+            convert::optional_buffer("args.lengths", args.lengths, count, 8)?.map(|lengths| lengths.as_slice());
         let mut texts = try_with_capacity(count)?;
         for (index, &pointer) in pointers.iter().enumerate() {
             ensure!(!pointer.is_null(), InvalidArgument, "texts[{index}] is NULL; pass \"\" for an empty text");
-            let length = lengths.map_or_else(|| CStr::from_ptr(pointer).count_bytes(), |lengths| lengths[index] as usize);
+            let length =
+                lengths.map_or_else(|| CStr::from_ptr(pointer).count_bytes(), |lengths| lengths[index] as usize);
             let bytes = convert::buffer("a text", pointer.cast::<u8>(), length, 1)?;
             vectors.map_or(Ok(()), |vectors| check_disjoint(&[("a text", bytes), ("vectors", vectors)]))?;
             texts.push(convert::utf8(format_args!("texts[{index}]"), bytes.as_slice())?);
         }
-        let (prompt, name) = (optional_text("args.prompt", args.prompt)?, optional_text("args.prompt_name", args.prompt_name)?);
+        let (prompt, name) =
+            (optional_text("args.prompt", args.prompt)?, optional_text("args.prompt_name", args.prompt_name)?);
         let prompt = engine.settings.model.sentence.prompt(prompt, name)?;
         Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1))
     }

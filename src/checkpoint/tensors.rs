@@ -115,7 +115,11 @@ impl TensorFile {
 
     fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.metadata.info(name).ok_or_else(|| {
-            error!(BadFile, "{} has no tensor {name}, which config.json implies; use files of one checkpoint", self.path.display())
+            error!(
+                BadFile,
+                "{} has no tensor {name}, which config.json implies; use files of one checkpoint",
+                self.path.display()
+            )
         })
     }
 }

@@ -49,14 +49,16 @@ impl Compiler<'_> {
         }
         let (nvrtc, flags) = (Nvrtc::open(self.runtime, newest_major, self.gpu.capability)?, self.flags());
         let compile = |spec: &&KernelSpec| nvrtc.compile(&spec.sources(), &flags);
-        let results: Vec<_> = self.pool.install(|| specs.par_iter().with_max_len(1).map(compile).collect::<Result<_>>())?;
+        let results: Vec<_> =
+            self.pool.install(|| specs.par_iter().with_max_len(1).map(compile).collect::<Result<_>>())?;
         let mut unstored = None;
         for (spec, compiled) in specs.iter().zip(&results) {
             self.runtime.log(LogLevel::Info, &format!("compiled {}\n{}", spec.name, compiled.log));
             if let Some(entry) = self.entry(spec)
                 && let Err(cause) = entry.write(&compiled.cubin)
             {
-                unstored = Some(format!("cannot write {} ({cause}); kernels will be compiled again", entry.path.display()));
+                unstored =
+                    Some(format!("cannot write {} ({cause}); kernels will be compiled again", entry.path.display()));
             }
         }
         if let Some(message) = unstored {

@@ -27,7 +27,8 @@ pub fn check(function: &str, code: u32) -> Result {
     if code == 0 {
         return Ok(());
     }
-    let status = if code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 { Status::OutOfMemory } else { Status::Cuda };
+    let status =
+        if code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 { Status::OutOfMemory } else { Status::Cuda };
     Err(Error { status, message: format!("{function} failed with CUDA error {code}: {}", describe(code)) })
 }
 
@@ -56,7 +57,8 @@ pub fn load() -> Result<i32> {
             "no NVIDIA driver was found (tried {names} with the system loader); {REMEDY}"
         );
         let version = driver_get!(cuDriverGetVersion())?;
-        driver!(cuInit(0)).map_err(|cause| error!(Unavailable, "the NVIDIA driver cannot start ({cause}); {REMEDY}"))?;
+        driver!(cuInit(0))
+            .map_err(|cause| error!(Unavailable, "the NVIDIA driver cannot start ({cause}); {REMEDY}"))?;
         ensure!(
             version >= OLDEST_VERSION,
             Unavailable,

@@ -100,7 +100,9 @@ impl<'a> Launcher<'a> {
     /// Whether the next kernel should take its work from the end. Turning round at every launch lets it begin with
     /// the rows that the previous kernel wrote last, which are still in L2.
     pub fn backwards(&self) -> i32 {
-        if std::env::var("T_FWD").is_ok() { return 0; } // TUNE
+        if std::env::var("T_FWD").is_ok() {
+            return 0;
+        } // TUNE
         self.launched as i32 % 2
     }
 
@@ -134,8 +136,15 @@ impl<'a> Launcher<'a> {
                 numAttrs: attributes.len() as u32,
             };
             self.launched += 1;
-            driver!(cuLaunchKernelEx(&config, function as sys::CUfunction, arguments.as_ptr() as _, std::ptr::null_mut()))
-                .map_err(|cause| error!(Cuda, "cannot launch {}: {cause}; is the stream of the engine's context?", spec.name))
+            driver!(cuLaunchKernelEx(
+                &config,
+                function as sys::CUfunction,
+                arguments.as_ptr() as _,
+                std::ptr::null_mut()
+            ))
+            .map_err(|cause| {
+                error!(Cuda, "cannot launch {}: {cause}; is the stream of the engine's context?", spec.name)
+            })
         }
     }
 }

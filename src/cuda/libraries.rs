@@ -62,7 +62,8 @@ pub fn open<T>(
 /// The host's folders, then NVIDIA's own order: loaded, wheels, conda, the system loader, a toolkit.
 fn places(wanted: &Wanted, runtime: &Runtime) -> Vec<Place> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let under = |root: PathBuf, folders: &'static [&str]| folders.iter().map(move |folder| Place::Folder(root.join(folder)));
+    let under =
+        |root: PathBuf, folders: &'static [&str]| folders.iter().map(move |folder| Place::Folder(root.join(folder)));
     let mut places: Vec<_> = runtime.library_dirs.iter().cloned().map(Place::Folder).collect();
     places.push(Place::AlreadyLoaded);
     for site in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(site_packages) {
@@ -103,9 +104,11 @@ fn open_at(place: &Place, name: &str, companion: &str) -> Option<std::result::Re
                 })
             }),
             #[cfg(unix)]
-            Place::AlreadyLoaded => libloading::os::unix::Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
-                .ok()
-                .map(|library| Ok(library.into())),
+            Place::AlreadyLoaded => {
+                libloading::os::unix::Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY)
+                    .ok()
+                    .map(|library| Ok(library.into()))
+            }
             #[cfg(windows)]
             Place::AlreadyLoaded => {
                 libloading::os::windows::Library::open_already_loaded(name).ok().map(|library| Ok(library.into()))

@@ -36,7 +36,8 @@ pub struct Compiled {
 impl Nvrtc {
     /// Finds an NVRTC of at most CUDA `newest_major` that knows the compute capability.
     pub fn open(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<Self> {
-        let (nvrtc, place) = libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))?;
+        let (nvrtc, place) =
+            libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))?;
         runtime.log(LogLevel::Info, &format!("using {place}"));
         Ok(nvrtc)
     }
@@ -51,7 +52,8 @@ impl Nvrtc {
                 };
             }
             type GetInts = unsafe extern "C" fn(*mut c_int) -> c_int;
-            let (get_count, get_list): (GetInts, GetInts) = (get!("nvrtcGetNumSupportedArchs"), get!("nvrtcGetSupportedArchs"));
+            let (get_count, get_list): (GetInts, GetInts) =
+                (get!("nvrtcGetNumSupportedArchs"), get!("nvrtcGetSupportedArchs"));
             let mut count = 0;
             get_count(&mut count);
             let mut known = vec![0; count as usize];
@@ -79,7 +81,8 @@ impl Nvrtc {
         // SAFETY: every array has the length passed with it and outlives the program, which is destroyed once.
         // Each output is read into a vector of the size that NVRTC reports.
         unsafe {
-            let code = (self.create)(&mut program, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr());
+            let code =
+                (self.create)(&mut program, texts[0], names[0], headers, texts[1..].as_ptr(), names[1..].as_ptr());
             ensure!(code == 0, Cuda, "nvrtcCreateProgram failed with code {code}");
             let code = (self.compile)(program, flags.len() as c_int, options.pointers.as_ptr());
             let read = |(get_size, get_bytes): (GetSize, GetBytes)| {

@@ -45,7 +45,12 @@ impl Entered<'_> {
     pub unsafe fn upload<T>(&self, target: Buffer<T>, values: &[T], stream: Stream) -> Result {
         // SAFETY: the caller's promise; `values` outlives the copy, which is awaited.
         unsafe {
-            driver!(cuMemcpyHtoDAsync_v2(target.address as u64, values.as_ptr().cast(), size_of_val(values), stream.raw()))
+            driver!(cuMemcpyHtoDAsync_v2(
+                target.address as u64,
+                values.as_ptr().cast(),
+                size_of_val(values),
+                stream.raw()
+            ))
         }?;
         self.wait(stream)
     }
@@ -55,7 +60,9 @@ impl Entered<'_> {
     pub unsafe fn download<T>(&self, source: Buffer<T>, values: &mut [T], stream: Stream) -> Result {
         let bytes = size_of_val(values);
         // SAFETY: the caller's promise; `values` outlives the copy, which is awaited.
-        unsafe { driver!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), source.address as u64, bytes, stream.raw())) }?;
+        unsafe {
+            driver!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), source.address as u64, bytes, stream.raw()))
+        }?;
         self.wait(stream)
     }
 

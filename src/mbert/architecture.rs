@@ -174,7 +174,11 @@ impl ConfigFile {
         let (hidden, count) = (self.hidden_size, self.num_attention_heads);
         let head = [32, 64].into_iter().find(|&head| count.checked_mul(head) == Some(hidden));
         let head = head.ok_or_else(|| {
-            unsupported("num_attention_heads", count, format_args!("hidden_size ({hidden}) over a head size of 32 or 64"))
+            unsupported(
+                "num_attention_heads",
+                count,
+                format_args!("hidden_size ({hidden}) over a head size of 32 or 64"),
+            )
         })?;
         require(self.head_dim.is_none_or(|given| given == head), "head_dim", self.head_dim.unwrap_or(0), head)?;
         let window = size("local_attention", self.local_attention, 1 << 20)? / 2;
@@ -189,7 +193,8 @@ impl ConfigFile {
 
     fn theta(&self, global: bool) -> Result<f64> {
         let by_kind = self.rope_parameters.as_ref();
-        let own = by_kind.and_then(|kinds| if global { &kinds.full_attention } else { &kinds.sliding_attention }.as_ref());
+        let own =
+            by_kind.and_then(|kinds| if global { &kinds.full_attention } else { &kinds.sliding_attention }.as_ref());
         let mut theta = self.local_rope_theta.filter(|_| !global).unwrap_or(self.global_rope_theta);
         for (field, rope) in [("rope_parameters", own), ("rope_scaling", self.rope_scaling.as_ref())] {
             let Some(rope) = rope else { continue };

@@ -32,7 +32,8 @@ pub struct Weights {
 impl Weights {
     pub fn carve(arena: &mut Arena, architecture: &Architecture) -> Self {
         let &Architecture { vocabulary, hidden, intermediate, .. } = architecture;
-        let (table, embedding_norm, final_norm) = (arena.take(vocabulary * hidden), arena.take(hidden), arena.take(hidden));
+        let (table, embedding_norm, final_norm) =
+            (arena.take(vocabulary * hidden), arena.take(hidden), arena.take(hidden));
         let layer = |_| LayerWeights {
             attention_norm: arena.take(hidden),
             qkv: arena.take(hidden * 3 * hidden),
@@ -75,7 +76,10 @@ fn transpose(out: &mut [f32], matrix: &[f32], columns: usize) {
     let rows = matrix.len() / columns;
     for (index, band) in matrix.chunks(BAND * columns).enumerate() {
         for (column, out) in out.chunks_mut(rows).enumerate() {
-            out[index * BAND..].iter_mut().zip(band[column..].iter().step_by(columns)).for_each(|(out, &value)| *out = value);
+            out[index * BAND..]
+                .iter_mut()
+                .zip(band[column..].iter().step_by(columns))
+                .for_each(|(out, &value)| *out = value);
         }
     }
 }
@@ -117,7 +121,8 @@ impl Encoder {
     pub unsafe fn forward(&self, architecture: &Architecture, call: &Forward) -> Result {
         // SAFETY: the caller's promise; each buffer is borrowed once.
         let (ids, offsets, status, mut token_embeddings, mut pooled) = unsafe {
-            let [token_embeddings, pooled] = [call.token_embeddings, call.pooled].map(|out| out.map(|out| out.as_mut_slice()));
+            let [token_embeddings, pooled] =
+                [call.token_embeddings, call.pooled].map(|out| out.map(|out| out.as_mut_slice()));
             let status = call.batch.status.map(|status| &mut status.as_mut_slice()[0]);
             (call.token_ids.as_slice(), call.batch.offsets.as_slice(), status, token_embeddings, pooled)
         };
@@ -173,7 +178,8 @@ impl Encoder {
             pairs.for_each(|(out, row)| layer_norm(out, row, weight(gain), epsilon));
         };
 
-        for (row, &id) in x.chunks_mut(hidden).zip(sequences.iter().flat_map(|sequence| &ids[sequence.tokens.clone()])) {
+        for (row, &id) in x.chunks_mut(hidden).zip(sequences.iter().flat_map(|sequence| &ids[sequence.tokens.clone()]))
+        {
             row.copy_from_slice(&weight(self.weights.table)[id as usize * hidden..][..hidden]);
         }
         norm(h, x, self.weights.embedding_norm);
@@ -191,7 +197,10 @@ impl Encoder {
             norm(x, h, weights.mlp_norm);
             let halves = &mut wide[..rows * 2 * intermediate];
             linear(halves, Matrix::new(x, [rows, hidden], hidden), weight(weights.mlp_in), false);
-            halves.par_chunks_mut(2 * intermediate).with_min_len(ROWS_PER_TASK).for_each(|row| gate(row, architecture.activation));
+            halves
+                .par_chunks_mut(2 * intermediate)
+                .with_min_len(ROWS_PER_TASK)
+                .for_each(|row| gate(row, architecture.activation));
             linear(h, Matrix::new(halves, [rows, intermediate], 2 * intermediate), weight(weights.mlp_out), true);
         }
         norm(x, h, self.weights.final_norm);

@@ -65,7 +65,8 @@ impl Settings {
         let Some(half) = self.model.half else {
             return Err(error!(InvalidArgument, "config.model is for the CPU, which has no kernels; open it for CUDA"));
         };
-        let (gpu, threads, mut kernels) = (gpu.within(self.limits)?, Threads::new(self.max_threads)?, Kernels::default());
+        let (gpu, threads, mut kernels) =
+            (gpu.within(self.limits)?, Threads::new(self.max_threads)?, Kernels::default());
         cuda::Plan::new(&mut kernels, &gpu, &self.model.architecture, half, self.max_tokens);
         Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
     }

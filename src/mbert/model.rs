@@ -36,12 +36,19 @@ impl Model {
             (Target::Cpu, Precision::Default | Precision::F32) => None,
             (Target::Cuda(_), Precision::Default | Precision::F16) => Some(HalfType::F16),
             (Target::Cuda(_), Precision::Bf16) => Some(HalfType::Bf16),
-            (Target::Cpu, _) => return Err(error!(Unsupported, "precision is {precision:?}, but the CPU runs only F32")),
+            (Target::Cpu, _) => {
+                return Err(error!(Unsupported, "precision is {precision:?}, but the CPU runs only F32"));
+            }
             (Target::Cuda(_), _) => {
                 return Err(error!(Unsupported, "precision is {precision:?}, but CUDA runs only F16 and Bf16"));
             }
         };
-        ensure!(folder.is_dir(), BadFile, "{} is not a folder; give the folder that holds config.json", folder.display());
+        ensure!(
+            folder.is_dir(),
+            BadFile,
+            "{} is not a folder; give the folder that holds config.json",
+            folder.display()
+        );
         let modules = Modules::read(folder)?;
         let architecture = Architecture::read(&modules.encoder_folder)?;
         if half.is_some() {
@@ -69,7 +76,11 @@ impl Model {
     /// # Safety
     /// `weights` must be [`Self::weights_size`] aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
-        ensure!(self.loaded.get().is_none(), InvalidArgument, "model is already loaded; open another for a second copy");
+        ensure!(
+            self.loaded.get().is_none(),
+            InvalidArgument,
+            "model is already loaded; open another for a second copy"
+        );
         let device = Device::open(self.target)?;
         device.check_can_wait(stream)?;
         device.check_buffers(&[("weights", weights)], stream)?;
@@ -79,7 +90,13 @@ impl Model {
             match self.half {
                 None => cpu::Weights::carve(arena, architecture).load(&self.tensors, architecture)?,
                 Some(half) => {
-                    cuda::Weights::carve(arena, architecture).load(&self.tensors, architecture, half, &device, stream)?;
+                    cuda::Weights::carve(arena, architecture).load(
+                        &self.tensors,
+                        architecture,
+                        half,
+                        &device,
+                        stream,
+                    )?;
                 }
             }
         }
@@ -88,6 +105,8 @@ impl Model {
     }
 
     pub(super) fn loaded(&self) -> Result<&Loaded> {
-        self.loaded.get().ok_or_else(|| error!(InvalidArgument, "config.model has no weights yet; call mbert_model_load"))
+        self.loaded
+            .get()
+            .ok_or_else(|| error!(InvalidArgument, "config.model has no weights yet; call mbert_model_load"))
     }
 }

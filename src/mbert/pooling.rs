@@ -43,7 +43,8 @@ impl Summary {
                 Pooling::Max => 1.0,
             };
             for (out, &value) in out.iter_mut().zip(row) {
-                *out = if self.pooling == Pooling::Max && position > 0 { out.max(value) } else { *out + weight * value };
+                *out =
+                    if self.pooling == Pooling::Max && position > 0 { out.max(value) } else { *out + weight * value };
             }
         }
         if self.normalise {

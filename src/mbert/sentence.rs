@@ -89,7 +89,10 @@ impl Modules {
             .map(|entry| entry.r#type.strip_prefix("sentence_transformers.").and_then(|rest| rest.rsplit('.').next()))
             .collect();
         ensure!(
-            matches!(classes[..], [Some("Transformer"), Some("Pooling")] | [Some("Transformer"), Some("Pooling"), Some("Normalize")]),
+            matches!(
+                classes[..],
+                [Some("Transformer"), Some("Pooling")] | [Some("Transformer"), Some("Pooling"), Some("Normalize")]
+            ),
             Unsupported,
             "{} lists {:?}, which is not supported; it must be Transformer, Pooling and optionally Normalize",
             path.display(),
@@ -121,7 +124,11 @@ impl PoolingFile {
         };
         modes.iter().find(|mode| names == [mode.0]).map(|mode| mode.1).ok_or_else(|| {
             let known = modes.map(|mode| mode.0).join(", ");
-            error!(Unsupported, "{}: pooling_mode is {names:?}, which is not supported; it must be one of {known}", path.display())
+            error!(
+                Unsupported,
+                "{}: pooling_mode is {names:?}, which is not supported; it must be one of {known}",
+                path.display()
+            )
         })
     }
 }
@@ -135,20 +142,31 @@ impl Sentence {
             let path = pooling_folder.join("config.json");
             let file: PoolingFile = read_json(&path)?;
             (summary.pooling, pools_prompt) = (file.pooling(&path)?, file.include_prompt.unwrap_or(true));
-            transformer = read_optional_json(&modules.encoder_folder.join("sentence_bert_config.json"))?.unwrap_or_default();
+            transformer =
+                read_optional_json(&modules.encoder_folder.join("sentence_bert_config.json"))?.unwrap_or_default();
             prompts = read_optional_json(&folder.join("config_sentence_transformers.json"))?.unwrap_or_default();
         }
         let tokenizer: TokenizerFile =
             read_optional_json(&modules.encoder_folder.join("tokenizer_config.json"))?.unwrap_or_default();
         let place = folder.display();
         if let Some(width) = prompts.truncate_dim {
-            return Err(error!(Unsupported, "{place}: truncate_dim is {width}, which is not supported; it must be absent"));
+            return Err(error!(
+                Unsupported,
+                "{place}: truncate_dim is {width}, which is not supported; it must be absent"
+            ));
         }
         if let Some(side) = tokenizer.truncation_side.filter(|side| side != "right") {
-            return Err(error!(Unsupported, "{place}: truncation_side is {side:?}, which is not supported; it must be \"right\""));
+            return Err(error!(
+                Unsupported,
+                "{place}: truncation_side is {side:?}, which is not supported; it must be \"right\""
+            ));
         }
         let max_length = transformer.max_seq_length.or(tokenizer.model_max_length.map(|length| length as usize));
-        ensure!(max_length != Some(0), BadFile, "{place}: max_seq_length or model_max_length is 0; it must be positive");
+        ensure!(
+            max_length != Some(0),
+            BadFile,
+            "{place}: max_seq_length or model_max_length is 0; it must be positive"
+        );
         Ok(Self {
             summary,
             max_length: max_length.unwrap_or(usize::MAX).min(architecture.max_length),

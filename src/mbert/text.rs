@@ -65,7 +65,13 @@ impl<'a> Texts<'a> {
     }
 
     /// Fills one row of `vectors` for each text. After each batch, `progress` gets the number done.
-    pub fn embed(&self, vectors: &mut [f32], summary: Summary, progress: impl Fn(usize) -> Result, stream: Stream) -> Result {
+    pub fn embed(
+        &self,
+        vectors: &mut [f32],
+        summary: Summary,
+        progress: impl Fn(usize) -> Result,
+        stream: Stream,
+    ) -> Result {
         let settings = &self.engine.settings;
         settings.model.loaded()?.device.check_can_wait(stream)?;
         let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets: vec![0] };
@@ -81,7 +87,12 @@ impl<'a> Texts<'a> {
                 "tokenizer.json gave {which} an id outside the vocabulary of {}; use files of one checkpoint",
                 settings.model.architecture.vocabulary
             );
-            ensure!(faults == 0, NonFinite, "{which} overflowed in {:?}; try a precision with more range", settings.model.precision());
+            ensure!(
+                faults == 0,
+                NonFinite,
+                "{which} overflowed in {:?}; try a precision with more range",
+                settings.model.precision()
+            );
             pending.ids.clear();
             pending.offsets.truncate(1);
             done = texts.end;

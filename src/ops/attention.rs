@@ -49,7 +49,11 @@ pub struct Attention {
 impl Attention {
     /// The tile size of the work list that a plan needs. It does not depend on the window.
     pub fn query_tile(gpu: &Gpu, rows: Rows) -> usize {
-        if let Some(t) = super::tune("T_QT") && rows != Rows::Tiny { return t[0]; } // TUNE
+        if let Some(t) = super::tune("T_QT")
+            && rows != Rows::Tiny
+        {
+            return t[0];
+        } // TUNE
         match (rows, gpu.has_hopper_path()) {
             (Rows::Large, true) => 192,
             (Rows::Medium, true) | (Rows::Large, false) => 128,
@@ -65,7 +69,11 @@ impl Attention {
             (true, Some(_)) => (64, 10),
             (false, _) => (64, if queries == 64 { 2 } else { 3 }),
         };
-        if let Some(t) = super::tune(if heads.window.is_some() { "T_LOCAL" } else { "T_GLOBAL" }) && rows != Rows::Tiny { (keys, stages) = (t[0], t[1]); } // TUNE
+        if let Some(t) = super::tune(if heads.window.is_some() { "T_LOCAL" } else { "T_GLOBAL" })
+            && rows != Rows::Tiny
+        {
+            (keys, stages) = (t[0], t[1]);
+        } // TUNE
         let row_bytes = heads.size * size_of::<Half>();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {

@@ -56,4 +56,6 @@ impl KernelSpec {
     }
 }
 
-pub fn tune(name: &str) -> Option<Vec<usize>> { std::env::var(name).ok().map(|v| v.split(',').map(|x| x.parse().unwrap()).collect()) } // TUNE
+pub fn tune(name: &str) -> Option<Vec<usize>> {
+    std::env::var(name).ok().map(|v| v.split(',').map(|x| x.parse().unwrap()).collect())
+} // TUNE

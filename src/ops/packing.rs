@@ -106,7 +106,8 @@ impl Packer {
     pub fn new(kernels: &mut Kernels, tile: usize) -> Self {
         assert!(tile >= SMALLEST_TILE);
         let spec = KernelSpec::new("pack_sequences", "ops/pack_sequences.cu", THREADS, THREADS / 32 * size_of::<i32>());
-        let spec = spec.define("TILE", tile).with_status_bits().using::<Tile>().using::<Sequence>().using::<PackParams>();
+        let spec =
+            spec.define("TILE", tile).with_status_bits().using::<Tile>().using::<Sequence>().using::<PackParams>();
         Self { kernel: kernels.add(spec), tile }
     }
 

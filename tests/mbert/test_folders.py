@@ -66,7 +66,13 @@ def test_16_bit_tensors_and_the_model_prefix(device, tmp_path, dtype):
         (NEW_SPELLING, {"global_attn_every_n_layers": 2, "global_rope_theta": 500, "local_rope_theta": 50.0}),
         ([*NEW_SPELLING, "global_attn_every_n_layers", "local_attention", "norm_eps", "hidden_activation"], {}),
         ([], {"global_attn_every_n_layers": 1, "global_rope_theta": 7, "layer_norm_eps": 0.5, "unheard_of": [1]}),
-        ([], {"local_rope_theta": 50, "rope_parameters": {"full_attention": {"rope_theta": 500, "rope_type": "default"}}}),
+        (
+            [],
+            {
+                "local_rope_theta": 50,
+                "rope_parameters": {"full_attention": {"rope_theta": 500, "rope_type": "default"}},
+            },
+        ),
     ],
     ids=["old", "defaults", "new-wins", "kind-by-kind"],
 )

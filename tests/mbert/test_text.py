@@ -102,7 +102,9 @@ def test_a_refused_call_writes_nothing_and_leaves_the_engine_usable(host, texts,
 
 def test_a_huge_text_of_few_tokens_is_refused_before_any_work(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    checkpoints.edit_json(folder / "tokenizer.json", normalizer={"type": "Replace", "pattern": {"String": "x"}, "content": ""})
+    checkpoints.edit_json(
+        folder / "tokenizer.json", normalizer={"type": "Replace", "pattern": {"String": "x"}, "content": ""}
+    )
     vectors = np.full((601, 128), 7, np.float32)
     with Host(folder, max_tokens=64) as host, refused(Status.INVALID_ARGUMENT, "texts[600] has only 0 tokens"):
         lib.mbert_embed(host.engine, text_args(["a"] * 600 + ["x" * 10**6]), vectors.ctypes.data, vectors.size, None)

@@ -114,7 +114,13 @@ impl Encoder {
                     };
                     products.qkv.launch(launcher, w.narrow, weights.qkv, tokens, &into(w.wide, index > 0))?;
                     tiled.attention[index].launch(launcher, &list, tokens, w.wide, w.attended)?;
-                    products.attention_out.launch(launcher, w.attended, weights.attention_out, tokens, &into(w.narrow, false))?;
+                    products.attention_out.launch(
+                        launcher,
+                        w.attended,
+                        weights.attention_out,
+                        tokens,
+                        &into(w.narrow, false),
+                    )?;
                     products.mlp_in.launch(launcher, w.narrow, weights.mlp_in, tokens, &into(w.wide, true))?;
                     products.mlp_out.launch(launcher, w.wide, weights.mlp_out, tokens, &into(w.narrow, false))?;
                 }

@@ -88,7 +88,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, architecture: &Architecture, half: HalfType, max_tokens: usize) -> Self {
+    pub fn new(
+        kernels: &mut Kernels,
+        gpu: &Gpu,
+        architecture: &Architecture,
+        half: HalfType,
+        max_tokens: usize,
+    ) -> Self {
         let (hidden, planner) = (architecture.hidden, Planner { gpu, architecture, half });
         let classes = Rows::ALL.into_iter().filter(|&rows| rows <= Rows::of(max_tokens));
         let classes = classes.map(|rows| (planner.products(kernels, rows), planner.tiled(kernels, rows))).collect();

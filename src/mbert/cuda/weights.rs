@@ -62,11 +62,16 @@ impl Weights {
     ) -> Result {
         let store = |name: &str, target: Buffer<Half>, values: &[f32]| {
             let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-            ensure!(largest <= half.largest(), Unsupported, "{name} reaches {largest}, too much for {half:?}; use Bf16 or the CPU");
+            ensure!(
+                largest <= half.largest(),
+                Unsupported,
+                "{name} reaches {largest}, too much for {half:?}; use Bf16 or the CPU"
+            );
             // SAFETY: the caller's promise.
             unsafe { device.write(target, &half.round(values)?, stream) }
         };
-        tensors.read_table(self.table.len, |start, values| store(TABLE, self.table.part(start, values.len()), values))?;
+        tensors
+            .read_table(self.table.len, |start, values| store(TABLE, self.table.part(start, values.len()), values))?;
         for (name, target) in [(EMBEDDING_NORM, self.embedding_norm), (FINAL_NORM, self.final_norm)] {
             // SAFETY: the caller's promise.
             unsafe { device.write(target, &tensors.read(name)?, stream) }?;
@@ -92,9 +97,10 @@ impl Weights {
             centre_columns(&mut read.attention_out, hidden, 1.0);
             centre_columns(&mut read.mlp_out, intermediate, GATED_DIVISOR as f32);
 
-            let arranged = |name: &str, target: Buffer<Half>, matrix: &[f32], columns, source: &dyn Fn(usize) -> Option<usize>| {
-                store(&format!("layers.{index}.{name}"), target, &arrange(matrix, columns, target.len, source)?)
-            };
+            let arranged =
+                |name: &str, target: Buffer<Half>, matrix: &[f32], columns, source: &dyn Fn(usize) -> Option<usize>| {
+                    store(&format!("layers.{index}.{name}"), target, &arrange(matrix, columns, target.len, source)?)
+                };
             arranged("attn.Wqkv", layer.qkv, &read.qkv, hidden, &paired)?;
             arranged("attn.Wo", layer.attention_out, &read.attention_out, hidden, &Some)?;
             arranged("mlp.Wi", layer.mlp_in, &read.mlp_in, hidden, &interleaved)?;

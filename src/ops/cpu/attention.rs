@@ -47,7 +47,8 @@ fn attend(out: &mut [f32], scores: &mut [f32], qkv: &[f32], length: usize, queri
         product(scores, rows(0, &queries), rows(1, &keys).transposed(), false, Parallelism::None);
         for (row, (scores, out)) in scores.chunks_mut(keys.len()).zip(out.chunks_mut(heads.size)).enumerate() {
             let query = queries.start + row;
-            let [low, high] = [query.saturating_sub(reach), query + reach + 1].map(|key| key.clamp(first, keys.end) - first);
+            let [low, high] =
+                [query.saturating_sub(reach), query + reach + 1].map(|key| key.clamp(first, keys.end) - first);
             scores[..low].fill(0.0);
             scores[high..].fill(0.0);
             let seen = &mut scores[low..high];

@@ -18,7 +18,8 @@ fn polynomial<const N: usize>(highest_first: [f32; N], x: f32) -> f32 {
 pub fn exp2(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    const TAYLOR: [f32; 7] = [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+    const TAYLOR: [f32; 7] =
+        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
     let bounded = x.clamp(-100.0, 126.0);
     let shifted = bounded + ROUNDER;
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
@@ -29,7 +30,7 @@ pub fn exp2(x: f32) -> f32 {
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
     const LOG2_TAIL: [f32; 7] =
-        [2.903_834_8e-5, -7.322_861e-4, 7.953_66e-3, -5.320_491e-2, -0.458_934_98, -1.151_144_9, -0.999_999_1];
+        [2.903_834_8e-5, -7.322_861e-4, 7.953_66e-3, -5.320_491e-2, -0.458_935, -1.151_144_9, -0.999_999_1];
     x.max(0.0) - x.abs() * exp2(polynomial(LOG2_TAIL, x.abs().min(6.0)))
 }
 

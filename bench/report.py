@@ -1,0 +1,67 @@
+"""Rewrites the tables and the chart of docs/performance.md from bench/results."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs/performance.md"
+Results = dict[str, dict[str, Any]]
+
+
+def read(name: str) -> Results:
+    results: Results = json.loads((ROOT / f"bench/results/{name}.json").read_text())
+    return results
+
+
+def table(rows: Results) -> str:
+    def cells(name: str, row: dict[str, Any]) -> dict[str, str]:
+        times = {key: f"{row[key]:,.0f}" if key in row else "" for key in ("ours_us", "peer_us", "portable_us")}
+        return {
+            "Row": f"`{name}`",
+            "Tokens": f"{row['tokens']:,}",
+            "Inlay, µs": times["ours_us"],
+            "Peer, µs": times["peer_us"],
+            "Speed-up": f"{row['peer_us'] / row['ours_us']:.2f}" if "peer_us" in row else "",
+            "Portable, µs": times["portable_us"],
+            "Error": f"{row['error']:.1e}",
+            "Peer's error": f"{row['peer_error']:.1e}" if "peer_error" in row else "",
+        }
+
+    lines = [cells(name, row) for name, row in rows.items()]
+    titles = [title for title in lines[0] if any(line[title] for line in lines)]
+    grid = [titles, ["---", *["--:"] * (len(titles) - 1)], *([line[title] for title in titles] for line in lines)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in grid)
+
+
+def page() -> str:
+    """The page, with the table between <!-- FILE PREFIX --> and <!-- end --> made from the rows so named."""
+
+    def fill(match: re.Match[str]) -> str:
+        rows = {name: row for name, row in read(match[2]).items() if name.startswith(match[3])}
+        return f"{match[1]}\n{table(rows)}<!-- end -->"
+
+    return re.sub(r"(<!-- (\w+) (\S+) -->).*?<!-- end -->", fill, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def draw(rows: Results, path: Path) -> None:
+    ratios = {name: row["peer_us"] / row["ours_us"] for name, row in rows.items() if "peer_us" in row}
+    figure = Figure((7, 0.9 + 0.32 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2a7f9e"), fmt="%.2f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.set_xlabel("The peer's time over Inlay's, on an H100")
+    axes.spines[["top", "right"]].set_visible(False)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "inlay"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
+    draw(read("h100"), ROOT / "docs/performance.svg")

@@ -1,0 +1,48 @@
+"""Times the library beside its peers, checks every result, and updates the file of results."""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+# The module and the function that give each suite's rows.
+SUITES = {
+    "mbert": ("mbert_rows", "rows"),
+    "mbert-text": ("mbert_text", "gpu_rows"),
+    "cpu": ("mbert_text", "cpu_rows"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all but cpu")
+    parser.add_argument(
+        "--results", type=Path, default=Path(__file__).with_name("results"), help="the folder to update"
+    )
+    parser.add_argument("--no-peer", action="store_true", help="only print our times, since the peers compile slowly")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+    torch.set_grad_enabled(False)
+    for suite in options.suites or [name for name in SUITES if name != "cpu"]:
+        torch.manual_seed(0)
+        if suite == "cpu":
+            name, hardware = "cpu", f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
+        else:
+            hardware = torch.cuda.get_device_name()
+            name = "h100" if "H100" in hardware else hardware.lower().replace(" ", "-")
+        path, (module, function) = options.results / f"{name}.json", SUITES[suite]
+        for key, row in getattr(importlib.import_module(module), function)(not options.no_peer):
+            print(key, row, flush=True)
+            if not options.no_peer:
+                results = json.loads(path.read_text()) if path.exists() else {}
+                results[key] = row | {"hardware": hardware, "torch": torch.__version__}
+                path.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
