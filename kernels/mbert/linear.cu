@@ -99,9 +99,8 @@ struct Accumulate {
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         const float4* from = residual_strip(p.residual, strip.first_row, strip.column) + lane_id();
         UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
-            const float4 v = strip.has_row(0) && strip.has_column(octet / 8 * 64)
-                                 ? (X1 ? __ldcs(from + 32 * octet) : __ldcg(from + 32 * octet))
-                                 : float4{};
+            const float4 v =
+                strip.has_row(0) && strip.has_column(octet / 8 * 64) ? __ldcg(from + 32 * octet) : float4{};
             sums[4 * octet] = v.x, sums[4 * octet + 1] = v.y, sums[4 * octet + 2] = v.z, sums[4 * octet + 3] = v.w;
         }
     }
@@ -112,10 +111,7 @@ struct Accumulate {
         UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
             const float* v = sums + 4 * octet;
             if (strip.has_row(0) && strip.has_column(octet / 8 * 64)) {
-                if (X2)
-                    __stcs(to + 32 * octet, make_float4(v[0], v[1], v[2], v[3]));
-                else
-                    to[32 * octet] = make_float4(v[0], v[1], v[2], v[3]);
+                to[32 * octet] = make_float4(v[0], v[1], v[2], v[3]);
             }
         }
         UNROLL for (int half = 0; half < 2; ++half) {

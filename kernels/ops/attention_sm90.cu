@@ -92,7 +92,7 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
             pin(scores);
             // Awaiting the next keys here also stops the assembler from hoisting the wait for the output above the
             // softmax.
-            if (!X0 && index + 1 < seen.y) pipeline.keys.wait_full(use + 1);
+            if (index + 1 < seen.y) pipeline.keys.wait_full(use + 1);
         };
         const auto finish_output = [&] {
             wgmma_wait<0>();
@@ -111,7 +111,6 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         weigh(seen.x);
         keep_weights();
         NO_UNROLL for (int index = seen.x + 1; index < seen.y; ++index) {
-            if (X0) pipeline.keys.wait_full(use);
             start_scores();
             start_output();
             wgmma_wait<1>();

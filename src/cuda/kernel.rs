@@ -100,9 +100,6 @@ impl<'a> Launcher<'a> {
     /// Whether the next kernel should take its work from the end. Turning round at every launch lets it begin with
     /// the rows that the previous kernel wrote last, which are still in L2.
     pub fn backwards(&self) -> i32 {
-        if std::env::var("T_FWD").is_ok() {
-            return 0;
-        } // TUNE
         self.launched as i32 % 2
     }
 
@@ -114,7 +111,7 @@ impl<'a> Launcher<'a> {
         // SAFETY: zero is a valid launch attribute, which the driver ignores; the rest is the caller's promise.
         unsafe {
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            if std::env::var("T_NOPDL").is_err() && self.launched > 0 && self.entered.context.gpu.capability >= 90 {
+            if self.launched > 0 && self.entered.context.gpu.capability >= 90 {
                 attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attributes[0].value.programmaticStreamSerializationAllowed = 1;
             }

@@ -28,16 +28,8 @@ impl KernelSpec {
             .define("KERNEL_NAME", name)
             .define("THREADS", threads)
             .define("SHARED_BYTES", shared_bytes)
-            .tuned() // TUNE
     }
 
-    fn tuned(mut self) -> Self {
-        let t = crate::ops::tune("T_X").unwrap_or_default();
-        for i in 0..6 {
-            self = self.define(&format!("X{i}"), t.get(i).unwrap_or(&0));
-        }
-        self
-    } // TUNE
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
         self.constants += &format!("#define {name} {value}\n");
         self

@@ -139,10 +139,10 @@ impl Engine {
             ("pooled", or_empty(call.pooled.map(Buffer::bytes))),
             ("status", or_empty(call.batch.status.map(Buffer::bytes))),
         ];
-        self.check_apart(&buffers)?;
         let device = &self.settings.model.loaded()?.device;
         device.check_buffers(&self.own_buffers()?, stream)?;
         device.check_buffers(&buffers, stream)?;
+        self.check_apart(&buffers)?;
         // SAFETY: the caller's promise, and the checks above.
         unsafe { self.run(call, stream) }
     }

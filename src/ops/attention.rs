@@ -49,11 +49,6 @@ pub struct Attention {
 impl Attention {
     /// The tile size of the work list that a plan needs. It does not depend on the window.
     pub fn query_tile(gpu: &Gpu, rows: Rows) -> usize {
-        if let Some(t) = super::tune("T_QT")
-            && rows != Rows::Tiny
-        {
-            return t[0];
-        } // TUNE
         match (rows, gpu.has_hopper_path()) {
             (Rows::Large, true) => 192,
             (Rows::Medium, true) | (Rows::Large, false) => 128,
@@ -64,16 +59,11 @@ impl Attention {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, half: HalfType) -> Self {
         let queries = Self::query_tile(gpu, rows);
         let hopper = gpu.has_hopper_path() && queries >= 128;
-        let (mut keys, mut stages) = match (hopper, heads.window) {
+        let (keys, stages) = match (hopper, heads.window) {
             (true, None) => (128, 5),
             (true, Some(_)) => (64, 10),
             (false, _) => (64, if queries == 64 { 2 } else { 3 }),
         };
-        if let Some(t) = super::tune(if heads.window.is_some() { "T_LOCAL" } else { "T_GLOBAL" })
-            && rows != Rows::Tiny
-        {
-            (keys, stages) = (t[0], t[1]);
-        } // TUNE
         let row_bytes = heads.size * size_of::<Half>();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {

@@ -30,13 +30,10 @@ impl Rows {
 
     /// The bounds are where neighbouring plans take equally long on an H100.
     pub fn of(rows: usize) -> Self {
-        if let Some(t) = super::tune("T_ROWS") {
-            return Self::ALL[t[0]];
-        } // TUNE
         match rows {
             0..=48 => Self::Tiny,
-            49..=256 => Self::Small,
-            257..=1792 => Self::Medium,
+            49..=192 => Self::Small,
+            193..=1792 => Self::Medium,
             _ => Self::Large,
         }
     }
@@ -79,17 +76,6 @@ impl Tiling {
     pub fn choose(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
         let tiling =
             |mainloop, tile, stages, threads, cluster| Self { shape, mainloop, tile, stages, threads, cluster };
-        if let Some(t) = super::tune("T_ALL")
-            && rows != Rows::Tiny
-        {
-            return tiling(
-                if t[0] == 2 { Mainloop::Hopper } else { Mainloop::Portable },
-                [t[1], t[2], t[3]],
-                t[4],
-                t[5],
-                t[6],
-            );
-        } // TUNE
         // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
         let rows = if rows == Rows::Medium && shape.n <= 1024 { Rows::Small } else { rows };
         let (width, stages) = match shape.n.next_multiple_of(192) <= shape.n + shape.n / 20 {

@@ -55,7 +55,3 @@ impl KernelSpec {
             .define("STATUS_NON_FINITE", Fault::NonFinite as u32)
     }
 }
-
-pub fn tune(name: &str) -> Option<Vec<usize>> {
-    std::env::var(name).ok().map(|v| v.split(',').map(|x| x.parse().unwrap()).collect())
-} // TUNE
