@@ -8,7 +8,7 @@ MODEL ?= ibm-granite/granite-embedding-small-english-r2
 LIBRARY_DIR := $(CURDIR)/target/release
 DEMO_ENV := $(CURDIR)/build/demo-env
 READY := $(if $(TOOLS),.venv/installed)
-C_SOURCES := kernels/*/* examples_c/*.c tests/*.c
+C_SOURCES := kernels/*/* examples_c/* tests/*.c
 export INLAY_LIBRARY ?= $(LIBRARY_DIR)/libinlay.so
 
 .PHONY: all header demo test test-full test-gpu test-rust lint format bench clean
@@ -21,7 +21,7 @@ endif
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
 
-build/%: examples_c/%.c include/inlay.h | all
+build/%: examples_c/%.c examples_c/common.h include/inlay.h | all
 	mkdir -p build
 	$(CC) -std=c99 -O2 -Iinclude $< -o $@ -L$(LIBRARY_DIR) -linlay -lm -Wl,-rpath,$(LIBRARY_DIR)
 

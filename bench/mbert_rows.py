@@ -12,7 +12,7 @@ from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
 from mbert_peer import packed_forward
-from timing import Row, Rows, checked_error, current_stream, graph_us
+from timing import PORTABLE, Row, Rows, checked_error, current_stream, graph_us
 
 BATCHES = {
     "64x512": [512] * 64,
@@ -70,7 +70,7 @@ def rows(with_peer: bool) -> Rows:
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         model.save_pretrained(folder)
-        ours, portable = Engine(folder, cleanup), Engine(folder, cleanup, portable=1, max_shared_bytes=83 << 10)
+        ours, portable = Engine(folder, cleanup), Engine(folder, cleanup, **PORTABLE)
         for name, lengths in (BATCHES | NEIGHBOURS).items():
             engines = {"ours": ours, "portable": portable} if name == "64x512" else {"ours": ours}
             yield f"mbert-{name}", measure(model, engines, lengths, with_peer and name in BATCHES)

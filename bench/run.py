@@ -13,6 +13,7 @@ import torch
 SUITES = {
     "mbert": ("mbert_rows", "rows"),
     "mbert-text": ("mbert_text", "gpu_rows"),
+    "flux": ("flux_rows", "rows"),
     "cpu": ("mbert_text", "cpu_rows"),
 }
 

@@ -1,10 +1,7 @@
 // Ranks passages by how well they answer a query, on the GPU if there is one.
 //
 //   rank [--cpu] CHECKPOINT_FOLDER [QUERY [PASSAGE...]]
-#include <inlay.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "common.h"
 
 static const char* const SAMPLES[] = {
     "Why does the sea rise and fall twice a day?",
@@ -24,24 +21,6 @@ static int by_falling_score(const void* a, const void* b) {
     return (first < second) - (first > second);
 }
 
-static void check(int ok) {
-    if (ok) return;
-    fprintf(stderr, "error: %s\n", inlay_last_error() ? inlay_last_error() : "out of memory");
-    exit(1);
-}
-
-static int32_t choose_device(int cpu_only) {
-    inlay_gpu_info gpu;
-    if (!cpu_only && inlay_gpu_get_info(0, &gpu, sizeof gpu) != 0) {
-        printf("No GPU: %s\n", inlay_last_error());
-    } else if (!cpu_only && gpu.compute_capability >= 80) {
-        printf("Device: CUDA, %s\n", gpu.name);
-        return INLAY_DEVICE_CUDA;
-    }
-    printf("Device: CPU\n");
-    return INLAY_DEVICE_CPU;
-}
-
 int main(int argc, char** argv) {
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
     argc -= cpu_only, argv += cpu_only;
@@ -53,31 +32,22 @@ int main(int argc, char** argv) {
     const char* const* passages = argc > 3 ? (const char* const*)argv + 3 : SAMPLES + 1;
     const size_t count = argc > 3 ? (size_t)argc - 3 : sizeof SAMPLES / sizeof *SAMPLES - 1;
 
-    // The host owns all memory. This one has no CUDA toolkit, so it gets it from the helpers.
-    inlay_device_config device_config;
-    inlay_device_config_init(&device_config, sizeof device_config);
-    device_config.device = choose_device(cpu_only);
-    inlay_device* device = inlay_device_create(&device_config);
-    check(device != NULL);
-
     mbert_model_config model_config;
     mbert_model_config_init(&model_config, sizeof model_config);
     model_config.folder = argv[1];
-    model_config.device = device_config.device;
+    model_config.device = choose_device(cpu_only);
+    inlay_device* device = open_device(model_config.device);
     mbert_model* model = mbert_model_open(&model_config);
     mbert_model_info info;
     check(model != NULL && mbert_model_get_info(model, &info, sizeof info) == 0);
     const size_t weights_size = mbert_model_weights_size(model), width = (size_t)info.dimension;
-    void* weights = inlay_alloc(device, weights_size);
-    check(weights != NULL && mbert_model_load(model, weights, weights_size, NULL) == 0);
+    check(mbert_model_load(model, allocate(device, weights_size), weights_size, NULL) == 0);
 
     mbert_config config;
     mbert_config_init(&config, sizeof config);
     config.model = model;
     const size_t workspace_size = mbert_workspace_size(&config);
-    void* workspace = inlay_alloc(device, workspace_size);
-    check(workspace != NULL);
-    mbert_engine* engine = mbert_create(&config, workspace, workspace_size);
+    mbert_engine* engine = mbert_create(&config, allocate(device, workspace_size), workspace_size);
     check(engine != NULL);
 
     // Row 0 is the query's. With unit vectors, the dot product is the cosine.

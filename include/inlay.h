@@ -25,6 +25,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// In `fp8_mask`: `mod_w` is e4m3 with one f32 scale on the device. Otherwise it is f16, and its scale is not read.
+#define SSB_FP8_MOD_W 1
+
+// The same for `l1w`.
+#define SSB_FP8_L1_W 2
+
+// The same for `l2w`. All other bits are ignored.
+#define SSB_FP8_L2_W 4
+
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 1
 
@@ -108,6 +117,16 @@ typedef enum mbert_pooling {
   MBERT_POOLING_LAST = 6,
 } mbert_pooling;
 
+// How a weight matrix is stored. The true weight is the stored one times its scale.
+typedef enum ssb_weight_format {
+  // The config's precision, without a scale.
+  SSB_WEIGHT_FORMAT_HALF = 0,
+  // e4m3 (the "fn" kind), with one scale.
+  SSB_WEIGHT_FORMAT_FP8 = 1,
+  // e4m3, with a scale for each output.
+  SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2,
+} ssb_weight_format;
+
 // Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
 typedef struct inlay_device inlay_device;
 
@@ -119,6 +138,10 @@ typedef struct mbert_engine mbert_engine;
 
 // A ModernBERT checkpoint for one device and precision. Once it is loaded, engines on any threads may share it.
 typedef struct mbert_model mbert_model;
+
+// Runs single-stream blocks within fixed capacities. It holds no weights, so one serves a whole model. One call at
+// a time.
+typedef struct ssb_engine ssb_engine;
 
 typedef struct inlay_gpu_info {
   uint64_t struct_size;
@@ -144,6 +167,77 @@ typedef struct inlay_device_config {
   // 1 passes over the thread's current context, to reach `device_index` in any case. Default: 0.
   int64_t ignore_current_context;
 } inlay_device_config;
+
+typedef struct ssb_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, text and image, over the whole batch; up to 4,194,304. Default: 4,608.
+  int64_t max_tokens;
+  // The most batch items, up to 65,536. Default: 8.
+  int64_t max_batch;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of 16-bit weights, biases and norm scales.
+  int32_t precision;
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // Up to 64. The hidden size is 128 times this. Default: 24.
+  int32_t heads;
+  // A multiple of 128, up to 32,768. Default: 12,288.
+  int32_t mlp_size;
+} ssb_config;
+
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the
+// work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A scale is
+// not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's precision.
+typedef struct ssb_forward_args {
+  uint64_t struct_size;
+  // At most `max_batch`. Default: 1.
+  int64_t batch;
+  // Of each item, text tokens first. `batch` times this is at most `max_tokens`.
+  int64_t length;
+  // bf16 `[batch][length][hidden]`.
+  const void *x;
+  // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
+  const void *vec;
+  // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
+  // adjacent pair of a head's channels turns.
+  const float *positions;
+  // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
+  void *out;
+  // `[3 * hidden][hidden]`: the rows of shift, scale and gate.
+  const void *modulation_weight;
+  const float *modulation_scale;
+  const void *modulation_bias;
+  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
+  const void *linear1_weight;
+  const float *linear1_scale;
+  const void *linear1_bias;
+  // `[hidden][hidden + mlp_size]`.
+  const void *linear2_weight;
+  const float *linear2_scale;
+  const void *linear2_bias;
+  // `[128]`, as is `key_norm`.
+  const void *query_norm;
+  const void *key_norm;
+  // An `ssb_weight_format`, as are the next two. Default: `SSB_WEIGHT_FORMAT_HALF`.
+  int32_t modulation_format;
+  int32_t linear1_format;
+  int32_t linear2_format;
+  // 1 or 0. Default: 0.
+  int32_t positions_per_item;
+} ssb_forward_args;
 
 // Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
 // a call to the library, and must not throw.
@@ -311,6 +405,105 @@ int32_t inlay_stream_wait(struct inlay_device *device, void *stream);
 
 // Destroys a stream from `inlay_stream_create`. NULL is fine.
 int32_t inlay_stream_destroy(struct inlay_device *device, void *stream);
+
+void ssb_config_init(struct ssb_config *config, size_t struct_size);
+
+// The bytes that `ssb_engine_create` needs, or 0 for a bad config. Needs no GPU.
+size_t ssb_engine_workspace_size(const struct ssb_config *config);
+
+// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
+
+void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
+
+// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t ssb_engine_destroy(struct ssb_engine *engine);
+
+// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
+// primary one. Their buffers are dense device memory aligned to 16, and f16 unless a comment says otherwise.
+//
+// Gives the bytes that `ssb_create` needs, or 0 unless both sizes are positive, `batch` is at most 65,536 and their
+// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
+size_t ssb_workspace_size(int batch, int seq_len);
+
+// An engine for exactly this size. It holds no weights, and its workspace is scratch.
+void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
+
+int ssb_destroy(void *engine);
+
+// The block up to attention, for B = `batch` and S = `seq_len`.
+//
+// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
+// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
+// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and turned), `d_mlp` (`[B][S][12288]`, before
+// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
+int ssb_prepare(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *d_q,
+                void *d_k,
+                void *d_v,
+                void *d_mlp,
+                void *d_gate,
+                void *stream_handle);
+
+// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
+// `d_attn` is `[B][S][3072]`. What `d_mlp` holds afterwards is unspecified.
+//
+// With `SSB_FP8_L2_W`, `d_out` receives z alone, in bf16, and `d_x`, `d_gate` and `l2b` are not read. Without it,
+// `d_x` is read as f16, and `d_out` receives x + gate * (z + bias) in f16. `d_out` may be `d_attn` or `d_x`.
+int ssb_finish(void *engine,
+               const void *d_x,
+               const void *d_attn,
+               void *d_mlp,
+               const void *d_gate,
+               void *d_out,
+               const void *l2w,
+               const float *l2w_scale,
+               const void *l2b,
+               int fp8_mask,
+               void *stream_handle);
+
+// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
+// receives the finished block: in bf16 with `SSB_FP8_L2_W`, else in f16.
+int ssb_forward(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                void *d_out,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *l2w,
+                const float *l2w_scale,
+                const void *l2b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *stream_handle);
+
+// The same as `inlay_last_error`.
+const char *ssb_last_error(void);
 
 // The `INLAY_ABI_VERSION` that the loaded library was built with.
 uint32_t inlay_abi_version(void);

@@ -11,6 +11,8 @@ mod abi;
 mod allocator;
 mod checkpoint;
 mod device;
+mod executor;
+mod flux;
 mod mbert;
 mod memory;
 mod ops;

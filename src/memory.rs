@@ -99,6 +99,44 @@ pub fn check_disjoint(buffers: &[(&str, Buffer<u8>)]) -> Result {
     Ok(())
 }
 
+/// The named buffers of one call. Those that it only reads may overlap each other.
+#[derive(Default)]
+pub struct Uses {
+    read: Vec<(&'static str, Buffer<u8>)>,
+    written: Vec<(&'static str, Buffer<u8>)>,
+}
+
+impl Uses {
+    pub fn read<T>(&mut self, name: &'static str, buffer: Buffer<T>) -> Buffer<T> {
+        self.read.push((name, buffer.bytes()));
+        buffer
+    }
+
+    pub fn write<T>(&mut self, name: &'static str, buffer: Buffer<T>) -> Buffer<T> {
+        self.written.push((name, buffer.bytes()));
+        buffer
+    }
+
+    /// A written buffer that may also be exactly one of the read ones called `inputs`, for work in place.
+    pub fn overwrite<T>(&mut self, name: &'static str, buffer: Buffer<T>, inputs: &[&str]) -> Buffer<T> {
+        let bytes = buffer.bytes();
+        self.read
+            .retain(|(name, read)| !inputs.contains(name) || (read.address, read.len) != (bytes.address, bytes.len));
+        self.write(name, buffer)
+    }
+
+    pub fn all(&self) -> Vec<(&'static str, Buffer<u8>)> {
+        [&self.read[..], &self.written].concat()
+    }
+
+    pub fn check_apart(&self) -> Result {
+        for &written in &self.written {
+            self.read.iter().try_for_each(|&read| check_disjoint(&[read, written]))?;
+        }
+        check_disjoint(&self.written)
+    }
+}
+
 /// A vector with room for `len` values, or an error where Rust's own allocation would abort the host.
 pub fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();

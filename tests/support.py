@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -46,8 +48,27 @@ def run_python(code, *arguments, **environment):
     return run(sys.executable, "-c", code, *arguments, **environment)
 
 
+def sanitize(tool, script, *arguments):
+    """Runs a script that ends by printing "done" under compute-sanitizer."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on the PATH")
+    # Probing for CUDA-in-graphics is an API error on an ordinary context.
+    options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no", "--print-limit", 4]
+    output = run("compute-sanitizer", *options, sys.executable, script, *arguments)
+    assert "done" in output and ("SUMMARY: 0 errors" in output or "0 errors, 0 warnings" in output), output
+
+
+def assert_no_warning_and_few_spills(messages, most_bytes=64):
+    """Checks the log of a compilation, and returns the kernels' names."""
+    compiled = [message for message in messages if message.startswith("compiled ")]
+    for message in compiled:
+        assert not re.search("warning|Performance Loss", message), message
+        assert int(re.search(r"(\d+) bytes spill stores", message)[1]) <= most_bytes, message
+    return [message.split()[1] for message in compiled]
+
+
 def build_c(source, folder, link=True):
     program = folder / source.stem
-    libraries = [f"-L{LIBRARY.parent}", "-linlay", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
+    libraries = [f"-L{LIBRARY.parent}", "-linlay", "-lm", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
     run("cc", "-std=c99", *STRICT, source, "-o", program, *libraries)
     return program

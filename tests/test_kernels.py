@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ from inlay import Status
 from inlay import _native as native
 from inlay._device import create_runtime, library_path
 from inlay._native import lib
-from support import refused, run_python
+from support import assert_no_warning_and_few_spills, refused, run_python
 
 CAPABILITIES = [80, 86, 89, 90, 100, 120, 121]
 # Prints the log and any error. Finds NVRTC by the environment alone.
@@ -63,10 +62,7 @@ def entries(cache):
 def assert_compiled_well(messages, hopper):
     """A plan that exceeds the architecture's shared memory is refused, and so never gets here."""
     assert any("attention_global_192x128" in message for message in messages) == hopper
-    assert len(compiled(messages)) >= 20
-    for message in compiled(messages):
-        assert not re.search("warning|Performance Loss", message), message
-        assert int(re.search(r"(\d+) bytes spill stores", message)[1]) <= 64, message
+    assert len(assert_no_warning_and_few_spills(messages)) >= 20
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

@@ -25,6 +25,12 @@ INLINE float gelu(float x) {
 
 INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
 
+// The tanh form of GELU, through 0.5·(1 + tanh(u)) = sigmoid(2·u), which keeps its precision for negative x.
+INLINE float gelu_tanh(float x) {
+    constexpr float LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;
+    return __fdividef(x, 1.0f + fast_exp2(x * fmaf(x * x, CUBIC, LINEAR)));
+}
+
 // (cos, sin) within 1e-6 for angles up to about 1e6. The hardware is accurate only near zero, so whole
 // turns come off first, with 2π split over two floats.
 INLINE float2 cos_sin(float angle) {

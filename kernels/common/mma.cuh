@@ -3,15 +3,28 @@
 // An accumulator "strip" of 16 rows by W columns is float[W / 2] in each lane, on this path and with
 // wgmma alike. Element 4·b + 2·h + e is row lane / 4 + 8·h, column 8·b + 2·(lane % 4) + e.
 #pragma once
-#include "common/prelude.cuh"
+#include "common/fp8.cuh"
 
-// d[0..4] += a (16 × 16) · b (16 × 8)
+#define MMA(shape, type, d, a, b0, b1)                                    \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
+        ".f32 "                                                           \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+// d[0..4] += a (16 × 16) · b (16 × 8). With FP8, each 16-bit element is two e4m3 values.
 INLINE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX
-        ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#if FP8 && WIDEN_FP8
+    UNROLL for (int shift = 0; shift <= 8; shift += 8) {
+        const auto widen = [&](u32 word) { return widen_odd_bytes(word << shift); };
+        const uint4 wide = make_uint4(widen(a.x), widen(a.y), widen(a.z), widen(a.w));
+        MMA("m16n8k16", "f16", d, wide, widen(b0), widen(b1));
+    }
+#elif FP8
+    MMA("m16n8k32", "e4m3", d, a, b0, b1);
+#else
+    MMA("m16n8k16", HALF_PTX, d, a, b0, b1);
+#endif
 }
 
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -21,27 +34,32 @@ INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// As in src/ops/gemm.rs.
+INLINE int lane_order(int row) { return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2; }
+
 // A tile in shared memory whose 16-byte chunks are swizzled, so that ldmatrix meets no bank conflict.
 template <int ROWS, int COLUMNS>
 struct SwizzledTile {
-    static_assert(COLUMNS == 32 || COLUMNS == 64, "rows of 64 or 128 bytes");
+    static_assert(COLUMNS == 32 || COLUMNS % 64 == 0, "rows of 64 bytes or of whole cache lines");
     static constexpr int CHUNKS = COLUMNS / 8;
     uint4 chunks[ROWS * CHUNKS];
 
     INLINE u32 address(int row, int chunk) const {
-        return shared_address(chunks) + 16 * (row * CHUNKS + (chunk ^ (row * CHUNKS / 8 % CHUNKS)));
+        return shared_address(chunks) + 16 * (row * CHUNKS + (chunk ^ (CHUNKS == 4 ? row / 2 % 4 : row % 8)));
     }
 
     // The whole block starts copying the tile from `source`. Rows from `valid_rows` (at least 1) on become zero.
+    template <bool IN_LANE_ORDER = false>
     INLINE void copy_from(const Half* source, i64 stride, int valid_rows) {
         constexpr int PASS = THREADS / CHUNKS;
         static_assert(ROWS % PASS == 0 && PASS % 8 == 0, "whole passes, each with the same swizzle");
         const int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
         const u32 target = address(row, chunk);
         UNROLL for (int base = 0; base < ROWS; base += PASS) {
-            const Half* from = source + min(row + base, valid_rows - 1) * stride + 8 * chunk;
+            const int wanted = IN_LANE_ORDER ? lane_order(row + base) : row + base;
+            const Half* from = source + min(wanted, valid_rows - 1) * stride + 8 * chunk;
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + base * CHUNKS * 16), "l"(from),
-                         "r"(row + base < valid_rows ? 16 : 0)
+                         "r"(wanted < valid_rows ? 16 : 0)
                          : "memory");
         }
     }

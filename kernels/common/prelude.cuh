@@ -5,6 +5,7 @@
 #pragma once
 #include "constants.h"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -29,8 +30,10 @@ struct alignas(64) TensorMap {
 
 #if BF16
 #define HALF_PTX "bf16"
+constexpr bool HALF_IS_BF16 = true;
 #else
 #define HALF_PTX "f16"
+constexpr bool HALF_IS_BF16 = false;
 #endif
 
 constexpr u32 FULL_WARP = 0xffffffffu;
@@ -45,26 +48,67 @@ INLINE int lane_id() { return threadIdx.x % 32; }
 INLINE int warp_id() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
 
 // Rounds two floats into one word, `low` at the lower address. Overflow gives infinity, so it stays visible.
+template <bool IS_BF16 = HALF_IS_BF16>
 INLINE u32 pack(float low, float high) {
     u32 word;
-    asm("cvt.rn." HALF_PTX "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    if (IS_BF16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    }
     return word;
 }
 
+template <bool IS_BF16 = HALF_IS_BF16>
 INLINE uint4 pack(const float (&v)[8]) {
-    return make_uint4(pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7]));
+    return make_uint4(pack<IS_BF16>(v[0], v[1]), pack<IS_BF16>(v[2], v[3]), pack<IS_BF16>(v[4], v[5]),
+                      pack<IS_BF16>(v[6], v[7]));
 }
 
-INLINE float2 unpack(u32 word) {
-#if BF16
-    return make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u));
-#else
+// In f16, a finite value beyond the range becomes the largest there is. Any other stays visible, as NaN.
+template <bool IS_BF16 = HALF_IS_BF16>
+INLINE uint4 pack_saturated(const float (&v)[8]) {
+    float bounded[8];
+    UNROLL for (int i = 0; i < 8; ++i) {
+        bounded[i] = IS_BF16 ? v[i] : fmaf(v[i], 0.0f, fminf(fmaxf(v[i], -65504.0f), 65504.0f));
+    }
+    return pack<IS_BF16>(bounded);
+}
+
+INLINE float2 unpack_f16(u32 word) {
     float2 v;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
         : "=f"(v.x), "=f"(v.y)
         : "r"(word));
     return v;
-#endif
+}
+
+template <bool IS_BF16 = HALF_IS_BF16>
+INLINE float2 unpack(u32 word) {
+    return IS_BF16 ? make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000u)) : unpack_f16(word);
+}
+
+template <bool IS_BF16 = HALF_IS_BF16>
+INLINE void unpack(uint4 words, float (&v)[8]) {
+    const u32 word[4] = {words.x, words.y, words.z, words.w};
+    UNROLL for (int i = 0; i < 4; ++i) {
+        const float2 pair = unpack<IS_BF16>(word[i]);
+        v[2 * i] = pair.x, v[2 * i + 1] = pair.y;
+    }
+}
+
+// Sixteen aligned bytes. `load_eight` reads through L2 and so sees what the previous kernel wrote. `load_constant`
+// is for what no kernel of this call writes.
+INLINE uint4 load_eight(const Half* from) { return __ldcg(reinterpret_cast<const uint4*>(from)); }
+INLINE uint4 load_constant(const Half* from) { return __ldg(reinterpret_cast<const uint4*>(from)); }
+INLINE void store_eight(Half* to, uint4 words) { *reinterpret_cast<uint4*>(to) = words; }
+
+INLINE void spread(float4 low, float4 high, float (&v)[8]) {
+    v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
+}
+
+INLINE void load_constant(const float* from, float (&v)[8]) {
+    spread(__ldg(reinterpret_cast<const float4*>(from)), __ldg(reinterpret_cast<const float4*>(from + 4)), v);
 }
 
 INLINE float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }

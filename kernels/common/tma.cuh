@@ -96,6 +96,24 @@ INLINE void load_box(void* target, const TensorMap& map, int row, int column, Ba
     }
 }
 
+// The same for 32 rows from a multiple of 32, which arrive in lane order. The map comes from TensorMap::lane_order.
+template <int BLOCKS>
+INLINE void load_lane_ordered_box(void* target, const TensorMap& map, int row, int column, Barrier& done) {
+    if (BLOCKS == 1) {
+        asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+            "[%0], [%1, {%2, 0, 0, 0, %3}], [%4];" ::"r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(row / 32), "r"(shared_address(&done))
+            : "memory");
+    } else {
+        asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+            "[%0], [%1, {%2, 0, 0, 0, %3}], [%4], %5;" ::"r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(row / 32), "r"(shared_address(&done)), "h"(u16((1 << BLOCKS) - 1))
+            : "memory");
+    }
+}
+
 // Copies `rows` rows (1 to BOX_ROWS) from (row, column) and fills the rest of the box with zeros.
 // The map comes from TensorMap::ragged in src/cuda/tensor_map.rs, which explains the coordinates.
 template <int BOX_ROWS>

@@ -26,17 +26,23 @@ INLINE void pin(float (&strip)[COUNT]) {
     UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(strip[i])::"memory");
 }
 
-// A tile as the copy engine writes it, with the swizzle that matches its row width.
+// Named barriers, by which two warpgroups take turns on the tensor cores.
+INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+INLINE void give_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
+
+// A tile as the copy engine writes it: in panels of at most 64 columns, with the swizzle that matches their width.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) OperandTile {
-    static_assert(COLUMNS == 32 || COLUMNS == 64, "rows of 64 or 128 bytes");
-    Half rows[ROWS][COLUMNS];
+    static_assert(COLUMNS == 32 || COLUMNS % 64 == 0, "rows of 64 or 128 bytes");
+    static constexpr int PANEL = COLUMNS == 32 ? 32 : 64, PANELS = COLUMNS / PANEL;
+    Half panels[PANELS][ROWS][PANEL];
 
     // Describes the operand that starts at (row, column), where row is a multiple of 8.
     INLINE u64 descriptor(int row, int column) const {
-        constexpr u64 SWIZZLE = COLUMNS == 64 ? 1 : 2, EIGHT_ROWS = 8 * COLUMNS * sizeof(Half) / 16;
-        const u32 start = (shared_address(this) & 0x3ffff) / 16 + (row * COLUMNS + column) / 8;
-        return SWIZZLE << 62 | EIGHT_ROWS << 32 | (start + (1 << 16));
+        constexpr u64 SWIZZLE = PANEL == 64 ? 1 : 2, EIGHT_ROWS = 8 * PANEL * sizeof(Half) / 16;
+        const u32 offset = ((column / PANEL * ROWS + row) * PANEL + column % PANEL) / 8;
+        const u32 start = (shared_address(this) & 0x3ffff) / 16 + offset;
+        return SWIZZLE << 62 | EIGHT_ROWS << 32 | (start + (u32(sizeof(panels[0]) / 16) << 16));
     }
 };
 
@@ -45,6 +51,8 @@ struct alignas(1024) OperandTile {
                       "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define STRIP_16(d, i) STRIP_8(d, i), STRIP_8(d, i + 8)
 #define STRIP_32(d, i) STRIP_16(d, i), STRIP_16(d, i + 16)
+#define STRIP_48(d, i) STRIP_32(d, i), STRIP_16(d, i + 32)
+#define STRIP_88(d, i) STRIP_64(d, i), STRIP_16(d, i + 64), STRIP_8(d, i + 80)
 #define STRIP_64(d, i) STRIP_32(d, i), STRIP_32(d, i + 32)
 #define STRIP_96(d, i) STRIP_64(d, i), STRIP_32(d, i + 64)
 #define STRIP_128(d, i) STRIP_64(d, i), STRIP_64(d, i + 64)
@@ -52,21 +60,32 @@ struct alignas(1024) OperandTile {
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define NAMES_64 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
                           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_48 NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_88 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
 #define NAMES_96 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
                           ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_128 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
                            ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#if FP8
+#define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"
+#define AS_THEY_LIE ", 1, 1;"
+#else
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." HALF_PTX "." HALF_PTX
+#define AS_THEY_LIE ", 1, 1, 0, 0;"
+#endif
 
-// d = a·bᵀ (+ d when ADD), with a [64][16] and b [width][16] in shared memory.
+// d = a·bᵀ (+ d when ADD), with a [64][16] and b [width][16] in shared memory. With FP8, each 16-bit element
+// is two e4m3 values.
 #define DEFINE_WGMMA(width, count, operands)                                                      \
     template <bool ADD = true>                                                                    \
     INLINE void wgmma(float (&d)[count], u64 a, u64 b) {                                          \
-        asm volatile(WGMMA(width) " {" NAMES_##count "}, " operands ", 1, 1, 0, 0;"               \
+        asm volatile(WGMMA(width) " {" NAMES_##count "}, " operands AS_THEY_LIE                   \
                      : STRIP_##count(d, 0) : "l"(a), "l"(b), "n"(int(ADD)));                      \
     }
 DEFINE_WGMMA(64, 32, "%32, %33, %34")
 DEFINE_WGMMA(128, 64, "%64, %65, %66")
+DEFINE_WGMMA(96, 48, "%48, %49, %50")
+DEFINE_WGMMA(176, 88, "%88, %89, %90")
 DEFINE_WGMMA(192, 96, "%96, %97, %98")
 DEFINE_WGMMA(256, 128, "%128, %129, %130")
 
@@ -78,4 +97,5 @@ DEFINE_WGMMA(256, 128, "%128, %129, %130")
     }
 DEFINE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 DEFINE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
+DEFINE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
 // clang-format on

@@ -1,6 +1,6 @@
 // What the two attention kernels share: out = softmax(q·kᵀ / sqrt(HEAD))·v over packed sequences, without a score
 // matrix. Query i sees key j of its own sequence when WINDOW < 0 or |i − j| <= WINDOW. A unit of work is one head
-// of one tile from ops/pack_sequences.cu; keys come KEYS at a time, and those outside the window are never loaded.
+// of one tile of queries; keys come KEYS at a time, and those outside the window are never loaded.
 #pragma once
 #include "common/math.cuh"
 
@@ -25,10 +25,21 @@ struct KeyRange {
     }
 };
 
-// Goes through L2, because the attention kernels read the work list before wait_for_previous_kernel.
-INLINE Tile load_tile(const AttentionParams& p, int index) {
-    const int4 v = __ldcg(reinterpret_cast<const int4*>(p.tiles + index));
-    return {v.x, v.y, v.z, v.w};
+struct Unit {
+    Tile tile;
+    int head;
+};
+
+// The work list is read through L2, because that happens before wait_for_previous_kernel. Without a list, every
+// sequence has the same length, and a head's tiles follow one another so that its keys stay in L2.
+INLINE Unit load_unit(const AttentionParams& p, int index, int units) {
+    if (p.backwards) index = units - 1 - index;
+    if (!p.tiles) {
+        const int tiles = ceil_div(p.length, TILE), sequence = index / tiles / p.heads;
+        return {{sequence * p.length, p.length, index % tiles * TILE, sequence}, index / tiles % p.heads};
+    }
+    const int4 v = __ldcg(reinterpret_cast<const int4*>(p.tiles + index / p.heads));
+    return {{v.x, v.y, v.z, v.w}, index % p.heads};
 }
 
 // The running softmax of one strip (common/mma.cuh) of 16 queries.

@@ -1,19 +1,21 @@
 // Portable attention (ops/attention.cuh). A block takes one unit of work and each warp STRIPS strips of its
-// queries, which stay in registers while keys and values pass through a ring of STAGES asynchronous copies.
+// queries, while keys and values pass through a ring of STAGES asynchronous copies.
 #include "common/mma.cuh"
 #include "ops/attention.cuh"
 
 constexpr int STRIPS = TILE / 16 / (THREADS / 32);
+constexpr bool QUERIES_FIT_IN_REGISTERS = STRIPS * HEAD <= 128;
 
 struct Tiles {
     SwizzledTile<TILE, HEAD> q;
     SwizzledTile<KEYS, HEAD> k[STAGES], v[STAGES];
 };
 
-KERNEL(STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
+KERNEL(STRIPS* HEAD <= 64 && STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
     Tiles& tiles = shared_memory<Tiles>();
-    const int unit = p.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x, head = unit % p.heads;
-    const Tile tile = load_tile(p, unit / p.heads);
+    const Unit unit = load_unit(p, blockIdx.x, gridDim.x);
+    const Tile tile = unit.tile;
+    const int head = unit.head;
     wait_for_previous_kernel();
     if (tile.length == 0) return;
 
@@ -38,9 +40,10 @@ KERNEL(STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
     Softmax softmax[STRIPS];
     wait_for_copies<STAGES - 2>();
     __syncthreads();
-    UNROLL for (int i = 0; i < STRIPS * HEAD / 16; ++i) {
-        q[i % STRIPS][i / STRIPS] = tiles.q.left(warp_row + i % STRIPS * 16, i / STRIPS);
-    }
+    const auto load_queries = [&](int step) {
+        UNROLL for (int m = 0; m < STRIPS; ++m) q[m][step] = tiles.q.left(warp_row + 16 * m, step);
+    };
+    UNROLL for (int step = 0; step < HEAD / 16 && QUERIES_FIT_IN_REGISTERS; ++step) load_queries(step);
 
     NO_UNROLL for (int index = 0; index < keys.count; ++index) {
         wait_for_copies<STAGES - 2>();
@@ -50,6 +53,7 @@ KERNEL(STRIPS == 1 ? 4 : 2)(const __grid_constant__ AttentionParams p) {
 
         float scores[STRIPS][KEYS / 2] = {};
         UNROLL for (int step = 0; step < HEAD / 16; ++step) {
+            if (!QUERIES_FIT_IN_REGISTERS) load_queries(step);
             UNROLL for (int n = 0; n < KEYS / 16; ++n) {
                 const uint4 k = tiles.k[index % STAGES].right(16 * n, step);
                 UNROLL for (int m = 0; m < STRIPS; ++m) {

@@ -1,33 +1,44 @@
 // Hopper attention (ops/attention.cuh). Blocks are persistent. One thread feeds rings of queries, keys and values
 // through the copy engine, running ahead into the next unit of work, and each of GROUPS warpgroups takes 64 queries.
-// A warpgroup's softmax of one key tile overlaps the product of the previous tile's weights with its values.
+// A warpgroup's softmax of one key tile overlaps the product of the previous tile's weights with its values. With
+// TAKE_TURNS, the warpgroups also start their products in strict rotation, so that they never all do softmax at once.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "ops/attention.cuh"
 
 constexpr int GROUPS = TILE / 64;
 static_assert(THREADS == 128 * (GROUPS + 1) && (GROUPS == 2 || GROUPS == 3), "a producer beside the consumers");
+static_assert(!TAKE_TURNS || WINDOW < 0, "every warpgroup must see every key tile");
 
 struct Pipeline {
-    OperandTile<TILE, HEAD> q[2];
+    OperandTile<TILE, HEAD> q[QUERY_STAGES];
     OperandTile<KEYS, HEAD> k[STAGES], v[STAGES];
-    Ring<2> queries;
-    Ring<STAGES> keys;
+    Ring<QUERY_STAGES> queries;
+    Ring<STAGES> keys, values;
 };
 
-// Calls visit(turn, tile, head) for this block's units of work, reading each tile one turn ahead.
+// Calls visit(turn, tile, head) for this block's units of work, reading each one turn ahead.
 template <class Visit>
 INLINE void for_each_unit(const AttentionParams& p, Visit visit) {
-    const int units = __ldcg(p.tile_count) * p.heads;
-    const auto ordered = [&](int unit) { return p.backwards ? units - 1 - unit : unit; };
-    const auto fetch = [&](int unit) { return unit < units ? load_tile(p, ordered(unit) / p.heads) : Tile{}; };
-    Tile next = fetch(blockIdx.x);
+    const int units = p.tiles ? __ldcg(p.tile_count) * p.heads : p.units;
+    const auto fetch = [&](int index) { return index < units ? load_unit(p, index, units) : Unit{}; };
+    Unit next = fetch(blockIdx.x);
     wait_for_previous_kernel();
     u32 turn = 0;
-    for (int unit = blockIdx.x; unit < units; unit += gridDim.x, ++turn) {
-        const Tile tile = next;
-        next = fetch(unit + gridDim.x);
-        visit(turn, tile, ordered(unit) % p.heads);
+    for (int index = blockIdx.x; index < units; index += gridDim.x, ++turn) {
+        const Unit unit = next;
+        next = fetch(index + gridDim.x);
+        visit(turn, unit.tile, unit.head);
+    }
+}
+
+template <int ROWS, int SLOTS>
+INLINE void load_head(OperandTile<ROWS, HEAD> (&tiles)[SLOTS], Ring<SLOTS>& ring, u32 use, const TensorMap& map,
+                      int row, int rows, int head) {
+    auto& tile = tiles[use % SLOTS];
+    Barrier& full = ring.claim(use, sizeof(tile));
+    UNROLL for (int panel = 0; panel < tile.PANELS; ++panel) {
+        load_ragged_box<ROWS>(tile.panels[panel], map, row, rows, head * HEAD + panel * tile.PANEL, full);
     }
 }
 
@@ -35,15 +46,15 @@ INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
     u32 use = 0;
     for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
-        load_ragged_box<TILE>(&pipeline.q[turn % 2], p.q_map, tile.start + tile.first,
-                              min(tile.length - tile.first, TILE), head * HEAD,
-                              pipeline.queries.claim(turn, sizeof(pipeline.q[0])));
         const KeyRange keys(tile);
         NO_UNROLL for (int index = 0; index < keys.count; ++index, ++use) {
-            Barrier& full = pipeline.keys.claim(use, sizeof(pipeline.k[0]) + sizeof(pipeline.v[0]));
             const int row = tile.start + keys.key(index);
-            load_ragged_box<KEYS>(&pipeline.k[use % STAGES], p.k_map, row, keys.valid(index), head * HEAD, full);
-            load_ragged_box<KEYS>(&pipeline.v[use % STAGES], p.v_map, row, keys.valid(index), head * HEAD, full);
+            load_head(pipeline.k, pipeline.keys, use, p.k_map, row, keys.valid(index), head);
+            if (index == 0) {
+                const int queries = min(tile.length - tile.first, TILE);
+                load_head(pipeline.q, pipeline.queries, turn, p.q_map, tile.start + tile.first, queries, head);
+            }
+            load_head(pipeline.v, pipeline.values, use, p.v_map, row, keys.valid(index), head);
         }
     });
 }
@@ -53,11 +64,15 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
     u32 use = 0;
     // A tile that this warpgroup does not need is still awaited: releasing it early would count toward an older use.
     const auto pass_over = [&](int count) {
-        NO_UNROLL for (; count > 0; --count, ++use) pipeline.keys.wait_full(use), pipeline.keys.release(use);
+        NO_UNROLL for (; count > 0; --count, ++use) {
+            pipeline.keys.wait_full(use), pipeline.keys.release(use);
+            pipeline.values.wait_full(use), pipeline.values.release(use);
+        }
     };
+    if (TAKE_TURNS && group == GROUPS - 1) give_turn_to(0);
     for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
         const KeyRange keys(tile);
-        const int2 seen = keys.seen_by(tile, tile.first + 64 * group, 64);
+        const int2 seen = TAKE_TURNS ? make_int2(0, keys.count) : keys.seen_by(tile, tile.first + 64 * group, 64);
         const int query = tile.first + 16 * warp;
         pipeline.queries.wait_full(turn);
         if (seen.y == 0) {
@@ -70,7 +85,7 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         uint4 weights[KEYS / 16];
         Softmax softmax;
         const auto start_scores = [&] {
-            const auto& q = pipeline.q[turn % 2];
+            const auto& q = pipeline.q[turn % QUERY_STAGES];
             const auto& k = pipeline.k[use % STAGES];
             wgmma_begin();
             wgmma<false>(scores, q.descriptor(64 * group, 0), k.descriptor(0, 0));
@@ -78,6 +93,7 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
             wgmma_commit();
         };
         const auto start_output = [&] {
+            pipeline.values.wait_full(use - 1);
             pin(out);
             wgmma_begin();
             UNROLL for (int step = 0; step < KEYS / 16; ++step) {
@@ -87,6 +103,8 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         };
         const auto weigh = [&](int index) {
             pin(scores);
+            pipeline.keys.release(use);
+            if (index + 1 == seen.y) pipeline.queries.release(turn);
             Softmax::mask(scores, query, keys.key(index), tile.length);
             softmax.update(scores, p.scale_log2);
             pin(scores);
@@ -97,7 +115,7 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         const auto finish_output = [&] {
             wgmma_wait<0>();
             pin(out);
-            pipeline.keys.release(use - 1);
+            pipeline.values.release(use - 1);
         };
         const auto keep_weights = [&] {
             UNROLL for (int step = 0; step < KEYS / 16; ++step) weights[step] = Softmax::operand(scores, step);
@@ -111,35 +129,36 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         weigh(seen.x);
         keep_weights();
         NO_UNROLL for (int index = seen.x + 1; index < seen.y; ++index) {
+            if (TAKE_TURNS) wait_for_turn(group);
             start_scores();
             start_output();
+            if (TAKE_TURNS) give_turn_to(group + 1 == GROUPS ? 0 : group + 1);
             wgmma_wait<1>();
             weigh(index);
             finish_output();
             softmax.rescale(out);
             keep_weights();
         }
-        pipeline.queries.release(turn);
         start_output();
         finish_output();
         softmax.store(p, tile, head, query, out);
         pass_over(keys.count - seen.y);
     });
+    if (TAKE_TURNS && group == 0) wait_for_turn(0);
 }
 
 KERNEL(1)(const __grid_constant__ AttentionParams p) {
     Pipeline& pipeline = shared_memory<Pipeline>();
     const int warp = warp_id();
     if (threadIdx.x == 0) {
-        pipeline.queries.init(4 * GROUPS);
-        pipeline.keys.init(4 * GROUPS);
+        pipeline.queries.init(4 * GROUPS), pipeline.keys.init(4 * GROUPS), pipeline.values.init(4 * GROUPS);
     }
     __syncthreads();
     if (warp < 4) {
-        keep_registers<32>();
+        keep_registers<GROUPS == 2 ? 24 : 32>();
         if (threadIdx.x == 0) produce(p, pipeline);
     } else {
-        take_registers<GROUPS == 2 ? 232 : 160>();
+        take_registers<GROUPS == 2 ? 240 : 160>();
         consume(p, pipeline, warp - 4);
     }
 }

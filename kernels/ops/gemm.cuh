@@ -10,10 +10,33 @@
 //   void finish(const Params&, Strip, float (&sums)[WIDTH / 2]);  stores the result
 //
 // Both are called by whole warps. A strip may reach past `rows` or N; the epilogue must not store there.
+//
+// With FP8, both operands are e4m3, K counts pairs of them, and the sums must be multiplied by FP8_SUM_FACTOR.
+// With HOST_WEIGHTS, w is as the host stores it and is put in lane order as it is loaded. The epilogue then also says
+// which weights each group of 32 columns takes, so that it can have what belongs together in one strip:
+//
+//   static int weight_row(int column);
 #pragma once
 #include "common/prelude.cuh"
 
 static_assert(N % 64 == 0 && K % 64 == 0, "whole 128-byte rows");
+
+#if FP8 && WIDEN_FP8
+constexpr float FP8_SUM_FACTOR = 65536;
+#else
+constexpr float FP8_SUM_FACTOR = 1;
+#endif
+
+constexpr int TILES_N = ceil_div(N, TILE_N);
+
+// The (row, column) of a tile among `tiles_m` rows of them. Tiles go down a band of rows and then on to the next
+// column, so that the band's part of `a` stays in L2 while the weights pass by.
+INLINE int2 tile_place(const GemmParams& g, int tiles_m, int index) {
+    const u32 tile = g.backwards ? tiles_m * TILES_N - 1 - index : index;
+    if (!BANDED) return make_int2(tile / TILES_N, tile % TILES_N);
+    const u32 first = tile / TILES_N / g.band * g.band, height = min(g.band, tiles_m - first);
+    return make_int2(first + (tile - first * TILES_N) % height, (tile - first * TILES_N) / height);
+}
 
 // Where a strip lies in the result.
 struct Strip {

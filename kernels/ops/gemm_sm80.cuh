@@ -1,10 +1,10 @@
 // The portable product. A block computes one TILE_M × TILE_N tile through a ring of STAGES asynchronous copies,
-// and each warp WARP_M × 64 of it. Fragments are loaded one step ahead of their use, also across stages.
+// and each warp WARP_M × WARP_N of it. Fragments are loaded one step ahead of their use, also across stages.
 #pragma once
 #include "common/mma.cuh"
 
 constexpr int BLOCKS_PER_SM = THREADS <= 128 ? 2 : 1;
-constexpr int WARP_N = 64;
+constexpr int WARP_N = STRIP_WIDTH;
 constexpr int WARP_M = TILE_M * TILE_N / WARP_N / (THREADS / 32);
 constexpr int STRIPS = WARP_M / 16;
 constexpr int K_TILES = K / TILE_K, K_STEPS = TILE_K / 16;
@@ -18,16 +18,16 @@ struct Stages {
 template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {
     Stages& stages = shared_memory<Stages>();
-    constexpr int TILES_N = ceil_div(N, TILE_N);
-    const int tile = g.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    const int row = tile / TILES_N * TILE_M, column = tile % TILES_N * TILE_N;
+    const int2 place = tile_place(g, ceil_div(g.rows, TILE_M), blockIdx.x);
+    const int row = place.x * TILE_M, column = place.y * TILE_N;
     const int warp = warp_id();
     const int warp_row = warp / (TILE_N / WARP_N) * WARP_M, warp_column = warp % (TILE_N / WARP_N) * WARP_N;
     const auto strip = [&](int m) { return Strip{row + warp_row + 16 * m, column + warp_column, g.rows}; };
     const auto copy = [&](int k_tile, int stage) {
         if (k_tile < K_TILES) {
             stages.a[stage].copy_from(g.a + i64(row) * K + k_tile * TILE_K, K, g.rows - row);
-            stages.w[stage].copy_from(g.w + i64(column) * K + k_tile * TILE_K, K, N % TILE_N ? N - column : TILE_N);
+            stages.w[stage].copy_from<HOST_WEIGHTS>(g.w + i64(column) * K + k_tile * TILE_K, K,
+                                                    N % TILE_N ? N - column : TILE_N);
         }
         commit_copies();
     };

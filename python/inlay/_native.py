@@ -38,7 +38,9 @@ class InlayError(RuntimeError):
 DEVICES = {"cpu": 1, "cuda": 2}
 PRECISIONS = {"f32": 1, "f16": 2, "bf16": 3}
 POOLINGS = {"cls": 1, "mean": 2, "max": 3, "mean_sqrt_len_tokens": 4, "weightedmean": 5, "lasttoken": 6}
+WEIGHT_FORMATS = {"half": 0, "fp8": 1, "fp8_per_row": 2}
 LOG_WARNING = 1
+ALIGNMENT = 256
 
 LogCallback = ctypes.CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 ProgressCallback = ctypes.CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
@@ -46,6 +48,10 @@ ProgressCallback = ctypes.CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
 
 def _fields(**fields: Any) -> list[tuple[str, Any]]:
     return [("struct_size", c_uint64), *fields.items()]
+
+
+def _all(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
 
 
 class inlay_runtime_config(ctypes.Structure):
@@ -131,6 +137,37 @@ class mbert_text_args(ctypes.Structure):
     )
 
 
+class ssb_config(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int32, "device device_index"),
+        **_all(c_void_p, "context runtime"),
+        **_all(c_int64, "max_tokens max_batch max_shared_bytes"),
+        **_all(c_int32, "max_threads portable precision widen_fp8 heads mlp_size"),
+    )
+
+
+class ssb_forward_args(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int64, "batch length"),
+        **_all(c_void_p, "x vec positions out modulation_weight modulation_scale modulation_bias"),
+        **_all(c_void_p, "linear1_weight linear1_scale linear1_bias linear2_weight linear2_scale linear2_bias"),
+        **_all(c_void_p, "query_norm key_norm"),
+        **_all(c_int32, "modulation_format linear1_format linear2_format positions_per_item"),
+    )
+
+
+def _engine(prefix: str, config: type[ctypes.Structure], **calls: type[ctypes.Structure]) -> dict[str, list[Any]]:
+    """The functions that every family has, and its compute calls with their arguments."""
+    return {
+        **{f"{kind.__name__}_init": [None, POINTER(kind), c_size_t] for kind in (config, *calls.values())},
+        **{f"{prefix}_{name}": [c_int32, c_void_p, POINTER(args), c_void_p] for name, args in calls.items()},
+        f"{prefix}_workspace_size": [c_size_t, POINTER(config)],
+        f"{prefix}_precompile": [c_int32, POINTER(config), c_int32],
+        f"{prefix}_create": [c_void_p, POINTER(config), c_void_p, c_size_t],
+        f"{prefix}_destroy": [c_int32, c_void_p],
+    }
+
+
 # These only read, and leave the thread's last error as it is.
 _QUERIES: dict[str, list[Any]] = {
     "inlay_abi_version": [c_uint32],
@@ -138,6 +175,7 @@ _QUERIES: dict[str, list[Any]] = {
     "inlay_last_error": [c_char_p],
     "inlay_last_status": [c_int32],
     "mbert_last_error": [c_char_p],
+    "ssb_last_error": [c_char_p],
 }
 # The result, then the arguments.
 SIGNATURES: dict[str, list[Any]] = {
@@ -164,16 +202,17 @@ SIGNATURES: dict[str, list[Any]] = {
     "mbert_model_weights_size": [c_size_t, c_void_p],
     "mbert_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "mbert_model_destroy": [c_int32, c_void_p],
-    "mbert_config_init": [None, POINTER(mbert_config), c_size_t],
-    "mbert_workspace_size": [c_size_t, POINTER(mbert_config)],
-    "mbert_precompile": [c_int32, POINTER(mbert_config), c_int32],
-    "mbert_create": [c_void_p, POINTER(mbert_config), c_void_p, c_size_t],
-    "mbert_destroy": [c_int32, c_void_p],
-    "mbert_forward_args_init": [None, POINTER(mbert_forward_args), c_size_t],
-    "mbert_forward": [c_int32, c_void_p, POINTER(mbert_forward_args), c_void_p],
+    **_engine("mbert", mbert_config, forward=mbert_forward_args),
     "mbert_text_args_init": [None, POINTER(mbert_text_args), c_size_t],
     "mbert_embed": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    **_engine("ssb_engine", ssb_config, forward=ssb_forward_args),
+    "ssb_workspace_size": [c_size_t, c_int32, c_int32],
+    "ssb_create": [c_void_p, c_int32, c_int32, c_void_p, c_size_t],
+    "ssb_destroy": [c_int32, c_void_p],
+    "ssb_prepare": [c_int32, *[c_void_p] * 12, c_int32, *[c_void_p] * 6],
+    "ssb_finish": [c_int32, *[c_void_p] * 9, c_int32, c_void_p],
+    "ssb_forward": [c_int32, *[c_void_p] * 16, c_int32, c_void_p],
 }
 
 _FILE = "inlay.dll" if sys.platform == "win32" else "libinlay.so"

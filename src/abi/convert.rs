@@ -3,7 +3,8 @@
 use crate::cuda::{ContextChoice, Stream};
 use crate::device::{DeviceKind, Precision, Target};
 use crate::error::{Result, in_range};
-use crate::memory::{ALIGNMENT, Buffer, check_disjoint};
+use crate::memory::{ALIGNMENT, Buffer, Uses, check_disjoint};
+use crate::ops::HalfType;
 use std::ffi::{CStr, c_char, c_void};
 
 const LARGEST_STRUCT: usize = 4096;
@@ -128,6 +129,63 @@ pub fn target(device: i32, device_index: i32, context: *mut c_void) -> Result<Ta
         DeviceKind::Cuda if context.is_null() => Target::Cuda(ContextChoice::CurrentOrPrimary(device_index)),
         DeviceKind::Cuda => Target::Cuda(ContextChoice::Given(context.expose_provenance())),
     })
+}
+
+/// An argument with its name.
+macro_rules! named {
+    ($argument:expr) => {
+        (stringify!($argument), $argument)
+    };
+}
+
+/// The fields that every engine's config has, as a `Placement`.
+macro_rules! placement {
+    ($config:ident) => {
+        placement!($config, $crate::abi::convert::target($config.device, $config.device_index, $config.context)?)
+    };
+    ($config:ident, $target:expr) => {
+        $crate::executor::Placement {
+            target: $target,
+            runtime: $crate::abi::library::runtime_or_default($config.runtime)?,
+            max_threads: in_range("config.max_threads", $config.max_threads, 1, i32::MAX as usize)?,
+            limits: $crate::cuda::Limits {
+                portable: $crate::abi::convert::flag("config.portable", $config.portable)?,
+                shared_bytes: in_range("config.max_shared_bytes", $config.max_shared_bytes, 1, i64::MAX as usize)?,
+            },
+        }
+    };
+}
+
+/// The 16-bit type that a precision names, for a family whose default is bf16.
+pub fn half_type(value: i32) -> Result<HalfType> {
+    match precision(value)? {
+        Precision::Default | Precision::Bf16 => Ok(HalfType::Bf16),
+        Precision::F16 => Ok(HalfType::F16),
+        Precision::F32 => Err(error!(Unsupported, "config.precision is F32; this family takes BF16 or F16")),
+    }
+}
+
+/// Checks the pointer arguments of one call, and collects them for the checks that need them all.
+impl Uses {
+    pub fn input<T>(
+        &mut self,
+        name: &'static str,
+        pointer: *const c_void,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Buffer<T>> {
+        Ok(self.read(name, buffer(name, pointer.cast(), len, alignment)?))
+    }
+
+    pub fn output<T>(
+        &mut self,
+        name: &'static str,
+        pointer: *mut c_void,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Buffer<T>> {
+        Ok(self.write(name, buffer(name, pointer.cast(), len, alignment)?))
+    }
 }
 
 pub fn stream(stream: *mut c_void) -> Stream {

@@ -17,6 +17,15 @@ thread_local! {
 
 /// Runs an export's body, records how it ended, and gives `failure` for an error or a panic.
 pub fn guard<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {
+    run(failure, body, true)
+}
+
+/// The same, except that success leaves an earlier error in place.
+pub fn guard_keeping_error<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {
+    run(failure, body, false)
+}
+
+fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
     // The hook belongs to this library's own copy of std. The default one would write to stderr.
     static SILENCE: std::sync::Once = std::sync::Once::new();
     if !cfg!(test) {
@@ -27,7 +36,9 @@ pub fn guard<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T {
         Err(error!(Internal, "internal error: {}; please report it", text.unwrap_or("a panic")))
     });
     LAST_ERROR.with_borrow_mut(|last| {
-        last.status = Status::Ok;
+        if erase {
+            last.status = Status::Ok;
+        }
         result.unwrap_or_else(|Error { status, message }| {
             last.status = status;
             write_c_string(&mut last.text, &message);

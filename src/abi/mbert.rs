@@ -3,9 +3,9 @@
 use super::convert::{self, Growable, init, read_struct};
 use super::guard::{self, guard, guard_status};
 use super::handles::{self, Handle};
-use super::library::{inlay_runtime, runtime_or_default};
+use super::library::inlay_runtime;
 use super::mbert_model::mbert_model;
-use crate::cuda::{Gpu, Limits};
+use crate::cuda::Gpu;
 use crate::error::{Result, in_range};
 use crate::mbert::{Engine, Forward, Model, Pooling, Settings, Summary};
 use crate::ops::packing::Batch;
@@ -101,16 +101,12 @@ unsafe impl Growable for mbert_forward_args {
 unsafe fn settings(config: *const mbert_config) -> Result<Settings> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
+    let model = handles::share("config.model", config.model)?;
     Ok(Settings {
-        model: handles::share("config.model", config.model)?,
-        runtime: runtime_or_default(config.runtime)?,
+        placement: placement!(config, model.target),
+        model,
         max_tokens: in_range("config.max_tokens", config.max_tokens, 1, LARGEST_CAPACITY)?,
         max_sequences: in_range("config.max_sequences", config.max_sequences, 1, LARGEST_CAPACITY)?,
-        max_threads: in_range("config.max_threads", config.max_threads, 1, i32::MAX as usize)?,
-        limits: Limits {
-            portable: convert::flag("config.portable", config.portable)?,
-            shared_bytes: in_range("config.max_shared_bytes", config.max_shared_bytes, 1, i64::MAX as usize)?,
-        },
     })
 }
 

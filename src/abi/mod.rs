@@ -2,11 +2,14 @@
 //! of that header (in cbindgen.toml) are what every `unsafe` block here relies on.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+#[macro_use]
 mod convert;
 mod guard;
 mod handles;
 
 mod device;
+mod flux;
+mod flux_dll;
 mod library;
 mod mbert;
 mod mbert_model;

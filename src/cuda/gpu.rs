@@ -71,6 +71,10 @@ impl Gpu {
         self.capability == 90 && self.shared_bytes >= 227 << 10
     }
 
+    pub fn has_fp8(&self) -> bool {
+        self.capability >= 89
+    }
+
     /// NVRTC's name for the architecture.
     pub fn architecture(&self) -> String {
         format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })

@@ -55,7 +55,7 @@ macro_rules! device_type {
     };
 }
 
-device_type!(Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", f32 => "float", super::TensorMap => "TensorMap");
+device_type!(u8 => "u8", Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", f32 => "float", super::TensorMap => "TensorMap");
 
 /// Declares a `repr(C)` struct that kernels know by the same name and fields.
 macro_rules! device_struct {

@@ -1,22 +1,20 @@
 //! An engine: a loaded model with capacities, a workspace, threads and, on CUDA, kernels.
 
 use super::{Model, Summary, cpu, cuda};
-use crate::cuda::{Compiler, Gpu, Kernels, Launcher, Limits, Stream};
+use crate::cuda::{Gpu, Kernels, Stream};
 use crate::device::Device;
 use crate::error::Result;
+use crate::executor::{Placement, Program};
 use crate::memory::{Arena, Buffer, check_disjoint};
 use crate::ops::packing::Batch;
-use crate::runtime::{LogLevel, Runtime};
 use crate::threads::Threads;
 use std::sync::Arc;
 
 pub struct Settings {
     pub model: Arc<Model>,
-    pub runtime: Arc<Runtime>,
+    pub placement: Placement,
     pub max_tokens: usize,
     pub max_sequences: usize,
-    pub max_threads: usize,
-    pub limits: Limits,
 }
 
 /// One forward pass. All buffers are on the engine's device.
@@ -44,7 +42,7 @@ enum Scratch {
 
 enum Backend {
     Cpu(cpu::Encoder),
-    Cuda(Box<cuda::Encoder>, Kernels),
+    Cuda(cuda::Encoder, Box<Program<cuda::Plan>>),
 }
 
 pub struct Engine {
@@ -62,13 +60,12 @@ impl Settings {
 
     /// Compiles into the cache every kernel that `Engine::new` would need on such a GPU.
     pub fn precompile(&self, gpu: Gpu) -> Result {
-        let Some(half) = self.model.half else {
-            return Err(error!(InvalidArgument, "config.model is for the CPU, which has no kernels; open it for CUDA"));
-        };
-        let (gpu, threads, mut kernels) =
-            (gpu.within(self.limits)?, Threads::new(self.max_threads)?, Kernels::default());
-        cuda::Plan::new(&mut kernels, &gpu, &self.model.architecture, half, self.max_tokens);
-        Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
+        self.placement.precompile(gpu, |kernels, gpu| self.plan(kernels, gpu))
+    }
+
+    fn plan(&self, kernels: &mut Kernels, gpu: &Gpu) -> cuda::Plan {
+        let half = self.model.half.expect("a model for CUDA is 16-bit");
+        cuda::Plan::new(kernels, gpu, &self.model.architecture, half, self.max_tokens)
     }
 
     fn carve(&self, arena: &mut Arena) -> (Staging, Scratch) {
@@ -94,21 +91,20 @@ impl Engine {
         let (model, loaded) = (&settings.model, settings.model.loaded()?);
         check_disjoint(&[("the weight buffer", loaded.weights), ("workspace", workspace)])?;
         loaded.device.check_buffers(&[("workspace", workspace)], Stream::PER_THREAD)?;
-        let threads = Threads::new(settings.max_threads)?;
+        let threads = Threads::new(settings.placement.max_threads)?;
         let (staging, scratch) = settings.carve(&mut Arena::at(workspace));
         let (weights, architecture) = (&mut Arena::at(loaded.weights), &model.architecture);
-        let backend = match (scratch, &loaded.device, model.half) {
+        let backend = match (scratch, &loaded.device) {
             (Scratch::Cpu(workspace), ..) => {
                 Backend::Cpu(cpu::Encoder { weights: cpu::Weights::carve(weights, architecture), workspace })
             }
-            (Scratch::Cuda(workspace), Device::Cuda(context), Some(half)) => {
-                let (gpu, mut kernels) = (context.gpu.within(settings.limits)?, Kernels::default());
-                let plan = cuda::Plan::new(&mut kernels, &gpu, architecture, half, settings.max_tokens);
-                kernels.load(context, &Compiler { runtime: &settings.runtime, pool: threads.pool()?, gpu })?;
-                let path = if gpu.has_hopper_path() { "Hopper" } else { "portable" };
-                settings.runtime.log(LogLevel::Info, &format!("using the {path} kernels for {}", gpu.architecture()));
-                let weights = cuda::Weights::carve(weights, architecture);
-                Backend::Cuda(cuda::Encoder { weights, workspace, plan }.into(), kernels)
+            (Scratch::Cuda(workspace), Device::Cuda(context)) => {
+                let program =
+                    settings.placement.load(context.clone(), &threads, |kernels, gpu| settings.plan(kernels, gpu))?;
+                Backend::Cuda(
+                    cuda::Encoder { weights: cuda::Weights::carve(weights, architecture), workspace },
+                    program.into(),
+                )
             }
             (Scratch::Cuda(_), ..) => unreachable!("a 16-bit model is loaded on CUDA"),
         };
@@ -151,17 +147,15 @@ impl Engine {
     /// As for [`Self::forward`], and the buffers must not overlap each other, the weights or the scratch.
     pub(super) unsafe fn run(&self, call: &Forward, stream: Stream) -> Result {
         let model = &self.settings.model;
-        match (&self.backend, &model.loaded()?.device) {
-            (Backend::Cpu(encoder), _) => {
+        match &self.backend {
+            Backend::Cpu(encoder) => {
                 // SAFETY: the caller's promise.
                 self.threads.pool()?.install(|| unsafe { encoder.forward(&model.architecture, call) })
             }
-            (Backend::Cuda(encoder, kernels), Device::Cuda(context)) => {
-                let mut launcher = Launcher::new(context, kernels, stream)?;
+            Backend::Cuda(encoder, program) => {
                 // SAFETY: the caller's promise.
-                unsafe { encoder.forward(&mut launcher, &model.architecture, call) }
+                unsafe { encoder.forward(&program.plan, &mut program.launcher(stream)?, &model.architecture, call) }
             }
-            (Backend::Cuda(..), Device::Cpu) => unreachable!("kernels are loaded into the model's context"),
         }
     }
 }

@@ -20,7 +20,7 @@ pub struct Model {
     /// `None` on the CPU.
     pub(super) half: Option<HalfType>,
     tensors: Tensors,
-    target: Target,
+    pub target: Target,
     loaded: OnceLock<Loaded>,
 }
 

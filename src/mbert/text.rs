@@ -148,7 +148,7 @@ impl<'a> Texts<'a> {
             ready = next?;
             if !warned && ready.iter().any(|ids| ids.len() == self.max_length) {
                 let message = format!("texts are cut at max_tokens, {}, below the checkpoint's limit", self.max_length);
-                self.engine.settings.runtime.log(LogLevel::Warning, &message);
+                self.engine.settings.placement.runtime.log(LogLevel::Warning, &message);
                 warned = true;
             }
         }

@@ -17,11 +17,14 @@ device_struct! {
         k: Ptr<Half>,
         v: Ptr<Half>,
         out: Ptr<Half>,
+        /// Null when every sequence has `length` tokens; there are then `units` units of work.
         tiles: Ptr<Tile>,
         tile_count: Ptr<i32>,
         /// Between tokens, in q, k and v.
         stride: i64,
         out_stride: i64,
+        length: i32,
+        units: i32,
         heads: i32,
         backwards: i32,
         /// The scores' scale times log2(e).
@@ -32,10 +35,18 @@ device_struct! {
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     pub count: usize,
-    /// 32 or 64.
+    /// 32, 64 or 128.
     pub size: usize,
     /// How far a query sees to each side. `None` is the whole sequence.
     pub window: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sequences<'a> {
+    /// In tiles of [`Attention::query_tile`].
+    Listed(&'a WorkList),
+    /// All of this length.
+    Uniform(usize),
 }
 
 pub struct Attention {
@@ -48,30 +59,35 @@ pub struct Attention {
 
 impl Attention {
     /// The tile size of the work list that a plan needs. It does not depend on the window.
-    pub fn query_tile(gpu: &Gpu, rows: Rows) -> usize {
+    pub fn query_tile(gpu: &Gpu, rows: Rows, head_size: usize) -> usize {
         match (rows, gpu.has_hopper_path()) {
-            (Rows::Large, true) => 192,
-            (Rows::Medium, true) | (Rows::Large, false) => 128,
+            (Rows::Large, true) if head_size <= 64 => 192,
+            (Rows::Medium, true) | (Rows::Large, _) => 128,
             _ => 64,
         }
     }
 
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, half: HalfType) -> Self {
-        let queries = Self::query_tile(gpu, rows);
+        let queries = Self::query_tile(gpu, rows, heads.size);
         let hopper = gpu.has_hopper_path() && queries >= 128;
-        let (keys, stages) = match (hopper, heads.window) {
-            (true, None) => (128, 5),
-            (true, Some(_)) => (64, 10),
-            (false, _) => (64, if queries == 64 { 2 } else { 3 }),
+        let wide = heads.size > 64;
+        let (keys, stages, query_stages) = match (hopper, heads.window) {
+            (true, _) if wide => (128, 2, 2),
+            (true, None) => (128, 5, 2),
+            (true, Some(_)) => (64, 10, 2),
+            (false, _) if wide => (32, 3, 1),
+            (false, _) => (64, if queries == 64 { 2 } else { 3 }, 1),
         };
-        let row_bytes = heads.size * size_of::<Half>();
+        let take_turns = wide && heads.window.is_none();
+        let tiles = (query_stages * queries + 2 * stages * keys) * heads.size * size_of::<Half>();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {
-            // Two tiles of queries; the barriers and the alignment take 1 KiB each.
-            let shared = (2 * queries + 2 * stages * keys) * row_bytes + 2048;
-            KernelSpec::new(name, "ops/attention_sm90.cu", 128 * (queries / 64 + 1), shared)
+            // The barriers and the alignment take 1 KiB each.
+            KernelSpec::new(name, "ops/attention_sm90.cu", 128 * (queries / 64 + 1), tiles + 2048)
+                .define("QUERY_STAGES", query_stages)
+                .define("TAKE_TURNS", take_turns)
         } else {
-            KernelSpec::new(name, "ops/attention_sm80.cu", 128, (queries + 2 * stages * keys) * row_bytes)
+            KernelSpec::new(name, "ops/attention_sm80.cu", 128, tiles)
         };
         let spec = spec
             .with_half(half)
@@ -85,25 +101,31 @@ impl Attention {
         Self { kernel: kernels.add(spec), heads, hopper, queries, keys }
     }
 
-    /// Attends within each sequence of `list`. A row of `qkv` is all heads of q, then of k, then of v.
+    /// Attends within each sequence. A row of `qkv` is all heads of q, then of k, then of v.
     ///
     /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done. `list` must cover at most `tokens`
-    /// tokens in tiles of [`Self::query_tile`], and must not have been written by this launcher's previous kernel.
+    /// All buffers must be device memory that stays valid until the work is done. The sequences must cover at
+    /// most `tokens` tokens, and a list must not have been written by this launcher's previous kernel.
     pub unsafe fn launch(
         &self,
         launcher: &mut Launcher,
-        list: &WorkList,
+        sequences: Sequences,
         tokens: usize,
         qkv: Buffer<Half>,
         out: Buffer<Half>,
+        out_stride: usize,
     ) -> Result {
         let width = self.heads.count * self.heads.size;
         let [q, k, v] = [0, 1, 2].map(|index| qkv.part(index * width, (3 * tokens - 2) * width));
         let map = |values, rows| match self.hopper {
-            true => TensorMap::ragged(values, [tokens, width], 3 * width, [rows, self.heads.size]),
+            true => TensorMap::ragged(values, [tokens, width], 3 * width, [rows, self.heads.size.min(64)]),
             false => Ok(TensorMap::default()),
         };
+        let (list, length, tiles) = match sequences {
+            Sequences::Listed(list) => (Some(list), 0, list.tiles.len),
+            Sequences::Uniform(length) => (None, length, tokens / length * length.div_ceil(self.queries)),
+        };
+        let units = tiles * self.heads.count;
         let params = AttentionParams {
             q_map: map(q, self.queries)?,
             k_map: map(k, self.keys)?,
@@ -111,16 +133,17 @@ impl Attention {
             q: q.into(),
             k: k.into(),
             v: v.into(),
-            out: out.part(0, tokens * width).into(),
-            tiles: list.tiles.into(),
-            tile_count: list.tile_count.into(),
+            out: out.part(0, (tokens - 1) * out_stride + width).into(),
+            tiles: list.map(|list| list.tiles).into(),
+            tile_count: list.map(|list| list.tile_count).into(),
             stride: 3 * width as i64,
-            out_stride: width as i64,
+            out_stride: out_stride as i64,
+            length: length as i32,
+            units: units as i32,
             heads: self.heads.count as i32,
             backwards: launcher.backwards(),
             scale_log2: std::f32::consts::LOG2_E / (self.heads.size as f32).sqrt(),
         };
-        let units = list.tiles.len * self.heads.count;
         let blocks = if self.hopper { units.min(launcher.multiprocessors()) } else { units };
         // SAFETY: the caller's promise; `part` has checked the sizes.
         unsafe { launcher.launch(self.kernel, blocks, arguments!(&params)) }

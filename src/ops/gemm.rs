@@ -5,6 +5,9 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
 use crate::error::Result;
 use crate::memory::Buffer;
 
+/// How much of an operand can be expected to stay in L2 while the other streams through it.
+const CACHED_BYTES: usize = 16 << 20;
+
 device_struct! {
     struct GemmParams {
         a_map: TensorMap,
@@ -13,6 +16,8 @@ device_struct! {
         w: Ptr<Half>,
         rows: i32,
         backwards: i32,
+        /// How many rows of tiles, or of clusters of them, make a band.
+        band: i32,
     }
 }
 
@@ -43,16 +48,19 @@ impl Rows {
 enum Mainloop {
     Skinny = 0,
     Portable = 1,
-    Hopper = 2,
+    HopperInTurns = 2,
+    HopperTogether = 3,
 }
 
-/// A weight matrix of `[n, k]`, both multiples of 64.
+/// A weight matrix of `[n, k]`, both multiples of 64. In FP8, `k` counts pairs of values.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub n: usize,
     pub k: usize,
-    /// The narrowest strip that the epilogue can work on: 32 or 64.
+    /// The narrowest strip that the epilogue can work on: 32, 64 or 128.
     pub least_width: usize,
+    /// Whether the rows are as the host stores them, and must be put in lane order as they are loaded.
+    pub host_weights: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,15 +99,49 @@ impl Tiling {
             (Rows::Small, false) => tiling(Mainloop::Portable, [64, 64, 64], 4, 128, 1),
             (Rows::Medium, false) => tiling(Mainloop::Portable, [64, 128, 64], 3, 128, 1),
             (Rows::Large, false) => tiling(Mainloop::Portable, [128, 128, 32], 3, 128, 1),
-            (Rows::Small, true) => tiling(Mainloop::Hopper, [64, 64, 64], 12, 384, 1),
-            (Rows::Medium, true) => tiling(Mainloop::Hopper, [64, width, 64], stages[0], 384, 1),
-            (Rows::Large, true) => tiling(Mainloop::Hopper, [128, width, 64], stages[1], 384, 2),
+            (Rows::Small, true) => tiling(Mainloop::HopperInTurns, [64, 64, 64], 12, 384, 1),
+            (Rows::Medium, true) => tiling(Mainloop::HopperInTurns, [64, width, 64], stages[0], 384, 1),
+            (Rows::Large, true) => tiling(Mainloop::HopperInTurns, [128, width, 64], stages[1], 384, 2),
         }
+    }
+
+    /// The candidates for many rows and a `k` so long that the epilogue is not worth hiding. Tiles then take long,
+    /// so a call should choose by [`Gemm::cost`].
+    pub fn for_long_k(gpu: &Gpu, shape: Shape) -> Vec<Self> {
+        if !gpu.has_hopper_path() {
+            return vec![Self::choose(gpu, Rows::Large, shape)];
+        }
+        let together = |m: usize, stages| Self {
+            shape,
+            mainloop: Mainloop::HopperTogether,
+            tile: [m, 192, 64],
+            stages,
+            threads: 128 + 2 * m,
+            cluster: 2,
+        };
+        vec![together(192, 4), together(128, 5)]
+    }
+
+    fn is_hopper(&self) -> bool {
+        matches!(self.mainloop, Mainloop::HopperInTurns | Mainloop::HopperTogether)
+    }
+
+    fn is_banded(&self) -> bool {
+        self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
+    }
+
+    fn strip_width(&self) -> usize {
+        if self.mainloop == Mainloop::Portable { self.shape.least_width.max(64) } else { self.tile[1] }
+    }
+
+    /// The rows and columns of clusters that cover the result.
+    fn grid(&self, rows: usize) -> [usize; 2] {
+        [rows.div_ceil(self.tile[0] * self.cluster), self.shape.n.div_ceil(self.tile[1])]
     }
 
     /// How many strips cover a row of the result.
     pub fn strips_across(&self) -> usize {
-        self.shape.n.div_ceil(if self.mainloop == Mainloop::Portable { 64 } else { self.tile[1] })
+        self.shape.n.div_ceil(self.strip_width())
     }
 
     fn shared_bytes(&self) -> usize {
@@ -109,7 +151,7 @@ impl Tiling {
             Mainloop::Skinny => self.threads / 32 * m * n * size_of::<f32>(),
             Mainloop::Portable => operands,
             // The barriers and the alignment take 1 KiB each.
-            Mainloop::Hopper => operands + 2048,
+            Mainloop::HopperInTurns | Mainloop::HopperTogether => operands + 2048,
         }
     }
 }
@@ -131,6 +173,10 @@ impl Gemm {
         let spec = KernelSpec::new(format!("{name}_{m}x{n}"), file, tiling.threads, tiling.shared_bytes())
             .clustered(tiling.cluster)
             .define("MAINLOOP", tiling.mainloop as u8)
+            .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
+            .define("HOST_WEIGHTS", tiling.shape.host_weights)
+            .define("BANDED", tiling.is_banded())
+            .define("STRIP_WIDTH", tiling.strip_width())
             .define("N", tiling.shape.n)
             .define("K", tiling.shape.k)
             .define("TILE_M", m)
@@ -139,6 +185,14 @@ impl Gemm {
             .define("STAGES", tiling.stages)
             .using::<GemmParams>();
         Self { kernel: kernels.add(specialise(spec)), tiling }
+    }
+
+    /// Proportional to the time on a GPU whose multiprocessors each work on one tile at a time.
+    pub fn cost(&self, rows: usize, multiprocessors: usize) -> usize {
+        let Tiling { tile: [m, n, _], cluster, .. } = self.tiling;
+        let rounds = self.tiling.grid(rows).iter().product::<usize>().div_ceil(multiprocessors.div_ceil(cluster));
+        // A tile's loads count too, which favours large ones.
+        rounds * (m * n + 32 * (m + n))
     }
 
     /// Multiplies the first `rows` rows of `a`, at least one, by the transpose of `w`.
@@ -154,17 +208,30 @@ impl Gemm {
         rows: usize,
         epilogue: &impl DeviceStruct,
     ) -> Result {
-        let Tiling { shape: Shape { n, k, .. }, mainloop, tile: [tile_m, tile_n, tile_k], cluster, .. } = self.tiling;
+        let Tiling { shape: Shape { n, k, host_weights, .. }, tile: [tile_m, tile_n, tile_k], cluster, .. } =
+            self.tiling;
         let (a, w) = (a.part(0, rows * k), w.part(0, n * k));
-        let mut clusters = rows.div_ceil(tile_m * cluster) * n.div_ceil(tile_n);
+        let [down, across] = self.tiling.grid(rows);
+        let bands = down.div_ceil((CACHED_BYTES / (tile_m * cluster * k * size_of::<Half>())).max(1));
+        let mut clusters = down * across;
         let (mut a_map, mut w_map) = Default::default();
-        if mainloop == Mainloop::Hopper {
+        if self.tiling.is_hopper() {
             a_map = TensorMap::matrix(a, [rows, k], [tile_m, tile_k])?;
-            w_map = TensorMap::matrix(w, [n, k], [tile_n / cluster, tile_k])?;
+            w_map = match host_weights {
+                true => TensorMap::lane_order(w, [n, k])?,
+                false => TensorMap::matrix(w, [n, k], [tile_n / cluster, tile_k])?,
+            };
             clusters = clusters.min(launcher.multiprocessors().div_ceil(cluster));
         }
-        let params =
-            GemmParams { a_map, w_map, a: a.into(), w: w.into(), rows: rows as i32, backwards: launcher.backwards() };
+        let params = GemmParams {
+            a_map,
+            w_map,
+            a: a.into(),
+            w: w.into(),
+            rows: rows as i32,
+            backwards: launcher.backwards(),
+            band: down.div_ceil(bands) as i32,
+        };
         // SAFETY: the caller's promise; `part` has checked that both operands are large enough.
         unsafe { launcher.launch(self.kernel, clusters * cluster, arguments!(&params, epilogue)) }
     }

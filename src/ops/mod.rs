@@ -36,12 +36,34 @@ impl HalfType {
 
     pub fn round(self, values: &[f32]) -> Result<Vec<Half>> {
         let mut bits = try_zeroed::<Half>(values.len())?;
+        self.narrow(&mut bits, values);
+        Ok(bits)
+    }
+
+    pub fn widen(self, values: &mut [f32], bits: &[Half]) {
+        match self {
+            Self::F16 => bits.reinterpret_cast::<half::f16>().convert_to_f32_slice(values),
+            Self::Bf16 => bits.reinterpret_cast::<half::bf16>().convert_to_f32_slice(values),
+        }
+    }
+
+    pub fn narrow(self, bits: &mut [Half], values: &[f32]) {
         match self {
             Self::F16 => bits.reinterpret_cast_mut::<half::f16>().convert_from_f32_slice(values),
             Self::Bf16 => bits.reinterpret_cast_mut::<half::bf16>().convert_from_f32_slice(values),
         }
-        Ok(bits)
     }
+}
+
+/// The value of an e4m3 byte.
+pub fn widen_fp8(byte: u8) -> f32 {
+    let (exponent, mantissa) = (i32::from(byte >> 3 & 15), f32::from(byte & 7));
+    let magnitude = match exponent {
+        0 => mantissa / 512.0,
+        15 if mantissa == 7.0 => f32::NAN,
+        _ => (8.0 + mantissa) * 2f32.powi(exponent - 10),
+    };
+    if byte < 128 { magnitude } else { -magnitude }
 }
 
 impl KernelSpec {

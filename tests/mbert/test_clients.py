@@ -84,6 +84,8 @@ def test_the_progress_bar_is_optional(tiny, capfd):
 
 
 def test_ctrl_c_stops_a_long_job(tiny):
+    # A background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     encoder, start = inlay.Encoder(tiny), time.perf_counter()
     threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

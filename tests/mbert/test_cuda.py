@@ -1,8 +1,6 @@
 """What only a GPU can show: graphs, streams, contexts, large offsets, start-up time and the sanitizers."""
 
 import contextlib
-import shutil
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +15,7 @@ from host import CUDA, Backend, Buffer, Call, Host, open_model, random_ids, rela
 from inlay import Status
 from inlay import _native as native
 from inlay._native import lib, make
-from support import refused, run
+from support import refused, sanitize
 
 pytestmark = pytest.mark.gpu
 both_paths = pytest.mark.parametrize("path", [CUDA, Backend("cuda", "f16", portable=True)], ids=str)
@@ -161,11 +159,5 @@ def test_create_is_quick(tmp_path, record_property):
 @pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
 @pytest.mark.parametrize("shape", checkpoints.SHAPES)
 def test_compute_sanitizer_is_clean(tmp_path, shape, portable, tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer is not on the PATH")
     folder = checkpoints.save_small(tmp_path, shape, num_hidden_layers=2)
-    script = Path(__file__).with_name("sanitizer_run.py")
-    # Probing for CUDA-in-graphics is an API error on an ordinary context.
-    options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no", "--print-limit", 4]
-    output = run("compute-sanitizer", *options, sys.executable, script, folder, portable)
-    assert "done" in output and ("SUMMARY: 0 errors" in output or "0 errors, 0 warnings" in output), output
+    sanitize(tool, Path(__file__).with_name("sanitizer_run.py"), folder, portable)

@@ -12,6 +12,7 @@ use crate::cuda::Launcher;
 use crate::cuda::params::Half;
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
+use crate::ops::attention::Sequences;
 use crate::ops::packing::WorkList;
 use plan::{EmbedParams, LinearParams, OutputParams, SLICE, TOKENS_PER_BLOCK};
 
@@ -61,14 +62,19 @@ impl Workspace {
 pub struct Encoder {
     pub weights: Weights,
     pub workspace: Workspace,
-    pub plan: Plan,
 }
 
 impl Encoder {
     /// # Safety
     /// All buffers must be disjoint device memory, within the capacities, that stays valid until the work is done.
-    pub unsafe fn forward(&self, launcher: &mut Launcher, architecture: &Architecture, call: &Forward) -> Result {
-        let (Self { weights, workspace: w, plan }, tokens) = (self, call.batch.tokens);
+    pub unsafe fn forward(
+        &self,
+        plan: &Plan,
+        launcher: &mut Launcher,
+        architecture: &Architecture,
+        call: &Forward,
+    ) -> Result {
+        let (Self { weights, workspace: w }, tokens) = (self, call.batch.tokens);
         let (products, tiled) = plan.choose(tokens, call.batch.sequences());
         // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it, and the workspace
         // was carved for these capacities. The work list is three kernels old when attention first reads it.
@@ -113,7 +119,14 @@ impl Encoder {
                         frequencies: layer.frequencies,
                     };
                     products.qkv.launch(launcher, w.narrow, weights.qkv, tokens, &into(w.wide, index > 0))?;
-                    tiled.attention[index].launch(launcher, &list, tokens, w.wide, w.attended)?;
+                    tiled.attention[index].launch(
+                        launcher,
+                        Sequences::Listed(&list),
+                        tokens,
+                        w.wide,
+                        w.attended,
+                        architecture.hidden,
+                    )?;
                     products.attention_out.launch(
                         launcher,
                         w.attended,

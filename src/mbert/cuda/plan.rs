@@ -141,7 +141,8 @@ impl Planner<'_> {
 
     fn products(&self, kernels: &mut Kernels, rows: Rows) -> Products {
         let (hidden, intermediate) = (self.architecture.hidden, padded_intermediate(self.architecture));
-        let tiling = |n, k, least_width| Tiling::choose(self.gpu, rows, Shape { n, k, least_width });
+        let tiling =
+            |n, k, least_width| Tiling::choose(self.gpu, rows, Shape { n, k, least_width, host_weights: false });
         // Both products that write the residual have the same width, and so the same strips.
         let parts = tiling(hidden, hidden, 32).strips_across();
         let mut gemm = |name, epilogue, tiling| {
@@ -164,7 +165,8 @@ impl Planner<'_> {
     }
 
     fn tiled(&self, kernels: &mut Kernels, rows: Rows) -> Tiled {
-        let (tile, threads) = (Attention::query_tile(self.gpu, rows), 32 * TOKENS_PER_BLOCK);
+        let (tile, threads) =
+            (Attention::query_tile(self.gpu, rows, self.architecture.head_size()), 32 * TOKENS_PER_BLOCK);
         let embed = self.common(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
         let shares = TOKENS_PER_BLOCK * self.architecture.hidden * size_of::<f32>();
         let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", threads, shares);

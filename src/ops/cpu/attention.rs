@@ -11,7 +11,7 @@ const KEYS: usize = 512;
 const GLOBAL_QUERIES: usize = 128;
 /// Fewer, since every query of a tile is multiplied with all the keys that any of them sees.
 const LOCAL_QUERIES: usize = 48;
-const LARGEST_HEAD: usize = 64;
+const LARGEST_HEAD: usize = 128;
 
 /// out = softmax(q·kᵀ / sqrt(size))·v. A row of `qkv` is all heads of q, then of k, then of v.
 pub fn attention(out: &mut [f32], qkv: &[f32], heads: Heads) {

@@ -35,14 +35,41 @@ pub fn linear(out: &mut [f32], x: Matrix, w: &[f32], add: bool) {
 
 /// out = a·b, or out += a·b, into a dense `out`.
 pub(super) fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
+    strided_product(out, b.shape[1], a, b, add, threads);
+}
+
+/// out = x·wᵀ on all threads, where `w` is dense, `[outputs, inputs]`, and the rows of `out` are `stride` apart.
+pub fn linear_transposed(out: &mut [f32], stride: usize, x: Matrix, w: &[f32]) {
+    let w = Matrix::new(w, [w.len() / x.shape[1], x.shape[1]], x.shape[1]);
+    strided_product(out, stride, x, w.transposed(), false, Parallelism::Rayon(rayon::current_num_threads()));
+}
+
+fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
     let ([m, k], n) = (a.shape, b.shape[1]);
-    assert!(b.shape[0] == k && fits(out.len(), [m, n], n));
+    assert!(b.shape[0] == k && fits(out.len(), [m, n], stride));
     let ([a_row, a_column], [b_row, b_column]) = (a.strides.map(|s| s as isize), b.strides.map(|s| s as isize));
     // SAFETY: each view was checked against its slice when it was made, and `out` just now.
     unsafe {
         let (out, a, b) = (out.as_mut_ptr(), a.values.as_ptr(), b.values.as_ptr());
         gemm::gemm(
-            m, n, k, out, 1, n as isize, add, a, a_column, a_row, b, b_column, b_row, 1.0, 1.0, false, false, false,
+            m,
+            n,
+            k,
+            out,
+            1,
+            stride as isize,
+            add,
+            a,
+            a_column,
+            a_row,
+            b,
+            b_column,
+            b_row,
+            1.0,
+            1.0,
+            false,
+            false,
+            false,
             threads,
         );
     }

@@ -39,6 +39,18 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp2(-std::f32::consts::LOG2_E * x))
 }
 
+/// The tanh form, as in kernels/common/math.cuh.
+#[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    x / (1.0 + exp2(-2.0 * 0.797_884_6 * std::f32::consts::LOG2_E * (x + 0.044_715 * x * x * x)))
+}
+
+/// 1 / sqrt(mean(x²) + epsilon)
+#[inline(always)]
+pub fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
+    (reduce(x, 0.0, |value| value * value, |a, b| a + b) / x.len() as f32 + epsilon).sqrt().recip()
+}
+
 /// Combines `term` of every value in a fixed order that vectorises. `start` must be neutral or idempotent.
 #[inline(always)]
 pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: impl Fn(f32, f32) -> f32) -> f32 {

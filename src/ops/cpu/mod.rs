@@ -5,5 +5,5 @@ mod linear;
 mod math;
 
 pub use attention::attention;
-pub use linear::{Matrix, linear};
-pub use math::{gelu, layer_norm, silu, vectorised};
+pub use linear::{Matrix, linear, linear_transposed};
+pub use math::{gelu, gelu_tanh, inverse_rms, layer_norm, silu, vectorised};

@@ -1,0 +1,68 @@
+// What the examples share: stopping on an error, choosing a device, and random buffers on it.
+#pragma once
+#include <inlay.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static inline void check(int ok) {
+    if (ok) return;
+    fprintf(stderr, "error: %s\n", inlay_last_error() ? inlay_last_error() : "out of memory");
+    exit(1);
+}
+
+static inline int32_t choose_device(int cpu_only) {
+    inlay_gpu_info gpu;
+    if (!cpu_only && inlay_gpu_get_info(0, &gpu, sizeof gpu) != 0) {
+        printf("No GPU: %s\n", inlay_last_error());
+    } else if (!cpu_only && gpu.compute_capability >= 80) {
+        printf("Device: CUDA, %s\n", gpu.name);
+        return INLAY_DEVICE_CUDA;
+    }
+    printf("Device: CPU\n");
+    return INLAY_DEVICE_CPU;
+}
+
+// The host owns all memory. These have no CUDA toolkit, so they get it from the helpers.
+static inline inlay_device* open_device(int32_t kind) {
+    inlay_device_config config;
+    inlay_device_config_init(&config, sizeof config);
+    config.device = kind;
+    inlay_device* device = inlay_device_create(&config);
+    check(device != NULL);
+    return device;
+}
+
+static inline void* allocate(inlay_device* device, size_t size) {
+    void* memory = inlay_alloc(device, size);
+    check(memory != NULL);
+    return memory;
+}
+
+static inline void* upload(inlay_device* device, const void* values, size_t size) {
+    void* memory = allocate(device, size);
+    check(inlay_copy_to_device(device, memory, values, size, NULL) == 0);
+    return memory;
+}
+
+static inline float from_bf16(uint16_t bits) {
+    const uint32_t wide = (uint32_t)bits << 16;
+    float value;
+    memcpy(&value, &wide, sizeof value);
+    return value;
+}
+
+// `count` values from `low` to `high`, of `width` bytes each: 4 for f32, and 2 for bf16, which is its upper half.
+static inline void* upload_random(inlay_device* device, size_t count, size_t width, float low, float high) {
+    static uint32_t state = 1;
+    char* values = malloc(count * width);
+    check(values != NULL);
+    for (size_t i = 0; i < count; ++i) {
+        state = state * 1664525u + 1013904223u;
+        const float value = low + (high - low) * (float)(state >> 8) / (1 << 24);
+        memcpy(values + i * width, (const char*)&value + sizeof value - width, width);
+    }
+    void* memory = upload(device, values, count * width);
+    free(values);
+    return memory;
+}

@@ -1,0 +1,97 @@
+"""Engines in PyTorch's memory, on its current stream, and the checks that tensors need before they become pointers."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from . import _native as native
+from ._device import Device, create_runtime
+from ._native import lib
+
+PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+def precision(name: str, dtype: torch.dtype) -> int:
+    if dtype not in PRECISIONS:
+        raise TypeError(f"{name} is {dtype}; it must be a floating-point type of 16 or 32 bits")
+    return native.PRECISIONS[PRECISIONS[dtype]]
+
+
+def address(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
+    """Where a dense tensor starts. The library cannot see its shape or type, so they are checked here."""
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (tuple(shape), dtype, device):
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"{name} is {found}; it must be {dtype} {list(shape)} on {device}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has strides {tensor.stride()}; make it contiguous")
+    return tensor.data_ptr()
+
+
+class _Engine:
+    def __init__(self, prefix: str, kind: type[ctypes.Structure], device: torch.device, fields: dict[str, int]) -> None:
+        with ExitStack() as cleanup:
+            place = Device("cpu" if device.type == "cpu" else str(device), cleanup)
+            runtime = create_runtime(None, cleanup)
+            config = native.make(kind, device=place.kind, context=place.context, runtime=runtime, **fields)
+            size = getattr(lib, f"{prefix}_workspace_size")(config)
+            self.workspace = torch.empty(size + native.ALIGNMENT, dtype=torch.uint8, device=device)
+            start = self.workspace.data_ptr() + -self.workspace.data_ptr() % native.ALIGNMENT
+            self.handle: int = getattr(lib, f"{prefix}_create")(config, start, size)
+            cleanup.callback(getattr(lib, f"{prefix}_destroy"), self.handle)
+            self._cleanup = cleanup.pop_all()
+        self.fields = fields
+        self.captured = False
+
+    def close(self) -> None:
+        if self.workspace.is_cuda:
+            torch.cuda.synchronize(self.workspace.device)
+        self._cleanup.close()
+
+
+class Engines:
+    """A family's engines: one for each device, stream and setting, replaced by a larger one when a call needs it.
+
+    An engine that a graph has captured is never freed, since the graph may be replayed at any time.
+    """
+
+    def __init__(self, prefix: str, kind: type[ctypes.Structure]) -> None:
+        self._prefix, self._kind, self._lock = prefix, kind, threading.Lock()
+        self._current: dict[object, _Engine] = {}
+        self._kept: list[_Engine] = []
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: ctypes.Structure,
+        device: torch.device,
+        settings: Mapping[str, int],
+        capacities: Mapping[str, int],
+    ) -> None:
+        """`settings` and `capacities` are fields of the config."""
+        stream, capturing = None, False
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                stream, capturing = torch.cuda.current_stream().cuda_stream, torch.cuda.is_current_stream_capturing()
+        key = (device, stream, *settings.items())
+        with self._lock:
+            engine = self._current.get(key)
+            if engine is None or any(engine.fields[name] < size for name, size in capacities.items()):
+                sizes = {name: max(size, engine.fields[name] if engine else 0) for name, size in capacities.items()}
+                replaced, engine = engine, _Engine(self._prefix, self._kind, device, {**settings, **sizes})
+                self._current[key] = engine
+                if replaced and (replaced.captured or capturing):
+                    self._kept.append(replaced)
+                elif replaced:
+                    replaced.close()
+            engine.captured |= capturing
+            function(engine.handle, args, stream)
+
+    def release(self) -> None:
+        """Waits for the engines that no graph has captured, and frees them."""
+        with self._lock:
+            for key in [key for key, engine in self._current.items() if not engine.captured]:
+                self._current.pop(key).close()

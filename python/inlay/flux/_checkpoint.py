@@ -1,0 +1,132 @@
+"""A block's weights from the checkpoints of Black Forest Labs, ComfyUI and diffusers."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._weights import FP8, Linear, Weights
+
+_PREFIXES = ["", "model.diffusion_model.", "diffusion_model.", "transformer."]
+# The modules of each field of Weights, by the name of the list of blocks.
+_SCHEMES = {
+    "single_blocks": [["modulation.lin"], ["linear1"], ["linear2"], ["norm.query_norm"], ["norm.key_norm"]],
+    "single_transformer_blocks": [
+        ["norm.linear"],
+        ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
+        ["proj_out"],
+        ["attn.norm_q"],
+        ["attn.norm_k"],
+    ],
+}
+_STORED = {torch.float32, torch.float16, torch.bfloat16, FP8, torch.float8_e5m2}
+
+
+class _Reader:
+    def __init__(
+        self,
+        names: Collection[str],
+        get: Callable[[str], torch.Tensor],
+        metadata: Mapping[str, str],
+        device: torch.device | str | None,
+        dtype: torch.dtype,
+    ) -> None:
+        self.names, self.get, self.device, self.dtype = names, get, device, dtype
+        self.layers: dict[str, Any] = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+
+    def weights(self, index: int) -> Weights:
+        for prefix in _PREFIXES:
+            for blocks, fields in _SCHEMES.items():
+                block = f"{blocks}.{index}."
+                if any(name.startswith(prefix + block) for name in self.names):
+                    linears = (self.linear(prefix, [block + part for part in parts]) for parts in fields[:3])
+                    norms = (self.tensor(prefix + block + name, "scale", "weight") for [name] in fields[3:])
+                    modulation, linear1, linear2 = linears
+                    return Weights(modulation, linear1, linear2, *(norm.to(self.dtype) for norm in norms))
+        raise KeyError(f"the checkpoint has neither single_blocks.{index} nor single_transformer_blocks.{index}")
+
+    def find(self, module: str, *spellings: str) -> str | None:
+        return next((name for name in (f"{module}.{last}" for last in spellings) if name in self.names), None)
+
+    def tensor(self, module: str, *spellings: str) -> torch.Tensor:
+        name = self.find(module, *spellings)
+        if name is None:
+            raise KeyError(f"the checkpoint has no {module}.{spellings[0]}; if it is sharded, give its whole folder")
+        tensor = self.get(name).detach()
+        if tensor.dtype not in _STORED:
+            raise ValueError(f"{name} is {tensor.dtype}, which is not supported; use a 16-bit or FP8 checkpoint")
+        return tensor.to(self.device).contiguous()
+
+    def part(self, prefix: str, module: str) -> tuple[Linear, bool]:
+        """A linear as stored, with a scale, and whether it may be multiplied in FP8."""
+        settings = self.layers.get(module) or self.layers.get(prefix + module) or {}
+        if own := self.find(prefix + module, "comfy_quant"):
+            settings = json.loads(bytes(self.get(own).tolist()))
+        if (form := settings.get("format", "float8_e4m3fn")) not in ("float8_e4m3fn", "float8_e5m2"):
+            raise ValueError(
+                f"{module} has the format {form!r}, which is not supported; use a 16-bit or FP8 checkpoint"
+            )
+        weight, bias = self.tensor(prefix + module, "weight"), self.tensor(prefix + module, "bias")
+        scale = torch.ones(1, device=weight.device)
+        if self.find(prefix + module, "scale_weight", "weight_scale"):
+            scale = self.tensor(prefix + module, "scale_weight", "weight_scale").float().reshape(-1)
+        if weight.ndim != 2 or len(scale) not in (1, len(weight)):
+            found = f"{len(scale)} scales for a weight of {list(weight.shape)}"
+            raise ValueError(f"{module} has {found}; it must have one, or one for each row of a matrix")
+        marker = prefix + "scaled_fp8"
+        widened = settings.get("full_precision_matrix_mult") or (marker in self.names and self.get(marker).numel() == 2)
+        return Linear(weight, bias.to(self.dtype), scale), weight.dtype == FP8 and not widened
+
+    def linear(self, prefix: str, modules: list[str]) -> Linear:
+        """Stacked matrices keep their own scales, as scales of rows, so nothing is quantised twice."""
+        parts, in_fp8 = zip(*(self.part(prefix, module) for module in modules), strict=True)
+        bias = torch.cat([part.bias for part in parts])
+        if not all(in_fp8):
+            return Linear(torch.cat([part.dequantised().to(self.dtype) for part in parts]), bias)
+        if len(parts) == 1:
+            return parts[0]
+        weight = torch.cat([part.weight.view(torch.uint8) for part in parts]).view(FP8)
+        return Linear(weight, bias, torch.cat([part.scale.expand(len(part.weight)) for part in parts]))
+
+
+def from_state_dict(
+    tensors: Mapping[str, torch.Tensor],
+    index: int,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    metadata: Mapping[str, str] | None = None,
+) -> Weights:
+    """The weights of block `index`. e4m3 matrices stay in FP8, and all else becomes `dtype`.
+
+    `metadata` is that of the safetensors file, which may give each layer's format.
+    """
+    return _Reader(tensors.keys(), tensors.__getitem__, metadata or {}, device, dtype).weights(index)
+
+
+def load(
+    path: str | os.PathLike[str], index: int, device: torch.device | str = "cpu", dtype: torch.dtype = torch.bfloat16
+) -> Weights:
+    """The same from a safetensors file, or from a folder of the shards of one. Reads only that block."""
+    from safetensors import SafetensorError, safe_open
+
+    path = Path(path).expanduser()
+    files: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
+    with ExitStack() as opened:
+        for name in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+            try:
+                file = opened.enter_context(safe_open(name, "pt"))
+            except SafetensorError as cause:
+                raise ValueError(f"{name} is damaged or not safetensors ({cause}); download it again") from cause
+            if twice := files.keys() & file.keys():
+                raise ValueError(f"two files of {path} hold {min(twice)}; give one file, or a folder of one model")
+            files |= dict.fromkeys(file.keys(), file)
+            metadata |= file.metadata() or {}
+        if not files:
+            raise FileNotFoundError(f"{path} holds no tensors; give a safetensors file or the transformer's folder")
+        # A clone, because the tensor maps the file, and the process would die if that were then overwritten.
+        return _Reader(files, lambda name: files[name].get_tensor(name).clone(), metadata, device, dtype).weights(index)

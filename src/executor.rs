@@ -1,0 +1,100 @@
+//! What runs an engine's calls: threads on the CPU, or kernels in a CUDA context.
+
+use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Limits, Stream};
+use crate::device::Target;
+use crate::error::Result;
+use crate::memory::{Buffer, Uses};
+use crate::runtime::{LogLevel, Runtime};
+use crate::threads::Threads;
+use std::sync::Arc;
+
+/// What every config says about where and how its engine runs.
+pub struct Placement {
+    pub target: Target,
+    pub runtime: Arc<Runtime>,
+    pub max_threads: usize,
+    pub limits: Limits,
+}
+
+/// A family's `Plan`, with its kernels ready to launch.
+pub struct Program<Plan> {
+    pub plan: Plan,
+    context: Arc<Context>,
+    kernels: Kernels,
+}
+
+pub enum Executor<Plan> {
+    Cpu(Threads),
+    Cuda(Program<Plan>),
+}
+
+impl Placement {
+    pub fn is_cpu(&self) -> bool {
+        matches!(self.target, Target::Cpu)
+    }
+
+    /// Compiles into the cache every kernel that an engine would need on such a GPU.
+    pub fn precompile<Plan>(&self, gpu: Gpu, plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan) -> Result {
+        ensure!(!self.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");
+        let (gpu, threads, mut kernels) =
+            (gpu.within(self.limits)?, Threads::new(self.max_threads)?, Kernels::default());
+        plan(&mut kernels, &gpu);
+        Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
+    }
+
+    pub fn load<Plan>(
+        &self,
+        context: Arc<Context>,
+        threads: &Threads,
+        plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan,
+    ) -> Result<Program<Plan>> {
+        let (gpu, mut kernels) = (context.gpu.within(self.limits)?, Kernels::default());
+        let plan = plan(&mut kernels, &gpu);
+        kernels.load(&context, &Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu })?;
+        let path = if gpu.has_hopper_path() { "Hopper" } else { "portable" };
+        self.runtime.log(LogLevel::Info, &format!("using the {path} kernels for {}", gpu.architecture()));
+        Ok(Program { plan, context, kernels })
+    }
+
+    /// Opens the device. On CUDA, threads live only as long as kernels compile.
+    pub fn start<Plan>(
+        &self,
+        workspace: Buffer<u8>,
+        plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan,
+    ) -> Result<Executor<Plan>> {
+        let threads = Threads::new(self.max_threads)?;
+        let Target::Cuda(choice) = self.target else { return Ok(Executor::Cpu(threads)) };
+        let context = Context::open(choice)?;
+        context.enter()?.check_buffers(&[("workspace", workspace)], Stream::PER_THREAD)?;
+        self.load(context.into(), &threads, plan).map(Executor::Cuda)
+    }
+}
+
+impl<Plan> Program<Plan> {
+    pub fn launcher(&self, stream: Stream) -> Result<Launcher<'_>> {
+        Launcher::new(&self.context, &self.kernels, stream)
+    }
+}
+
+impl<Plan> Executor<Plan> {
+    /// Checks a call's buffers against the device and each other, then runs its statement for this device.
+    pub fn run(
+        &self,
+        uses: &Uses,
+        stream: Stream,
+        cpu: impl FnOnce() -> Result + Send,
+        cuda: impl FnOnce(&Plan, &mut Launcher) -> Result,
+    ) -> Result {
+        match self {
+            Self::Cpu(threads) => {
+                uses.check_apart()?;
+                threads.pool()?.install(cpu)
+            }
+            Self::Cuda(program) => {
+                program.context.enter()?.check_buffers(&uses.all(), stream)?;
+                uses.check_apart()?;
+                cuda(&program.plan, &mut program.launcher(stream)?)
+            }
+        }
+    }
+}

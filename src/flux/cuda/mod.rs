@@ -1,0 +1,173 @@
+//! The block on CUDA: modulate, normalise, the first product, attention and the second product. In FP8, one more
+//! kernel quantises the second product's input, since a token's scale depends on all of its row.
+
+mod plan;
+
+pub use plan::Plan;
+
+use super::{Finish, HEAD, Input, Linear, Prepared, Settings, Shape};
+use crate::cuda::Launcher;
+use crate::cuda::params::Half;
+use crate::error::Result;
+use crate::memory::{Arena, Buffer};
+use crate::ops::attention::Sequences;
+use plan::{JoinParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams, NormaliseParams};
+
+pub struct Workspace {
+    shift_scale: Buffer<f32>,
+    gate: Buffer<Half>,
+    token_scales: Buffer<f32>,
+    normed: Buffer<Half>,
+    /// q, k and v; after attention, the second product's input in FP8.
+    qkv: Buffer<Half>,
+    /// The second product's input in 16 bits.
+    joined: Buffer<Half>,
+}
+
+impl Workspace {
+    pub fn carve(arena: &mut Arena, settings: &Settings) -> Self {
+        let ([hidden, joined], tokens) = (settings.shape.linear2(), settings.max_tokens);
+        Self {
+            shift_scale: arena.take(settings.max_batch * 2 * hidden),
+            gate: arena.take(settings.max_batch * hidden),
+            token_scales: arena.take(tokens),
+            normed: arena.take(tokens * hidden),
+            qkv: arena.take(tokens * (3 * hidden).max(joined / 2)),
+            joined: arena.take(tokens * joined),
+        }
+    }
+}
+
+/// One call's launches.
+pub struct Pass<'a, 'b> {
+    pub plan: &'a Plan,
+    pub launcher: &'a mut Launcher<'b>,
+    pub workspace: Workspace,
+    pub shape: Shape,
+}
+
+/// Where the first product's results go.
+enum Layout {
+    /// As the Flux DLL's hosts take them: by head, and mlp before GELU.
+    ForHost,
+    /// As our attention and the second product take them.
+    Own,
+}
+
+/// Every method needs all buffers to be device memory, within the capacities, that stays valid until the work is
+/// done. What is written must overlap nothing else, except that the result may replace x or the attended values.
+impl Pass<'_, '_> {
+    pub unsafe fn forward(&mut self, input: &Input, linear2: &Linear, out: Buffer<Half>) -> Result {
+        let ([hidden, wide], tokens) = (self.shape.linear2(), input.batch * input.length);
+        let Workspace { qkv, joined, gate, .. } = self.workspace;
+        let from = |buffer: Buffer<Half>, start| buffer.part(start, buffer.len - start);
+        let prepared =
+            Prepared { qkv: [0, 1, 2].map(|part| from(qkv, part * hidden)), mlp: from(joined, hidden), gate };
+        let call = Finish {
+            batch: input.batch,
+            length: input.length,
+            attended: joined,
+            mlp: prepared.mlp,
+            residual: Some([input.x, gate]),
+            linear2: *linear2,
+            out,
+        };
+        // SAFETY: the caller's promise; the workspace was carved for these capacities.
+        unsafe {
+            self.first_half(input, &prepared, Layout::Own)?;
+            self.plan.attention.launch(self.launcher, Sequences::Uniform(input.length), tokens, qkv, joined, wide)?;
+            self.second_half(&call, Layout::Own)
+        }
+    }
+
+    pub unsafe fn prepare(&mut self, input: &Input, prepared: &Prepared) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.first_half(input, prepared, Layout::ForHost) }
+    }
+
+    pub unsafe fn finish(&mut self, call: &Finish) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.second_half(call, Layout::ForHost) }
+    }
+
+    unsafe fn first_half(&mut self, input: &Input, prepared: &Prepared, layout: Layout) -> Result {
+        let (w, hidden, length) = (&self.workspace, self.shape.hidden(), input.length);
+        let modulate = ModulateParams {
+            affine: (&input.modulation).into(),
+            weight: input.modulation.weight.into(),
+            vec: input.vec.into(),
+            shift_scale: w.shift_scale.into(),
+            gate: prepared.gate.into(),
+            batch: input.batch as i32,
+        };
+        let normalise = NormaliseParams {
+            x: input.x.into(),
+            shift_scale: w.shift_scale.into(),
+            operand: w.normed.into(),
+            token_scales: w.token_scales.into(),
+            length: length as i32,
+        };
+        let [item_stride, head_stride, token_stride, mlp_stride] = match layout {
+            Layout::ForHost => [length * hidden, length * HEAD, HEAD, self.shape.mlp],
+            Layout::Own => [length * 3 * hidden, HEAD, 3 * hidden, hidden + self.shape.mlp],
+        }
+        .map(|stride| stride as i64);
+        let linear1 = Linear1Params {
+            affine: (&input.linear1).into(),
+            token_scales: w.token_scales.into(),
+            gains: input.gains.map(Into::into),
+            table: input.table.into(),
+            qkv: prepared.qkv.map(Into::into),
+            mlp: prepared.mlp.into(),
+            item_stride,
+            head_stride,
+            token_stride,
+            mlp_stride,
+            length: length as i32,
+            table_for_each_item: input.table_for_each_item.into(),
+            activate: matches!(layout, Layout::Own).into(),
+        };
+        let (kernels, tokens) = (self.plan.of(&input.linear1), input.batch * length);
+        // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
+        unsafe {
+            let blocks = 3 * hidden / MODULATION_ROWS_PER_BLOCK;
+            self.launcher.launch(self.plan.of(&input.modulation).modulate, blocks, arguments!(&modulate))?;
+            self.launcher.launch(kernels.normalise, tokens, arguments!(&normalise))?;
+            kernels.linear1.launch(self.launcher, w.normed, input.linear1.weight.cast(), tokens, &linear1)
+        }
+    }
+
+    unsafe fn second_half(&mut self, call: &Finish, layout: Layout) -> Result {
+        let (w, [hidden, wide], tokens) = (&self.workspace, self.shape.linear2(), call.batch * call.length);
+        let (from_host, fp8) = (matches!(layout, Layout::ForHost), call.linear2.scales.is_some());
+        let operand = if fp8 { w.qkv } else { w.joined };
+        let join = JoinParams {
+            attended: call.attended.into(),
+            mlp: call.mlp.into(),
+            operand: operand.into(),
+            token_scales: w.token_scales.into(),
+            attended_stride: if from_host { hidden } else { wide } as i64,
+            mlp_stride: if from_host { self.shape.mlp } else { wide } as i64,
+            activate: from_host.into(),
+        };
+        let linear2 = Linear2Params {
+            affine: (&call.linear2).into(),
+            token_scales: w.token_scales.into(),
+            x: call.residual.map(|[x, _]| x).into(),
+            gate: call.residual.map(|[_, gate]| gate).into(),
+            out: call.out.into(),
+            length: call.length as i32,
+            x_is_f16: from_host.into(),
+        };
+        let (kernels, multiprocessors) = (self.plan.of(&call.linear2), self.launcher.multiprocessors());
+        let gemm =
+            kernels.linear2.iter().min_by_key(|gemm| gemm.cost(tokens, multiprocessors)).expect("there is a tiling");
+        // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
+        unsafe {
+            if from_host || fp8 {
+                self.launcher.launch(kernels.join, tokens, arguments!(&join))?;
+            }
+            gemm.launch(self.launcher, operand, call.linear2.weight.cast(), tokens, &linear2)
+        }
+    }
+}

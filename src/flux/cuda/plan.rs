@@ -1,0 +1,168 @@
+//! The block's kernels, for 16-bit and for FP8 weights, since each call says which it has.
+
+use crate::cuda::params::{Half, Ptr};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
+use crate::flux::block::INVERSE_EPSILON;
+use crate::flux::{Linear, Settings, Types};
+use crate::ops::attention::Attention;
+use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+
+/// One warp each.
+pub(super) const MODULATION_ROWS_PER_BLOCK: usize = 8;
+
+device_struct! {
+    pub struct Affine {
+        pub scales: Ptr<f32>,
+        pub bias: Ptr<Half>,
+        pub per_row: i64,
+    }
+}
+
+device_struct! {
+    pub struct ModulateParams {
+        pub affine: Affine,
+        pub weight: Ptr<u8>,
+        pub vec: Ptr<Half>,
+        pub shift_scale: Ptr<f32>,
+        pub gate: Ptr<Half>,
+        pub batch: i32,
+    }
+}
+
+device_struct! {
+    pub struct NormaliseParams {
+        pub x: Ptr<Half>,
+        pub shift_scale: Ptr<f32>,
+        pub operand: Ptr<Half>,
+        pub token_scales: Ptr<f32>,
+        pub length: i32,
+    }
+}
+
+device_struct! {
+    pub struct Linear1Params {
+        pub affine: Affine,
+        pub token_scales: Ptr<f32>,
+        pub gains: [Ptr<Half>; 2],
+        pub table: Ptr<u8>,
+        pub qkv: [Ptr<Half>; 3],
+        pub mlp: Ptr<Half>,
+        /// Of q, k and v, as are the next two.
+        pub item_stride: i64,
+        pub head_stride: i64,
+        pub token_stride: i64,
+        pub mlp_stride: i64,
+        pub length: i32,
+        pub table_for_each_item: i32,
+        /// Whether to apply GELU.
+        pub activate: i32,
+    }
+}
+
+device_struct! {
+    pub struct JoinParams {
+        pub attended: Ptr<Half>,
+        pub mlp: Ptr<Half>,
+        pub operand: Ptr<Half>,
+        pub token_scales: Ptr<f32>,
+        pub attended_stride: i64,
+        pub mlp_stride: i64,
+        pub activate: i32,
+    }
+}
+
+device_struct! {
+    pub struct Linear2Params {
+        pub affine: Affine,
+        pub token_scales: Ptr<f32>,
+        pub x: Ptr<Half>,
+        pub gate: Ptr<Half>,
+        pub out: Ptr<Half>,
+        pub length: i32,
+        pub x_is_f16: i32,
+    }
+}
+
+impl From<&Linear> for Affine {
+    fn from(linear: &Linear) -> Self {
+        let per_row = linear.scales.is_some_and(|scales| scales.len > 1);
+        Self { scales: linear.scales.into(), bias: linear.bias.into(), per_row: per_row.into() }
+    }
+}
+
+/// The kernels for one format of weights.
+pub struct Format {
+    pub modulate: Kernel,
+    pub normalise: Kernel,
+    pub linear1: Gemm,
+    pub join: Kernel,
+    pub linear2: Vec<Gemm>,
+}
+
+pub struct Plan {
+    /// 16-bit, then FP8.
+    formats: [Format; 2],
+    pub attention: Attention,
+}
+
+impl Plan {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, settings: &Settings) -> Self {
+        let attention = Attention::new(kernels, gpu, Rows::Large, settings.shape.attention(), settings.types.half());
+        Self { formats: [false, true].map(|fp8| Format::new(kernels, gpu, settings, fp8)), attention }
+    }
+
+    pub fn of(&self, linear: &Linear) -> &Format {
+        &self.formats[usize::from(linear.scales.is_some())]
+    }
+}
+
+impl Format {
+    fn new(kernels: &mut Kernels, gpu: &Gpu, settings: &Settings, fp8: bool) -> Self {
+        let (shape, hidden) = (settings.shape, settings.shape.hidden());
+        let name = |stage: &str| format!("flux_{stage}{}", if fp8 { "_fp8" } else { "" });
+        let common = |spec: KernelSpec| {
+            spec.with_half(settings.types.half())
+                .define("FP8", u8::from(fp8))
+                .define("WIDEN_FP8", u8::from(fp8 && (settings.widen_fp8 || !gpu.has_fp8())))
+                .define("DLL_TYPES", settings.types == Types::Dll)
+                .define("HIDDEN", hidden)
+                .define("MLP", shape.mlp)
+                .define_reciprocal("EPSILON", INVERSE_EPSILON)
+                .using::<Affine>()
+        };
+        // A block for each token, whose threads take at most `eights` eights of channels each.
+        let by_token = |stage, file, width: usize, eights: usize| {
+            let warps = width.div_ceil(8 * eights * 32);
+            common(KernelSpec::new(name(stage), file, 32 * warps, warps * size_of::<f32>()))
+        };
+        let product = |[n, k]: [usize; 2], least_width| Shape {
+            n,
+            k: if fp8 { k / 2 } else { k },
+            least_width,
+            host_weights: true,
+        };
+        let modulate = KernelSpec::new(
+            name("modulate"),
+            "flux/modulate.cu",
+            32 * MODULATION_ROWS_PER_BLOCK,
+            hidden * size_of::<f32>(),
+        );
+        let linear1 = Tiling::choose(gpu, Rows::Large, product(shape.linear1(), 128));
+        Self {
+            modulate: kernels.add(common(modulate).using::<ModulateParams>()),
+            normalise: kernels.add(by_token("normalise", "flux/normalise.cu", hidden, 3).using::<NormaliseParams>()),
+            linear1: Gemm::new(kernels, (&name("linear1"), "flux/linear1.cu"), linear1, |spec| {
+                common(spec).using::<Linear1Params>()
+            }),
+            join: kernels.add(by_token("join", "flux/join.cu", hidden + shape.mlp, 5).using::<JoinParams>()),
+            linear2: Tiling::for_long_k(gpu, product(shape.linear2(), 64))
+                .into_iter()
+                .map(|tiling| {
+                    Gemm::new(kernels, (&name("linear2"), "flux/linear2.cu"), tiling, |spec| {
+                        common(spec).using::<Linear2Params>()
+                    })
+                })
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! An engine: a shape with capacities and a workspace. It holds no weights, so one serves every block of a model.
+
+use super::{Finish, Input, Linear, Prepared, Shape, Types, cpu, cuda};
+use crate::cuda::params::Half;
+use crate::cuda::{Gpu, Launcher, Stream};
+use crate::error::Result;
+use crate::executor::{Executor, Placement};
+use crate::memory::{Arena, Buffer, Uses};
+
+pub struct Settings {
+    pub placement: Placement,
+    pub shape: Shape,
+    pub types: Types,
+    /// Over the whole batch.
+    pub max_tokens: usize,
+    pub max_batch: usize,
+    /// Multiplies FP8 values as a GPU without FP8 does.
+    pub widen_fp8: bool,
+}
+
+pub struct Engine {
+    pub settings: Settings,
+    workspace: Buffer<u8>,
+    executor: Executor<cuda::Plan>,
+}
+
+impl Settings {
+    pub fn workspace_size(&self) -> usize {
+        match self.placement.is_cpu() {
+            true => Arena::measure(|arena| cpu::Workspace::carve(arena, self)),
+            false => Arena::measure(|arena| cuda::Workspace::carve(arena, self)),
+        }
+    }
+
+    pub fn precompile(&self, gpu: Gpu) -> Result {
+        self.placement.precompile(gpu, |kernels, gpu| cuda::Plan::new(kernels, gpu, self))
+    }
+}
+
+/// For each compute call, `uses` must hold all its buffers, which must have the sizes that their comments give within
+/// the engine's capacities, be aligned to 16, and stay valid until the work is done.
+impl Engine {
+    /// # Safety
+    /// `workspace` must be [`Settings::workspace_size`] aligned bytes of the device, free for each call.
+    pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
+        let executor = settings.placement.start(workspace, |kernels, gpu| cuda::Plan::new(kernels, gpu, &settings))?;
+        Ok(Self { settings, workspace, executor })
+    }
+
+    /// The start of a call's list of buffers.
+    pub fn uses(&self) -> Uses {
+        let mut uses = Uses::default();
+        uses.write("the workspace", self.workspace);
+        uses
+    }
+
+    pub unsafe fn forward(
+        &self,
+        uses: &Uses,
+        input: &Input,
+        linear2: &Linear,
+        out: Buffer<Half>,
+        stream: Stream,
+    ) -> Result {
+        let cpu = || {
+            let workspace = cpu::Workspace::carve(&mut Arena::at(self.workspace), &self.settings);
+            // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+            unsafe { workspace.forward(&self.settings, input, linear2, out) };
+            Ok(())
+        };
+        // SAFETY: the same.
+        self.executor
+            .run(uses, stream, cpu, |plan, launcher| unsafe { self.pass(plan, launcher).forward(input, linear2, out) })
+    }
+
+    pub unsafe fn prepare(&self, uses: &Uses, input: &Input, prepared: &Prepared, stream: Stream) -> Result {
+        // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+        self.executor.run(uses, stream, only_on_cuda, |plan, launcher| unsafe {
+            self.pass(plan, launcher).prepare(input, prepared)
+        })
+    }
+
+    pub unsafe fn finish(&self, uses: &Uses, call: &Finish, stream: Stream) -> Result {
+        // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+        self.executor
+            .run(uses, stream, only_on_cuda, |plan, launcher| unsafe { self.pass(plan, launcher).finish(call) })
+    }
+
+    fn pass<'a, 'b>(&self, plan: &'a cuda::Plan, launcher: &'a mut Launcher<'b>) -> cuda::Pass<'a, 'b> {
+        let workspace = cuda::Workspace::carve(&mut Arena::at(self.workspace), &self.settings);
+        cuda::Pass { plan, launcher, workspace, shape: self.settings.shape }
+    }
+}
+
+fn only_on_cuda() -> Result {
+    unreachable!("only ssb_create's engines, which are on CUDA, run half a block")
+}

@@ -1,0 +1,237 @@
+"""inlay.flux: checkpoints, and patching diffusers."""
+
+import copy
+import json
+import warnings
+
+import pytest
+import torch
+from diffusers import FluxTransformer2DModel
+from safetensors.torch import save_file
+
+from blocks import SMALL, update_error, weights_for
+from flux_reference import random_inputs, reference, reference_block
+from inlay import flux
+from tensors import error, same_bits
+
+FP8 = torch.float8_e4m3fn
+LINEARS = {"modulation": "modulation.lin", "linear1": "linear1", "linear2": "linear2"}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients_and_no_surprises():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Inlay")
+        yield
+
+
+def small(form="half"):
+    return weights_for("cpu", torch.bfloat16, form, **SMALL)
+
+
+def bfl_state(weights, prefix="", norm="scale", scale="scale_weight"):
+    state = {f"norm.query_norm.{norm}": weights.query_norm, f"norm.key_norm.{norm}": weights.key_norm}
+    for field, module in LINEARS.items():
+        linear = getattr(weights, field)
+        state |= {f"{module}.weight": linear.weight, f"{module}.bias": linear.bias}
+        if linear.scale is not None:
+            state |= {f"{module}.{scale}": linear.scale.reshape(()), f"{module}.input_scale": torch.tensor(7.0)}
+    return {f"{prefix}single_blocks.3.{name}": tensor for name, tensor in state.items()}
+
+
+def diffusers_state(weights):
+    state = reference_block(weights).state_dict()
+    return {f"single_transformer_blocks.3.{name}": tensor.bfloat16() for name, tensor in state.items()}
+
+
+def saved_and_loaded(state, folder, metadata=None):
+    save_file(state, folder / "model.safetensors", metadata)
+    return flux.load(folder / "model.safetensors", 3)
+
+
+def assert_same(loaded, weights, in_fp8):
+    for field in LINEARS:
+        ours, expected = getattr(loaded, field), getattr(weights, field)
+        assert (ours.weight.dtype == FP8) == in_fp8 and torch.equal(ours.bias, expected.bias)
+        assert error(ours.dequantised(), expected.dequantised()) <= (0 if in_fp8 else 2**-9)
+    assert torch.equal(loaded.query_norm, weights.query_norm) and torch.equal(loaded.key_norm, weights.key_norm)
+    inputs = random_inputs(weights, 1, 9)
+    assert update_error(flux.forward(loaded, *inputs), reference(weights, *inputs), inputs[0]) <= 0.02
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("norm", ["scale", "weight"])
+def test_bfl_and_comfyui_names(tmp_path, prefix, norm):
+    assert_same(saved_and_loaded(bfl_state(small(), prefix, norm), tmp_path), small(), in_fp8=False)
+
+
+def test_diffusers_names_in_shards(tmp_path):
+    items = list(diffusers_state(small()).items())
+    for shard in range(2):
+        save_file(dict(items[shard::2]), tmp_path / f"diffusion_pytorch_model-0000{shard}.safetensors")
+    assert_same(flux.load(tmp_path, 3), small(), in_fp8=False)
+    with pytest.raises(KeyError, match="give its whole folder"):
+        flux.load(tmp_path / "diffusion_pytorch_model-00000.safetensors", 3)
+    save_file(dict(items), tmp_path / "another.safetensors")
+    with pytest.raises(ValueError, match="two files"):
+        flux.load(tmp_path, 3)
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_plain_fp8_files_have_no_scales_and_may_have_fp8_biases(tmp_path, dtype):
+    state = {name: tensor.to(dtype) for name, tensor in bfl_state(small()).items()}
+    expected = flux.from_state_dict({name: tensor.float() for name, tensor in state.items()}, 3)
+    assert_same(saved_and_loaded(state, tmp_path), expected, in_fp8=dtype == FP8)
+
+
+@pytest.mark.parametrize("marker", [0, 2])
+def test_scaled_fp8_files_and_their_marker(tmp_path, marker):
+    prefix = "model.diffusion_model."
+    state = bfl_state(small("fp8"), prefix) | {f"{prefix}scaled_fp8": torch.zeros(marker).to(FP8)}
+    assert_same(saved_and_loaded(state, tmp_path), small("fp8"), in_fp8=marker != 2)
+
+
+def test_quantisation_metadata(tmp_path):
+    def load(**settings):
+        layers = {f"single_blocks.3.{module}": {"format": "float8_e4m3fn", **settings} for module in LINEARS.values()}
+        metadata = {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": layers})}
+        return saved_and_loaded(bfl_state(small("fp8"), scale="weight_scale"), tmp_path, metadata)
+
+    assert_same(load(), small("fp8"), in_fp8=True)
+    assert_same(load(full_precision_matrix_mult=True), small("fp8"), in_fp8=False)
+    with pytest.raises(ValueError, match="has the format 'nvfp4'"):
+        load(format="nvfp4")
+
+
+def test_separately_scaled_matrices_are_not_quantised_again():
+    state, true = diffusers_state(small()), {}
+    for name in [name for name, tensor in state.items() if tensor.ndim == 2]:
+        linear = flux.Linear(state[name], state[name][:, 0]).quantised(per_row=False)
+        state[name], state[f"{name}_scale"], true[name] = linear.weight, linear.scale, linear.dequantised()
+    stacked = [
+        true[f"single_transformer_blocks.3.{name}.weight"]
+        for name in ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp")
+    ]
+    loaded = flux.from_state_dict(state, 3).linear1
+    assert loaded.weight.dtype == FP8 and torch.equal(loaded.dequantised(), torch.cat(stacked))
+
+
+def test_bad_checkpoints_and_tensors_are_named(tmp_path):
+    state, (x, vec, positions) = bfl_state(small()), random_inputs(small(), 2, 5)
+    with pytest.raises(KeyError, match=r"neither single_blocks\.4"):
+        flux.from_state_dict(state, 4)
+    with pytest.raises(ValueError, match=r"linear2\.weight is torch\.uint8"):
+        flux.from_state_dict(state | {"single_blocks.3.linear2.weight": torch.zeros(2, 2, dtype=torch.uint8)}, 3)
+    (tmp_path / "cut.safetensors").write_bytes(b"\x10\0\0\0\0\0\0\0{")
+    with pytest.raises(ValueError, match=r"cut\.safetensors is damaged"):
+        flux.load(tmp_path / "cut.safetensors", 3)
+    for inputs, words in [
+        ((x.float(), vec, positions), "x is torch.float32"),
+        ((x, vec[:1], positions), r"\[2, 256\]"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            flux.forward(small(), *inputs)
+    assert flux.forward(small(), x[:, :0], vec, positions[:0]).shape == (2, 0, 256)
+
+
+class Model:
+    """A transformer with three single-stream blocks, its inputs, and an unpatched twin in FP32."""
+
+    def __init__(self, device, dtype=torch.bfloat16, heads=2):
+        torch.manual_seed(0)
+        shape = {"num_layers": 1, "num_single_layers": 3, "num_attention_heads": heads}
+        with torch.device(device):
+            self.net = FluxTransformer2DModel(**shape, joint_attention_dim=32, pooled_projection_dim=32).to(dtype)
+            # Untrained gates are nearly shut, which would hide the blocks.
+            for block in self.net.single_transformer_blocks:
+                block.norm.linear.bias.normal_(std=2)
+            sizes = {"hidden_states": (2, 70, 64), "encoder_hidden_states": (2, 9, 32), "pooled_projections": (2, 32)}
+            self.inputs = {name: torch.randn(size).to(dtype) for name, size in sizes.items()}
+            self.inputs |= {"timestep": torch.tensor([0.25, 0.5]), "img_ids": torch.randint(8, (70, 3)).float()}
+            self.inputs["txt_ids"] = torch.zeros(9, 3)
+        self.twin = copy.deepcopy(self.net).float()
+
+    def __call__(self, **more):
+        return self.net(**self.inputs, **more).sample
+
+    def error(self):
+        self.twin.load_state_dict(self.net.state_dict())
+        return error(self(), self.twin(**{name: tensor.float() for name, tensor in self.inputs.items()}).sample)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_patched_transformer_matches_and_can_be_restored(device, dtype, fp8, tmp_path):
+    model = Model(device.device, dtype)
+    before, names = model(), list(model.net.state_dict())
+    flux.patch(model.net, fp8=not fp8), flux.patch(model.net, fp8=fp8)
+    assert model.error() <= (0.06 if fp8 else 0.02) and not same_bits(model(), before)
+    with torch.inference_mode():
+        assert same_bits(model(), copy.deepcopy(model)())
+    model.net.save_pretrained(tmp_path)
+    flux.unpatch(model.net)
+    assert same_bits(model(), before) and list(model.net.state_dict()) == names
+    model.net = FluxTransformer2DModel.from_pretrained(tmp_path, torch_dtype=dtype).to(device.device)
+    assert same_bits(model(), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_patched_transformer_of_flux_1s_width(fp8):
+    model = Model("cuda", heads=24)
+    flux.patch(model.net, fp8=fp8)
+    assert model.error() <= (0.06 if fp8 else 0.02)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_changed_moved_and_fused_parameters_are_followed(device, fp8):
+    model = Model(device.device)
+    flux.patch(model.net, fp8=fp8)
+    first, blocks = model(), model.net.single_transformer_blocks
+    blocks[0].proj_mlp.weight.neg_()
+    blocks[1].attn.to_v.weight = torch.nn.Parameter(3 * blocks[1].attn.to_v.weight)
+    assert model.error() <= 0.06 < error(model(), first)
+    second = model()
+    model.net.float().cpu().to(device.device, torch.bfloat16)
+    assert same_bits(model(), second)
+    for block in blocks:
+        block.attn.fuse_projections()
+    assert same_bits(model(), second)
+
+
+@pytest.mark.parametrize("case", ["attention_mask", "gradients", "hooks", "bfloat16"])
+def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(case):
+    model, more = Model("cpu", torch.float32 if case == "bfloat16" else torch.bfloat16), {}
+    if case == "attention_mask":
+        more["joint_attention_kwargs"] = {"attention_mask": (torch.arange(79) % 3 > 0).view(1, 1, 1, 79)}
+    for block in model.net.single_transformer_blocks if case == "hooks" else []:
+        block.proj_out.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+    with torch.set_grad_enabled(case == "gradients"):
+        expected = model(**more)
+        flux.patch(model.net)
+        with pytest.warns(UserWarning, match=case) as caught:
+            assert same_bits(model(**more), expected) and same_bits(model(**more), expected)
+    assert sum("Inlay" in str(warning.message) for warning in caught) == 1
+
+
+def test_another_model_is_refused():
+    with pytest.raises(TypeError, match="Linear has no single-stream blocks"):
+        flux.patch(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.gpu
+def test_forward_follows_pytorchs_stream_and_a_graph_outlives_growth_and_release():
+    weights, graph = weights_for("cuda", torch.bfloat16, "fp8", **SMALL), torch.cuda.CUDAGraph()
+    x, vec, positions = random_inputs(weights, 1, 200)
+    expected, stream, late = flux.forward(weights, x, vec, positions), torch.cuda.Stream(), torch.zeros_like(x)
+    with torch.cuda.graph(graph, stream=stream):
+        out = flux.forward(weights, late, vec, positions)
+    with torch.cuda.stream(stream):
+        flux.forward(weights, *random_inputs(weights, 2, 900))
+        torch.cuda._sleep(100_000_000)
+        direct = flux.forward(weights, late.copy_(x), vec, positions)
+        assert not stream.query()
+    flux.release()
+    graph.replay()
+    assert same_bits(out, expected) and same_bits(direct, expected)

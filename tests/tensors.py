@@ -1,0 +1,86 @@
+"""A host of the C ABI for the families whose inputs are tensors: guarded memory from PyTorch, and an engine in it."""
+
+import contextlib
+import math
+from contextlib import ExitStack
+
+import torch
+
+from host import GUARD_BYTE
+from inlay import _native as native
+from inlay._device import create_runtime
+from inlay._native import lib
+
+GUARD = 256
+
+
+class Memory:
+    """Hands out tensors between guard bytes. They start as all ones, which is NaN in every float type."""
+
+    def __init__(self, device):
+        self.device, self.blocks = torch.device(device), []
+
+    def empty(self, shape, dtype=torch.uint8):
+        size = math.prod(shape) * dtype.itemsize
+        block = torch.full([size + 3 * GUARD], GUARD_BYTE, dtype=torch.uint8, device=self.device)
+        start = GUARD + -block.data_ptr() % GUARD
+        self.blocks.append((block[:start], block[start + size :]))
+        return block[start : start + size].fill_(0xFF).view(dtype).view(shape)
+
+    def copy(self, tensor):
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+
+    def check(self):
+        assert all((guard == GUARD_BYTE).all() for pair in self.blocks for guard in pair), "a guard was overwritten"
+
+
+def stream_of(device):
+    return torch.cuda.current_stream().cuda_stream if torch.device(device).type == "cuda" else None
+
+
+class Engine(ExitStack):
+    """`fields` are those of the family's config."""
+
+    def __init__(self, prefix, kind, backend, **fields):
+        super().__init__()
+        self.memory, self.prefix = Memory(backend.device), prefix
+        if backend.portable:
+            fields = {"portable": 1, "max_shared_bytes": 83 << 10, **fields}
+        runtime = create_runtime(None, self)
+        self.config = native.make(kind, device=native.DEVICES[backend.device], runtime=runtime, **fields)
+        self.workspace = self.memory.empty([getattr(lib, f"{prefix}_workspace_size")(self.config)])
+        self.handle = getattr(lib, f"{prefix}_create")(self.config, self.workspace.data_ptr(), len(self.workspace))
+        self.callback(getattr(lib, f"{prefix}_destroy"), self.handle)
+        self.callback(self.memory.check)
+
+    def call(self, name, args):
+        getattr(lib, f"{self.prefix}_{name}")(self.handle, args, stream_of(self.memory.device))
+
+
+@contextlib.contextmanager
+def behind_a_slow_kernel():
+    """Makes a busy side stream current, and checks that the body did not wait for it."""
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(1_000_000_000)
+        yield
+    assert not side.query()
+    side.synchronize()
+
+
+def error(ours, reference):
+    """Relative L2. NaN anywhere gives NaN, which fails every comparison."""
+    assert ours.shape == reference.shape
+    reference = reference.to(ours.device).double()
+    return float((ours.double() - reference).norm() / reference.norm().clamp(min=1e-30))
+
+
+def same_bits(first, second):
+    return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))
+
+
+def precompile(prefix, kind, cache, capability, **fields):
+    with ExitStack() as cleanup:
+        config = native.make(kind, device=native.DEVICES["cuda"], runtime=create_runtime(cache, cleanup), **fields)
+        getattr(lib, f"{prefix}_precompile")(config, capability)
