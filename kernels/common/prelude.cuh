@@ -101,7 +101,11 @@ INLINE void unpack(uint4 words, float (&v)[8]) {
 // is for what no kernel of this call writes.
 INLINE uint4 load_eight(const Half* from) { return __ldcg(reinterpret_cast<const uint4*>(from)); }
 INLINE uint4 load_constant(const Half* from) { return __ldg(reinterpret_cast<const uint4*>(from)); }
-INLINE void store_eight(Half* to, uint4 words) { *reinterpret_cast<uint4*>(to) = words; }
+
+// Written out, because the compiler sometimes splits a plain 16-byte store into four.
+INLINE void store_eight(void* to, uint4 words) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
 
 INLINE void spread(float4 low, float4 high, float (&v)[8]) {
     v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;

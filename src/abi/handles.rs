@@ -39,8 +39,8 @@ impl Table {
             error!(InvalidHandle, "{name} is {handle:p}, which was destroyed or never created; pass a live {wanted}")
         })?;
         let Entry { kind, value, in_use, .. } = &self.entries[index];
-        let value = value.clone().downcast();
-        let value = value.map_err(|_| error!(InvalidHandle, "{name} is an {kind}; pass an {wanted}"))?;
+        let value = value.clone().downcast().ok().filter(|_| *kind == wanted);
+        let value = value.ok_or_else(|| error!(InvalidHandle, "{name} is an {kind}; pass an {wanted}"))?;
         ensure!(!in_use, Busy, "{name} is in use by another call; wait for that, or give each thread its own {wanted}");
         Ok((index, value))
     }
