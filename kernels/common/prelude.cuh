@@ -104,7 +104,8 @@ INLINE uint4 load_constant(const Half* from) { return __ldg(reinterpret_cast<con
 
 // Written out, because the compiler sometimes splits a plain 16-byte store into four.
 INLINE void store_eight(void* to, uint4 words) {
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z),
+                 "r"(words.w));
 }
 
 INLINE void spread(float4 low, float4 high, float (&v)[8]) {

@@ -1,9 +1,12 @@
 // (shift, scale, gate) = SiLU(vec)·Wᵀ + b. A warp holds one row of W in registers and takes each batch item in turn.
+//
+// A launch for the gate alone depends on nothing, and the kernel before it does not touch the gate. So it works on
+// the multiprocessors that attention leaves idle in its last round, and only one block waits, to keep the chain.
 #include "common/fp8.cuh"
 #include "common/math.cuh"
 
 constexpr int WARPS = THREADS / 32, EIGHTS = ceil_div(HIDDEN, 256);
-static_assert(3 * HIDDEN % WARPS == 0, "whole blocks");
+static_assert(HIDDEN % WARPS == 0, "whole blocks");
 
 // Each eight as two fours, apart, so that a warp's reads meet no bank conflict.
 struct Activated {
@@ -11,9 +14,9 @@ struct Activated {
 };
 
 KERNEL(EIGHTS <= 12 ? 3 : 1)(const ModulateParams p) {
-    wait_for_previous_kernel();
+    if (p.first_row == 0) wait_for_previous_kernel();
     Activated& activated = shared_memory<Activated>();
-    const int row = blockIdx.x * WARPS + warp_id(), lane = lane_id();
+    const int row = p.first_row + blockIdx.x * WARPS + warp_id(), lane = lane_id();
     const auto exists = [&](int i) { return HIDDEN % 256 == 0 || 32 * i + lane < HIDDEN / 8; };
 #if FP8
     using Words = uint2;
@@ -56,4 +59,5 @@ KERNEL(EIGHTS <= 12 ? 3 : 1)(const ModulateParams p) {
         if (lane == 0 && row >= 2 * HIDDEN)
             p.gate[i64(item) * HIDDEN + row - 2 * HIDDEN].bits = pack_saturated(result).x;
     }
+    if (p.first_row > 0 && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }

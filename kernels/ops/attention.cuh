@@ -46,6 +46,7 @@ INLINE Unit load_unit(const AttentionParams& p, int index, int units) {
 struct Softmax {
     // A finite start keeps a row whose keys were all masked so far from computing ∞ − ∞.
     float peak[2] = {-1e30f, -1e30f}, total[2] = {}, correction[2];
+    bool peak_moved;
 
     // Hides the keys that the strip's queries, from `query`, may not see in the tile that starts at `key`.
     static INLINE void mask(float (&scores)[KEYS / 2], int query, int key, int length) {
@@ -62,15 +63,21 @@ struct Softmax {
         }
     }
 
-    // Turns scores into weights relative to the new peak. Earlier output must then go through `rescale`.
+    // Turns scores into weights relative to the peak. Earlier output must then go through `rescale`. Any reference
+    // gives the same softmax, so the strip's peaks stay until a weight would pass 2⁸, which makes rescaling rare.
     INLINE void update(float (&scores)[KEYS / 2], float scale_log2) {
+        float highest[2];
         UNROLL for (int half = 0; half < 2; ++half) {
             float* row = scores + 2 * half;
             float even = peak[half], odd = peak[half];
             UNROLL for (int i = 0; i < KEYS / 2; i += 4) even = fmaxf(even, row[i]), odd = fmaxf(odd, row[i + 1]);
-            const float highest = lanes_max<4>(fmaxf(even, odd));
-            correction[half] = fast_exp2((peak[half] - highest) * scale_log2);
-            peak[half] = highest;
+            highest[half] = lanes_max<4>(fmaxf(even, odd));
+        }
+        peak_moved = __any_sync(FULL_WARP, fmaxf(highest[0] - peak[0], highest[1] - peak[1]) * scale_log2 > 8);
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const float next = peak_moved ? highest[half] : peak[half];
+            correction[half] = fast_exp2((peak[half] - next) * scale_log2);
+            peak[half] = next;
         }
         UNROLL for (int half = 0; half < 2; ++half) {
             float* row = scores + 2 * half;
@@ -85,6 +92,7 @@ struct Softmax {
     }
 
     INLINE void rescale(float (&out)[HEAD / 2]) const {
+        if (!peak_moved) return;
         UNROLL for (int i = 0; i < HEAD / 2; ++i) out[i] *= correction[i / 2 % 2];
     }
 

@@ -72,10 +72,10 @@ impl Attention {
         let hopper = gpu.has_hopper_path() && queries >= 128;
         let wide = heads.size > 64;
         let (keys, stages, query_stages) = match (hopper, heads.window) {
-            (true, _) if wide => (128, 2, 2),
+            (true, _) if wide => (128, 3, 1),
             (true, None) => (128, 5, 2),
             (true, Some(_)) => (64, 10, 2),
-            (false, _) if wide => (32, 3, 1),
+            (false, _) if wide => (48, 2, 1),
             (false, _) => (64, if queries == 64 { 2 } else { 3 }, 1),
         };
         let take_turns = wide && heads.window.is_none();

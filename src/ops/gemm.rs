@@ -98,6 +98,8 @@ impl Tiling {
             }
             (Rows::Small, false) => tiling(Mainloop::Portable, [64, 64, 64], 4, 128, 1),
             (Rows::Medium, false) => tiling(Mainloop::Portable, [64, 128, 64], 3, 128, 1),
+            // A warp that holds wide strips reads more shared memory, so the block must write less of it.
+            (Rows::Large, false) if shape.least_width > 64 => tiling(Mainloop::Portable, [256, 128, 32], 3, 256, 1),
             (Rows::Large, false) => tiling(Mainloop::Portable, [128, 128, 32], 3, 128, 1),
             (Rows::Small, true) => tiling(Mainloop::HopperInTurns, [64, 64, 64], 12, 384, 1),
             (Rows::Medium, true) => tiling(Mainloop::HopperInTurns, [64, width, 64], stages[0], 384, 1),
@@ -109,7 +111,7 @@ impl Tiling {
     /// so a call should choose by [`Gemm::cost`].
     pub fn for_long_k(gpu: &Gpu, shape: Shape) -> Vec<Self> {
         if !gpu.has_hopper_path() {
-            return vec![Self::choose(gpu, Rows::Large, shape)];
+            return vec![Self { stages: 5, ..Self::choose(gpu, Rows::Large, shape) }];
         }
         let together = |m: usize, stages| Self {
             shape,

@@ -154,8 +154,13 @@ class Model:
     def __call__(self, **more):
         return self.net(**self.inputs, **more).sample
 
-    def error(self):
-        self.twin.load_state_dict(self.net.state_dict())
+    def error(self, fp8):
+        """Against the twin with the same dequantised weights."""
+        state = self.net.state_dict()
+        for name, matrix in state.items():
+            if fp8 and name.startswith("single") and matrix.ndim == 2 and ".norm." not in name:
+                state[name] = flux.Linear(matrix, matrix[:, 0]).quantised().dequantised()
+        self.twin.load_state_dict(state)
         return error(self(), self.twin(**{name: tensor.float() for name, tensor in self.inputs.items()}).sample)
 
 
@@ -165,7 +170,7 @@ def test_a_patched_transformer_matches_and_can_be_restored(device, dtype, fp8, t
     model = Model(device.device, dtype)
     before, names = model(), list(model.net.state_dict())
     flux.patch(model.net, fp8=not fp8), flux.patch(model.net, fp8=fp8)
-    assert model.error() <= (0.06 if fp8 else 0.02) and not same_bits(model(), before)
+    assert model.error(fp8) <= (0.06 if fp8 else 0.02) and not same_bits(model(), before)
     with torch.inference_mode():
         assert same_bits(model(), copy.deepcopy(model)())
     model.net.save_pretrained(tmp_path)
@@ -181,7 +186,7 @@ def test_a_patched_transformer_matches_and_can_be_restored(device, dtype, fp8, t
 def test_a_patched_transformer_of_flux_1s_width(fp8):
     model = Model("cuda", heads=24)
     flux.patch(model.net, fp8=fp8)
-    assert model.error() <= (0.06 if fp8 else 0.02)
+    assert model.error(fp8) <= (0.06 if fp8 else 0.02)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -191,7 +196,7 @@ def test_changed_moved_and_fused_parameters_are_followed(device, fp8):
     first, blocks = model(), model.net.single_transformer_blocks
     blocks[0].proj_mlp.weight.neg_()
     blocks[1].attn.to_v.weight = torch.nn.Parameter(3 * blocks[1].attn.to_v.weight)
-    assert model.error() <= 0.06 < error(model(), first)
+    assert model.error(fp8) <= 0.06 < error(model(), first)
     second = model()
     model.net.float().cpu().to(device.device, torch.bfloat16)
     assert same_bits(model(), second)

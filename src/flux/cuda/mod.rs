@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
 use plan::{JoinParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams, NormaliseParams};
+use std::ops::Range;
 
 pub struct Workspace {
     shift_scale: Buffer<f32>,
@@ -74,15 +75,20 @@ impl Pass<'_, '_> {
         };
         // SAFETY: the caller's promise; the workspace was carved for these capacities.
         unsafe {
+            self.modulate(input, 0..2, gate)?;
             self.first_half(input, &prepared, Layout::Own)?;
             self.plan.attention.launch(self.launcher, Sequences::Uniform(input.length), tokens, qkv, joined, wide)?;
+            self.modulate(input, 2..3, gate)?;
             self.second_half(&call, Layout::Own)
         }
     }
 
     pub unsafe fn prepare(&mut self, input: &Input, prepared: &Prepared) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.first_half(input, prepared, Layout::ForHost) }
+        unsafe {
+            self.modulate(input, 0..3, prepared.gate)?;
+            self.first_half(input, prepared, Layout::ForHost)
+        }
     }
 
     pub unsafe fn finish(&mut self, call: &Finish) -> Result {
@@ -90,16 +96,24 @@ impl Pass<'_, '_> {
         unsafe { self.second_half(call, Layout::ForHost) }
     }
 
-    unsafe fn first_half(&mut self, input: &Input, prepared: &Prepared, layout: Layout) -> Result {
-        let (w, hidden, length) = (&self.workspace, self.shape.hidden(), input.length);
-        let modulate = ModulateParams {
+    /// Computes some of shift (0), scale (1) and gate (2).
+    unsafe fn modulate(&mut self, input: &Input, parts: Range<usize>, gate: Buffer<Half>) -> Result {
+        let params = ModulateParams {
             affine: (&input.modulation).into(),
             weight: input.modulation.weight.into(),
             vec: input.vec.into(),
-            shift_scale: w.shift_scale.into(),
-            gate: prepared.gate.into(),
+            shift_scale: self.workspace.shift_scale.into(),
+            gate: gate.into(),
             batch: input.batch as i32,
+            first_row: (parts.start * self.shape.hidden()) as i32,
         };
+        let blocks = parts.len() * self.shape.hidden() / MODULATION_ROWS_PER_BLOCK;
+        // SAFETY: the caller's promise. The kernel gets the struct that the plan declared to it.
+        unsafe { self.launcher.launch(self.plan.of(&input.modulation).modulate, blocks, arguments!(&params)) }
+    }
+
+    unsafe fn first_half(&mut self, input: &Input, prepared: &Prepared, layout: Layout) -> Result {
+        let (w, hidden, length) = (&self.workspace, self.shape.hidden(), input.length);
         let normalise = NormaliseParams {
             x: input.x.into(),
             shift_scale: w.shift_scale.into(),
@@ -130,8 +144,6 @@ impl Pass<'_, '_> {
         let (kernels, tokens) = (self.plan.of(&input.linear1), input.batch * length);
         // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
         unsafe {
-            let blocks = 3 * hidden / MODULATION_ROWS_PER_BLOCK;
-            self.launcher.launch(self.plan.of(&input.modulation).modulate, blocks, arguments!(&modulate))?;
             self.launcher.launch(kernels.normalise, tokens, arguments!(&normalise))?;
             kernels.linear1.launch(self.launcher, w.normed, input.linear1.weight.cast(), tokens, &linear1)
         }

@@ -26,6 +26,7 @@ device_struct! {
         pub shift_scale: Ptr<f32>,
         pub gate: Ptr<Half>,
         pub batch: i32,
+        pub first_row: i32,
     }
 }
 
