@@ -43,7 +43,10 @@ def measure(texts: list[str], device: str, dtype: torch.dtype, batch_sizes: list
         error = checked_error(torch.from_numpy(encoder.encode(texts)), reference, tolerance)
         ours_us = wall_us(partial(encoder.encode, texts), 5)
     peer.to(dtype).encode(texts, batch_size=batch_sizes[0])
-    times = {size: wall_us(partial(peer.encode, texts, batch_size=size), 3) for size in batch_sizes}
+    times = {
+        size: wall_us(partial(peer.encode, texts, batch_size=size), 1 if len(texts) > 1000 else 5)
+        for size in batch_sizes
+    }
     best = min(times, key=times.__getitem__)
     tokens = sum(map(len, peer.tokenizer(texts, truncation=True).input_ids))
     return {"tokens": tokens, "ours_us": ours_us, "error": error, "peer_us": times[best], "peer_batch_size": best}

@@ -45,7 +45,7 @@ def test_other_shapes(device, heads, mlp, form):
 
 
 def test_attention_alone(backend):
-    """The MLP is most of the update, and could hide a fault of the norms, RoPE or attention. Here it is switched off."""
+    """The MLP is most of the update, and could hide a fault of the norms, RoPE or attention. Here it is off."""
     weights = small_weights(backend)
     matrix = weights.linear2.weight * 8
     matrix[:, 256:] = 0
