@@ -65,7 +65,12 @@ format: $(READY)
 	$(TOOLS)ruff check --fix-only --quiet
 	$(TOOLS)ruff format
 
-bench: all $(READY)
+# Only their Triton kernels are used, so nothing of them is compiled or needs its dependencies.
+build/peers: $(READY)
+	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
+		$(TOOLS)pip install --quiet --no-compile --no-deps --no-build-isolation --target $@ -r bench/requirements.txt
+
+bench: all $(if $(INLAY_PEERS),,build/peers)
 	PYTHONPATH=python $(TOOLS)python bench/run.py $(SUITES)
 
 clean:

@@ -14,6 +14,8 @@ SUITES = {
     "mbert": ("mbert_rows", "rows"),
     "mbert-text": ("mbert_text", "gpu_rows"),
     "flux": ("flux_rows", "rows"),
+    "gdn": ("gdn_rows", "rows"),
+    "ssd": ("ssd_rows", "rows"),
     "cpu": ("mbert_text", "cpu_rows"),
 }
 

@@ -37,6 +37,9 @@
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 1
 
+// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
+#define INLAY_STATE_FORMAT_VERSION 1
+
 // Why a call failed, as `inlay_last_status` reports it.
 typedef enum inlay_status {
   // The call succeeded.
@@ -127,6 +130,9 @@ typedef enum ssb_weight_format {
   SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2,
 } ssb_weight_format;
 
+// Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
+typedef struct gdn_verify_engine gdn_verify_engine;
+
 // Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
 typedef struct inlay_device inlay_device;
 
@@ -142,6 +148,9 @@ typedef struct mbert_model mbert_model;
 // Runs single-stream blocks within fixed capacities. It holds no weights, so one serves a whole model. One call at
 // a time.
 typedef struct ssb_engine ssb_engine;
+
+// Runs Mamba-2 layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
+typedef struct ssd_engine ssd_engine;
 
 typedef struct inlay_gpu_info {
   uint64_t struct_size;
@@ -238,6 +247,244 @@ typedef struct ssb_forward_args {
   // 1 or 0. Default: 0.
   int32_t positions_per_item;
 } ssb_forward_args;
+
+// The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
+typedef struct gdn_verify_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // Up to 256. No default.
+  int32_t key_heads;
+  // A multiple of `key_heads`, up to 256. Value head h uses key head h / (value_heads / key_heads). No default.
+  int32_t value_heads;
+  // Multiples of 32 up to 256, whose product is at most 32,768. Default: 128 each.
+  int32_t key_size;
+  int32_t value_size;
+  // The most tokens of one sequence in a verify, up to 16. Default: 4.
+  int32_t max_window;
+  // 1 lays a head's state out as `[value_size][key_size]`, as vLLM and SGLang do. Default: 0, for
+  // `[key_size][value_size]`, as transformers does.
+  int32_t keys_innermost;
+  // 1 takes Qwen3-Next's projections, which are interleaved by key head. Default: 0.
+  int32_t interleaved;
+  // 1 gates the output by sigmoid(z). Default: 0, for SiLU(z).
+  int32_t sigmoid_gate;
+  // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
+  int32_t limit_alpha;
+  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an engine
+  // cannot prefill. Default: 0.
+  int32_t clamp_norm;
+  // Multiplies sigmoid(b), up to 2. Default: 1.
+  float beta_scale;
+  // Of the gated norm. Default: 1e-6.
+  float norm_epsilon;
+} gdn_verify_config;
+
+// The arguments of all five calls, each of which reads those that it needs.
+//
+// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
+// their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
+// unless a comment says otherwise.
+typedef struct gdn_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+  const int32_t *slots;
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  uint32_t *status;
+  // `[slot_count][value_heads]` heads' states.
+  void *states;
+  int64_t state_stride;
+  // Each channel's last raw inputs, oldest first: `[slot_count][columns][channels]` with the default strides.
+  // A `conv_column_stride` of 1 gives `[slot_count][channels][columns]`. Needs only its type's alignment.
+  void *conv_states;
+  int64_t conv_slot_stride;
+  int64_t conv_channel_stride;
+  int64_t conv_column_stride;
+  // `slot_count` times `gdn_verify_records_size` bytes, or NULL if replay is not used. They must be zero at first,
+  // unless the slot starts with `has_state` at 0. Once a commit is deferred, every call on that slot needs them.
+  void *records;
+  // 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
+  const void *qkv;
+  int64_t qkv_stride;
+  // 16-bit `[tokens][value_heads * value_size]`. Not read when interleaved.
+  const void *z;
+  int64_t z_stride;
+  // 16-bit `[tokens][value_heads]`, aligned to 2. Not read when interleaved.
+  const void *a;
+  int64_t a_stride;
+  // The same. When interleaved, the whole of in_proj_ba's output.
+  const void *b;
+  int64_t b_stride;
+  // Receives 16-bit `[tokens][value_heads * value_size]`. It must overlap nothing else.
+  void *out;
+  int64_t out_stride;
+  // 16-bit `[channels][conv_width]`.
+  const void *conv_weight;
+  // `[value_heads]`, as is `dt_bias`.
+  const float *a_log;
+  const float *dt_bias;
+  // 16-bit `[value_size]`.
+  const void *norm_weight;
+  // For each position of a window, a pool for the states after it; NULL, in both arrays, skips that position.
+  // They may be `states` and `conv_states` themselves. A slot is laid out as in those.
+  void *state_snapshots[16];
+  void *conv_snapshots[16];
+  int64_t state_snapshot_stride;
+  int64_t conv_snapshot_stride;
+  // `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
+  // the sequence's number.
+  const int32_t *snapshot_slots;
+  // How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
+  int64_t snapshot_slot_count;
+  // For `gdn_commit`: `[sequences]`, how many tokens of each window to keep, from 1 to its length (0 if empty).
+  const int32_t *accepted;
+  // 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
+  int32_t advance;
+  // 1 leaves a commit by replay pending, for the slot's next call to apply. Default: 0.
+  int32_t defer;
+} gdn_args;
+
+// The rules of `gdn_args` hold.
+typedef struct gdn_delta_rule_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+  const int32_t *slots;
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  uint32_t *status;
+  // As in `gdn_args`. A deferred commit must have been flushed.
+  void *states;
+  int64_t state_stride;
+  // 16-bit `[tokens][key_heads * key_size]`, as is `k`.
+  const void *q;
+  int64_t q_stride;
+  const void *k;
+  int64_t k_stride;
+  // 16-bit `[tokens][value_heads * value_size]`, as is `out`.
+  const void *v;
+  int64_t v_stride;
+  // f32 `[tokens][value_heads]`, aligned to 4: the logarithm of the decay, at most 0.
+  const void *g;
+  int64_t g_stride;
+  // The same: beta, after its sigmoid.
+  const void *beta;
+  int64_t beta_stride;
+  void *out;
+  int64_t out_stride;
+  // 1 gives each head of q and k unit length first. Default: 0.
+  int64_t normalize;
+} gdn_delta_rule_args;
+
+// The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means dense.
+// Every buffer needs only its type's alignment. The config gives the sizes.
+typedef struct gdn_verify_fused_conv_kn_args {
+  uint64_t struct_size;
+  // From 1 to 16.
+  int64_t num_tokens;
+  // `[channels][conv_width]`: the last inputs, oldest first. Updated in place.
+  float *conv_state;
+  // 16-bit `[num_tokens][channels]`: q, k and v.
+  const void *new_input;
+  int64_t input_stride;
+  // 16-bit `[channels][conv_width]`.
+  const void *weight;
+  // Receives `[num_tokens][channels]`. q is not yet divided by the root of `key_size`.
+  void *output;
+  int64_t output_stride;
+  // Receives `conv_state` after each position, or is NULL.
+  float *conv_state_inter;
+  int64_t inter_stride;
+  // Default: 1e-6.
+  float l2_eps;
+  // 1, the default, for an f32 `output`; 0 for a 16-bit one.
+  int32_t output_f32;
+} gdn_verify_fused_conv_kn_args;
+
+// The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1, their
+// default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
+typedef struct gdn_decode_norm_snap_args {
+  uint64_t struct_size;
+  // At most `max_sequences` and `max_tokens`.
+  int64_t batch_size;
+  // `[batch_size][value_heads]` heads' states, in the config's type and layout. Updated in place.
+  void *h_state;
+  // f32 `[batch_size][key_heads * key_size]`, already normalised, as is `key`.
+  const void *query;
+  const void *key;
+  int64_t qk_stride;
+  // f32 `[batch_size][value_heads * value_size]`.
+  const void *value;
+  int64_t v_stride;
+  // f32 `[batch_size][value_heads]`: the decay itself, and beta after its sigmoid.
+  const void *gate;
+  const void *beta;
+  int64_t gb_stride;
+  // 16-bit `[batch_size][value_heads * value_size]`, as is `output`.
+  const void *z_gate;
+  int64_t z_stride;
+  // 16-bit `[value_size]`.
+  const void *norm_weight;
+  void *output;
+  int64_t out_stride;
+  // Receives the same bits as `h_state`, or is NULL.
+  void *h_inter;
+  int64_t h_inter_seq_stride;
+} gdn_decode_norm_snap_args;
 
 // Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
 // a call to the library, and must not throw.
@@ -364,6 +611,139 @@ typedef struct mbert_text_args {
   // Passed to `progress`.
   void *progress_user;
 } mbert_text_args;
+
+// The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
+typedef struct ssd_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // A multiple of `groups`. Times `head_size`, at most 32,768. No default.
+  int32_t heads;
+  // A multiple of 16, up to 256. Default: 64.
+  int32_t head_size;
+  // A multiple of 16, up to 256. Default: 128.
+  int32_t state_size;
+  // Head h reads B and C of group h / (heads / groups). Default: 1.
+  int32_t groups;
+  // How many equal runs of heads the norm treats apart. Default: -1, for `groups`.
+  int32_t norm_groups;
+  // 1 gates by z after the norm. Default: 0, for before it.
+  int32_t gate_after_norm;
+  // Default: 1e-5.
+  double norm_epsilon;
+} ssd_config;
+
+// The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
+//
+// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
+// their default, means dense. `states` and 16-bit buffers, and their strides, are aligned to 16 bytes, unless a
+// comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens, as
+// time-major batches need; it cannot go with `offsets`.
+typedef struct ssd_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+  const int32_t *slots;
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  uint32_t *status;
+  // `[slot_count][heads][head_size][state_size]`.
+  void *states;
+  int64_t state_stride;
+  // Each channel's last raw inputs, oldest first: `[slot_count][columns][channels]` with the default strides.
+  // A `conv_column_stride` of 1 gives `[slot_count][channels][columns]`. Needs only its type's alignment.
+  void *conv_states;
+  int64_t conv_slot_stride;
+  int64_t conv_channel_stride;
+  int64_t conv_column_stride;
+  // 16-bit `[tokens][heads * head_size]`.
+  const void *x;
+  int64_t x_stride;
+  int64_t x_sequence_stride;
+  // 16-bit `[tokens][groups * state_size]`.
+  const void *b;
+  int64_t b_stride;
+  int64_t b_sequence_stride;
+  // The same.
+  const void *c;
+  int64_t c_stride;
+  int64_t c_sequence_stride;
+  // `[tokens][heads]`, 16-bit unless `dt_f32` is set. Needs only its type's alignment.
+  const void *dt;
+  int64_t dt_stride;
+  int64_t dt_sequence_stride;
+  // As `x`: the result is gated by SiLU(z). Default: NULL, for no gate.
+  const void *z;
+  int64_t z_stride;
+  int64_t z_sequence_stride;
+  // Receives 16-bit `[tokens][heads * head_size]`. It must overlap nothing else.
+  void *out;
+  int64_t out_stride;
+  int64_t out_sequence_stride;
+  // `[heads]`: A_log, or with `a_is_log` at 0, A itself, which must not be positive.
+  const float *a;
+  // `[heads]`, or NULL.
+  const float *dt_bias;
+  // `[heads]`, or with `d_per_channel` `[heads][head_size]`, or NULL.
+  const float *d;
+  // 16-bit `[channels][conv_width]`. Default: NULL, for no convolution and no `conv_states`.
+  const void *conv_weight;
+  // 16-bit `[channels]`, or NULL.
+  const void *conv_bias;
+  // 16-bit `[heads * head_size]`. Default: NULL, for no norm.
+  const void *norm_weight;
+  // The time step is clamped to these, in prefill and decode alike. Default: 0 and infinity.
+  float dt_min;
+  float dt_max;
+  // Whether softplus follows the bias. Default: 1.
+  int32_t dt_softplus;
+  // Default: 0.
+  int32_t dt_f32;
+  // Default: 1.
+  int32_t a_is_log;
+  // Default: 0.
+  int32_t d_per_channel;
+} ssd_args;
 
 #ifdef __cplusplus
 extern "C" {
@@ -505,6 +885,72 @@ int ssb_forward(void *engine,
 // The same as `inlay_last_error`.
 const char *ssb_last_error(void);
 
+void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
+
+// The bytes that `gdn_verify_create` needs, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
+
+// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_records_size(const struct gdn_verify_config *config);
+
+// Puts the kernels that `gdn_verify_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
+                                            void *workspace,
+                                            size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *gdn_verify_last_error(void);
+
+void gdn_args_init(struct gdn_args *args, size_t struct_size);
+
+// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
+// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
+//
+// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
+int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
+// used if it had any, else its records. A count that is out of range or whose snapshot was skipped, and a second
+// commit by replay, change nothing of that sequence and set `INLAY_FAULT_BAD_INDEX`.
+int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read, copy or save a slot,
+// or make it the source of several sequences. Reads only the slots, `status`, `states` and `records`.
+int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs one token of each sequence, and keeps it.
+int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
+// decoding only to rounding, and v and the state must stay within f16's range.
+int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
+
+// The middle of `gdn_prefill`, without the convolution, gates and norm.
+int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
+
+void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
+
+// The first half of a verify, for a host that keeps its convolution state in f32.
+int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
+                                 const struct gdn_verify_fused_conv_kn_args *args,
+                                 void *stream);
+
+void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
+
+// The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
+int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
+                             const struct gdn_decode_norm_snap_args *args,
+                             void *stream);
+
 // The `INLAY_ABI_VERSION` that the loaded library was built with.
 uint32_t inlay_abi_version(void);
 
@@ -592,6 +1038,32 @@ int64_t mbert_tokenize(struct mbert_engine *engine,
                        int32_t *token_ids,
                        size_t capacity,
                        int64_t *offsets);
+
+void ssd_config_init(struct ssd_config *config, size_t struct_size);
+
+// The bytes that `ssd_create` needs, or 0 for a bad config. Needs no GPU.
+size_t ssd_workspace_size(const struct ssd_config *config);
+
+// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t ssd_destroy(struct ssd_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *ssd_last_error(void);
+
+void ssd_args_init(struct ssd_args *args, size_t struct_size);
+
+// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
+int32_t ssd_prefill(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
+
+// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
+int32_t ssd_decode(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

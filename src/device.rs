@@ -25,6 +25,12 @@ pub enum Precision {
     Bf16 = 3,
 }
 
+impl Precision {
+    pub fn bytes(self) -> usize {
+        if matches!(self, Self::F16 | Self::Bf16) { 2 } else { 4 }
+    }
+}
+
 /// A device as a config names it. Nothing is loaded or retained until it is opened.
 #[derive(Clone, Copy)]
 pub enum Target {

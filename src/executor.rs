@@ -82,13 +82,13 @@ impl<Plan> Executor<Plan> {
         &self,
         uses: &Uses,
         stream: Stream,
-        cpu: impl FnOnce() -> Result + Send,
+        cpu: impl FnOnce() + Send,
         cuda: impl FnOnce(&Plan, &mut Launcher) -> Result,
     ) -> Result {
         match self {
             Self::Cpu(threads) => {
                 uses.check_apart()?;
-                threads.pool()?.install(cpu)
+                threads.pool().map(|pool| pool.install(cpu))
             }
             Self::Cuda(program) => {
                 program.context.enter()?.check_buffers(&uses.all(), stream)?;

@@ -100,13 +100,16 @@ pub fn check_disjoint(buffers: &[(&str, Buffer<u8>)]) -> Result {
 }
 
 /// The named buffers of one call. Those that it only reads may overlap each other.
-#[derive(Default)]
 pub struct Uses {
     read: Vec<(&'static str, Buffer<u8>)>,
     written: Vec<(&'static str, Buffer<u8>)>,
 }
 
 impl Uses {
+    pub fn with_workspace(workspace: Buffer<u8>) -> Self {
+        Self { read: Vec::new(), written: vec![("the workspace", workspace)] }
+    }
+
     pub fn read<T>(&mut self, name: &'static str, buffer: Buffer<T>) -> Buffer<T> {
         self.read.push((name, buffer.bytes()));
         buffer

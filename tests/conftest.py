@@ -1,9 +1,11 @@
 """Options and fixtures. The tests run from the built library, so a GPU machine needs no Rust."""
 
+import gc
 import os
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 os.environ.setdefault("INLAY_LIBRARY", str(ROOT / "target/release/libinlay.so"))
@@ -12,6 +14,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import inlay  # noqa: E402
 from host import BACKENDS, CPU, CUDA  # noqa: E402
+from recurrent import bench, every  # noqa: E402, F401
 
 
 def pytest_addoption(parser):
@@ -60,3 +63,12 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(small):
     return small["head32"]
+
+
+@pytest.fixture(autouse=True)
+def give_gpu_memory_back(request):
+    """Parallel workers share the GPU."""
+    yield
+    if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()

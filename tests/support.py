@@ -31,7 +31,7 @@ def refused(status, *words):
 
 def child_environment(**changes):
     """A value of None removes the variable."""
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tests"))
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tests", "bench"))
     environment = {**os.environ, "PYTHONPATH": paths, "INLAY_LIBRARY_PATH": library_path(), **changes}
     return {name: str(value) for name, value in environment.items() if value is not None}
 
@@ -48,13 +48,13 @@ def run_python(code, *arguments, **environment):
     return run(sys.executable, "-c", code, *arguments, **environment)
 
 
-def sanitize(tool, script, *arguments):
+def sanitize(tool, script, *arguments, **environment):
     """Runs a script that ends by printing "done" under compute-sanitizer."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
     # Probing for CUDA-in-graphics is an API error on an ordinary context.
     options = ["--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no", "--print-limit", 4]
-    output = run("compute-sanitizer", *options, sys.executable, script, *arguments)
+    output = run("compute-sanitizer", *options, sys.executable, script, *arguments, **environment)
     assert "done" in output and ("SUMMARY: 0 errors" in output or "0 errors, 0 warnings" in output), output
 
 

@@ -1,6 +1,7 @@
 """A host of the C ABI for the families whose inputs are tensors: guarded memory from PyTorch, and an engine in it."""
 
 import contextlib
+import functools
 import math
 from contextlib import ExitStack
 
@@ -43,7 +44,7 @@ class Engine(ExitStack):
 
     def __init__(self, prefix, kind, backend, **fields):
         super().__init__()
-        self.memory, self.prefix = Memory(backend.device), prefix
+        self.memory = Memory(backend.device)
         if backend.portable:
             fields = {"portable": 1, "max_shared_bytes": 83 << 10, **fields}
         runtime = create_runtime(None, self)
@@ -54,16 +55,33 @@ class Engine(ExitStack):
         self.callback(self.memory.check)
 
     def call(self, name, args):
-        getattr(lib, f"{self.prefix}_{name}")(self.handle, args, stream_of(self.memory.device))
+        getattr(lib, name)(self.handle, args, stream_of(self.memory.device))
+
+
+class GuardedEngines(ExitStack):
+    """Takes the place of a Python module's engines. Each has just the capacities of its call, and starts it with NaN."""
+
+    def __init__(self, prefix, kind, backend):
+        super().__init__()
+        self.engine = functools.cache(lambda **fields: self.enter_context(Engine(prefix, kind, backend, **fields)))
+
+    def call(self, function, args, _device, settings, _capacities):
+        sizes = {"max_tokens": max(args.tokens, 1), "max_sequences": max(args.sequences, 1)}
+        # Sizes that vary at random would need an engine each.
+        engine = self.engine(
+            **settings, **{name: size if size > 500 else 1 << size.bit_length() for name, size in sizes.items()}
+        )
+        engine.workspace.fill_(0xFF)
+        engine.call(function.__name__, args)
 
 
 @contextlib.contextmanager
-def behind_a_slow_kernel():
+def behind_a_slow_kernel(side=None):
     """Makes a busy side stream current, and checks that the body did not wait for it."""
-    side = torch.cuda.Stream()
+    side = side or torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        torch.cuda._sleep(1_000_000_000)
+        torch.cuda._sleep(2_000_000_000)
         yield
     assert not side.query()
     side.synchronize()

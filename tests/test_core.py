@@ -47,7 +47,7 @@ def test_every_export_survives_nulls_and_zeros(name):
 
 def test_destroyed_foreign_and_invented_handles_are_errors():
     runtime = lib.inlay_runtime_create(make(native.inlay_runtime_config))
-    with refused(Status.INVALID_HANDLE, "engine is an inlay_runtime", "mbert_engine"):
+    with refused(Status.INVALID_HANDLE, "engine is a live inlay_runtime", "mbert_engine"):
         lib.mbert_destroy(runtime)
     lib.inlay_runtime_destroy(runtime)
     successor = lib.inlay_runtime_create(make(native.inlay_runtime_config))

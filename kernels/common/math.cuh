@@ -23,6 +23,8 @@ INLINE float gelu(float x) {
     return fmaf(-fabsf(x), fast_exp2(p), fmaxf(x, 0.0f));
 }
 
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
 
 // The tanh form of GELU, through 0.5·(1 + tanh(u)) = sigmoid(2·u), which keeps its precision for negative x.

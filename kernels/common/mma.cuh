@@ -37,9 +37,53 @@ INLINE void wait_for_copies() {
 // As in src/ops/gemm.rs.
 INLINE int lane_order(int row) { return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2; }
 
+// Starts a copy of BYTES to shared memory, which become zero unless `valid`.
+template <int BYTES = 16>
+INLINE void start_copy(u32 target, const void* source, bool valid = true) {
+    if (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(valid ? 16 : 0)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES),
+                     "r"(valid ? BYTES : 0)
+                     : "memory");
+    }
+}
+
+// Loads operands from a Layout, which gives the address of each row's 16-byte chunks.
+template <class Layout>
+struct Fragments {
+    INLINE u32 at(int row, int chunk) const { return static_cast<const Layout*>(this)->address(row, chunk); }
+
+    // The left operand at (row, 16·k).
+    INLINE uint4 left(int row, int k) const { return load(at(row + lane_id() % 16, 2 * k + lane_id() / 16)); }
+
+    // Two right operands, (x, y) and (z, w), for output columns row..row + 16, where the tile is [n][k].
+    INLINE uint4 right(int row, int k) const {
+        return load(at(row + lane_id() % 8 + lane_id() / 16 * 8, 2 * k + lane_id() / 8 % 2));
+    }
+
+    // The same for output columns 16·n..16·n + 16, where the tile is [k][n].
+    INLINE uint4 right_transposed(int row, int n) const {
+        uint4 v;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(at(row + lane_id() % 16, 2 * n + lane_id() / 16)));
+        return v;
+    }
+
+    static INLINE uint4 load(u32 from) {
+        uint4 v;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(from));
+        return v;
+    }
+};
+
 // A tile in shared memory whose 16-byte chunks are swizzled, so that ldmatrix meets no bank conflict.
 template <int ROWS, int COLUMNS>
-struct SwizzledTile {
+struct SwizzledTile : Fragments<SwizzledTile<ROWS, COLUMNS>> {
     static_assert(COLUMNS == 32 || COLUMNS % 64 == 0, "rows of 64 bytes or of whole cache lines");
     static constexpr int CHUNKS = COLUMNS / 8;
     uint4 chunks[ROWS * CHUNKS];
@@ -58,34 +102,27 @@ struct SwizzledTile {
         UNROLL for (int base = 0; base < ROWS; base += PASS) {
             const int wanted = IN_LANE_ORDER ? lane_order(row + base) : row + base;
             const Half* from = source + min(wanted, valid_rows - 1) * stride + 8 * chunk;
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + base * CHUNKS * 16), "l"(from),
-                         "r"(wanted < valid_rows ? 16 : 0)
-                         : "memory");
+            start_copy(target + base * CHUNKS * 16, from, wanted < valid_rows);
         }
     }
+};
 
-    // The left operand at (row, 16·k).
-    INLINE uint4 left(int row, int k) const { return load(address(row + lane_id() % 16, 2 * k + lane_id() / 16)); }
+// A tile of any width, which avoids bank conflicts by one spare chunk in each row.
+template <int ROWS, int COLUMNS>
+struct PaddedTile : Fragments<PaddedTile<ROWS, COLUMNS>> {
+    static_assert(COLUMNS % 16 == 0, "whole operands");
+    static constexpr int CHUNKS = COLUMNS / 8;
+    uint4 chunks[ROWS][CHUNKS + 1];
 
-    // Two right operands, (x, y) and (z, w), for output columns row..row + 16, where the tile is [n][k].
-    INLINE uint4 right(int row, int k) const {
-        return load(address(row + lane_id() % 8 + lane_id() / 16 * 8, 2 * k + lane_id() / 8 % 2));
-    }
+    INLINE u32 address(int row, int chunk) const { return shared_address(chunks) + 16 * (row * (CHUNKS + 1) + chunk); }
 
-    // The same for output columns 16·n..16·n + 16, where the tile is [k][n].
-    INLINE uint4 right_transposed(int row, int n) const {
-        uint4 v;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                     : "r"(address(row + lane_id() % 16, 2 * n + lane_id() / 16)));
-        return v;
-    }
-
-    static INLINE uint4 load(u32 from) {
-        uint4 v;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                     : "r"(from));
-        return v;
+    // As SwizzledTile's, by COPIERS threads, of which this is number `thread`.
+    template <int COPIERS>
+    INLINE void copy_from(u32 thread, const Half* source, i64 stride, int valid_rows) {
+        UNROLL for (int base = 0; base < ROWS * CHUNKS; base += COPIERS) {
+            const int row = (base + thread) / CHUNKS, chunk = (base + thread) % CHUNKS;
+            if (ROWS * CHUNKS % COPIERS != 0 && row >= ROWS) break;
+            start_copy(address(row, chunk), source + min(row, valid_rows - 1) * stride + 8 * chunk, row < valid_rows);
+        }
     }
 };

@@ -127,6 +127,15 @@ INLINE float lanes_sum(float x) {
     return x;
 }
 
+// The sum of this lane's value and those of all lanes before it.
+INLINE float running_sum(float x) {
+    UNROLL for (int step = 1; step < 32; step *= 2) {
+        const float earlier = __shfl_up_sync(FULL_WARP, x, step);
+        if (lane_id() >= step) x += earlier;
+    }
+    return x;
+}
+
 template <int WIDTH>
 INLINE float lanes_max(float x) {
     UNROLL for (int step = 1; step < WIDTH; step *= 2) x = fmaxf(x, __shfl_xor_sync(FULL_WARP, x, step));

@@ -3,6 +3,7 @@
 //
 // A sequence is good when it lies within the tokens, is no longer than max_length, and starts at or after the
 // end of every earlier one that passed those checks. Good sequences thus never overlap. One block does it all.
+// With KEEP_EMPTY, an empty sequence gets a tile too.
 #include "common/prelude.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -38,16 +39,18 @@ KERNEL(1)(const PackParams p) {
     for (int base = 0; base < p.sequence_count; base += THREADS) {
         const int index = base + threadIdx.x;
         const bool present = index < p.sequence_count;
-        const i64 start = present ? p.offsets[index] : 0, end = present ? p.offsets[index + 1] : 0;
+        const OFFSET* offsets = reinterpret_cast<const OFFSET*>(p.offsets);
+        const i64 start = present ? offsets[index] : 0, end = present ? offsets[index + 1] : 0;
         const bool inside = start >= 0 && start <= end && end <= p.token_count && end - start <= p.max_length;
         const int earlier_end = exclusive_scan(inside ? end : 0, furthest_end, [](int a, int b) { return max(a, b); });
         const bool good = inside && (start >= earlier_end || start == end);
         const int length = good ? end - start : 0;
-        const int first_tile = exclusive_scan(ceil_div(length, TILE), tiles, [](int a, int b) { return a + b; });
+        const int covered = KEEP_EMPTY && present && good ? max(length, 1) : length;
+        const int first_tile = exclusive_scan(ceil_div(covered, TILE), tiles, [](int a, int b) { return a + b; });
         if (!present) continue;
         p.sequences[index] = {good ? int(start) : 0, length, !good};
         if (!good && p.status) atomicOr(p.status, STATUS_BAD_OFFSET);
-        for (int first = 0; first < length; first += TILE)
+        for (int first = 0; first < covered; first += TILE)
             p.tiles[first_tile + first / TILE] = {int(start), length, first, index};
     }
     for (int index = tiles + threadIdx.x; index < p.tile_bound; index += THREADS) p.tiles[index] = {0, 0, 0, 0};

@@ -21,6 +21,11 @@ def precision(name: str, dtype: torch.dtype) -> int:
     return native.PRECISIONS[PRECISIONS[dtype]]
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a dense copy. Those mapped from a safetensors file are often aligned only to 8."""
+    return tensor.contiguous() if tensor.data_ptr() % 16 == 0 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def address(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> int:
     """Where a dense tensor starts. The library cannot see its shape or type, so they are checked here."""
     if (tuple(tensor.shape), tensor.dtype, tensor.device) != (tuple(shape), dtype, device):
@@ -32,7 +37,9 @@ def address(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.
 
 
 class _Engine:
-    def __init__(self, prefix: str, kind: type[ctypes.Structure], device: torch.device, fields: dict[str, int]) -> None:
+    def __init__(
+        self, prefix: str, kind: type[ctypes.Structure], device: torch.device, fields: dict[str, float]
+    ) -> None:
         with ExitStack() as cleanup:
             place = Device("cpu" if device.type == "cpu" else str(device), cleanup)
             runtime = create_runtime(None, cleanup)
@@ -68,7 +75,7 @@ class Engines:
         function: Callable[..., Any],
         args: ctypes.Structure,
         device: torch.device,
-        settings: Mapping[str, int],
+        settings: Mapping[str, float],
         capacities: Mapping[str, int],
     ) -> None:
         """`settings` and `capacities` are fields of the config."""

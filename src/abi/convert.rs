@@ -108,6 +108,30 @@ pub fn flag(name: &str, value: impl Into<i128>) -> Result<bool> {
     Ok(in_range(name, value, 0, 1)? == 1)
 }
 
+/// Checks that a float argument lies in `range`, which NaN does not.
+pub fn float(name: &str, value: f32, range: std::ops::RangeInclusive<f32>) -> Result<f32> {
+    ensure!(
+        range.contains(&value),
+        InvalidArgument,
+        "{name} is {value}; it must be from {} to {}",
+        range.start(),
+        range.end()
+    );
+    Ok(value)
+}
+
+/// A norm's epsilon, which keeps a row of zeros finite.
+pub fn epsilon(name: &str, value: f32) -> Result<f32> {
+    ensure!((1e-30..=1.0).contains(&value), InvalidArgument, "{name} is {value:e}; it must be from 1e-30 to 1");
+    Ok(value)
+}
+
+pub fn multiple(name: &str, value: i32, step: usize, most: usize) -> Result<usize> {
+    let value = in_range(name, value, step, most)?;
+    ensure!(value.is_multiple_of(step), InvalidArgument, "{name} is {value}; it must be a multiple of {step}");
+    Ok(value)
+}
+
 /// The one of `options` whose number is `value`.
 pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], number: fn(T) -> i32) -> Result<T> {
     options.iter().copied().find(|&option| number(option) == value).ok_or_else(|| {
@@ -116,9 +140,9 @@ pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], 
     })
 }
 
-pub fn precision(value: i32) -> Result<Precision> {
+pub fn precision(name: &str, value: i32) -> Result<Precision> {
     let options = [Precision::Default, Precision::F32, Precision::F16, Precision::Bf16];
-    choice("config.precision", value, &options, |option| option as i32)
+    choice(name, value, &options, |option| option as i32)
 }
 
 /// The three fields by which every config names its device.
@@ -158,7 +182,7 @@ macro_rules! placement {
 
 /// The 16-bit type that a precision names, for a family whose default is bf16.
 pub fn half_type(value: i32) -> Result<HalfType> {
-    match precision(value)? {
+    match precision("config.precision", value)? {
         Precision::Default | Precision::Bf16 => Ok(HalfType::Bf16),
         Precision::F16 => Ok(HalfType::F16),
         Precision::F32 => Err(error!(Unsupported, "config.precision is F32; this family takes BF16 or F16")),

@@ -139,8 +139,7 @@ unsafe fn settings(config: *const ssb_config) -> Result<Settings> {
     let config = unsafe { read_struct("config", config) }?;
     let (mut placement, widen_fp8) = (placement!(config), convert::flag("config.widen_fp8", config.widen_fp8)?);
     placement.limits.portable |= widen_fp8;
-    let mlp = in_range("config.mlp_size", config.mlp_size, 128, 32768)?;
-    ensure!(mlp.is_multiple_of(128), InvalidArgument, "config.mlp_size is {mlp}; it must be a multiple of 128");
+    let mlp = convert::multiple("config.mlp_size", config.mlp_size, 128, 32768)?;
     Ok(Settings {
         placement,
         shape: Shape { heads: in_range("config.heads", config.heads, 1, 64)?, mlp },

@@ -1,5 +1,7 @@
 //! The guard around every export, and the thread's last error.
 
+use super::convert::{Growable, read_struct};
+use super::handles::{self, Handle};
 use crate::error::{Error, Result, Status};
 use std::cell::RefCell;
 use std::ffi::c_char;
@@ -50,6 +52,20 @@ fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
 /// The guard of an export that returns 0 or -1.
 pub fn guard_status(body: impl FnOnce() -> Result) -> i32 {
     guard(-1, || body().map(|()| 0))
+}
+
+/// The guard of a compute call: `body` gets the engine to itself, and the host's arguments.
+///
+/// # Safety
+/// `args` must be NULL or lead to a struct of the size that it states.
+pub unsafe fn compute<H: Handle, A: Growable>(
+    engine: *const H,
+    args: *const A,
+    body: impl FnOnce(&H::Value, &A) -> Result,
+) -> i32 {
+    // SAFETY: the caller's promise.
+    let read = || unsafe { read_struct("args", args) };
+    guard_status(|| handles::exclusively("engine", engine, |engine| body(engine, &read()?)))
 }
 
 /// Writes as many whole characters as fit, and a NUL.

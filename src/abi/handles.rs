@@ -40,7 +40,7 @@ impl Table {
         })?;
         let Entry { kind, value, in_use, .. } = &self.entries[index];
         let value = value.clone().downcast().ok().filter(|_| *kind == wanted);
-        let value = value.ok_or_else(|| error!(InvalidHandle, "{name} is an {kind}; pass an {wanted}"))?;
+        let value = value.ok_or_else(|| error!(InvalidHandle, "{name} is a live {kind}; pass a live {wanted}"))?;
         ensure!(!in_use, Busy, "{name} is in use by another call; wait for that, or give each thread its own {wanted}");
         Ok((index, value))
     }

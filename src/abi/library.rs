@@ -12,6 +12,10 @@ use std::sync::Arc;
 /// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 pub const INLAY_ABI_VERSION: u32 = 1;
 
+/// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
+#[allow(dead_code, reason = "it is for the header")]
+pub const INLAY_STATE_FORMAT_VERSION: u32 = 1;
+
 /// The `INLAY_ABI_VERSION` that the loaded library was built with.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_abi_version() -> u32 {

@@ -6,11 +6,18 @@
 mod convert;
 mod guard;
 mod handles;
+#[macro_use]
+mod pools;
 
 mod device;
 mod flux;
 mod flux_dll;
+mod gdn;
+mod gdn_calls;
+mod gdn_parts;
 mod library;
 mod mbert;
 mod mbert_model;
 mod mbert_text;
+mod ssd;
+mod ssd_calls;

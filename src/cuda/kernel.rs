@@ -86,11 +86,18 @@ pub struct Launcher<'a> {
     kernels: &'a Kernels,
     stream: Stream,
     launched: usize,
+    first_starts_early: bool,
 }
 
 impl<'a> Launcher<'a> {
     pub fn new(context: &'a Context, kernels: &'a Kernels, stream: Stream) -> Result<Self> {
-        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0 })
+        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0, first_starts_early: false })
+    }
+
+    /// Lets the first kernel start beside the host's last one, which hides a microsecond of a short call. That kernel
+    /// must then read nothing before it waits.
+    pub fn start_early(&mut self) {
+        self.first_starts_early = true;
     }
 
     pub fn multiprocessors(&self) -> usize {
@@ -106,12 +113,30 @@ impl<'a> Launcher<'a> {
     /// # Safety
     /// `arguments` must point to the kernel's parameters, in order, and those must describe memory that it may use.
     pub unsafe fn launch(&mut self, kernel: Kernel, blocks: usize, arguments: &[*const c_void]) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(kernel, blocks, self.kernels.specs[kernel.0].threads, arguments) }
+    }
+
+    /// The same for a kernel that can run with fewer threads than its spec has.
+    pub unsafe fn launch_with(
+        &mut self,
+        kernel: Kernel,
+        blocks: usize,
+        threads: usize,
+        arguments: &[*const c_void],
+    ) -> Result {
+        if blocks == 0 {
+            return Ok(());
+        }
         let spec = &self.kernels.specs[kernel.0];
+        let grid = i32::try_from(blocks)
+            .map_err(|_| error!(Unsupported, "{} would need {blocks} blocks; split the call", spec.name))?
+            as u32;
         let function = self.kernels.loaded[kernel.0].as_ref().expect("kernels are loaded at create").function;
         // SAFETY: zero is a valid launch attribute, which the driver ignores; the rest is the caller's promise.
         unsafe {
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            if self.launched > 0 && self.entered.context.gpu.capability >= 90 {
+            if (self.launched > 0 || self.first_starts_early) && self.entered.context.gpu.capability >= 90 {
                 attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attributes[0].value.programmaticStreamSerializationAllowed = 1;
             }
@@ -121,10 +146,10 @@ impl<'a> Launcher<'a> {
                 (size.x, size.y, size.z) = (spec.cluster as u32, 1, 1);
             }
             let config = sys::CUlaunchConfig {
-                gridDimX: u32::try_from(blocks).expect("capacities bound the grid"),
+                gridDimX: grid,
                 gridDimY: 1,
                 gridDimZ: 1,
-                blockDimX: spec.threads as u32,
+                blockDimX: threads as u32,
                 blockDimY: 1,
                 blockDimZ: 1,
                 sharedMemBytes: spec.shared_bytes as u32,

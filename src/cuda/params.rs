@@ -17,9 +17,42 @@ pub trait DeviceStruct {
 /// A 16-bit float in device memory: f16 or bf16, as the engine's precision says.
 pub type Half = u16;
 
-/// A device pointer.
+/// A pointer to the memory of an engine's device. The default is null.
 #[repr(transparent)]
 pub struct Ptr<T>(usize, PhantomData<fn() -> T>);
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T> Default for Ptr<T> {
+    fn default() -> Self {
+        Self(0, PhantomData)
+    }
+}
+
+impl<T> Ptr<T> {
+    pub fn address(self) -> usize {
+        self.0
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    /// `None` for a null pointer.
+    ///
+    /// # Safety
+    /// Any other must lead to aligned host memory that holds the value.
+    pub unsafe fn get(self, index: usize) -> Option<T> {
+        // SAFETY: the caller's promise.
+        (!self.is_null()).then(|| unsafe { (self.0 as *const T).add(index).read() })
+    }
+}
 
 impl<T> From<Buffer<T>> for Ptr<T> {
     fn from(buffer: Buffer<T>) -> Self {

@@ -47,11 +47,8 @@ impl Engine {
         Ok(Self { settings, workspace, executor })
     }
 
-    /// The start of a call's list of buffers.
     pub fn uses(&self) -> Uses {
-        let mut uses = Uses::default();
-        uses.write("the workspace", self.workspace);
-        uses
+        Uses::with_workspace(self.workspace)
     }
 
     pub unsafe fn forward(
@@ -65,8 +62,7 @@ impl Engine {
         let cpu = || {
             let workspace = cpu::Workspace::carve(&mut Arena::at(self.workspace), &self.settings);
             // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
-            unsafe { workspace.forward(&self.settings, input, linear2, out) };
-            Ok(())
+            unsafe { workspace.forward(&self.settings, input, linear2, out) }
         };
         // SAFETY: the same.
         self.executor
@@ -92,6 +88,6 @@ impl Engine {
     }
 }
 
-fn only_on_cuda() -> Result {
+fn only_on_cuda() {
     unreachable!("only ssb_create's engines, which are on CUDA, run half a block")
 }

@@ -1,9 +1,12 @@
 //! What the families share: for CUDA, each operation's tile choice and launch; in `cpu`, its plain statement.
 
 pub mod attention;
+pub mod conv;
 pub mod cpu;
 pub mod gemm;
 pub mod packing;
+pub mod pieces;
+pub mod slots;
 
 use crate::cuda::KernelSpec;
 use crate::cuda::params::Half;

@@ -32,16 +32,17 @@ device_struct! {
 }
 
 device_struct! {
-    struct PackParams {
-        offsets: Ptr<i64>,
-        sequences: Ptr<Sequence>,
-        tiles: Ptr<Tile>,
-        tile_count: Ptr<i32>,
-        status: Ptr<u32>,
-        sequence_count: i32,
-        token_count: i32,
-        max_length: i32,
-        tile_bound: i32,
+    pub(super) struct PackParams {
+        /// Of the type that the kernel's OFFSET names.
+        pub offsets: Ptr<u8>,
+        pub sequences: Ptr<Sequence>,
+        pub tiles: Ptr<Tile>,
+        pub tile_count: Ptr<i32>,
+        pub status: Ptr<u32>,
+        pub sequence_count: i32,
+        pub token_count: i32,
+        pub max_length: i32,
+        pub tile_bound: i32,
     }
 }
 
@@ -60,19 +61,27 @@ impl Batch {
         self.offsets.len - 1
     }
 
-    /// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/ops/pack_sequences.cu.
     pub fn spans<'a>(&self, offsets: &'a [i64]) -> impl Iterator<Item = Option<Range<usize>>> + use<'a> {
-        let (tokens, max_length, mut furthest_end) = (self.tokens as i64, self.max_length as i64, 0);
-        offsets.windows(2).map(move |pair| {
-            let (start, end) = (pair[0], pair[1]);
-            if start < 0 || start > end || end > tokens || end - start > max_length {
-                return None;
-            }
-            let clear = start >= furthest_end || start == end;
-            furthest_end = furthest_end.max(end);
-            clear.then_some(start as usize..end as usize)
-        })
+        spans(offsets, self.tokens, self.max_length)
     }
+}
+
+/// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/ops/pack_sequences.cu.
+pub fn spans<T: Copy + Into<i64>>(
+    offsets: &[T],
+    tokens: usize,
+    max_length: usize,
+) -> impl Iterator<Item = Option<Range<usize>>> {
+    let mut furthest_end = 0;
+    offsets.windows(2).map(move |pair| {
+        let (start, end): (i64, i64) = (pair[0].into(), pair[1].into());
+        if start < 0 || start > end || end > tokens as i64 || end - start > max_length as i64 {
+            return None;
+        }
+        let clear = start >= furthest_end || start == end;
+        furthest_end = furthest_end.max(end);
+        clear.then_some(start as usize..end as usize)
+    })
 }
 
 /// A checked batch on the device. `tiles` is as long as the list can be; `tile_count` holds how long it is.
@@ -97,6 +106,17 @@ fn most_tiles(tokens: usize, sequences: usize, tile: usize) -> usize {
     ((tokens + sequences * (tile - 1)) / tile).min(tokens)
 }
 
+pub(super) fn spec(tile: usize, offset_type: &str, keep_empty: bool) -> KernelSpec {
+    KernelSpec::new("pack_sequences", "ops/pack_sequences.cu", THREADS, THREADS / 32 * size_of::<i32>())
+        .define("TILE", tile)
+        .define("OFFSET", offset_type)
+        .define("KEEP_EMPTY", keep_empty)
+        .with_status_bits()
+        .using::<Tile>()
+        .using::<Sequence>()
+        .using::<PackParams>()
+}
+
 pub struct Packer {
     kernel: Kernel,
     tile: usize,
@@ -105,10 +125,7 @@ pub struct Packer {
 impl Packer {
     pub fn new(kernels: &mut Kernels, tile: usize) -> Self {
         assert!(tile >= SMALLEST_TILE);
-        let spec = KernelSpec::new("pack_sequences", "ops/pack_sequences.cu", THREADS, THREADS / 32 * size_of::<i32>());
-        let spec =
-            spec.define("TILE", tile).with_status_bits().using::<Tile>().using::<Sequence>().using::<PackParams>();
-        Self { kernel: kernels.add(spec), tile }
+        Self { kernel: kernels.add(spec(tile, "i64", false)), tile }
     }
 
     /// Fills the start of `room` and returns that part.
@@ -122,7 +139,7 @@ impl Packer {
             ..room
         };
         let params = PackParams {
-            offsets: batch.offsets.into(),
+            offsets: batch.offsets.bytes().into(),
             sequences: list.sequences.into(),
             tiles: list.tiles.into(),
             tile_count: list.tile_count.into(),

@@ -49,5 +49,5 @@ class Block(tensors.Engine):
     def __call__(self, x, vec, positions, out=None, weights=None):
         out = self.memory.empty(x.shape, x.dtype) if out is None else out
         args, _ = arguments(weights or self.weights, x, vec, positions, out)
-        self.call("forward", args)
+        self.call("ssb_engine_forward", args)
         return out

@@ -209,10 +209,11 @@ def test_null_misaligned_and_host_buffers_are_refused(mask, capfd):
 
 @pytest.mark.gpu
 @pytest.mark.full
+@pytest.mark.xdist_group("large")
 @pytest.mark.parametrize("mask", [0, 7])
 def test_element_counts_beyond_32_bits(mask):
     """Every item is the same, so the last must come out as the first."""
-    with Host(1440, 125, mask) as host:
+    with Host(1128, 125, mask) as host:
         x, vec, positions = host.inputs
         x[1:], vec[1:] = x[0].clone(), vec[0].clone()
         out = host.call("forward")
@@ -222,8 +223,6 @@ def test_element_counts_beyond_32_bits(mask):
         )
         host.call("prepare"), host.attend(), host.call("finish", d_x=x.half())
         assert same_bits(out[-1], out[0]) and out[-1].isfinite().all()
-    del host, x, out
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

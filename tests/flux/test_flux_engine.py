@@ -49,7 +49,7 @@ def test_a_refused_call_changes_nothing(device):
                 args, _ = arguments(block.weights, x, vec, positions, out)
                 for name, value in changes.items():
                     setattr(args, name, value)
-                block.call("forward", args)
+                block.call("ssb_engine_forward", args)
         assert out.isnan().all() and same_bits(block(*inputs), expected)
 
 
@@ -59,7 +59,7 @@ def test_bad_workspaces_and_handles(device):
         for workspace, words in [((start, size - 1), size), ((start + 16, size), "align"), ((None, size), "NULL")]:
             with refused(Status.INVALID_ARGUMENT, "workspace", words):
                 lib.ssb_engine_create(block.config, *workspace)
-        with refused(Status.INVALID_HANDLE, "is an ssb_engine", "ssb_create"):
+        with refused(Status.INVALID_HANDLE, "is a live ssb_engine", "ssb_create"):
             lib.ssb_destroy(block.handle)
     with refused(Status.INVALID_HANDLE, "destroyed"):
         lib.ssb_engine_destroy(block.handle)

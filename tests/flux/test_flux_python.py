@@ -178,6 +178,8 @@ def test_a_patched_transformer_matches_and_can_be_restored(device, dtype, fp8, t
     assert same_bits(model(), before) and list(model.net.state_dict()) == names
     model.net = FluxTransformer2DModel.from_pretrained(tmp_path, torch_dtype=dtype).to(device.device)
     assert same_bits(model(), before)
+    flux.patch(model.net, fp8=fp8)
+    assert model.error(fp8) <= (0.06 if fp8 else 0.02)
 
 
 @pytest.mark.gpu

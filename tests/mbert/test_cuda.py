@@ -124,6 +124,7 @@ def test_an_unwritable_cache_only_warns(tiny, caplog):
 
 
 @pytest.mark.full
+@pytest.mark.xdist_group("large")
 @both_paths
 def test_offsets_beyond_32_bits(tmp_path, path):
     """4.3 million tokens put the last rows of every buffer past 2³¹ bytes, and those of q, k and v past 2³¹ values."""

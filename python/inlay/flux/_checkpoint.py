@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._torch import aligned
 from ._weights import FP8, Linear, Weights
 
 _PREFIXES = ["", "model.diffusion_model.", "diffusion_model.", "transformer."]
@@ -59,7 +60,7 @@ class _Reader:
         tensor = self.get(name).detach()
         if tensor.dtype not in _STORED:
             raise ValueError(f"{name} is {tensor.dtype}, which is not supported; use a 16-bit or FP8 checkpoint")
-        return tensor.to(self.device).contiguous()
+        return aligned(tensor.to(self.device))
 
     def part(self, prefix: str, module: str) -> tuple[Linear, bool]:
         """A linear as stored, with a scale, and whether it may be multiplied in FP8."""

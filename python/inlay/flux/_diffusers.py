@@ -1,11 +1,13 @@
 """Inlay's block in the place of diffusers'."""
 
-import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._patching import Replacement, install, remove, unsuitable
+from .._torch import aligned
 from . import _block
 from ._weights import Linear, Weights
 
@@ -26,34 +28,19 @@ def patch(transformer: nn.Module, fp8: bool = False) -> None:
     blocks = [module for module in transformer.modules() if type(module) is FluxSingleTransformerBlock]
     if not blocks:
         raise TypeError(f"{type(transformer).__name__} has no single-stream blocks; pass a FluxTransformer2DModel")
-    _remove(transformer)
-    warned: set[str] = set()
-    for block in blocks:
-        block.forward = block.inlay_forward = _Forward(block, fp8, warned)
+    install(transformer, blocks, partial(_Forward, fp8=fp8))
 
 
 def unpatch(transformer: nn.Module) -> None:
     """Undoes `patch`, and frees what it allocated."""
-    _remove(transformer)
+    remove(transformer)
     _block.release()
 
 
-def _remove(transformer: nn.Module) -> None:
-    for block in transformer.modules():
-        if (ours := vars(block).pop("inlay_forward", None)) is None:
-            continue
-        # A hook that was added later may go on calling it.
-        ours.active, ours.quantised = False, None
-        if vars(block).get("forward") is ours:
-            del block.forward
-            if ours.hooked:
-                block.forward = ours.original
-
-
-class _Forward:
-    def __init__(self, block: nn.Module, fp8: bool, warned: set[str]) -> None:
-        self.block, self.fp8, self.warned, self.active = block, fp8, warned, True
-        self.original, self.hooked = block.forward, "forward" in vars(block)
+class _Forward(Replacement):
+    def __init__(self, block: nn.Module, warned: set[str], fp8: bool) -> None:
+        super().__init__(block, warned)
+        self.block, self.fp8 = block, fp8
         self.quantised: tuple[object, Weights] | None = None
 
     @torch.compiler.disable
@@ -67,11 +54,8 @@ class _Forward:
     ) -> tuple[Tensor, Tensor]:
         inputs = [hidden_states, encoder_hidden_states, temb]
         reason = self.obstacle(inputs, image_rotary_emb, joint_attention_kwargs or {})
-        if reason or not self.active or image_rotary_emb is None:
-            if reason and self.active and reason not in self.warned:
-                self.warned.add(reason)
-                warnings.warn(f"Inlay runs the original FLUX block, because {reason}", stacklevel=2)
-            self.quantised = None if reason == _CHANGED else self.quantised
+        if self.declines(reason) or image_rotary_emb is None:
+            self.quantised = None if reason == _CHANGED or not self.active else self.quantised
             return self.original(hidden_states, encoder_hidden_states, temb, image_rotary_emb, joint_attention_kwargs)
 
         x = _side_by_side([encoder_hidden_states, hidden_states], 1)
@@ -86,7 +70,7 @@ class _Forward:
     def obstacle(self, inputs: list[Tensor], rotary: object, options: dict[str, Any]) -> str | None:
         from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
-        block, parameters, first = self.block, list(self.block.parameters()), inputs[0]
+        block, parameters = self.block, list(self.block.parameters())
         modules, processor = list(block.modules())[1:], block.attn.processor
         if (
             self.hooked
@@ -107,14 +91,7 @@ class _Forward:
             return (
                 f"its head size is {block.attn.head_dim} and its MLP's {block.mlp_hidden_dim}, not 128 and a multiple"
             )
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs + parameters):
-            return "gradients are needed; use torch.no_grad()"
-        kinds = {(tensor.dtype, tensor.device) for tensor in inputs + parameters}
-        if len(kinds) > 1 or first.dtype not in (torch.bfloat16, torch.float16):
-            return "its inputs and parameters are not all bfloat16, or all float16, on one device"
-        if first.device.type not in ("cpu", "cuda"):
-            return f"it is on {first.device.type}"
-        return None
+        return unsuitable(inputs + parameters, inputs + parameters)
 
     def stacked(self) -> list[nn.Module]:
         """The linears that make up the first product."""
@@ -123,6 +100,8 @@ class _Forward:
 
     def weights(self) -> Weights:
         block = self.block
+        for parameter in (parameter for parameter in block.parameters() if parameter.data_ptr() % 16):
+            parameter.data = aligned(parameter.data)
         state = [(p.data_ptr(), p.dtype, None if p.is_inference() else p._version) for p in block.parameters()]
         if self.quantised and self.quantised[0] == state:
             return self.quantised[1]

@@ -39,6 +39,24 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp2(-std::f32::consts::LOG2_E * x))
 }
 
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// Both lengths must be the same multiple of 16.
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
+        (0..LANES).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
+    }
+    lanes.iter().sum()
+}
+
 /// The tanh form, as in kernels/common/math.cuh.
 #[inline(always)]
 pub fn gelu_tanh(x: f32) -> f32 {

@@ -1,9 +1,13 @@
 //! The operations in plain f32. Call them inside an engine's thread pool.
 
 mod attention;
+mod conv;
 mod linear;
 mod math;
+mod slots;
 
 pub use attention::attention;
+pub(crate) use conv::LONGEST_CONV;
 pub use linear::{Matrix, linear, linear_transposed};
-pub use math::{gelu, gelu_tanh, inverse_rms, layer_norm, silu, vectorised};
+pub use math::{dot, gelu, gelu_tanh, inverse_rms, layer_norm, sigmoid, silu, softplus, vectorised};
+pub use slots::{Numbers, Place, rounded};

@@ -1,0 +1,50 @@
+"""What the rows of the two recurrent families share."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from inlay._pools import Pool
+from inlay._torch import Engines
+from timing import PORTABLE
+
+# Rotating through this much leaves nothing in the L2 cache for the next use.
+ROTATED_BYTES = 200 << 20
+
+
+def numbers(*values: int) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def copies(size: int) -> int:
+    return max(-(-ROTATED_BYTES // size), 2)
+
+
+def randomised(pool: Pool) -> Pool:
+    pool.states.normal_(std=0.1)
+    if pool.conv_states is not None:
+        pool.conv_states.normal_()
+    return pool
+
+
+def rotated(pool: Pool, used_bytes: int) -> list[Pool]:
+    return [copy.deepcopy(pool) for _ in range(copies(used_bytes))]
+
+
+@contextlib.contextmanager
+def portable(module: ModuleType) -> Iterator[None]:
+    """Makes a family's Python calls use the portable settings."""
+    engines: Engines = vars(module)["_engines"]
+
+    def call(function: Any, args: Any, device: Any, settings: Any, capacities: Any) -> None:
+        Engines.call(engines, function, args, device, settings | PORTABLE, capacities)
+
+    vars(engines)["call"] = call
+    try:
+        yield
+    finally:
+        del vars(engines)["call"]

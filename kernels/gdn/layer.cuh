@@ -1,0 +1,92 @@
+// What the kernels of Gated DeltaNet share: gates, the gated norm, snapshots and replay records.
+#pragma once
+#include "common/math.cuh"
+#include "ops/slots.cuh"
+
+constexpr int RATIO = HEADS / KEY_HEADS, CHANNELS = 2 * KEY_HEADS * KEY + HEADS * VALUE;
+constexpr float LEAST_ALPHA = 1e-6f;
+
+// (g, β) from the projections, or the two values that the host gives in their place.
+INLINE float2 load_gates(const Gates& p, const Place& place, int position, int head) {
+    if (!p.a_log) return make_float2(*at<float>(p.a, place, position, head), *at<float>(p.b, place, position, head));
+    const float a = widen(*at(p.a, place, position, head)), b = widen(*at(p.b, place, position, head));
+    return make_float2(-expf(p.a_log[head]) * softplus(a + p.dt_bias[head]), p.beta_scale / (1 + expf(-b)));
+}
+
+// Unlike fminf and fmaxf, this keeps a NaN.
+INLINE float bounded(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+// One token's values of one head, spread over a warp in fours.
+struct HeadRow {
+    static constexpr int FOURS = ceil_div(VALUE, 128);
+    float4 four[FOURS];
+
+    static INLINE int column(int i) { return 128 * i + 4 * lane_id(); }
+
+    INLINE void load(const float* row) {
+        UNROLL for (int i = 0; i < FOURS; ++i) four[i] =
+            column(i) < VALUE ? *reinterpret_cast<const float4*>(row + column(i)) : float4{};
+    }
+
+    INLINE void load(const Half* row) {
+        UNROLL for (int i = 0; i < FOURS; ++i) {
+            const uint2 words = column(i) < VALUE ? *reinterpret_cast<const uint2*>(row + column(i)) : uint2{};
+            const float2 low = unpack(words.x), high = unpack(words.y);
+            four[i] = make_float4(low.x, low.y, high.x, high.y);
+        }
+    }
+
+    // out = this / sqrt(mean(this²) + epsilon)·weight·activation(z). Returns whether the row was finite.
+    INLINE bool store_normed(Half* out, const HeadRow& weight, const HeadRow& z, float epsilon) const {
+        float squares = 0;
+        UNROLL for (int i = 0; i < FOURS; ++i) squares += dot(four[i], four[i]);
+        squares = lanes_sum<32>(squares);
+        const float factor = rsqrtf(squares * (1.0f / VALUE) + epsilon);
+        const auto one = [&](float o, float w, float gate) {
+            return o * factor * w * (SIGMOID_GATE ? sigmoid(gate) : silu(gate));
+        };
+        UNROLL for (int i = 0; i < FOURS; ++i) {
+            const float4 o = four[i], w = weight.four[i], gate = z.four[i];
+            const uint2 words = make_uint2(pack(one(o.x, w.x, gate.x), one(o.y, w.y, gate.y)),
+                                           pack(one(o.z, w.z, gate.z), one(o.w, w.w, gate.w)));
+            if (column(i) < VALUE) *reinterpret_cast<uint2*>(out + column(i)) = words;
+        }
+        return is_finite(squares);
+    }
+};
+
+// The slot of the snapshot after a position, or −1 where there is none.
+INLINE int snapshot_slot(const Snapshots& p, const Slots& slots, int sequence, int position) {
+    if (!p.states[position] && !p.conv_states[position]) return -1;
+    if (!p.slots) return sequence;
+    const int slot = p.slots[sequence * WINDOW + position];
+    return slot == slots.padding ? -1 : slot >= 0 ? slot : p.slot_count;
+}
+
+// A sequence with any bad snapshot slot is skipped whole. For whole warps.
+INLINE Place locate(const Slots& slots, const Snapshots& snapshots, int sequence) {
+    const int slot = snapshots.slots && lane_id() < WINDOW ? snapshot_slot(snapshots, slots, sequence, lane_id()) : -1;
+    Place place = locate(slots, sequence);
+    if (place.live && __any_sync(FULL_WARP, lane_id() < place.length && slot >= snapshots.slot_count)) {
+        place.live = false, place.fault = STATUS_BAD_INDEX;
+    }
+    return place;
+}
+
+// One token's update: state = alpha·state + key·updateᵀ.
+struct alignas(16) Record {
+    float key[KEY], update[VALUE], alpha;
+};
+
+// A slot's replay records. Each head has counts and keys of its own, so that no block reads what another writes.
+struct Records {
+    struct Head {
+        // How many records the state in the pool still lacks, and how many the last verify left for a commit.
+        int pending, recorded;
+        Record tokens[WINDOW];
+    } heads[HEADS];
+    Half inputs[WINDOW][CHANNELS];
+};
+static_assert(sizeof(Records) == RECORDS_BYTES, "differs from src/gdn/layer.rs");
+
+INLINE Records& records_of(u8* pool, int slot) { return reinterpret_cast<Records*>(pool)[slot]; }

@@ -1,0 +1,81 @@
+// Walks one sequence's chunks (gdn/chunk.cuh) for SLICE values of one head. Each of the first warps carries 16 of
+// them (ops/chunk.cuh), while COPIERS more threads keep a ring of STAGES chunks filled. `out` may be v.
+#include "gdn/chunk.cuh"
+
+constexpr int CARRIERS = 2 * SLICE, COPIERS = THREADS - CARRIERS;
+
+struct Stage {
+    PaddedTile<CHUNK, KEY> q, k;
+    PaddedTile<CHUNK, SLICE> v;
+    Factors factors;
+};
+
+KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
+    Stage(&stages)[STAGES] = shared_memory<Stage[STAGES]>();
+    const int column = blockIdx.x % (HEADS * VALUE / SLICE) * SLICE, head = column / VALUE, warp = warp_id();
+    const Place place = locate(p.slots, blockIdx.x / (HEADS * VALUE / SLICE));
+    wait_for_previous_kernel();
+    if (!place.live) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
+    const int chunks = ceil_div(place.length, CHUNK);
+    const auto next_chunk = [] { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); };
+
+    if (warp >= CARRIERS / 32) {
+        const u32 thread = threadIdx.x - CARRIERS;
+        const Half* values = at(p.v, place, 0, column);
+        NO_UNROLL for (int index = 0; index < chunks + STAGES - 1; ++index) {
+            if (index >= STAGES - 1) wait_for_copies<STAGES - 2>(), next_chunk();
+            if (index < chunks) {
+                Stage& stage = stages[index % STAGES];
+                const Prepared& prepared = prepared_chunk(p.prepared, place, index * CHUNK);
+                stage.k.copy_from<COPIERS>(thread, prepared.k[head / RATIO][0], KEY, CHUNK);
+                stage.q.copy_from<COPIERS>(thread, prepared.q[head / RATIO][0], KEY, CHUNK);
+                stage.v.copy_from<COPIERS>(thread, values + index * CHUNK * p.v.token_stride, p.v.token_stride,
+                                           place.length - index * CHUNK);
+                for (int byte = 16 * thread; byte < sizeof(Factors); byte += 16 * COPIERS) {
+                    start_copy(shared_address(&stage.factors) + byte,
+                               reinterpret_cast<const u8*>(&prepared.factors[head]) + byte);
+                }
+            }
+            commit_copies();
+        }
+        if (p.records && thread == 0 && column % VALUE == 0) {
+            Records::Head& counts = records_of(p.records, place.destination).heads[head];
+            counts.pending = counts.recorded = 0;
+        }
+        return;
+    }
+
+    const auto state_index = [&](int slot, int channel, int key) {
+        const int value = column % VALUE + 16 * warp + channel;
+        return slot * p.state_stride + head * KEY * VALUE + (KEYS_INNERMOST ? value * KEY + key : key * VALUE + value);
+    };
+    StateStrip<KEY> state;
+    state.each([&](float& v, int channel, int key) {
+        v = place.fresh ? 0 : state::load(p.states, state_index(place.source, channel, key));
+    });
+    Half* out = at(p.out, place, 0, column);
+    NO_UNROLL for (int index = 0; index < chunks; ++index) {
+        Stage& stage = stages[index % STAGES];
+        const Factors& factors = stage.factors;
+        next_chunk();
+        TokenStrip seen = state.read(stage.k), o = state.read(stage.q), v, u = {};
+        v.load(stage.v, warp);
+        seen.scale(factors.from_start), o.scale(factors.from_start);
+        UNROLL for (int i = 0; i < CHUNK / 2; ++i) v.v[i] -= seen.v[i];
+        u.add(v, factors.solve);
+        o.add(u, factors.mix);
+        u.scale(factors.to_end);
+        state.absorb(factors.from_start[CHUNK - 1], u, stage.k);
+        UNROLL for (int i = 0; i < CHUNK / 2; ++i) o.v[i] *= rsqrtf(KEY);
+        o.transpose(stage.v, warp, [&](int token, int channel, uint4 words) {
+            const int position = index * CHUNK + token;
+            if (position < place.length) store_eight(out + position * p.out.token_stride + channel, words);
+        });
+    }
+    bool finite = true;
+    state.each([&](float v, int channel, int key) {
+        state::store(p.states, state_index(place.destination, channel, key), v);
+        finite &= is_finite(v);
+    });
+    report(p.slots, finite ? 0 : STATUS_NON_FINITE);
+}

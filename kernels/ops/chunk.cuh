@@ -1,0 +1,137 @@
+// What the chunked scans share. A state is [channel][key], and its channels never meet, so a warp keeps 16 of them
+// in its accumulators for a whole sequence and takes CHUNK tokens at a time, with no word from any other warp. Every
+// product is thus transposed: its rows are the warp's channels, and its columns keys or tokens.
+#pragma once
+#include "common/math.cuh"
+#include "common/mma.cuh"
+#include "ops/slots.cuh"
+
+static_assert(CHUNK == 32, "a lane for each token");
+
+// Sixteen columns of a strip (common/mma.cuh) as a left operand.
+INLINE uint4 operand(const float* v) {
+    return make_uint4(pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7]));
+}
+
+// exp(later − earlier) for two sums of log-decays. Rounding must not turn a decay into growth.
+INLINE float decay_between(float earlier, float later) { return fast_exp2(LOG2_E * fminf(later - earlier, 0.0f)); }
+
+// A lower-triangular [token][earlier token] matrix as its three blocks of 16 × 16, laid out as right operands.
+struct Triangle {
+    uint4 blocks[3][32];
+
+    static INLINE int first_row(int block) { return block > 0 ? 16 : 0; }
+    static INLINE int first_column(int block) { return block > 1 ? 16 : 0; }
+    // Where a lane's value `i` of a block lies, as in a strip.
+    static INLINE int row(int block, int i) { return first_row(block) + lane_id() / 4 + i / 2 % 2 * 8; }
+    static INLINE int column(int block, int i) { return first_column(block) + i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+
+    // Sets a block, from value(i, row, column) on and below the diagonal.
+    template <class Value>
+    INLINE void set(int block, Value value) {
+        float v[8];
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const float entry = value(i, row(block, i), column(block, i));
+            v[i] = column(block, i) <= row(block, i) ? entry : 0;
+        }
+        const uint4 words = operand(v);
+        blocks[block][lane_id()] = make_uint4(words.x, words.z, words.y, words.w);
+    }
+
+    // A block of left·rightᵀ, where both are [token][WIDTH].
+    template <int WIDTH>
+    static INLINE void dots(float (&v)[8], int block, const PaddedTile<CHUNK, WIDTH>& left,
+                            const PaddedTile<CHUNK, WIDTH>& right) {
+        float sums[2][8] = {};
+        UNROLL for (int step = 0; step < WIDTH / 16; ++step) {
+            const uint4 a = left.left(first_row(block), step), b = right.right(first_column(block), step);
+            mma(sums[step % 2], a, b.x, b.y), mma(sums[step % 2] + 4, a, b.z, b.w);
+        }
+        UNROLL for (int i = 0; i < 8; ++i) v[i] = sums[0][i] + sums[1][i];
+    }
+};
+
+// A warp's channels over the chunk's tokens.
+struct TokenStrip {
+    float v[CHUNK / 2];
+
+    // From the warp's 16 columns of a [token][channel] tile in the host's type.
+    template <int WIDTH>
+    INLINE void load(const PaddedTile<CHUNK, WIDTH>& tile, int warp) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const uint4 words = tile.right_transposed(16 * half, warp);
+            unpack<IO_BF16>(make_uint4(words.x, words.z, words.y, words.w),
+                            reinterpret_cast<float (&)[8]>(v[8 * half]));
+        }
+    }
+
+    // Goes back through those columns, and calls take(token, column, words) for this lane's runs of eight channels.
+    template <int WIDTH, class Take>
+    INLINE void transpose(PaddedTile<CHUNK, WIDTH>& tile, int warp, Take take) const {
+        const int lane = lane_id();
+        __syncwarp();
+        UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
+            u32 word = pack<IO_BF16>(v[2 * i], v[2 * i + 1]);
+            asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+            reinterpret_cast<u32*>(&tile.chunks[i / 2 * 8 + lane / 4][2 * warp + i % 2])[lane % 4] = word;
+        }
+        __syncwarp();
+        UNROLL for (int token = 0; token < CHUNK; token += 16) {
+            take(token + lane / 2, 16 * warp + lane % 2 * 8, tile.chunks[token + lane / 2][2 * warp + lane % 2]);
+        }
+    }
+
+    INLINE void scale(const float (&factors)[CHUNK]) {
+        UNROLL for (int i = 0; i < CHUNK / 2; i += 4) {
+            const float2 pair = reinterpret_cast<const float2*>(factors)[i + lane_id() % 4];
+            v[i] *= pair.x, v[i + 1] *= pair.y, v[i + 2] *= pair.x, v[i + 3] *= pair.y;
+        }
+    }
+
+    // Token t gains Σ_s matrix[t][s]·other[s].
+    INLINE void add(const TokenStrip& other, const Triangle& matrix) {
+        UNROLL for (int block = 0; block < 3; ++block) {
+            const uint4 a = operand(other.v + Triangle::first_column(block) / 2), b = matrix.blocks[block][lane_id()];
+            float* sums = v + Triangle::first_row(block) / 2;
+            mma(sums, a, b.x, b.y), mma(sums + 4, a, b.z, b.w);
+        }
+    }
+};
+
+// A warp's channels of the state.
+template <int KEYS>
+struct StateStrip {
+    float v[KEYS / 2];
+
+    // Calls visit(value, channel, key), with channels counted from the warp's first.
+    template <class Visit>
+    INLINE void each(Visit visit) {
+        UNROLL for (int i = 0; i < KEYS / 2; ++i)
+            visit(v[i], lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+    }
+
+    // The state's product with each token's row of `keys`.
+    INLINE TokenStrip read(const PaddedTile<CHUNK, KEYS>& keys) const {
+        TokenStrip result = {};
+        UNROLL for (int step = 0; step < KEYS / 16; ++step) {
+            const uint4 a = operand(v + 8 * step);
+            UNROLL for (int half = 0; half < 2; ++half) {
+                const uint4 b = keys.right(16 * half, step);
+                mma(result.v + 8 * half, a, b.x, b.y), mma(result.v + 8 * half + 4, a, b.z, b.w);
+            }
+        }
+        return result;
+    }
+
+    // state = decay·state + Σ_t values[t]·keys[t]
+    INLINE void absorb(float decay, const TokenStrip& values, const PaddedTile<CHUNK, KEYS>& keys) {
+        UNROLL for (int i = 0; i < KEYS / 2; ++i) v[i] *= decay;
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const uint4 a = operand(values.v + 8 * half);
+            UNROLL for (int step = 0; step < KEYS / 16; ++step) {
+                const uint4 b = keys.right_transposed(16 * half, step);
+                mma(v + 8 * step, a, b.x, b.y), mma(v + 8 * step + 4, a, b.z, b.w);
+            }
+        }
+    }
+};

@@ -1,0 +1,116 @@
+// How the recurrent families find a sequence: its tokens, its rows in the host's buffers, and its slots in the pools.
+// src/ops/slots.rs declares the structs and states the same rules for the CPU.
+#pragma once
+#include "common/prelude.cuh"
+
+struct Place {
+    int sequence, start, length, source, destination;
+    // Whether it starts from a zero state instead of its source slot's.
+    bool fresh;
+    // False for padding, and for a sequence with a fault. Nothing of it may then be read or written.
+    bool live;
+    u32 fault;
+};
+
+INLINE Place place_of(const Slots& p, int sequence, int start, int length) {
+    const bool fresh = p.has_state && !p.has_state[sequence];
+    const int given = p.sources ? p.sources[sequence] : sequence;
+    const int destination = p.destinations ? p.destinations[sequence] : given, source = fresh ? destination : given;
+    const bool padding =
+        (p.destinations || p.sources) && (destination == p.padding || (p.sources && source == p.padding));
+    const bool inside = u32(source) < p.slot_count && u32(destination) < p.slot_count;
+    return {sequence,
+            start,
+            length,
+            source,
+            destination,
+            fresh,
+            inside && !padding,
+            inside || padding ? 0u : STATUS_BAD_INDEX};
+}
+
+// For whole warps. The offsets are checked by the rule of ops/pack_sequences.cu, so good sequences never overlap.
+INLINE Place locate(const Slots& p, int sequence) {
+    if (!p.offsets) return place_of(p, sequence, sequence * p.length, p.length);
+    const auto inside = [&](int start, int end) {
+        return start >= 0 && start <= end && end <= p.tokens && end - start <= p.length;
+    };
+    const int start = p.offsets[sequence], end = p.offsets[sequence + 1];
+    Place place = place_of(p, sequence, start, u32(end) - u32(start));
+    int earlier_end = 0;
+    for (int other = lane_id(); other < sequence; other += 32) {
+        if (inside(p.offsets[other], p.offsets[other + 1])) earlier_end = max(earlier_end, p.offsets[other + 1]);
+    }
+    earlier_end = __reduce_max_sync(FULL_WARP, earlier_end);
+    if (!inside(start, end) || (start < earlier_end && start != end))
+        place.live = false, place.fault = STATUS_BAD_OFFSET;
+    return place;
+}
+
+INLINE void report(const Slots& p, u32 fault) {
+    if (fault && p.status) atomicOr(p.status, fault);
+}
+
+// Up to CHUNK tokens of one sequence, from position `first`. An empty sequence has one piece, without tokens.
+struct Piece : Place {
+    int first, count;
+};
+
+INLINE Piece locate_piece(const Slots& p, const Pieces& pieces, int index) {
+    Tile tile;
+    if (!p.offsets) {
+        const int each = max(ceil_div(p.length, CHUNK), 1);
+        tile = {index / each * p.length, p.length, index % each * CHUNK, index / each};
+    } else if (index < __ldcg(pieces.count)) {
+        const int4 v = __ldcg(reinterpret_cast<const int4*>(pieces.tiles + index));
+        tile = {v.x, v.y, v.z, v.w};
+    } else {
+        return {};
+    }
+    return {place_of(p, tile.sequence, tile.start, tile.length), tile.first, min(tile.length - tile.first, CHUNK)};
+}
+
+template <class T = Half>
+INLINE T* at(const View& view, const Place& place, int position, int column) {
+    const i64 row =
+        place.start * view.start_stride + place.sequence * view.sequence_stride + position * view.token_stride;
+    return reinterpret_cast<T*>(view.base) + row + column + (view.gap ? u32(column) / view.run * view.gap : 0);
+}
+
+INLINE float widen(Half value) { return unpack<IO_BF16>(value.bits).x; }
+INLINE Half narrow(float value) { return {u16(pack<IO_BF16>(value, 0.0f))}; }
+
+// The recurrent state's values in its pool, which are f32 unless STATE_BYTES is 2. `index` counts values.
+namespace state {
+
+INLINE float rounded(float x) { return STATE_BYTES == 4 ? x : unpack<STATE_BF16>(pack<STATE_BF16>(x, 0.0f)).x; }
+
+INLINE float load(const u8* pool, i64 index) {
+    const u8* from = pool + index * STATE_BYTES;
+    return STATE_BYTES == 4 ? *reinterpret_cast<const float*>(from)
+                            : unpack<STATE_BF16>(*reinterpret_cast<const u16*>(from)).x;
+}
+
+INLINE void store(u8* pool, i64 index, float x) {
+    if (STATE_BYTES == 4) reinterpret_cast<float*>(pool)[index] = x;
+    if (STATE_BYTES == 2) reinterpret_cast<u16*>(pool)[index] = pack<STATE_BF16>(x, 0.0f);
+}
+
+// A state passes through once in each step, so these ask L2 not to keep it.
+INLINE float4 load_four(const u8* pool, i64 index) {
+    if (STATE_BYTES == 4) return __ldcs(reinterpret_cast<const float4*>(pool + 4 * index));
+    const uint2 words = __ldcs(reinterpret_cast<const uint2*>(pool + 2 * index));
+    const float2 low = unpack<STATE_BF16>(words.x), high = unpack<STATE_BF16>(words.y);
+    return make_float4(low.x, low.y, high.x, high.y);
+}
+
+INLINE void store_four(u8* pool, i64 index, float4 v) {
+    if (STATE_BYTES == 4) {
+        __stcs(reinterpret_cast<float4*>(pool + 4 * index), v);
+    } else {
+        __stcs(reinterpret_cast<uint2*>(pool + 2 * index),
+               make_uint2(pack<STATE_BF16>(v.x, v.y), pack<STATE_BF16>(v.z, v.w)));
+    }
+}
+
+}  // namespace state

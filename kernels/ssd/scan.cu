@@ -1,0 +1,192 @@
+// The chunked scan for SLICE channels of one head of one sequence. With c the running sum of A·Δ within a chunk and
+// S the entering state:
+//
+//   y = exp(c)·C·Sᵀ + mix·x + D·x,      mix[t][s] = (C_t·B_s)·exp(c_t − c_s)·Δ_s for s <= t
+//   S = exp(c_last)·S + (exp(c_last − c)·Δ·x)ᵀ·B
+//
+// Each of the first warps carries 16 channels (ops/chunk.cuh). Four helper warps run ahead of them: all keep a ring of
+// STAGES chunks filled, the last makes Δ and c two chunks ahead, and the others each make a block of mix one chunk
+// ahead. So nothing but x, B, C, dt and y touches memory. `out` may be x.
+//
+// Where there are few heads, a long sequence is cut into at most SEGMENTS segments, by its own length alone. A launch
+// with FIRST_PASS then scans the first segment in full, and of the others but the last only finds what they add to the
+// state. In the second launch, each starts from the sum of those before it. Only the first pass reads the stored state,
+// so the last segment can overwrite it.
+#include "ops/chunk.cuh"
+#include "ssd/layer.cuh"
+
+constexpr int CARRIERS = 2 * SLICE, HELPERS = 128, SLICES = HEADS * HEAD / SLICE;
+static_assert(THREADS == CARRIERS + HELPERS && LEAST_SEGMENT % CHUNK == 0, "whole warps and chunks");
+
+struct Stage {
+    PaddedTile<CHUNK, STATE> b, c;
+    PaddedTile<CHUNK, SLICE> x;
+};
+
+struct Decays {
+    // Δ, c, exp(c) and exp(c_last − c)·Δ.
+    float delta[CHUNK], sum[CHUNK], from_start[CHUNK], to_end[CHUNK];
+};
+
+struct Shared {
+    Stage stages[STAGES];
+    Triangle mix[2];
+    Decays decays[3];
+};
+
+// What a segment does to one warp's channels: state = decay·state + added.
+struct Summary {
+    float added[STATE / 2][32], decay[32];
+};
+
+// The tokens from `first` up to `end` of a sequence, whose segments have `size` tokens.
+struct Segment {
+    int size, first, end;
+    bool has_output;
+
+    INLINE Segment(const Place& place, int index) {
+        size = max(ceil_div(ceil_div(place.length, SEGMENTS), CHUNK) * CHUNK, LEAST_SEGMENT);
+        first = index * size, end = min(first + size, place.length);
+        has_output = SEGMENTS == 1 || !FIRST_PASS || index == 0;
+    }
+};
+
+INLINE void next_chunk() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segment& segment, int column, int warp) {
+    const int chunks = ceil_div(segment.end - segment.first, CHUNK), head = column / HEAD, lane = lane_id();
+    const u32 thread = threadIdx.x - CARRIERS;
+    const int group = head / GROUP_HEADS * STATE;
+    const Half *x = at(p.x, place, 0, column), *b = at(p.b, place, 0, group), *c = at(p.c, place, 0, group);
+    const auto copy = [&](int index) {
+        const int position = segment.first + index * CHUNK, rows = segment.end - position;
+        if (rows > 0) {
+            Stage& stage = shared.stages[index % STAGES];
+            stage.x.copy_from<HELPERS>(thread, x + position * p.x.token_stride, p.x.token_stride, rows);
+            stage.b.copy_from<HELPERS>(thread, b + position * p.b.token_stride, p.b.token_stride, rows);
+            if (segment.has_output)
+                stage.c.copy_from<HELPERS>(thread, c + position * p.c.token_stride, p.c.token_stride, rows);
+        }
+        commit_copies();
+    };
+    const Steps steps(p, head);
+    const auto token = [&](int index) { return segment.first + index * CHUNK + lane; };
+    const auto load_dt = [&](int index) {
+        return warp == 3 && token(index) < segment.end ? Steps::load(p, place, token(index), head) : 0;
+    };
+    const auto make_decays = [&](int index, u32 bits) {
+        const float delta = token(index) < segment.end ? steps.delta(p, bits) : 0, log_decay = steps.rate * delta;
+        // A decay of e⁻⁶⁰ is as good as none left, and the floor keeps the running sum precise.
+        const float sum = running_sum(log_decay < -60 ? -60 : log_decay);
+        Decays& decays = shared.decays[index % 3];
+        decays.delta[lane] = delta, decays.sum[lane] = sum, decays.from_start[lane] = expf(sum);
+        decays.to_end[lane] = decay_between(sum, __shfl_sync(FULL_WARP, sum, CHUNK - 1)) * delta;
+    };
+
+    UNROLL for (int index = 0; index < STAGES - 2; ++index) copy(index);
+    const u32 first_dt = load_dt(0);
+    u32 next_dt = load_dt(1), later_dt = load_dt(2);
+    if (warp == 3) make_decays(0, first_dt);
+    // In round `index`, the carriers work on the chunk before it.
+    NO_UNROLL for (int index = 0; index < chunks; ++index) {
+        copy(index + STAGES - 2);
+        wait_for_copies<STAGES - 2>();
+        asm volatile("bar.sync 2, %0;" ::"n"(HELPERS) : "memory");
+        if (warp == 3) {
+            make_decays(index + 1, next_dt);
+            next_dt = later_dt, later_dt = load_dt(index + 3);
+        } else if (segment.has_output) {
+            const Decays& decays = shared.decays[index % 3];
+            float dots[8];
+            Triangle::dots(dots, warp, shared.stages[index % STAGES].c, shared.stages[index % STAGES].b);
+            shared.mix[index % 2].set(warp, [&](int i, int t, int s) {
+                return dots[i] * decay_between(decays.sum[s], decays.sum[t]) * decays.delta[s];
+            });
+        }
+        next_chunk();
+    }
+}
+
+INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, const Segment& segment, int column,
+                  int warp) {
+    const Scan& p = params.scan;
+    const int lane = lane_id(), own = column + 16 * warp;
+    // Segments do not overlap and all but the last have LEAST_SEGMENT tokens or more, so no two share a number.
+    const auto summary_of = [&](int first) -> Summary& {
+        return reinterpret_cast<Summary*>(
+            params.summaries)[i64((place.start + first) / LEAST_SEGMENT) * (HEADS * HEAD / 16) + own / 16];
+    };
+    const auto state_index = [&](int slot, int channel, int key) {
+        return slot * p.state_stride + (own + channel) * STATE + key;
+    };
+    const bool stored = segment.first == 0 && !place.fresh;
+    StateStrip<STATE> state;
+    state.each([&](float& v, int channel, int key) {
+        v = stored ? state::load(p.states, state_index(place.source, channel, key)) : 0;
+    });
+    NO_UNROLL for (int first = 0; first < segment.first && !FIRST_PASS; first += segment.size) {
+        const Summary& summary = summary_of(first);
+        UNROLL for (int i = 0; i < STATE / 2; ++i) state.v[i] =
+            fmaf(summary.decay[lane], state.v[i], summary.added[i][lane]);
+    }
+
+    const float skip[2] = {skip_weight(p, own + lane / 4), skip_weight(p, own + lane / 4 + 8)};
+    Half* out = at(p.out, place, 0, column);
+    const Half* z = at(p.z, place, 0, column);
+    float total_decay = 1;
+    NO_UNROLL for (int index = 0, position = segment.first; position < segment.end; ++index, position += CHUNK) {
+        Stage& stage = shared.stages[index % STAGES];
+        const Decays& decays = shared.decays[index % 3];
+        next_chunk();
+        TokenStrip x, y;
+        x.load(stage.x, warp);
+        if (segment.has_output) {
+            y = state.read(stage.c);
+            y.scale(decays.from_start);
+            UNROLL for (int i = 0; i < CHUNK / 2; ++i) y.v[i] = fmaf(skip[i / 2 % 2], x.v[i], y.v[i]);
+            y.add(x, shared.mix[index % 2]);
+        }
+        x.scale(decays.to_end);
+        state.absorb(decays.from_start[CHUNK - 1], x, stage.b);
+        total_decay *= decays.from_start[CHUNK - 1];
+        if (!segment.has_output) continue;
+        y.transpose(stage.x, warp, [&](int token, int channel, uint4 words) {
+            if (position + token >= segment.end) return;
+            if (p.z.base) {
+                float v[8], gate[8];
+                unpack(words, v), unpack(load_constant(z + (position + token) * p.z.token_stride + channel), gate);
+                UNROLL for (int i = 0; i < 8; ++i) v[i] *= silu(gate[i]);
+                words = pack(v);
+            }
+            store_eight(out + (position + token) * p.out.token_stride + channel, words);
+        });
+    }
+
+    if (FIRST_PASS && SEGMENTS > 1 && segment.end < place.length) {
+        Summary& summary = summary_of(segment.first);
+        summary.decay[lane] = total_decay;
+        UNROLL for (int i = 0; i < STATE / 2; ++i) summary.added[i][lane] = state.v[i];
+    } else if (segment.end == place.length) {
+        bool finite = true;
+        state.each([&](float v, int channel, int key) {
+            state::store(p.states, state_index(place.destination, channel, key), v);
+            finite &= is_finite(v);
+        });
+        report(p.slots, finite ? 0 : STATUS_NON_FINITE);
+    }
+}
+
+KERNEL(STATE <= 128 && SLICE <= 64 ? 2 : 1)(const __grid_constant__ ScanParams p) {
+    wait_for_previous_kernel();
+    const int column = blockIdx.x % SLICES * SLICE, index = blockIdx.x / SLICES % p.segments + !FIRST_PASS,
+              warp = warp_id();
+    const Place place = locate(p.scan.slots, blockIdx.x / SLICES / p.segments);
+    if (!place.live) return report(p.scan.slots, threadIdx.x == 0 ? place.fault : 0);
+    const Segment segment(place, index);
+    if (index > 0 && (FIRST_PASS ? segment.end == place.length : segment.first >= place.length)) return;
+    if (warp < CARRIERS / 32) {
+        carry(p, shared_memory<Shared>(), place, segment, column, warp);
+    } else {
+        help(p.scan, shared_memory<Shared>(), place, segment, column, warp - CARRIERS / 32);
+    }
+}

@@ -1,0 +1,241 @@
+"""A layer's calls. They run on the tensors' device and PyTorch's current stream, without gradients."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native as native
+from .._native import lib
+from .._pools import Arguments, Batch, Pool, slot_stride, zero_pool
+from .._torch import Engines
+
+_engines = Engines("gdn_verify", native.gdn_verify_config)
+_OPTIONS = "key_heads max_window keys_innermost interleaved sigmoid_gate limit_alpha clamp_norm beta_scale norm_epsilon padding_slot"
+
+
+def _run(function: Callable[..., Any], call: Arguments, kind: type[ctypes.Structure] = native.gdn_args) -> None:
+    _engines.call(function, native.make(kind, **call.fields), call.device, call.settings, call.capacities)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A verified window: its outputs, and the means to keep some of it."""
+
+    out: Tensor
+    _call: Arguments
+
+    def commit(self, accepted: Tensor, defer: bool = False) -> None:
+        """Keeps the first `accepted` (int32 [sequences]) tokens of each sequence, from snapshots if the verify took
+        any, else by replay. With `defer`, a replay is left for the slot's next call, or for `Layer.flush`."""
+        self._call.dense("accepted", accepted, [self._call.fields["sequences"]], torch.int32)
+        self._call.fields["defer"] = defer
+        _run(lib.gdn_commit, self._call)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Everything between a layer's input and output projections. The options are those of gdn_verify_config.
+
+    Inputs have the type of `conv_weight`. `qkv` has the convolution's channels, `z` and the result all value heads'
+    values, and `a` and `b` one value for each value head. When `interleaved`, `qkv` and `b` are the outputs of
+    in_proj_qkvz and in_proj_ba, and `z` and `a` are None.
+    """
+
+    conv_weight: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    _: KW_ONLY
+    key_heads: int
+    max_window: int = 4
+    keys_innermost: bool = False
+    interleaved: bool = False
+    sigmoid_gate: bool = False
+    limit_alpha: bool = False
+    clamp_norm: bool = False
+    beta_scale: float = 1.0
+    norm_epsilon: float = 1e-6
+    padding_slot: int = -1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The layer's fields of gdn_verify_config."""
+        heads, value = len(self.a_log), len(self.norm_weight)
+        key = (len(self.conv_weight) - heads * value) // max(2 * self.key_heads, 1)
+        shape = {"value_heads": heads, "key_size": key, "value_size": value, "conv_width": self.conv_weight.shape[-1]}
+        return shape | {name: getattr(self, name) for name in _OPTIONS.split()}
+
+    @property
+    def state_shape(self) -> list[int]:
+        """Of one slot."""
+        sizes = [self.settings["key_size"], len(self.norm_weight)]
+        return [len(self.a_log), *(sizes[::-1] if self.keys_innermost else sizes)]
+
+    def new_pool(self, slots: int, dtype: torch.dtype = torch.float32, replay: bool = False) -> Pool:
+        """Zero states, and with `replay` the records that a commit without snapshots needs."""
+        size, device = self._records_size(), self.conv_weight.device
+        pool = zero_pool(slots, self.state_shape, dtype, self.conv_weight, device)
+        return replace(pool, records=torch.zeros(slots, size, dtype=torch.uint8, device=device)) if replay else pool
+
+    def prefill(
+        self,
+        pool: Pool,
+        qkv: Tensor,
+        z: Tensor | None,
+        a: Tensor | None,
+        b: Tensor,
+        batch: Batch | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Runs and keeps sequences of any length: [batch, length, ...], or [tokens, ...] with offsets."""
+        call, out = self._arguments(pool, [qkv, z, a, b], batch, out)
+        _run(lib.gdn_prefill, call)
+        return out
+
+    def decode(
+        self,
+        pool: Pool,
+        qkv: Tensor,
+        z: Tensor | None,
+        a: Tensor | None,
+        b: Tensor,
+        batch: Batch | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Runs and keeps one token of each sequence: [batch, ...]."""
+        call, out = self._arguments(pool, [qkv, z, a, b], batch, out, one_token=True)
+        _run(lib.gdn_decode, call)
+        return out
+
+    def verify(
+        self,
+        pool: Pool,
+        qkv: Tensor,
+        z: Tensor | None,
+        a: Tensor | None,
+        b: Tensor,
+        batch: Batch | None = None,
+        out: Tensor | None = None,
+        *,
+        snapshots: Sequence[Pool | None] = (),
+        snapshot_slots: Tensor | None = None,
+        advance: bool = False,
+    ) -> Window:
+        """Runs up to `max_window` tokens of each sequence, with the bits that `decode` would give.
+
+        Args:
+            snapshots: For each position, a pool for the states after it, or None. All have the same strides, and the
+                pool's within a slot. They may be `pool` itself.
+            snapshot_slots: int32 [sequences, max_window]. By default each sequence's number.
+            advance: Keeps the whole window at once. Otherwise the states stay before it until the commit.
+        """
+        call, out = self._arguments(pool, [qkv, z, a, b], batch, out)
+        call.dense("snapshot_slots", snapshot_slots, [call.fields["sequences"], self.max_window], torch.int32)
+        call.fields |= {"advance": advance, **self._snapshot_fields(pool, snapshots, call)}
+        _run(lib.gdn_verify, call)
+        return Window(out, call)
+
+    def flush(self, pool: Pool, batch: Batch | None = None) -> None:
+        """Applies deferred commits, so that `pool.states` is current: for the batch's slots, by default for all."""
+        slots = pool.states if batch is None or batch.slots is None else batch.slots
+        call = Arguments(slots, batch and Batch(slots=batch.slots, status=batch.status), self.conv_weight.dtype, True)
+        self._add_pool(call, pool)
+        _run(lib.gdn_flush, call)
+
+    def _records_size(self) -> int:
+        config = native.make(native.gdn_verify_config, device=native.DEVICES["cpu"], **self.settings)
+        return int(lib.gdn_verify_records_size(config))
+
+    def _add_pool(self, call: Arguments, pool: Pool) -> None:
+        call.settings |= (settings := self.settings)
+        call.states(pool.states, self.state_shape)
+        channels = 2 * self.key_heads * settings["key_size"] + len(self.a_log) * len(self.norm_weight)
+        call.convolution(self.conv_weight, pool, channels)
+        if pool.records is not None:
+            call.dense("records", pool.records, [len(pool.states), self._records_size()], torch.uint8)
+
+    def _arguments(
+        self, pool: Pool, inputs: list[Tensor | None], batch: Batch | None, out: Tensor | None, one_token: bool = False
+    ) -> tuple[Arguments, Tensor]:
+        (qkv, z, a, b), heads, value = inputs, len(self.a_log), len(self.norm_weight)
+        call = Arguments(qkv, batch, self.conv_weight.dtype, one_token)
+        self._add_pool(call, pool)
+        call.rows("qkv", qkv, len(self.conv_weight) + self.interleaved * heads * value)
+        call.rows("b", b, heads * (1 + self.interleaved), step=1)
+        if not self.interleaved:
+            call.rows("z", z, heads * value)
+            call.rows("a", a, heads, step=1)
+        call.parameter("a_log", self.a_log, [heads], torch.float32)
+        call.parameter("dt_bias", self.dt_bias, [heads], torch.float32)
+        call.parameter("norm_weight", self.norm_weight, [value], call.dtype)
+        return call, call.output(out, heads * value)
+
+    def _snapshot_fields(self, pool: Pool, snapshots: Sequence[Pool | None], call: Arguments) -> dict[str, Any]:
+        def within_slot(some: Pool) -> list[object]:
+            return [
+                t is not None and (t.shape[1:], t.stride()[1:], t.dtype, t.device)
+                for t in (some.states, some.conv_states)
+            ]
+
+        taken = [
+            (len(s.states), slot_stride(s.states), slot_stride(s.conv_states))
+            for s in snapshots
+            if s and within_slot(s) == within_slot(pool)
+        ]
+        if len(snapshots) > self.max_window or len(taken) != sum(map(bool, snapshots)) or len(set(taken)) > 1:
+            raise ValueError(
+                f"snapshots must be at most {self.max_window} equal pools whose slots are laid out as the pool's"
+            )
+        if not taken:
+            return {}
+        if "snapshot_slots" not in call.fields and taken[0][0] < call.fields["sequences"]:
+            raise ValueError(f"the snapshots have {taken[0][0]} slots for {call.fields['sequences']} sequences")
+        pointers = ctypes.c_void_p * 16
+        return {
+            "state_snapshots": pointers(*(s and s.states.data_ptr() for s in snapshots)),
+            "conv_snapshots": pointers(*(s and s.conv_states.data_ptr() for s in snapshots)),
+            **dict(
+                zip(["snapshot_slot_count", "state_snapshot_stride", "conv_snapshot_stride"], taken[0], strict=True)
+            ),
+        }
+
+
+def delta_rule(
+    states: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    batch: Batch | None = None,
+    out: Tensor | None = None,
+    *,
+    normalize: bool = False,
+) -> Tensor:
+    """The chunked delta rule alone, which updates `states` ([slots, value heads, key size, value size]) in place.
+
+    Args:
+        q: 16-bit [..., key heads, key size], as is `k`. With `normalize`, each head gets unit length first.
+        v: [..., value heads, value size], as is the result.
+        g: [..., value heads]: the logarithm of the decay. `beta` has the same shape.
+    """
+    call, (key_heads, key), (heads, value) = Arguments(q, batch, q.dtype), q.shape[-2:], v.shape[-2:]
+    call.settings |= {"key_heads": key_heads, "key_size": key, "value_heads": heads, "value_size": value}
+    call.states(states, [heads, key, value])
+    for name, tensor, width in [("q", q, key_heads * key), ("k", k, key_heads * key), ("v", v, heads * value)]:
+        call.rows(name, tensor, width)
+    for name, tensor in [("g", g), ("beta", beta)]:
+        call.rows(name, tensor.float(), heads, torch.float32, step=1)
+    call.fields["normalize"] = normalize
+    out = call.output(out, heads, value)
+    _run(lib.gdn_delta_rule, call, native.gdn_delta_rule_args)
+    return out
+
+
+def release() -> None:
+    """Frees the workspaces that calls keep for the next, except those that a CUDA graph has captured."""
+    _engines.release()

@@ -1,0 +1,64 @@
+"""Inlay's layer in the place of transformers'."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._patching import install, remove
+from .._transformers import RecurrentForward
+from ._layer import Layer, release
+
+_CLASSES = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+
+
+def patch(model: nn.Module) -> None:
+    """Makes the Gated DeltaNet layers of a transformers Qwen3-Next or Qwen3.5 model run on Inlay.
+
+    The projections and the cache stay transformers' own. A call that Inlay cannot honour runs the original layer, with
+    one warning for each reason.
+    """
+    layers = [module for module in model.modules() if type(module).__name__ in _CLASSES]
+    if not layers:
+        raise TypeError(f"{type(model).__name__} has no Gated DeltaNet layers; pass a Qwen3-Next or Qwen3.5 model")
+    install(model, layers, _Forward)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`, and frees what it allocated."""
+    remove(model)
+    release()
+
+
+class _Forward(RecurrentForward):
+    @torch.compiler.disable
+    def __call__(
+        self, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        module, reason = self.module, self.obstacle(hidden_states, cache_params, options)
+        if module.head_k_dim % 32 or module.head_v_dim % 32:
+            reason = f"its head sizes are {module.head_k_dim} and {module.head_v_dim}, not multiples of 32"
+        if self.declines(reason):
+            return self.original(hidden_states, cache_params, attention_mask, **options)
+
+        hidden = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None].bool()
+        interleaved = hasattr(module, "in_proj_qkvz")
+        weights = module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight
+        layer = Layer(
+            *weights, key_heads=module.num_k_heads, interleaved=interleaved, norm_epsilon=module.layer_norm_epsilon
+        )
+        pool, run = (
+            self.pool(hidden, cache_params, layer.state_shape),
+            layer.decode if hidden.shape[1] == 1 else layer.prefill,
+        )
+        if interleaved:
+            out = run(pool, module.in_proj_qkvz(hidden), None, None, module.in_proj_ba(hidden))
+        else:
+            out = run(
+                pool,
+                module.in_proj_qkv(hidden),
+                module.in_proj_z(hidden),
+                module.in_proj_a(hidden),
+                module.in_proj_b(hidden),
+            )
+        return module.out_proj(out.view(*hidden.shape[:2], -1))

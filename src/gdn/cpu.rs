@@ -1,0 +1,327 @@
+//! Gated DeltaNet in plain f32, token by token in every call.
+//!
+//! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
+
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
+use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
+use crate::cuda::params::Ptr;
+use crate::device::Precision;
+use crate::error::Fault;
+use crate::memory::Buffer;
+use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, rounded, sigmoid, silu, softplus, vectorised};
+use crate::ops::slots::Slots;
+use rayon::prelude::*;
+
+const LARGEST_SIZE: usize = 256;
+const LEAST_ALPHA: f32 = 1e-6;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    /// A 16-bit state is rounded after every token, as if each were decoded alone.
+    Window,
+    Prefill,
+    /// From 16-bit q, k and v and the logarithm of the decay, without the gated norm.
+    Rule {
+        normalise: bool,
+    },
+}
+
+fn normalise(head: &mut [f32], epsilon: f32) {
+    let factor = (dot(head, head) + epsilon).sqrt().recip();
+    head.iter_mut().for_each(|value| *value *= factor);
+}
+
+impl Snapshots {
+    /// The slot of the snapshot after a position, if there is one. It may be out of range.
+    unsafe fn slot(&self, layer: &Layer, place: &Place, position: usize) -> Option<usize> {
+        let wanted = !self.states.get(position)?.is_null() || !self.conv_states[position].is_null();
+        // SAFETY: the module's rule.
+        match wanted.then(|| unsafe { self.slots.get(place.sequence * layer.window + position) })? {
+            None => Some(place.sequence),
+            Some(slot) => (slot != layer.formats.padding).then_some(slot as usize),
+        }
+    }
+
+    /// A sequence with any bad snapshot slot is skipped whole.
+    unsafe fn places(&self, layer: &Layer, slots: &Slots) -> Vec<Place> {
+        // SAFETY: the module's rule.
+        unsafe {
+            let is_bad = |place: &Place, position| {
+                self.slot(layer, place, position).is_some_and(|slot| slot >= self.slot_count as usize)
+            };
+            let checked = |place: Place| match (0..place.length).any(|position| is_bad(&place, position)) {
+                true => slots.report(Fault::BadIndex),
+                false => Some(place),
+            };
+            slots.places().into_iter().filter_map(checked).collect()
+        }
+    }
+}
+
+/// A slot's replay records, laid out as `Records` in kernels/gdn/layer.cuh.
+#[derive(Clone, Copy)]
+struct Records<'a> {
+    layer: &'a Layer,
+    bytes: Buffer<u8>,
+}
+
+impl<'a> Records<'a> {
+    fn of(layer: &'a Layer, pool: Ptr<u8>, slot: usize) -> Option<Self> {
+        let bytes = Buffer::new(pool.address() + slot * layer.records_bytes(), layer.records_bytes());
+        (!pool.is_null()).then_some(Self { layer, bytes })
+    }
+
+    /// Pending, then recorded.
+    unsafe fn counts(self, head: usize) -> &'a mut [u32] {
+        // SAFETY: the module's rule; each head is worked on by one thread.
+        unsafe { self.bytes.cast().part(head * self.layer.head_record_floats(), 2).as_mut_slice() }
+    }
+
+    /// The key, the update and α.
+    unsafe fn token(self, head: usize, position: usize) -> &'a mut [f32] {
+        let (Layer { key, value, .. }, start) = (self.layer, head * self.layer.head_record_floats() + 4);
+        // SAFETY: as in `counts`.
+        unsafe { self.bytes.cast().part(start + position * self.layer.record_floats(), key + value + 1).as_mut_slice() }
+    }
+
+    fn inputs(self, position: usize) -> Numbers {
+        let heads = self.layer.heads * self.layer.head_record_floats() * 2;
+        Numbers::new(self.bytes.into(), self.layer.formats.half.precision(), heads + position * self.layer.channels())
+    }
+}
+
+pub unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
+    let (formats, channels) = (&layer.formats, layer.channels());
+    let precision = if p.out_is_f32 != 0 { Precision::F32 } else { formats.half.precision() };
+    // SAFETY: the module's rule. Each thread writes other channels or tokens, and the state is written after all reads.
+    unsafe {
+        for place in &p.snapshots.places(layer, &p.slots) {
+            let runs = channels.div_ceil(layer.key);
+            (0..place.length * runs).into_par_iter().for_each(|index| {
+                let (position, first) = (index / runs, index % runs * layer.key);
+                let run = &mut [0.0; LARGEST_SIZE][..layer.key.min(channels - first)];
+                p.conv.apply(formats, place, position, first, run);
+                if first < layer.firsts()[2] {
+                    normalise(run, p.l2_epsilon);
+                }
+                p.out.at(precision, place, position, first).write(run);
+                if let Some(records) = Records::of(layer, p.records, place.source) {
+                    let record =
+                        |channel| records.inputs(position).set(channel, p.conv.own(formats, place, channel, position));
+                    (first..first + run.len()).for_each(record);
+                }
+            });
+            // A snapshot may replace the source, which the others still need, so that one goes last.
+            let snapshot = |position: usize| {
+                let slot = p.snapshots.slot(layer, place, position)?;
+                Some((position + 1, (p.snapshots.conv_states[position], slot * p.snapshots.conv_stride as usize)))
+            };
+            let mut targets: Vec<_> = (0..place.length).filter_map(snapshot).collect();
+            targets.extend((p.advance != 0).then(|| (place.length, p.conv.pool.slot(place.destination))));
+            let address = |slot| p.conv.pool.at(formats, slot, 0, 0);
+            let (source, others): (Vec<_>, Vec<_>) =
+                targets.into_iter().partition(|target| address(target.1) == address(p.conv.pool.slot(place.source)));
+            others
+                .into_iter()
+                .chain(source.last().copied())
+                .for_each(|(kept, target)| p.conv.store(formats, place, kept, target));
+        }
+    }
+}
+
+/// One head's state, as `[key][value]`.
+struct State<'a> {
+    layer: &'a Layer,
+    values: &'a mut [f32],
+}
+
+impl State<'_> {
+    /// Calls visit(value, its place) for this head in the slot that starts at value `slot` of `pool`.
+    fn each_in(&mut self, (pool, slot): (Ptr<u8>, usize), head: usize, visit: impl Fn(&mut f32, Numbers)) {
+        let Layer { key, value, keys_innermost, formats, .. } = *self.layer;
+        for (index, entry) in self.values.iter_mut().enumerate() {
+            let stored = if keys_innermost { index % value * key + index / value } else { index };
+            visit(entry, Numbers::new(pool, formats.state, slot + head * key * value + stored));
+        }
+    }
+
+    /// stateᵀ·vector
+    #[inline(always)]
+    fn times(&self, vector: &[f32], out: &mut [f32]) {
+        out.fill(0.0);
+        for (row, entry) in self.values.chunks(out.len()).zip(vector) {
+            out.iter_mut().zip(row).for_each(|(sum, value)| *sum += value * entry);
+        }
+    }
+
+    #[inline(always)]
+    fn update(&mut self, record: &[f32]) {
+        let ((key, update), alpha) = (record.split_at(self.layer.key), record[record.len() - 1]);
+        for (row, entry) in self.values.chunks_mut(self.layer.value).zip(key) {
+            row.iter_mut().zip(update).for_each(|(value, change)| *value = alpha * *value + entry * change);
+        }
+    }
+
+    /// What happens between tokens: the optional clamp of the norm, and rounding to the pool's type.
+    fn settle(&mut self) {
+        let norm = if self.layer.clamp_norm { dot(self.values, self.values).sqrt() } else { 0.0 };
+        if norm > LARGEST_NORM as f32 {
+            self.values.iter_mut().for_each(|value| *value *= LARGEST_NORM as f32 / norm);
+        }
+        if self.layer.formats.state != Precision::F32 {
+            self.values.iter_mut().for_each(|value| *value = rounded(*value, self.layer.formats.state));
+        }
+    }
+}
+
+impl Gates {
+    /// α and β.
+    unsafe fn load(&self, layer: &Layer, form: Form, place: &Place, position: usize, head: usize) -> (f32, f32) {
+        // SAFETY: the module's rule.
+        let (alpha, beta) = unsafe {
+            let both = |precision| [self.a, self.b].map(|view| view.at(precision, place, position, head).get(0));
+            if let Some((a_log, bias)) = self.a_log.get(head).zip(self.dt_bias.get(head)) {
+                let [a, b] = both(layer.formats.half.precision());
+                ((-a_log.exp() * softplus(a + bias)).exp(), self.beta_scale * sigmoid(b))
+            } else {
+                let [decay, beta] = both(Precision::F32);
+                (if form == Form::Window { decay } else { decay.exp().clamp(0.0, 1.0) }, beta)
+            }
+        };
+        (if self.limit_alpha != 0 { alpha.clamp(LEAST_ALPHA, 1.0 - LEAST_ALPHA) } else { alpha }, beta)
+    }
+}
+
+pub unsafe fn step(layer: &Layer, p: &StepParams, form: Form) {
+    // SAFETY: the module's rule. Each head has its own part of every buffer that is written.
+    unsafe {
+        for place in &p.snapshots.places(layer, &p.slots) {
+            (0..layer.heads).into_par_iter().for_each(|head| step_head(layer, p, form, place, head));
+        }
+    }
+}
+
+unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, head: usize) {
+    let (Layer { key, value, .. }, half) = (*layer, layer.formats.half.precision());
+    let (length, advance) = (if p.flush != 0 { 0 } else { place.length }, p.advance != 0);
+    let mut state = State { layer, values: &mut [0.0; LARGEST_SIZE * LARGEST_SIZE / 2][..key * value] };
+    let (slot, records) =
+        (|slot| (p.states, slot * p.state_stride as usize), Records::of(layer, p.records, place.source));
+    // SAFETY: the module's rule.
+    unsafe {
+        let store = |state: &mut State, slot| state.each_in(slot, head, |value, stored| stored.set(0, *value));
+        let pending =
+            records.filter(|_| !place.fresh).map_or(0, |records| (records.counts(head)[0] as usize).min(layer.window));
+        if p.flush != 0 && pending == 0 {
+            return;
+        }
+        if !place.fresh {
+            state.each_in(slot(place.source), head, |value, stored| *value = stored.get(0));
+        }
+        if let Some(records) = records {
+            for position in 0..pending {
+                state.update(records.token(head, position));
+                state.settle();
+            }
+            if pending > 0 && !advance {
+                store(&mut state, slot(place.source));
+            }
+            let counted = Records::of(layer, p.records, place.destination).filter(|_| advance).unwrap_or(records);
+            counted.counts(head).copy_from_slice(&[0, if advance { 0 } else { length as u32 }]);
+        }
+
+        let (record, q) = (&mut [0.0; 2 * LARGEST_SIZE + 1][..key + value + 1], &mut [0.0; LARGEST_SIZE][..key]);
+        let (o, input) =
+            (&mut [0.0; LARGEST_SIZE][..value], if matches!(form, Form::Rule { .. }) { half } else { Precision::F32 });
+        for position in 0..length {
+            let ((k, u), (alpha, beta)) = (record.split_at_mut(key), p.gates.load(layer, form, place, position, head));
+            for (view, vector) in p.qkv.iter().zip([&mut *q, &mut *k]) {
+                view.at(input, place, position, head / layer.ratio() * key).read(vector);
+                if form == (Form::Rule { normalise: true }) {
+                    normalise(vector, 1.0 / INVERSE_L2_EPSILON as f32);
+                }
+            }
+            p.qkv[2].at(input, place, position, head * value).read(&mut u[..value]);
+            vectorised(
+                #[inline(always)]
+                || state.times(k, o),
+            );
+            u.iter_mut().zip(&*o).for_each(|(v, seen)| *v = beta * (*v - alpha * seen));
+            u[value] = alpha;
+            vectorised(
+                #[inline(always)]
+                || {
+                    state.update(record);
+                    state.times(q, o);
+                },
+            );
+            if form == Form::Window {
+                state.settle();
+            }
+            if let Some(slot) = p.snapshots.slot(layer, place, position) {
+                store(&mut state, (p.snapshots.states[position], slot * p.snapshots.state_stride as usize));
+            }
+            records.filter(|_| !advance).inspect(|records| records.token(head, position).copy_from_slice(record));
+
+            o.iter_mut().for_each(|o| *o /= (key as f32).sqrt());
+            if !dot(o, o).is_finite() {
+                p.slots.report(Fault::NonFinite);
+            }
+            if !p.norm_weight.is_null() {
+                let (factor, z) = (inverse_rms(o, p.epsilon), p.z.at(half, place, position, head * value));
+                let gate = if layer.sigmoid_gate { sigmoid } else { silu };
+                for (index, o) in o.iter_mut().enumerate() {
+                    *o *= factor * Numbers::new(p.norm_weight, half, index).get(0) * gate(z.get(index));
+                }
+            }
+            p.out.at(half, place, position, head * value).write(o);
+        }
+        if advance {
+            store(&mut state, slot(place.destination));
+        }
+    }
+}
+
+pub unsafe fn commit(layer: &Layer, p: &CommitParams) {
+    let (formats, state_bytes) = (&layer.formats, layer.formats.state.bytes());
+    // SAFETY: the module's rule. A snapshot is either the destination itself or apart from it.
+    unsafe {
+        for place in &p.snapshots.places(layer, &p.slots) {
+            let accepted = p.accepted.get(place.sequence).unwrap_or(0) as usize;
+            if accepted == place.length && (p.advanced != 0 || accepted == 0) {
+                continue;
+            }
+            let (records, target) = (Records::of(layer, p.records, place.destination), p.conv.slot(place.destination));
+            let inside = (1..=place.length).contains(&accepted);
+            let snapshot = (inside && p.replay == 0).then(|| p.snapshots.slot(layer, place, accepted - 1)).flatten();
+            let replayed =
+                records.filter(|records| inside && p.replay != 0 && accepted <= records.counts(0)[1] as usize);
+            if let Some(records) = replayed {
+                for channel in 0..layer.channels() {
+                    p.conv.store(formats, place, channel, accepted, target, |position| {
+                        records.inputs(position).get(channel)
+                    });
+                }
+            } else if let Some(slot) = snapshot {
+                let (source, columns) = (
+                    (p.snapshots.conv_states[accepted - 1], slot * p.snapshots.conv_stride as usize),
+                    p.conv.columns as usize,
+                );
+                for index in 0..layer.channels() * columns {
+                    let [from, to] =
+                        [source, target].map(|slot| p.conv.at(formats, slot, index / columns, index % columns));
+                    to.set(0, from.get(0));
+                }
+                let from =
+                    p.snapshots.states[accepted - 1].address() + slot * p.snapshots.state_stride as usize * state_bytes;
+                let to = p.states.address() + place.destination * p.state_stride as usize * state_bytes;
+                std::ptr::copy(from as *const u8, to as *mut u8, layer.state_values() * state_bytes);
+            } else {
+                p.slots.report(Fault::BadIndex);
+                continue;
+            }
+            let counts = [if replayed.is_some() { accepted as u32 } else { 0 }, 0];
+            records.inspect(|records| (0..layer.heads).for_each(|head| records.counts(head).copy_from_slice(&counts)));
+        }
+    }
+}

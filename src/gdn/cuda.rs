@@ -1,0 +1,205 @@
+//! Gated DeltaNet on CUDA. A window takes two kernels, the second of which loads its state while the first runs.
+//! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
+
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LONGEST_WINDOW};
+use super::{Call, CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
+use crate::cuda::params::{Half, Ptr};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
+use crate::error::Result;
+use crate::memory::{Arena, Buffer};
+use crate::ops::HalfType;
+use crate::ops::conv::CausalConv;
+use crate::ops::packing::WorkList;
+use crate::ops::pieces::{Cutter, Pieces, most_pieces};
+use crate::ops::slots::{CHUNK, Slots, TRIANGLE_BYTES, View, tile_bytes};
+
+/// Of `Factors` in kernels/gdn/chunk.cuh.
+const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 2 * CHUNK * size_of::<f32>();
+
+device_struct! {
+    struct PrepareParams {
+        slots: Slots,
+        pieces: Pieces,
+        qk: [View; 2],
+        gates: Gates,
+        prepared: Ptr<u8>,
+        normalise: i32,
+    }
+}
+
+device_struct! {
+    struct ScanParams {
+        slots: Slots,
+        v: View,
+        out: View,
+        prepared: Ptr<u8>,
+        states: Ptr<u8>,
+        state_stride: i64,
+        records: Ptr<u8>,
+    }
+}
+
+device_struct! {
+    struct NormParams {
+        slots: Slots,
+        pieces: Pieces,
+        out: View,
+        z: View,
+        weight: Ptr<Half>,
+        epsilon: f32,
+    }
+}
+
+/// Of `Prepared` in kernels/gdn/chunk.cuh.
+fn prepared_bytes(layer: &Layer) -> usize {
+    CHUNK * layer.firsts()[2] * size_of::<Half>() + layer.heads * FACTORS_BYTES
+}
+
+/// Prefill's. Its convolution writes v straight to the output, where the scan and the norm work in place.
+pub struct Workspace {
+    list: WorkList,
+    qk: Buffer<Half>,
+    prepared: Buffer<u8>,
+}
+
+impl Workspace {
+    pub fn carve(arena: &mut Arena, layer: &Layer) -> Self {
+        let formats = &layer.formats;
+        Self {
+            list: Cutter::carve(arena, formats),
+            qk: arena.take(formats.max_tokens * layer.firsts()[2]),
+            prepared: arena.take(most_pieces(formats.max_tokens, formats.max_sequences) * prepared_bytes(layer)),
+        }
+    }
+}
+
+pub struct Plan {
+    layer: Layer,
+    convolve: Kernel,
+    step: Kernel,
+    commit: Kernel,
+    cutter: Cutter,
+    conv: CausalConv,
+    prepare: Kernel,
+    scan: Kernel,
+    /// How many values a block of the scan carries.
+    slice: usize,
+    norm: Kernel,
+}
+
+/// Every launch needs all buffers to be device memory, within the capacities, that stays valid until the work is done.
+impl Plan {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
+        let Layer { formats, key, value, window, .. } = *layer;
+        let spec = |name, file, half, threads, shared_bytes| {
+            KernelSpec::new(name, file, threads, shared_bytes)
+                .with_half(half)
+                .with_slots(&formats)
+                .define("KEY_HEADS", layer.key_heads)
+                .define("HEADS", layer.heads)
+                .define("KEY", key)
+                .define("VALUE", value)
+                .define("WINDOW", window)
+                .define("KEYS_INNERMOST", layer.keys_innermost)
+                .define("SIGMOID_GATE", layer.sigmoid_gate)
+                .define("CLAMP_NORM", layer.clamp_norm)
+                .define("LARGEST_NORM", LARGEST_NORM)
+                .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
+                .define("RECORDS_BYTES", layer.records_bytes())
+                .define("PREPARED_BYTES", prepared_bytes(layer))
+                .using::<Gates>()
+                .using::<Snapshots>()
+        };
+        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 2 * value + 8) + 2 * value + 128;
+        let scratch = 2 * tile_bytes(key) + 4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8));
+        let slice = if value.is_multiple_of(64) { 64 } else { 32 };
+        let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES;
+        // Three stages cover the memory's latency, and leave room for a second block.
+        let stages = (gpu.shared_bytes / stage).clamp(2, 3);
+        let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage);
+        Self {
+            layer: *layer,
+            convolve: kernels.add(
+                spec("gdn_convolve", "gdn/convolve.cu", formats.half, 32 * LONGEST_WINDOW, 0).using::<ConvolveParams>(),
+            ),
+            step: kernels.add(spec("gdn_step", "gdn/step.cu", formats.half, 2 * value, staged).using::<StepParams>()),
+            commit: kernels.add(spec("gdn_commit", "gdn/commit.cu", formats.half, 128, 0).using::<CommitParams>()),
+            cutter: Cutter::new(kernels),
+            conv: CausalConv::new(kernels, &formats),
+            prepare: kernels
+                .add(spec("gdn_prepare", "gdn/prepare.cu", HalfType::F16, 128, scratch).using::<PrepareParams>()),
+            scan: kernels.add(scan.define("SLICE", slice).define("STAGES", stages).using::<ScanParams>()),
+            slice,
+            norm: kernels.add(spec("gdn_norm", "gdn/norm.cu", formats.half, 256, 0).using::<NormParams>()),
+        }
+    }
+
+    pub unsafe fn convolve(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
+        // A warp for each token of a run of channels, and enough runs in a block for four warps.
+        let tokens = (params.slots.length as usize).max(1);
+        let runs = (4 / tokens).max(1);
+        let blocks = params.slots.sequences as usize * self.layer.channels().div_ceil(self.layer.key).div_ceil(runs);
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch_with(self.convolve, blocks, 32 * tokens * runs, arguments!(params)) }
+    }
+
+    pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch(self.step, params.slots.sequences as usize * self.layer.heads, arguments!(params)) }
+    }
+
+    pub unsafe fn commit(&self, launcher: &mut Launcher, params: &CommitParams) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch(self.commit, params.slots.sequences as usize * self.layer.heads, arguments!(params)) }
+    }
+
+    pub unsafe fn prefill(&self, launcher: &mut Launcher, workspace: &Workspace, Call { conv, step }: &Call) -> Result {
+        let StepParams { slots, states, state_stride, records, gates, z, out, .. } = *step;
+        let [_, keys, width] = self.layer.firsts();
+        let q = View::packed(workspace.qk, width);
+        let qkv = [q, q.shifted(keys, size_of::<Half>()), out];
+        // SAFETY: the caller's promise; the workspace was carved for these capacities.
+        unsafe {
+            if !records.is_null() {
+                self.step(launcher, &StepParams { flush: 1, advance: 0, ..*step })?;
+            }
+            let (pieces, count) = self.cutter.launch(launcher, &slots, workspace.list)?;
+            self.conv.launch(launcher, slots, (pieces, count), *conv, qkv)?;
+            let rule = Rule { slots, states, state_stride, qkv, normalise: true, gates, out };
+            self.chunks(launcher, workspace, (pieces, count), &rule, records)?;
+            let norm = NormParams { slots, pieces, out, z, weight: step.norm_weight, epsilon: step.epsilon };
+            launcher.launch(self.norm, count * self.layer.heads, arguments!(&norm))
+        }
+    }
+
+    pub unsafe fn rule(&self, launcher: &mut Launcher, workspace: &Workspace, rule: &Rule) -> Result {
+        // SAFETY: the caller's promise; the workspace was carved for these capacities.
+        unsafe {
+            let pieces = self.cutter.launch(launcher, &rule.slots, workspace.list)?;
+            self.chunks(launcher, workspace, pieces, rule, Ptr::default())
+        }
+    }
+
+    unsafe fn chunks(
+        &self,
+        launcher: &mut Launcher,
+        workspace: &Workspace,
+        (pieces, count): (Pieces, usize),
+        rule: &Rule,
+        records: Ptr<u8>,
+    ) -> Result {
+        let (Rule { slots, states, state_stride, qkv: [q, k, v], normalise, gates, out }, prepared) =
+            (*rule, workspace.prepared.into());
+        let prepare = PrepareParams { slots, pieces, qk: [q, k], gates, prepared, normalise: normalise.into() };
+        let scan = ScanParams { slots, v, out, prepared, states, state_stride, records };
+        // SAFETY: the caller's promise.
+        unsafe {
+            launcher.launch(self.prepare, count * self.layer.key_heads, arguments!(&prepare))?;
+            launcher.launch(
+                self.scan,
+                slots.sequences as usize * self.layer.heads * self.layer.value / self.slice,
+                arguments!(&scan),
+            )
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! An engine: a layer's shape with capacities and a workspace. It holds no weights, so one serves a whole model.
+
+use super::layer::INVERSE_L2_EPSILON;
+use super::{CommitParams, ConvolveParams, Layer, Rule, StepParams, cpu, cuda};
+use crate::cuda::params::Ptr;
+use crate::cuda::{Gpu, Stream};
+use crate::error::Result;
+use crate::executor::{Executor, Placement};
+use crate::memory::{Arena, Buffer, Uses};
+use crate::ops::conv::Convolution;
+use crate::ops::slots::View;
+
+pub struct Settings {
+    pub placement: Placement,
+    pub layer: Layer,
+}
+
+/// A call on the whole layer. The step's q, k and v are the engine's to fill in.
+pub struct Call {
+    pub conv: Convolution,
+    pub step: StepParams,
+}
+
+pub struct Engine {
+    pub layer: Layer,
+    workspace: Buffer<u8>,
+    executor: Executor<cuda::Plan>,
+}
+
+impl Settings {
+    /// A window's q, k and v in f32 share their room with all that prefill needs.
+    pub fn workspace_size(&self) -> usize {
+        let (layer, formats) = (&self.layer, &self.layer.formats);
+        let in_f32 = |tokens: usize| Arena::measure(|arena| arena.take::<f32>(tokens * layer.channels()));
+        in_f32(formats.max_sequences * layer.window).max(match self.placement.is_cpu() {
+            true => in_f32(formats.max_tokens),
+            false => Arena::measure(|arena| cuda::Workspace::carve(arena, layer)),
+        })
+    }
+
+    pub fn precompile(&self, gpu: Gpu) -> Result {
+        self.placement.precompile(gpu, |kernels, gpu| cuda::Plan::new(kernels, gpu, &self.layer))
+    }
+}
+
+/// For each compute call, `uses` must hold all its buffers, which must have the sizes and alignments of the header
+/// within the engine's capacities, and stay valid until the work is done.
+impl Engine {
+    /// # Safety
+    /// `workspace` must be [`Settings::workspace_size`] aligned bytes of the device, free for each call.
+    pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
+        let executor =
+            settings.placement.start(workspace, |kernels, gpu| cuda::Plan::new(kernels, gpu, &settings.layer))?;
+        Ok(Self { layer: settings.layer, workspace, executor })
+    }
+
+    pub fn uses(&self) -> Uses {
+        Uses::with_workspace(self.workspace)
+    }
+
+    /// Verify, or decode.
+    pub unsafe fn window(&self, uses: &Uses, call: &Call, stream: Stream) -> Result {
+        let rows = View {
+            start_stride: 0,
+            sequence_stride: (self.layer.window * self.layer.channels()) as i64,
+            ..self.rows()
+        };
+        let (convolve, step) = self.stages(call, rows);
+        // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+        unsafe {
+            let cpu = || {
+                cpu::convolve(&self.layer, &convolve);
+                cpu::step(&self.layer, &step, cpu::Form::Window);
+            };
+            self.executor.run(uses, stream, cpu, |plan, launcher| {
+                launcher.start_early();
+                plan.convolve(launcher, &convolve)?;
+                plan.step(launcher, &step)
+            })
+        }
+    }
+
+    /// The first half of [`Self::window`], into the host's buffer.
+    pub unsafe fn convolve(&self, uses: &Uses, params: &ConvolveParams, stream: Stream) -> Result {
+        // SAFETY: as in `window`.
+        unsafe {
+            self.executor.run(
+                uses,
+                stream,
+                || cpu::convolve(&self.layer, params),
+                |plan, launcher| plan.convolve(launcher, params),
+            )
+        }
+    }
+
+    /// The second half, from the host's buffers, or a flush.
+    pub unsafe fn step(&self, uses: &Uses, params: &StepParams, stream: Stream) -> Result {
+        // SAFETY: as in `window`.
+        unsafe {
+            self.executor.run(
+                uses,
+                stream,
+                || cpu::step(&self.layer, params, cpu::Form::Window),
+                |plan, launcher| plan.step(launcher, params),
+            )
+        }
+    }
+
+    pub unsafe fn commit(&self, uses: &Uses, commit: &CommitParams, defer: bool, stream: Stream) -> Result {
+        let CommitParams { slots, states, state_stride, records, .. } = *commit;
+        let flush = StepParams { slots, states, state_stride, records, flush: 1, ..StepParams::default() };
+        let flush = (commit.replay != 0 && !defer).then_some(&flush);
+        // SAFETY: as in `window`.
+        unsafe {
+            let cpu = || {
+                cpu::commit(&self.layer, commit);
+                flush.inspect(|flush| cpu::step(&self.layer, flush, cpu::Form::Window));
+            };
+            self.executor.run(uses, stream, cpu, |plan, launcher| {
+                launcher.start_early();
+                plan.commit(launcher, commit)?;
+                flush.map_or(Ok(()), |flush| plan.step(launcher, flush))
+            })
+        }
+    }
+
+    pub unsafe fn prefill(&self, uses: &Uses, call: &Call, stream: Stream) -> Result {
+        self.check_chunked()?;
+        let (convolve, step) = self.stages(call, self.rows());
+        // SAFETY: as in `window`.
+        unsafe {
+            let cpu = || {
+                cpu::convolve(&self.layer, &convolve);
+                cpu::step(&self.layer, &step, cpu::Form::Prefill);
+            };
+            self.executor
+                .run(uses, stream, cpu, |plan, launcher| plan.prefill(launcher, &self.prefill_workspace(), call))
+        }
+    }
+
+    pub unsafe fn rule(&self, uses: &Uses, rule: &Rule, stream: Stream) -> Result {
+        self.check_chunked()?;
+        let Rule { slots, states, state_stride, qkv, gates, out, normalise } = *rule;
+        let step = StepParams { slots, states, state_stride, qkv, gates, out, advance: 1, ..StepParams::default() };
+        // SAFETY: as in `window`.
+        unsafe {
+            let cpu = || cpu::step(&self.layer, &step, cpu::Form::Rule { normalise });
+            self.executor.run(uses, stream, cpu, |plan, launcher| plan.rule(launcher, &self.prefill_workspace(), rule))
+        }
+    }
+
+    fn check_chunked(&self) -> Result {
+        ensure!(
+            !self.layer.clamp_norm,
+            Unsupported,
+            "config.clamp_norm is set, but the clamp has no chunked form; prefill with an engine that lacks it"
+        );
+        Ok(())
+    }
+
+    fn rows(&self) -> View {
+        View::packed(self.workspace, self.layer.channels())
+    }
+
+    fn prefill_workspace(&self) -> cuda::Workspace {
+        cuda::Workspace::carve(&mut Arena::at(self.workspace), &self.layer)
+    }
+
+    /// A call as two stages, which meet in `rows`.
+    fn stages(&self, Call { conv, step }: &Call, rows: View) -> (ConvolveParams, StepParams) {
+        let convolve = ConvolveParams {
+            slots: step.slots,
+            conv: *conv,
+            out: rows,
+            records: if step.advance == 0 { step.records } else { Ptr::default() },
+            l2_epsilon: 1.0 / INVERSE_L2_EPSILON as f32,
+            out_is_f32: 1,
+            advance: step.advance,
+            snapshots: step.snapshots,
+        };
+        (convolve, StepParams { qkv: self.layer.firsts().map(|first| rows.shifted(first, size_of::<f32>())), ..*step })
+    }
+}

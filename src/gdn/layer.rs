@@ -1,0 +1,153 @@
+//! A layer's shape and options, and the arguments of its stages, which both devices read.
+
+use crate::cuda::params::{Half, Ptr};
+use crate::ops::conv::{ConvPool, Convolution};
+use crate::ops::slots::{Formats, Slots, View};
+
+pub(crate) const LONGEST_WINDOW: usize = 16;
+/// Of the L2 norms, as 1 / this.
+pub(super) const INVERSE_L2_EPSILON: u32 = 1_000_000;
+/// Where the optional clamp holds a head's Frobenius norm.
+pub(super) const LARGEST_NORM: u32 = 1000;
+
+#[derive(Clone, Copy)]
+pub struct Layer {
+    pub formats: Formats,
+    pub key_heads: usize,
+    /// Value heads: a multiple of `key_heads`.
+    pub heads: usize,
+    /// A multiple of 32, as is `value`.
+    pub key: usize,
+    pub value: usize,
+    pub window: usize,
+    /// Whether a head's state is `[value][key]` instead of `[key][value]`.
+    pub keys_innermost: bool,
+    pub interleaved: bool,
+    pub sigmoid_gate: bool,
+    pub limit_alpha: bool,
+    pub clamp_norm: bool,
+    pub beta_scale: f32,
+    pub epsilon: f32,
+}
+
+impl Layer {
+    pub fn ratio(&self) -> usize {
+        self.heads / self.key_heads
+    }
+
+    /// Where q, k and v start among the convolution's channels.
+    pub fn firsts(&self) -> [usize; 3] {
+        [0, 1, 2].map(|part| part * self.key_heads * self.key)
+    }
+
+    pub fn channels(&self) -> usize {
+        self.firsts()[2] + self.heads * self.value
+    }
+
+    pub fn state_values(&self) -> usize {
+        self.heads * self.key * self.value
+    }
+
+    /// The floats of one token's record for one head. `Records` in kernels/gdn/layer.cuh has the whole layout.
+    pub(super) fn record_floats(&self) -> usize {
+        self.key + self.value + 4
+    }
+
+    pub(super) fn head_record_floats(&self) -> usize {
+        4 + self.window * self.record_floats()
+    }
+
+    pub fn records_bytes(&self) -> usize {
+        self.heads * self.head_record_floats() * size_of::<f32>() + self.window * self.channels() * size_of::<Half>()
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy, Default)]
+    pub struct Gates {
+        /// 16-bit projections. Without `a_log` they are f32 instead: the decay, or its logarithm in a `Rule`, and β.
+        pub a: View,
+        pub b: View,
+        pub a_log: Ptr<f32>,
+        pub dt_bias: Ptr<f32>,
+        pub beta_scale: f32,
+        pub limit_alpha: i32,
+    }
+}
+
+device_struct! {
+    /// Where the states after each position of a window go. A position whose pointers are null has no snapshot.
+    #[derive(Clone, Copy, Default)]
+    pub struct Snapshots {
+        pub states: [Ptr<u8>; LONGEST_WINDOW],
+        pub conv_states: [Ptr<u8>; LONGEST_WINDOW],
+        pub state_stride: i64,
+        pub conv_stride: i64,
+        /// `[sequences][window]`. Null when each sequence's slot is its number.
+        pub slots: Ptr<i32>,
+        pub slot_count: i32,
+    }
+}
+
+device_struct! {
+    pub struct ConvolveParams {
+        pub slots: Slots,
+        pub conv: Convolution,
+        pub out: View,
+        pub records: Ptr<u8>,
+        pub l2_epsilon: f32,
+        pub out_is_f32: i32,
+        /// Whether the state after the last token goes to the destination slot.
+        pub advance: i32,
+        pub snapshots: Snapshots,
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy, Default)]
+    pub struct StepParams {
+        pub slots: Slots,
+        pub states: Ptr<u8>,
+        pub state_stride: i64,
+        pub records: Ptr<u8>,
+        /// f32, with q and k normalised.
+        pub qkv: [View; 3],
+        pub gates: Gates,
+        pub z: View,
+        pub out: View,
+        pub norm_weight: Ptr<Half>,
+        pub epsilon: f32,
+        pub advance: i32,
+        /// Whether only pending records are applied.
+        pub flush: i32,
+        pub snapshots: Snapshots,
+    }
+}
+
+device_struct! {
+    pub struct CommitParams {
+        pub slots: Slots,
+        pub accepted: Ptr<i32>,
+        pub states: Ptr<u8>,
+        pub state_stride: i64,
+        pub conv: ConvPool,
+        pub records: Ptr<u8>,
+        pub replay: i32,
+        /// Whether verify has already kept the whole window.
+        pub advanced: i32,
+        pub snapshots: Snapshots,
+    }
+}
+
+/// The delta rule alone, over sequences of any length.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    pub slots: Slots,
+    pub states: Ptr<u8>,
+    pub state_stride: i64,
+    /// 16-bit.
+    pub qkv: [View; 3],
+    pub normalise: bool,
+    pub gates: Gates,
+    pub out: View,
+}

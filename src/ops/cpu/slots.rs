@@ -1,0 +1,135 @@
+//! Sequences, views and pools in host memory, by the rules of kernels/ops/slots.cuh.
+//!
+//! Every function here needs the pointers that it is given to lead to host memory of the size that the call states.
+
+use crate::cuda::params::Ptr;
+use crate::device::Precision;
+use crate::error::Fault;
+use crate::memory::Buffer;
+use crate::ops::packing::spans;
+use crate::ops::slots::{Slots, View};
+use half::{bf16, f16};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// A sequence that is neither padding nor faulty.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub sequence: usize,
+    pub start: usize,
+    pub length: usize,
+    pub source: usize,
+    pub destination: usize,
+    /// Whether it starts from a zero state instead of its source slot's.
+    pub fresh: bool,
+}
+
+impl Slots {
+    /// Reports the faulty sequences, and leaves them out.
+    pub unsafe fn places(&self) -> Vec<Place> {
+        let (count, length) = (self.sequences as usize, self.length as usize);
+        // SAFETY: the module's rule.
+        unsafe {
+            let spans: Vec<_> = match self.offsets.is_null() {
+                true => (0..count).map(|index| Some(index * length..(index + 1) * length)).collect(),
+                false => spans(
+                    Buffer::<i32>::new(self.offsets.address(), count + 1).as_slice(),
+                    self.tokens as usize,
+                    length,
+                )
+                .collect(),
+            };
+            let place = |(sequence, span): (usize, Option<std::ops::Range<usize>>)| {
+                let Some(span) = span else { return self.report(Fault::BadOffset) };
+                let (fresh, given) = (self.has_state.get(sequence) == Some(0), self.sources.get(sequence));
+                let named = self.destinations.get(sequence).or(given);
+                if named == Some(self.padding) || (!fresh && given == Some(self.padding)) {
+                    return None;
+                }
+                let destination = named.unwrap_or(sequence as i32);
+                let source = if fresh { destination } else { given.unwrap_or(sequence as i32) };
+                if ![source, destination].iter().all(|slot| (0..self.slot_count).contains(slot)) {
+                    return self.report(Fault::BadIndex);
+                }
+                let (source, destination) = (source as usize, destination as usize);
+                Some(Place { sequence, start: span.start, length: span.len(), source, destination, fresh })
+            };
+            spans.into_iter().enumerate().filter_map(place).collect()
+        }
+    }
+
+    /// Sets a bit of the status word. Always `None`, for the caller to return.
+    pub unsafe fn report(&self, fault: Fault) -> Option<Place> {
+        if !self.status.is_null() {
+            // SAFETY: the module's rule. Several threads may report at once, and all do so through here.
+            unsafe { AtomicU32::from_ptr(self.status.address() as *mut u32) }.fetch_or(fault as u32, Ordering::Relaxed);
+        }
+        None
+    }
+}
+
+/// The nearest value of a precision.
+pub fn rounded(value: f32, precision: Precision) -> f32 {
+    match precision {
+        Precision::F16 => f16::from_f32(value).to_f32(),
+        Precision::Bf16 => bf16::from_f32(value).to_f32(),
+        _ => value,
+    }
+}
+
+/// Floats of some precision, from an address on.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Numbers {
+    address: usize,
+    precision: Precision,
+}
+
+impl Numbers {
+    /// From value `index` of a buffer.
+    pub fn new<T>(base: Ptr<T>, precision: Precision, index: usize) -> Self {
+        Self { address: base.address() + index * precision.bytes(), precision }
+    }
+
+    pub unsafe fn get(self, index: usize) -> f32 {
+        let address = self.address + index * self.precision.bytes();
+        // SAFETY: the module's rule.
+        unsafe {
+            match self.precision {
+                Precision::F16 => (address as *const f16).read().to_f32(),
+                Precision::Bf16 => (address as *const bf16).read().to_f32(),
+                _ => (address as *const f32).read(),
+            }
+        }
+    }
+
+    pub unsafe fn set(self, index: usize, value: f32) {
+        let address = self.address + index * self.precision.bytes();
+        // SAFETY: the module's rule.
+        unsafe {
+            match self.precision {
+                Precision::F16 => (address as *mut f16).write(f16::from_f32(value)),
+                Precision::Bf16 => (address as *mut bf16).write(bf16::from_f32(value)),
+                _ => (address as *mut f32).write(value),
+            }
+        }
+    }
+
+    pub unsafe fn read(self, values: &mut [f32]) {
+        // SAFETY: the module's rule.
+        values.iter_mut().enumerate().for_each(|(index, value)| *value = unsafe { self.get(index) });
+    }
+
+    pub unsafe fn write(self, values: &[f32]) {
+        // SAFETY: the module's rule.
+        values.iter().enumerate().for_each(|(index, &value)| unsafe { self.set(index, value) });
+    }
+}
+
+impl View {
+    /// A token's values from `column` to the end of its run.
+    pub fn at(&self, precision: Precision, place: &Place, position: usize, column: usize) -> Numbers {
+        let strides = [self.start_stride, self.sequence_stride, self.token_stride].map(|stride| stride as usize);
+        let row = place.start * strides[0] + place.sequence * strides[1] + position * strides[2];
+        let gaps = column.checked_div(self.run as usize).unwrap_or(0) * self.gap as usize;
+        Numbers::new(self.base, precision, row + column + gaps)
+    }
+}

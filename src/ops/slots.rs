@@ -1,0 +1,110 @@
+//! What the recurrent families share: sequences with slots in the host's pools, and strided views of its buffers.
+//! kernels/ops/slots.cuh and `cpu::slots` read these structs, each on its device.
+
+use super::HalfType;
+use super::conv::{ConvPool, Convolution};
+use super::packing::Tile;
+use super::pieces::Pieces;
+use crate::cuda::KernelSpec;
+use crate::cuda::params::Ptr;
+use crate::device::Precision;
+use crate::memory::Buffer;
+
+/// The tokens in a chunk of a scan, and in a piece of the work around it.
+pub(crate) const CHUNK: usize = 32;
+
+device_struct! {
+    #[derive(Clone, Copy, Default)]
+    pub struct Slots {
+        /// Null when every sequence has `length` tokens. Otherwise `length` is the most that one may have.
+        pub offsets: Ptr<i32>,
+        /// Null when each sequence's slot is its number.
+        pub sources: Ptr<i32>,
+        /// Null when they are the sources.
+        pub destinations: Ptr<i32>,
+        /// Null when all start from their source slot.
+        pub has_state: Ptr<u8>,
+        pub status: Ptr<u32>,
+        pub sequences: i32,
+        pub tokens: i32,
+        pub length: i32,
+        pub slot_count: i32,
+        pub padding: i32,
+    }
+}
+
+device_struct! {
+    /// A row for each token. Strides count values. A row is in runs of `run` values, with `gap` others between them.
+    #[derive(Clone, Copy, Default)]
+    pub struct View {
+        pub base: Ptr<u8>,
+        /// For each token before the sequence.
+        pub start_stride: i64,
+        pub sequence_stride: i64,
+        pub token_stride: i64,
+        pub run: i32,
+        pub gap: i32,
+    }
+}
+
+impl View {
+    /// Sequences one after another.
+    pub fn packed<T>(values: Buffer<T>, stride: usize) -> Self {
+        Self {
+            base: values.bytes().into(),
+            start_stride: stride as i64,
+            token_stride: stride as i64,
+            ..Self::default()
+        }
+    }
+
+    /// The same rows from a later column, for values of `bytes` bytes.
+    pub fn shifted(self, columns: usize, bytes: usize) -> Self {
+        Self { base: Buffer::new(self.base.address() + columns * bytes, 0).into(), ..self }
+    }
+
+    /// Only the first `run` of every `period` values.
+    pub fn runs(self, run: usize, period: usize) -> Self {
+        Self { run: run as i32, gap: (period - run) as i32, ..self }
+    }
+}
+
+/// What every recurrent family's config says about its buffers and pools.
+#[derive(Clone, Copy)]
+pub struct Formats {
+    pub half: HalfType,
+    pub state: Precision,
+    pub conv_width: usize,
+    /// How many inputs a channel keeps: `conv_width`, or one less.
+    pub conv_columns: usize,
+    pub conv_state_is_f32: bool,
+    pub padding: i32,
+    pub max_tokens: usize,
+    pub max_sequences: usize,
+}
+
+impl KernelSpec {
+    /// What kernels/ops/slots.cuh and conv_state.cuh need.
+    pub fn with_slots(self, formats: &Formats) -> Self {
+        self.with_status_bits()
+            .define("IO_BF16", formats.half == HalfType::Bf16)
+            .define("STATE_BYTES", formats.state.bytes())
+            .define("STATE_BF16", formats.state == Precision::Bf16)
+            .define("CONV_WIDTH", formats.conv_width)
+            .define("CHUNK", CHUNK)
+            .using::<Tile>()
+            .using::<Pieces>()
+            .using::<Slots>()
+            .using::<View>()
+            .using::<ConvPool>()
+            .using::<Convolution>()
+    }
+}
+
+/// The bytes of a chunk's tile of 16-bit values in shared memory (`PaddedTile` in kernels/common/mma.cuh).
+pub fn tile_bytes(columns: usize) -> usize {
+    CHUNK * (2 * columns + 16)
+}
+
+/// Of a `Triangle` in kernels/ops/chunk.cuh.
+pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;

@@ -1,0 +1,59 @@
+//! An engine: a layer's shape with capacities and a workspace. It holds no weights, so one serves a whole model.
+
+use super::{Call, Layer, cpu, cuda};
+use crate::cuda::{Gpu, Stream};
+use crate::error::Result;
+use crate::executor::{Executor, Placement};
+use crate::memory::{Arena, Buffer, Uses};
+
+pub struct Settings {
+    pub placement: Placement,
+    pub layer: Layer,
+}
+
+pub struct Engine {
+    pub layer: Layer,
+    workspace: Buffer<u8>,
+    executor: Executor<cuda::Plan>,
+}
+
+impl Settings {
+    pub fn workspace_size(&self) -> usize {
+        match self.placement.is_cpu() {
+            true => Arena::measure(|arena| cpu::Workspace::carve(arena, &self.layer)),
+            false => Arena::measure(|arena| cuda::Workspace::carve(arena, &self.layer)),
+        }
+    }
+
+    pub fn precompile(&self, gpu: Gpu) -> Result {
+        self.placement.precompile(gpu, |kernels, gpu| cuda::Plan::new(kernels, gpu, &self.layer))
+    }
+}
+
+impl Engine {
+    /// # Safety
+    /// `workspace` must be [`Settings::workspace_size`] aligned bytes of the device, free for each call.
+    pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
+        let executor =
+            settings.placement.start(workspace, |kernels, gpu| cuda::Plan::new(kernels, gpu, &settings.layer))?;
+        Ok(Self { layer: settings.layer, workspace, executor })
+    }
+
+    pub fn uses(&self) -> Uses {
+        Uses::with_workspace(self.workspace)
+    }
+
+    /// # Safety
+    /// `uses` must hold all the call's buffers, which must have the sizes and alignments of the header within the
+    /// capacities, and stay valid until the work is done. To `decode`, every sequence must have one token.
+    pub unsafe fn run(&self, uses: &Uses, call: &Call, decode: bool, stream: Stream) -> Result {
+        let (layer, arena) = (&self.layer, || Arena::at(self.workspace));
+        // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+        unsafe {
+            let cpu = || cpu::Workspace::carve(&mut arena(), layer).run(layer, call);
+            self.executor.run(uses, stream, cpu, |plan, launcher| {
+                plan.run(launcher, &cuda::Workspace::carve(&mut arena(), layer), call, decode)
+            })
+        }
+    }
+}
