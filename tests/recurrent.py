@@ -26,7 +26,7 @@ class Bench(ExitStack):
         self.callback(self.memory.check)
 
     def numbers(self, *values):
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
 
     def offsets(self, lengths):
         return self.numbers(0, *itertools.accumulate(lengths))

@@ -32,7 +32,8 @@ class Memory:
         return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
 
     def check(self):
-        assert all((guard == GUARD_BYTE).all() for pair in self.blocks for guard in pair), "a guard was overwritten"
+        guards = [guard for pair in self.blocks for guard in pair]
+        assert not guards or (torch.cat(guards) == GUARD_BYTE).all(), "a guard was overwritten"
 
 
 def stream_of(device):

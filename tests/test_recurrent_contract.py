@@ -233,7 +233,7 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
     shape = {"key_heads": 16, "value_heads": 48} if family == "gdn" else {"heads": 24}
     precompile(*ENGINES[family], tmp_path, capability, **shape)
-    assert len(assert_no_warning_and_few_spills(caplog.messages)) == {"gdn": 8, "ssd": 6}[family]
+    assert len(assert_no_warning_and_few_spills(caplog.messages)) == {"gdn": 8 + (capability == 90), "ssd": 6}[family]
 
 
 @pytest.mark.full
@@ -246,7 +246,7 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     + [
         ("ssd", {"heads": 128, "head_size": head, "state_size": state})
         for head in (32, 80, 128)
-        for state in (224, 256)
+        for state in (192, 256)
     ],
 )
 def test_the_largest_shapes_fit_the_portable_cap(tmp_path, family, shape):

@@ -107,22 +107,32 @@ struct SwizzledTile : Fragments<SwizzledTile<ROWS, COLUMNS>> {
     }
 };
 
-// A tile of any width, which avoids bank conflicts by one spare chunk in each row.
+// A tile of any width, in swizzled panels of 64 columns. Padding its rows instead would be simpler, but asynchronous
+// copies are several times slower when a cache line does not land in one line of shared memory.
 template <int ROWS, int COLUMNS>
-struct PaddedTile : Fragments<PaddedTile<ROWS, COLUMNS>> {
+struct alignas(128) PanelTile : Fragments<PanelTile<ROWS, COLUMNS>> {
     static_assert(COLUMNS % 16 == 0, "whole operands");
-    static constexpr int CHUNKS = COLUMNS / 8;
-    uint4 chunks[ROWS][CHUNKS + 1];
+    static constexpr int PANELS = ceil_div(COLUMNS, 64);
+    uint4 panels[PANELS][ROWS][8];
 
-    INLINE u32 address(int row, int chunk) const { return shared_address(chunks) + 16 * (row * (CHUNKS + 1) + chunk); }
+    INLINE uint4& chunk(int row, int index) { return panels[index / 8][row][index % 8 ^ row % 8]; }
+    INLINE u32 address(u32 row, u32 index) const {
+        return shared_address(panels) + 16 * ((index / 8 * ROWS + row) * 8 + (index % 8 ^ row % 8));
+    }
 
-    // As SwizzledTile's, by COPIERS threads, of which this is number `thread`.
+    // As SwizzledTile's, by COPIERS threads, of which this is number `thread`. A copy of no bytes reads nothing.
     template <int COPIERS>
     INLINE void copy_from(u32 thread, const Half* source, i64 stride, int valid_rows) {
-        UNROLL for (int base = 0; base < ROWS * CHUNKS; base += COPIERS) {
-            const int row = (base + thread) / CHUNKS, chunk = (base + thread) % CHUNKS;
-            if (ROWS * CHUNKS % COPIERS != 0 && row >= ROWS) break;
-            start_copy(address(row, chunk), source + min(row, valid_rows - 1) * stride + 8 * chunk, row < valid_rows);
+        constexpr int PASS = COPIERS / 8;
+        static_assert(ROWS % PASS == 0 && PASS % 8 == 0, "whole passes, each with the same swizzle");
+        const int row = thread / 8, own = thread % 8;
+        const u32 target = address(row, own);
+        source += row * stride + 8 * own;
+        UNROLL for (int base = 0; base < ROWS; base += PASS, source += PASS * stride) {
+            UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+                if (64 * panel + 8 * own < COLUMNS)
+                    start_copy(target + 128 * (panel * ROWS + base), source + 64 * panel, row + base < valid_rows);
+            }
         }
     }
 };

@@ -76,6 +76,16 @@ INLINE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Stores to the twin of `target` in the cluster's first block, and counts the bytes on the twin of `done`.
+INLINE void send_to_first_block(float4& target, float4 v, Barrier& done) {
+    asm volatile(
+        "{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 counter, %1, 0;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%2, %3, %4, %5}, [counter]; }" ::"r"(
+            shared_address(&target)),
+        "r"(shared_address(&done)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+        : "memory");
+}
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies the map's box at (row, column) to the same place in each of the cluster's first BLOCKS blocks.

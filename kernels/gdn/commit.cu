@@ -6,38 +6,40 @@
 #include "gdn/layer.cuh"
 #include "ops/conv_state.cuh"
 
-constexpr int SHARE = ceil_div(CHANNELS, HEADS), STATE_WORDS = KEY * VALUE * STATE_BYTES / 16;
+constexpr int SHARE = ceil_div(CHANNELS / 4, HEADS), STATE_WORDS = KEY * VALUE * STATE_BYTES / 16;
 
-KERNEL(8)(const __grid_constant__ CommitParams p) {
+template <bool PACKED>
+INLINE void commit_convolution(const CommitParams& p, const Place& place, int head, int accepted, int snapshot) {
+    const ConvSlot source = p.replay
+                                ? source_of(p.conv, place)
+                                : ConvSlot{p.snapshots.conv_states[accepted - 1], snapshot * p.snapshots.conv_stride};
+    NO_UNROLL for (int four = head * SHARE + threadIdx.x; four < min((head + 1) * SHARE, CHANNELS / 4);
+                   four += blockDim.x) {
+        const Half* inputs = p.replay ? &records_of(p.records, place.source).inputs[0][4 * four] : nullptr;
+        ConvWindow<PACKED> window;
+        window.load(p.conv, source, 4 * four, p.replay ? accepted - 1 : -1, inputs, CHANNELS);
+        window.store(p.conv, destination_of(p.conv, place), 4 * four);
+    }
+}
+
+KERNEL(CONV_WIDTH <= 4 ? 3 : 1)(const __grid_constant__ CommitParams p) {
     wait_for_previous_kernel();
     const int head = blockIdx.x % HEADS, accepted = p.accepted[blockIdx.x / HEADS];
-    const Place place = locate(p.slots, p.snapshots, blockIdx.x / HEADS);
+    const Window place(p.slots, p.snapshots, blockIdx.x / HEADS);
     if (threadIdx.x == 0) report(p.slots, place.fault);
     if (!place.live || (accepted == place.length && (p.advanced || accepted == 0))) return;
 
     Records* records = p.records ? &records_of(p.records, place.destination) : nullptr;
     bool good = accepted >= 1 && accepted <= place.length;
-    const int snapshot = good && !p.replay ? snapshot_slot(p.snapshots, p.slots, place.sequence, accepted - 1) : -1;
+    const int snapshot = place.snapshot(good ? accepted - 1 : 0);
     good = good && (p.replay ? accepted <= records->heads[head].recorded : snapshot >= 0);
     __syncthreads();
     if (!good) return report(p.slots, threadIdx.x == 0 ? STATUS_BAD_INDEX : 0);
     if (records && threadIdx.x == 0)
         records->heads[head].pending = p.replay ? accepted : 0, records->heads[head].recorded = 0;
 
-    for (int channel = head * SHARE + threadIdx.x; channel < min((head + 1) * SHARE, CHANNELS); channel += THREADS) {
-        ConvWindow window;
-        if (p.replay) {
-            window.load(p.conv, place, channel, accepted - 1,
-                        [&](int position) { return records->inputs[position][channel]; });
-        } else {
-            const u8* pool = p.snapshots.conv_states[accepted - 1];
-            UNROLL for (int tap = 0; tap < CONV_WIDTH; ++tap) {
-                window.value[tap] =
-                    ConvWindow::history(p.conv, pool, snapshot * p.snapshots.conv_stride, channel, tap - CONV_WIDTH);
-            }
-        }
-        window.store(p.conv, place, channel);
-    }
+    p.conv.is_packed ? commit_convolution<true>(p, place, head, accepted, snapshot)
+                     : commit_convolution<false>(p, place, head, accepted, snapshot);
     if (p.replay) return;
 
     const auto words = [&](u8* pool, i64 slot) {

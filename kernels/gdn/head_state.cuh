@@ -1,11 +1,11 @@
-// One head's state in a block's registers. A warp holds 16 values (columns) for all keys, so sums over keys need only
+// One head's state in a cluster's registers. A warp holds 16 values (columns) for all keys, so sums over keys need only
 // shuffles. A lane holds four values for four of every 32 keys: 4 × 4 squares, which suit either layout in memory.
 //
 // Decode, verify and replay all go through `update` and `settle`, whose every rounding is spelt out.
 #pragma once
 #include "gdn/layer.cuh"
 
-static_assert(THREADS == 2 * VALUE, "a warp for each 16 values");
+static_assert(THREADS * CLUSTER == 2 * VALUE && (CLUSTER == 1 || !CLAMP_NORM), "a warp for each 16 values");
 
 struct HeadState {
     static constexpr int SQUARES = KEY / 32, KEY_LANE_STEP = KEYS_INNERMOST ? 1 : 4;
@@ -14,7 +14,8 @@ struct HeadState {
 
     static INLINE int first_key() { return lane_id() / KEY_LANE_STEP % 8 * 4; }
     static INLINE int first_value() {
-        return threadIdx.x / 32 * 16 + (KEYS_INNERMOST ? lane_id() / 8 : lane_id() % 4) * 4;
+        return (blockIdx.x % CLUSTER * THREADS + threadIdx.x) / 32 * 16 +
+               (KEYS_INNERMOST ? lane_id() / 8 : lane_id() % 4) * 4;
     }
 
     // Calls visit(offset, a, b, c, d) for each run of four that is adjacent in memory.

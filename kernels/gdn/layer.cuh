@@ -55,23 +55,23 @@ struct HeadRow {
     }
 };
 
-// The slot of the snapshot after a position, or −1 where there is none.
-INLINE int snapshot_slot(const Snapshots& p, const Slots& slots, int sequence, int position) {
-    if (!p.states[position] && !p.conv_states[position]) return -1;
-    if (!p.slots) return sequence;
-    const int slot = p.slots[sequence * WINDOW + position];
-    return slot == slots.padding ? -1 : slot >= 0 ? slot : p.slot_count;
-}
+// A sequence in a verify. One with any bad snapshot slot is skipped whole. For whole warps.
+struct Window : Place {
+    // Of the position that is this lane's number.
+    int own_snapshot;
 
-// A sequence with any bad snapshot slot is skipped whole. For whole warps.
-INLINE Place locate(const Slots& slots, const Snapshots& snapshots, int sequence) {
-    const int slot = snapshots.slots && lane_id() < WINDOW ? snapshot_slot(snapshots, slots, sequence, lane_id()) : -1;
-    Place place = locate(slots, sequence);
-    if (place.live && __any_sync(FULL_WARP, lane_id() < place.length && slot >= snapshots.slot_count)) {
-        place.live = false, place.fault = STATUS_BAD_INDEX;
+    INLINE Window(const Slots& slots, const Snapshots& p, int sequence) {
+        const bool taken = p.taken >> lane_id() & 1;
+        const int slot = taken && p.slots ? p.slots[sequence * WINDOW + lane_id()] : sequence;
+        static_cast<Place&>(*this) = locate(slots, sequence);
+        const bool wanted = taken & (lane_id() < length) & (!p.slots | (slot != slots.padding));
+        own_snapshot = wanted ? slot : -1;
+        if (__any_sync(FULL_WARP, wanted & (u32(slot) >= p.slot_count)) && live) live = false, fault = STATUS_BAD_INDEX;
     }
-    return place;
-}
+
+    // The slot of the snapshot after a position, or −1 where there is none.
+    INLINE int snapshot(int position) const { return __shfl_sync(FULL_WARP, own_snapshot, position); }
+};
 
 // One token's update: state = alpha·state + key·updateᵀ.
 struct alignas(16) Record {

@@ -8,13 +8,12 @@ constexpr int WARPS = 4, EIGHTS = KEY / 32;
 static_assert(THREADS == 32 * WARPS, "four threads for each token");
 
 struct Scratch {
-    PaddedTile<CHUNK, KEY> q, k;
+    PanelTile<CHUNK, KEY> q, k;
     float key_dots[CHUNK][CHUNK + 4], query_dots[3][8][32];
     float inverse[WARPS][CHUNK][CHUNK + 8];
 };
 
-INLINE void normalise(const uint4 (&words)[EIGHTS], bool wanted, PaddedTile<CHUNK, KEY>& tile,
-                      Half (&out)[CHUNK][KEY]) {
+INLINE void normalise(const uint4 (&words)[EIGHTS], bool wanted, PanelTile<CHUNK, KEY>& tile, Half (&out)[CHUNK][KEY]) {
     float v[EIGHTS][8], squares = 0;
     UNROLL for (int i = 0; i < EIGHTS; ++i) {
         unpack<IO_BF16>(words[i], v[i]);
@@ -24,7 +23,7 @@ INLINE void normalise(const uint4 (&words)[EIGHTS], bool wanted, PaddedTile<CHUN
     UNROLL for (int i = 0; i < EIGHTS; ++i) {
         UNROLL for (int j = 0; j < 8; ++j) v[i][j] *= factor;
         const int token = threadIdx.x / 4, chunk = 4 * i + threadIdx.x % 4;
-        store_eight(&out[token][8 * chunk], tile.chunks[token][chunk] = pack(v[i]));
+        store_eight(&out[token][8 * chunk], tile.chunk(token, chunk) = pack(v[i]));
     }
 }
 

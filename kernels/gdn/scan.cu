@@ -5,8 +5,8 @@
 constexpr int CARRIERS = 2 * SLICE, COPIERS = THREADS - CARRIERS;
 
 struct Stage {
-    PaddedTile<CHUNK, KEY> q, k;
-    PaddedTile<CHUNK, SLICE> v;
+    PanelTile<CHUNK, KEY> q, k;
+    PanelTile<CHUNK, SLICE> v;
     Factors factors;
 };
 

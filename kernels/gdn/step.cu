@@ -4,16 +4,23 @@
 //   u = β·(v − α·stateᵀ·k),   state = α·state + k·uᵀ,   o = stateᵀ·q / sqrt(KEY)
 //
 // With `flush`, it only applies the records.
+//
+// A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, a CLUSTER of two blocks
+// splits a head's values, and the first gathers o for the norm. The arithmetic is the same.
 #include "common/mma.cuh"
+#include "common/tma.cuh"
 #include "gdn/head_state.cuh"
 
 struct alignas(16) Staged {
     Record pending[WINDOW];
     // Each token's o replaces its v.
     float q[WINDOW][KEY], k[WINDOW][KEY], v[WINDOW][VALUE];
+    // The second block's o, kept apart because the first may not have loaded v yet.
+    float sent[WINDOW][VALUE / 2];
     Half z[WINDOW][VALUE], norm_weight[VALUE];
     float2 gates[WINDOW];
     float scratch[THREADS / 32];
+    Barrier gathered;
 };
 
 // A warp starts copying a row, in units as small as the host's rows may be aligned.
@@ -28,8 +35,9 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
 KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
     if (p.flush) wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
-    const int head = blockIdx.x % HEADS, warp = warp_id();
-    const Place place = locate(p.slots, p.snapshots, blockIdx.x / HEADS);
+    const bool leader = blockIdx.x % CLUSTER == 0;
+    const int head = blockIdx.x / CLUSTER % HEADS, warp = warp_id();
+    const Window place(p.slots, p.snapshots, blockIdx.x / CLUSTER / HEADS);
     const bool skipped = !place.live || (p.flush && place.fresh);
     Records::Head* records = p.records && !skipped ? &records_of(p.records, place.source).heads[head] : nullptr;
     const u32 pending = records && !place.fresh ? min(u32(__ldcg(&records->pending)), WINDOW) : 0;
@@ -42,22 +50,34 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
     const int length = p.flush ? 0 : place.length;
     HeadState state;
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
-    for (int byte = 16 * threadIdx.x; byte < pending * sizeof(Record); byte += 16 * THREADS) {
+    NO_UNROLL for (int byte = 16 * threadIdx.x; byte < pending * sizeof(Record); byte += 16 * THREADS) {
         start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
     }
     if (length > 0 && warp == 0) stage<8>(staged.norm_weight, p.norm_weight);
-    for (int t = warp; t < length; t += THREADS / 32) stage<8>(staged.z[t], at(p.z, place, t, head * VALUE));
+    NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) stage<8>(staged.z[t], at(p.z, place, t, head * VALUE));
     if (const int t = THREADS - 1 - threadIdx.x; t < length) {
         const float2 gates = load_gates(p.gates, place, t, head);
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
         staged.gates[t] =
             make_float2(p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha, gates.y);
     }
+    commit_copies();
+    if constexpr (CLUSTER > 1) {
+        // Past this, both blocks have read the old records, which either may then replace.
+        if (threadIdx.x == 0)
+            staged.gathered.init(1), staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
+        wait_for_copies<0>();
+        cluster_sync();
+    }
+    const float* rows[3];
+    UNROLL for (int part = 0; part < 3; ++part) {
+        rows[part] = reinterpret_cast<const float*>(p.qkv[part].base) + row_of(p.qkv[part], place, warp) +
+                     (part < 2 ? head / RATIO * KEY : head * VALUE);
+    }
     wait_for_previous_kernel();
-    for (int t = warp; t < length; t += THREADS / 32) {
-        stage<4>(staged.q[t], at<float>(p.qkv[0], place, t, head / RATIO * KEY));
-        stage<4>(staged.k[t], at<float>(p.qkv[1], place, t, head / RATIO * KEY));
-        stage<4>(staged.v[t], at<float>(p.qkv[2], place, t, head * VALUE));
+    NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
+        stage<4>(staged.q[t], rows[0]), stage<4>(staged.k[t], rows[1]), stage<4>(staged.v[t], rows[2]);
+        UNROLL for (int part = 0; part < 3; ++part) rows[part] += THREADS / 32 * p.qkv[part].token_stride;
     }
     commit_copies();
     wait_for_copies<0>();
@@ -70,14 +90,14 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         state.settle(staged.scratch);
     }
     if (pending > 0 && !p.advance) state.store(p.states, place.source * p.state_stride, head);
-    if (records && threadIdx.x == 0) {
+    if (records && leader && threadIdx.x == 0) {
         Records::Head& counts = p.advance ? records_of(p.records, place.destination).heads[head] : *records;
         counts.pending = 0, counts.recorded = p.advance ? 0 : length;
     }
 
     const bool writer = HeadState::first_key() == 0, recording = records && !p.advance;
     NO_UNROLL for (int t = 0; t < length; ++t) {
-        const int snapshot = snapshot_slot(p.snapshots, p.slots, place.sequence, t);
+        const int snapshot = place.snapshot(t);
         const float alpha = staged.gates[t].x, beta = staged.gates[t].y;
         float4& value = reinterpret_cast<float4*>(staged.v[t])[own];
         const float4 v = value, seen = state.times(staged.k[t]);
@@ -89,22 +109,32 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         state.update(alpha, staged.k[t], u);
         const float4 o = state.times(staged.q[t]) * rsqrtf(KEY);
         __syncwarp();
-        if (writer) value = o;
+        if (writer && leader) value = o;
+        if constexpr (CLUSTER > 1) {
+            if (writer && !leader)
+                send_to_first_block(reinterpret_cast<float4*>(staged.sent[t])[own - VALUE / 8], o, staged.gathered);
+        }
         state.settle(staged.scratch);
         if (snapshot >= 0) state.store(p.snapshots.states[t], snapshot * p.snapshots.state_stride, head);
         if (recording) {
             Record& record = records->tokens[t];
             if (writer) reinterpret_cast<float4*>(record.update)[own] = u;
-            if (threadIdx.x < KEY / 4)
-                reinterpret_cast<float4*>(record.key)[threadIdx.x] =
-                    reinterpret_cast<float4*>(staged.k[t])[threadIdx.x];
-            if (threadIdx.x == 0) record.alpha = alpha;
+            for (int i = threadIdx.x; i < KEY / 4 && leader; i += THREADS) {
+                reinterpret_cast<float4*>(record.key)[i] = reinterpret_cast<float4*>(staged.k[t])[i];
+            }
+            if (leader && threadIdx.x == 0) record.alpha = alpha;
         }
     }
     if (p.advance) state.store(p.states, place.destination * p.state_stride, head);
 
+    if (!leader) return;
     __syncthreads();
-    for (int t = warp; t < length; t += THREADS / 32) {
+    if constexpr (CLUSTER > 1) staged.gathered.wait(0);
+    NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
+        if (CLUSTER > 1) {
+            for (int i = lane_id(); i < VALUE / 2; i += 32) staged.v[t][VALUE / 2 + i] = staged.sent[t][i];
+            __syncwarp();
+        }
         HeadRow o, weight, z;
         o.load(staged.v[t]), weight.load(staged.norm_weight), z.load(staged.z[t]);
         const bool finite = o.store_normed(at(p.out, place, t, head * VALUE), weight, z, p.epsilon);

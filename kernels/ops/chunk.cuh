@@ -40,8 +40,8 @@ struct Triangle {
 
     // A block of left·rightᵀ, where both are [token][WIDTH].
     template <int WIDTH>
-    static INLINE void dots(float (&v)[8], int block, const PaddedTile<CHUNK, WIDTH>& left,
-                            const PaddedTile<CHUNK, WIDTH>& right) {
+    static INLINE void dots(float (&v)[8], int block, const PanelTile<CHUNK, WIDTH>& left,
+                            const PanelTile<CHUNK, WIDTH>& right) {
         float sums[2][8] = {};
         UNROLL for (int step = 0; step < WIDTH / 16; ++step) {
             const uint4 a = left.left(first_row(block), step), b = right.right(first_column(block), step);
@@ -57,7 +57,7 @@ struct TokenStrip {
 
     // From the warp's 16 columns of a [token][channel] tile in the host's type.
     template <int WIDTH>
-    INLINE void load(const PaddedTile<CHUNK, WIDTH>& tile, int warp) {
+    INLINE void load(const PanelTile<CHUNK, WIDTH>& tile, int warp) {
         UNROLL for (int half = 0; half < 2; ++half) {
             const uint4 words = tile.right_transposed(16 * half, warp);
             unpack<IO_BF16>(make_uint4(words.x, words.z, words.y, words.w),
@@ -67,17 +67,17 @@ struct TokenStrip {
 
     // Goes back through those columns, and calls take(token, column, words) for this lane's runs of eight channels.
     template <int WIDTH, class Take>
-    INLINE void transpose(PaddedTile<CHUNK, WIDTH>& tile, int warp, Take take) const {
+    INLINE void transpose(PanelTile<CHUNK, WIDTH>& tile, int warp, Take take) const {
         const int lane = lane_id();
         __syncwarp();
         UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
             u32 word = pack<IO_BF16>(v[2 * i], v[2 * i + 1]);
             asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-            reinterpret_cast<u32*>(&tile.chunks[i / 2 * 8 + lane / 4][2 * warp + i % 2])[lane % 4] = word;
+            reinterpret_cast<u32*>(&tile.chunk(i / 2 * 8 + lane / 4, 2 * warp + i % 2))[lane % 4] = word;
         }
         __syncwarp();
         UNROLL for (int token = 0; token < CHUNK; token += 16) {
-            take(token + lane / 2, 16 * warp + lane % 2 * 8, tile.chunks[token + lane / 2][2 * warp + lane % 2]);
+            take(token + lane / 2, 16 * warp + lane % 2 * 8, tile.chunk(token + lane / 2, 2 * warp + lane % 2));
         }
     }
 
@@ -111,7 +111,7 @@ struct StateStrip {
     }
 
     // The state's product with each token's row of `keys`.
-    INLINE TokenStrip read(const PaddedTile<CHUNK, KEYS>& keys) const {
+    INLINE TokenStrip read(const PanelTile<CHUNK, KEYS>& keys) const {
         TokenStrip result = {};
         UNROLL for (int step = 0; step < KEYS / 16; ++step) {
             const uint4 a = operand(v + 8 * step);
@@ -124,7 +124,7 @@ struct StateStrip {
     }
 
     // state = decay·state + Σ_t values[t]·keys[t]
-    INLINE void absorb(float decay, const TokenStrip& values, const PaddedTile<CHUNK, KEYS>& keys) {
+    INLINE void absorb(float decay, const TokenStrip& values, const PanelTile<CHUNK, KEYS>& keys) {
         UNROLL for (int i = 0; i < KEYS / 2; ++i) v[i] *= decay;
         UNROLL for (int half = 0; half < 2; ++half) {
             const uint4 a = operand(values.v + 8 * half);

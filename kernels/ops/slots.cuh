@@ -31,18 +31,18 @@ INLINE Place place_of(const Slots& p, int sequence, int start, int length) {
 
 // For whole warps. The offsets are checked by the rule of ops/pack_sequences.cu, so good sequences never overlap.
 INLINE Place locate(const Slots& p, int sequence) {
-    if (!p.offsets) return place_of(p, sequence, sequence * p.length, p.length);
-    const auto inside = [&](int start, int end) {
-        return start >= 0 && start <= end && end <= p.tokens && end - start <= p.length;
-    };
-    const int start = p.offsets[sequence], end = p.offsets[sequence + 1];
+    int start = sequence * p.length, end = start + p.length;
+    if (p.offsets) start = p.offsets[sequence], end = p.offsets[sequence + 1];
     Place place = place_of(p, sequence, start, u32(end) - u32(start));
+    if (!p.offsets) return place;
+    const auto inside = [&](u32 from, u32 to) { return (from <= to) & (to <= p.tokens) & (to - from <= p.length); };
     int earlier_end = 0;
-    for (int other = lane_id(); other < sequence; other += 32) {
-        if (inside(p.offsets[other], p.offsets[other + 1])) earlier_end = max(earlier_end, p.offsets[other + 1]);
+    NO_UNROLL for (int other = lane_id(); other < sequence; other += 32) {
+        const int from = p.offsets[other], to = p.offsets[other + 1];
+        earlier_end = max(earlier_end, inside(from, to) ? to : 0);
     }
     earlier_end = __reduce_max_sync(FULL_WARP, earlier_end);
-    if (!inside(start, end) || (start < earlier_end && start != end))
+    if (!inside(start, end) | ((start < earlier_end) & (start != end)))
         place.live = false, place.fault = STATUS_BAD_OFFSET;
     return place;
 }
@@ -70,11 +70,14 @@ INLINE Piece locate_piece(const Slots& p, const Pieces& pieces, int index) {
     return {place_of(p, tile.sequence, tile.start, tile.length), tile.first, min(tile.length - tile.first, CHUNK)};
 }
 
+INLINE i64 row_of(const View& view, const Place& place, int position) {
+    return place.start * view.start_stride + place.sequence * view.sequence_stride + position * view.token_stride;
+}
+
 template <class T = Half>
 INLINE T* at(const View& view, const Place& place, int position, int column) {
-    const i64 row =
-        place.start * view.start_stride + place.sequence * view.sequence_stride + position * view.token_stride;
-    return reinterpret_cast<T*>(view.base) + row + column + (view.gap ? u32(column) / view.run * view.gap : 0);
+    const int gaps = view.gap ? u32(column) / view.run * view.gap : 0;
+    return reinterpret_cast<T*>(view.base) + row_of(view, place, position) + column + gaps;
 }
 
 INLINE float widen(Half value) { return unpack<IO_BF16>(value.bits).x; }

@@ -37,9 +37,8 @@ KERNEL(STATE <= 128 && SLICE <= 64 ? 3 : 1)(const __grid_constant__ Scan p) {
     }
     const float2 pair = unpack(*reinterpret_cast<const u32*>(at(p.x, place, 0, channel)));
     const float2 gates = p.z.base ? unpack(*reinterpret_cast<const u32*>(at(p.z, place, 0, channel))) : float2{};
-    const Steps steps(p, head);
-    const float x[ROWS] = {pair.x, pair.y}, delta = steps.delta(p, Steps::load(p, place, 0, head)),
-                decay = expf(steps.rate * delta);
+    const Steps steps(p, place, head);
+    const float x[ROWS] = {pair.x, pair.y}, delta = steps.delta(p, steps.load(p, 0)), decay = expf(steps.rate * delta);
 
     float y[ROWS];
     UNROLL for (int row = 0; row < ROWS; ++row) {

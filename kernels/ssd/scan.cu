@@ -18,9 +18,12 @@
 constexpr int CARRIERS = 2 * SLICE, HELPERS = 128, SLICES = HEADS * HEAD / SLICE;
 static_assert(THREADS == CARRIERS + HELPERS && LEAST_SEGMENT % CHUNK == 0, "whole warps and chunks");
 
+// How many chunks ahead dt is brought into L2.
+constexpr int DT_AHEAD = 6;
+
 struct Stage {
-    PaddedTile<CHUNK, STATE> b, c;
-    PaddedTile<CHUNK, SLICE> x;
+    PanelTile<CHUNK, STATE> b, c;
+    PanelTile<CHUNK, SLICE> x;
 };
 
 struct Decays {
@@ -69,12 +72,10 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
         }
         commit_copies();
     };
-    const Steps steps(p, head);
+    const Steps steps(p, place, head);
     const auto token = [&](int index) { return segment.first + index * CHUNK + lane; };
-    const auto load_dt = [&](int index) {
-        return warp == 3 && token(index) < segment.end ? Steps::load(p, place, token(index), head) : 0;
-    };
-    const auto make_decays = [&](int index, u32 bits) {
+    const auto position_of = [&](int index) { return min(token(index), segment.end - 1); };
+    const auto make_decays = [&](int index, uint2 bits) {
         const float delta = token(index) < segment.end ? steps.delta(p, bits) : 0, log_decay = steps.rate * delta;
         // A decay of e⁻⁶⁰ is as good as none left, and the floor keeps the running sum precise.
         const float sum = running_sum(log_decay < -60 ? -60 : log_decay);
@@ -84,17 +85,22 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
     };
 
     UNROLL for (int index = 0; index < STAGES - 2; ++index) copy(index);
-    const u32 first_dt = load_dt(0);
-    u32 next_dt = load_dt(1), later_dt = load_dt(2);
-    if (warp == 3) make_decays(0, first_dt);
+    uint2 dt;
+    if (warp == 3 && chunks > 0) {
+        const uint2 first = steps.load(p, position_of(0));
+        dt = steps.load(p, position_of(1));
+        UNROLL for (int index = 2; index < DT_AHEAD; ++index) steps.prefetch(position_of(index));
+        make_decays(0, first);
+    }
     // In round `index`, the carriers work on the chunk before it.
     NO_UNROLL for (int index = 0; index < chunks; ++index) {
         copy(index + STAGES - 2);
         wait_for_copies<STAGES - 2>();
         asm volatile("bar.sync 2, %0;" ::"n"(HELPERS) : "memory");
         if (warp == 3) {
-            make_decays(index + 1, next_dt);
-            next_dt = later_dt, later_dt = load_dt(index + 3);
+            make_decays(index + 1, dt);
+            dt = steps.load(p, position_of(index + 2));
+            steps.prefetch(position_of(index + DT_AHEAD));
         } else if (segment.has_output) {
             const Decays& decays = shared.decays[index % 3];
             float dots[8];

@@ -7,7 +7,7 @@ use super::pools::{Checked, IMPLIED, Named, Row, Sequences};
 use crate::cuda::params::Ptr;
 use crate::error::{Result, in_range};
 use crate::gdn::{Call, CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
-use crate::ops::conv::Convolution;
+use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::slots::View;
 use std::ffi::c_void;
 use std::ptr::null;
@@ -130,7 +130,7 @@ fn begin<'a>(
     Ok((call, StepParams { slots, states, state_stride, records, ..StepParams::default() }))
 }
 
-fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<Snapshots> {
+fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut ConvPool) -> Result<Snapshots> {
     let sequences = call.slots.sequences as usize;
     let slots = call.uses.optional("args.snapshot_slots", args.snapshot_slots, sequences * layer.window, 4)?;
     let count = match args.snapshot_slot_count {
@@ -139,7 +139,6 @@ fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<Snaps
         count => in_range("args.snapshot_slot_count", count, 1, 1 << 24)?,
     };
     let mut snapshots = Snapshots { slots, slot_count: count as i32, ..Snapshots::default() };
-    let layout = call.conv_layout(layer.channels(), args.conv_channel_stride, args.conv_column_stride)?;
     for position in 0..layer.window {
         let (states, conv) = (args.state_snapshots[position], args.conv_snapshots[position]);
         if !states.is_null() || !conv.is_null() {
@@ -148,7 +147,9 @@ fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<Snaps
             (snapshots.states[position], snapshots.state_stride) =
                 call.pool(call.state(layer.state_values()), states, named!(args.state_snapshot_stride), count)?;
             (snapshots.conv_states[position], snapshots.conv_stride) =
-                call.conv_slots(&layout, layer.channels(), conv, named!(args.conv_snapshot_stride), count)?;
+                call.conv_slots(layout, layer.channels(), conv, named!(args.conv_snapshot_stride), count)?;
+            snapshots.taken |= 1 << position;
+            *layout = layout.including(snapshots.conv_states[position], snapshots.conv_stride);
         }
     }
     Ok(snapshots)
@@ -231,7 +232,8 @@ pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const
                 "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
             );
             let (mut checked, mut call) = whole(engine, args, ("config.max_window", engine.layer.window))?;
-            (call.step.snapshots, call.step.advance) = (snapshots(&mut checked, &engine.layer, args)?, advance.into());
+            (call.step.snapshots, call.step.advance) =
+                (snapshots(&mut checked, &engine.layer, args, &mut call.conv.pool)?, advance.into());
             engine.window(&checked.uses, &call, convert::stream(stream))
         })
     }
@@ -247,8 +249,9 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
         compute(engine, args, |engine, args| {
             let (layer, advanced) = (&engine.layer, convert::flag("args.advance", args.advance)?);
             let (mut call, step) = begin(engine, args, sequences!(args), ("config.max_window", layer.window))?;
-            let snapshots = snapshots(&mut call, layer, args)?;
-            let replay = !advanced && snapshots.states.iter().all(|pool| pool.is_null());
+            let mut conv = conv_pool!(call, args, layer.channels());
+            let snapshots = snapshots(&mut call, layer, args, &mut conv)?;
+            let replay = !advanced && snapshots.taken == 0;
             ensure!(
                 !replay || (!args.records.is_null() && args.destination_slots.is_null()),
                 InvalidArgument,
@@ -262,7 +265,7 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
                     .into(),
                 states: step.states,
                 state_stride: step.state_stride,
-                conv: conv_pool!(call, args, layer.channels()),
+                conv,
                 records: step.records,
                 replay: replay.into(),
                 advanced: advanced.into(),

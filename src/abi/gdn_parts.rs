@@ -237,6 +237,7 @@ pub unsafe extern "C" fn gdn_verify_fused_conv_kn(
             let (base, _) = call.pool(slot, ("args.conv_state", args.conv_state.cast()), ("", IMPLIED), 1)?;
             let mut snapshots = Snapshots { slot_count: 1, ..Snapshots::default() };
             if !args.conv_state_inter.is_null() {
+                snapshots.taken = (1 << tokens) - 1;
                 let inter = ("args.conv_state_inter", args.conv_state_inter.cast());
                 let (first, stride) = call.pool(slot, inter, named!(args.inter_stride), tokens)?;
                 for (position, snapshot) in snapshots.conv_states[..tokens].iter_mut().enumerate() {
@@ -257,6 +258,7 @@ pub unsafe extern "C" fn gdn_verify_fused_conv_kn(
                     column_stride: 1,
                     columns: width as i32,
                     is_f32: 1,
+                    is_packed: 0,
                 },
             };
             let output = Row::scalars(channels, if out_is_f32 { Precision::F32 } else { Precision::F16 }.bytes());
@@ -305,6 +307,7 @@ pub unsafe extern "C" fn gdn_decode_norm_snap(
             let (states, state_stride) = call.pool(state, named!(args.h_state), ("", IMPLIED), batch)?;
             let mut snapshots = Snapshots { slot_count: batch as i32, ..Snapshots::default() };
             if !args.h_inter.is_null() {
+                snapshots.taken = 1;
                 (snapshots.states[0], snapshots.state_stride) =
                     call.pool(state, named!(args.h_inter), named!(args.h_inter_seq_stride), batch)?;
             }

@@ -65,7 +65,7 @@ macro_rules! conv_pool {
         let (slots, stride) = ($call.slots.slot_count as usize, ("args.conv_slot_stride", $args.conv_slot_stride));
         let (base, slot_stride) =
             $call.conv_slots(&pool, $channels, ("args.conv_states", $args.conv_states), stride, slots)?;
-        $crate::ops::conv::ConvPool { base, slot_stride, ..pool }
+        $crate::ops::conv::ConvPool { base, slot_stride, ..pool.including(base, slot_stride) }
     }};
 }
 
@@ -273,6 +273,7 @@ impl<'a> Checked<'a> {
             column_stride: column_stride as i64,
             columns: columns as i32,
             is_f32: self.formats.conv_state_is_f32.into(),
+            is_packed: (!self.formats.conv_state_is_f32 && channel_stride == 1 && column_stride % 4 == 0).into(),
             ..ConvPool::default()
         })
     }

@@ -114,14 +114,14 @@ impl<'a> Launcher<'a> {
     /// `arguments` must point to the kernel's parameters, in order, and those must describe memory that it may use.
     pub unsafe fn launch(&mut self, kernel: Kernel, blocks: usize, arguments: &[*const c_void]) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_with(kernel, blocks, self.kernels.specs[kernel.0].threads, arguments) }
+        unsafe { self.launch_with(kernel, [blocks, 1], self.kernels.specs[kernel.0].threads, arguments) }
     }
 
-    /// The same for a kernel that can run with fewer threads than its spec has.
+    /// The same for a kernel that takes its shape from the launch, with at most the threads of its spec.
     pub unsafe fn launch_with(
         &mut self,
         kernel: Kernel,
-        blocks: usize,
+        [blocks, blocks_y]: [usize; 2],
         threads: usize,
         arguments: &[*const c_void],
     ) -> Result {
@@ -147,7 +147,7 @@ impl<'a> Launcher<'a> {
             }
             let config = sys::CUlaunchConfig {
                 gridDimX: grid,
-                gridDimY: 1,
+                gridDimY: blocks_y as u32,
                 gridDimZ: 1,
                 blockDimX: threads as u32,
                 blockDimY: 1,

@@ -2,7 +2,7 @@
 //!
 //! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
 use crate::device::Precision;
@@ -34,7 +34,7 @@ fn normalise(head: &mut [f32], epsilon: f32) {
 impl Snapshots {
     /// The slot of the snapshot after a position, if there is one. It may be out of range.
     unsafe fn slot(&self, layer: &Layer, place: &Place, position: usize) -> Option<usize> {
-        let wanted = !self.states.get(position)?.is_null() || !self.conv_states[position].is_null();
+        let wanted = position < LONGEST_WINDOW && self.taken >> position & 1 != 0;
         // SAFETY: the module's rule.
         match wanted.then(|| unsafe { self.slots.get(place.sequence * layer.window + position) })? {
             None => Some(place.sequence),

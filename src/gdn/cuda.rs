@@ -1,7 +1,7 @@
 //! Gated DeltaNet on CUDA. A window takes two kernels, the second of which loads its state while the first runs.
 //! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LONGEST_WINDOW};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
 use super::{Call, CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
@@ -11,8 +11,11 @@ use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, Pieces, most_pieces};
-use crate::ops::slots::{CHUNK, Slots, TRIANGLE_BYTES, View, tile_bytes};
+use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes};
 
+/// One head each.
+const CONVOLVE_WARPS: usize = 2;
+const COMMIT_THREADS: usize = 256;
 /// Of `Factors` in kernels/gdn/chunk.cuh.
 const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 2 * CHUNK * size_of::<f32>();
 
@@ -77,6 +80,8 @@ pub struct Plan {
     layer: Layer,
     convolve: Kernel,
     step: Kernel,
+    /// For a batch that leaves half of the GPU idle.
+    split_step: Option<Kernel>,
     commit: Kernel,
     cutter: Cutter,
     conv: CausalConv,
@@ -110,20 +115,25 @@ impl Plan {
                 .using::<Gates>()
                 .using::<Snapshots>()
         };
-        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 2 * value + 8) + 2 * value + 128;
-        let scratch = 2 * tile_bytes(key) + 4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8));
+        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 4 * value + 8) + 2 * value + 128;
+        let scratch = TILE_ALIGNMENT + 2 * tile_bytes(key) + 4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8));
         let slice = if value.is_multiple_of(64) { 64 } else { 32 };
         let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES;
         // Three stages cover the memory's latency, and leave room for a second block.
-        let stages = (gpu.shared_bytes / stage).clamp(2, 3);
-        let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage);
+        let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
+        let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage + TILE_ALIGNMENT);
+        let step = |name, blocks| {
+            spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(blocks).using::<StepParams>()
+        };
         Self {
             layer: *layer,
             convolve: kernels.add(
-                spec("gdn_convolve", "gdn/convolve.cu", formats.half, 32 * LONGEST_WINDOW, 0).using::<ConvolveParams>(),
+                spec("gdn_convolve", "gdn/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0).using::<ConvolveParams>(),
             ),
-            step: kernels.add(spec("gdn_step", "gdn/step.cu", formats.half, 2 * value, staged).using::<StepParams>()),
-            commit: kernels.add(spec("gdn_commit", "gdn/commit.cu", formats.half, 128, 0).using::<CommitParams>()),
+            step: kernels.add(step("gdn_step", 1)),
+            split_step: (gpu.has_hopper_path() && !layer.clamp_norm).then(|| kernels.add(step("gdn_split_step", 2))),
+            commit: kernels
+                .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &formats),
             prepare: kernels
@@ -135,22 +145,28 @@ impl Plan {
     }
 
     pub unsafe fn convolve(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
-        // A warp for each token of a run of channels, and enough runs in a block for four warps.
-        let tokens = (params.slots.length as usize).max(1);
-        let runs = (4 / tokens).max(1);
-        let blocks = params.slots.sequences as usize * self.layer.channels().div_ceil(self.layer.key).div_ceil(runs);
+        let heads = 2 * self.layer.key_heads + self.layer.heads;
+        let grid = [params.slots.sequences as usize, heads.div_ceil(CONVOLVE_WARPS)];
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch_with(self.convolve, blocks, 32 * tokens * runs, arguments!(params)) }
+        unsafe { launcher.launch_with(self.convolve, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
     }
 
     pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
+        let heads = params.slots.sequences as usize * self.layer.heads;
+        let (kernel, blocks) = match self.split_step {
+            Some(split) if 2 * heads <= launcher.multiprocessors() => (split, 2 * heads),
+            _ => (self.step, heads),
+        };
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch(self.step, params.slots.sequences as usize * self.layer.heads, arguments!(params)) }
+        unsafe { launcher.launch(kernel, blocks, arguments!(params)) }
     }
 
     pub unsafe fn commit(&self, launcher: &mut Launcher, params: &CommitParams) -> Result {
+        // A replay moves so little that all its blocks should run at once.
+        let threads = if params.replay != 0 { 32 } else { COMMIT_THREADS };
+        let blocks = params.slots.sequences as usize * self.layer.heads;
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch(self.commit, params.slots.sequences as usize * self.layer.heads, arguments!(params)) }
+        unsafe { launcher.launch_with(self.commit, [blocks, 1], threads, arguments!(params)) }
     }
 
     pub unsafe fn prefill(&self, launcher: &mut Launcher, workspace: &Workspace, Call { conv, step }: &Call) -> Result {

@@ -76,7 +76,7 @@ device_struct! {
 }
 
 device_struct! {
-    /// Where the states after each position of a window go. A position whose pointers are null has no snapshot.
+    /// Where the states after each position of a window go.
     #[derive(Clone, Copy, Default)]
     pub struct Snapshots {
         pub states: [Ptr<u8>; LONGEST_WINDOW],
@@ -86,6 +86,8 @@ device_struct! {
         /// `[sequences][window]`. Null when each sequence's slot is its number.
         pub slots: Ptr<i32>,
         pub slot_count: i32,
+        /// A bit for each position that has a snapshot.
+        pub taken: u32,
     }
 }
 

@@ -18,6 +18,8 @@ device_struct! {
         pub column_stride: i64,
         pub columns: i32,
         pub is_f32: i32,
+        /// Whether, in every pool of the call, each four channels are eight adjacent and aligned bytes.
+        pub is_packed: i32,
     }
 }
 
@@ -41,6 +43,14 @@ device_struct! {
         pieces: Pieces,
         conv: Convolution,
         outputs: [View; 3],
+    }
+}
+
+impl ConvPool {
+    /// Takes note of a pool with this layout, which the call also uses.
+    pub fn including(self, base: Ptr<u8>, slot_stride: i64) -> Self {
+        let aligned = base.address().is_multiple_of(8) && slot_stride % 4 == 0;
+        Self { is_packed: self.is_packed & i32::from(aligned), ..self }
     }
 }
 

@@ -101,10 +101,13 @@ impl KernelSpec {
     }
 }
 
-/// The bytes of a chunk's tile of 16-bit values in shared memory (`PaddedTile` in kernels/common/mma.cuh).
+/// The bytes of a chunk's tile of 16-bit values in shared memory (`PanelTile` in kernels/common/mma.cuh).
 pub fn tile_bytes(columns: usize) -> usize {
-    CHUNK * (2 * columns + 16)
+    CHUNK * columns.next_multiple_of(64) * 2
 }
+
+/// What a kernel with such tiles needs to align them.
+pub(crate) const TILE_ALIGNMENT: usize = 128;
 
 /// Of a `Triangle` in kernels/ops/chunk.cuh.
 pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;

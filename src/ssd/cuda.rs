@@ -8,12 +8,12 @@ use crate::memory::{Arena, Buffer};
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, Pieces};
-use crate::ops::slots::{CHUNK, Slots, TRIANGLE_BYTES, View, tile_bytes};
+use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes};
 
 /// About as many blocks of the scan as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 256;
 /// What the scan keeps in shared memory beside its stages (`Shared` in kernels/ssd/scan.cu).
-const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>();
+const FACTORS_BYTES: usize = TILE_ALIGNMENT + 2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>();
 
 device_struct! {
     struct ScanParams {
@@ -50,7 +50,7 @@ struct Division {
 impl Division {
     fn of(layer: &Layer) -> Self {
         // Two stages of a wider slice would not fit beside the widest B and C on the portable path.
-        let widest = if layer.state > 224 { 64 } else { 80 };
+        let widest = if layer.state > 192 { 64 } else { 80 };
         let slice = (16..=widest).rev().step_by(16).find(|&slice| layer.head.is_multiple_of(slice)).unwrap_or(16);
         let segments = ENOUGH_BLOCKS / (layer.width() / slice);
         Self {

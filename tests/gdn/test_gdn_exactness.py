@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from inlay.gdn import Batch
+from inlay.gdn import Batch, Pool
 from recurrent import same_states
 from recurrent_reference import gdn_inputs, gdn_layer
 from tensors import same_bits
@@ -43,8 +43,16 @@ def test_random_steps_by_snapshots_and_by_replay(bench, case, steps):
     layer, chance = gdn_layer(bench.device, bench.dtype, **options), random.Random(case)
     window, replayed = layer.max_window, bench.pool(layer, SLOTS, state_type, replay=True)
     replayed.states.mul_(100 if layer.clamp_norm else 1)
-    truth, restored = (bench.copy(type(replayed)(replayed.states, replayed.conv_states)) for _ in range(2))
+    truth, restored = (bench.copy(Pool(replayed.states, replayed.conv_states)) for _ in range(2))
     side = bench.pool(layer, (SLOTS + 1) * window, state_type)
+    # Differences are counted on the device, so that a step never waits for it.
+    differences = torch.zeros(steps, dtype=torch.int64, device=bench.device)
+
+    def compare(ours, expected):
+        if isinstance(ours, Pool):
+            return compare(ours.states, expected.states), compare(ours.conv_states.mT, expected.conv_states.mT)
+        return differences[step].add_((ours.view(torch.int16) != expected.view(torch.int16)).sum())
+
     for step in range(steps):
         slots = chance.sample(range(SLOTS), chance.randint(1, SLOTS))
         lengths = [
@@ -54,11 +62,11 @@ def test_random_steps_by_snapshots_and_by_replay(bench, case, steps):
         accepted = [length and chance.randint(1, length) for length in lengths]
         inputs = gdn_inputs(layer, sum(lengths) + 2, seed=step)
         if accepted[0] < lengths[0] and chance.random() < 0.2:
-            inputs[0][lengths[0] - 1] = inputs[2][lengths[0] - 1] = torch.nan
+            inputs[0][lengths[0] - 1].fill_(torch.nan), inputs[2][lengths[0] - 1].fill_(torch.nan)
         expected = decode_one_by_one(bench, layer, truth, inputs, slots, lengths, accepted)
 
         # The last two tokens are a padding row's.
-        inputs[0][-2:] = torch.nan
+        inputs[0][-2:].fill_(torch.nan)
         batch = Batch(bench.offsets([*lengths, 2]), bench.numbers(*slots, layer.padding_slot))
         counts, advance = bench.numbers(*accepted, -7), chance.random() < 0.5
         snapshots = [side[position::window] for position in range(window - advance)]
@@ -66,20 +74,21 @@ def test_random_steps_by_snapshots_and_by_replay(bench, case, steps):
             restored, *inputs, batch, torch.zeros_like(expected), snapshots=snapshots, advance=advance
         )
         verified.commit(counts)
-        assert same_bits(verified.out, expected) and same_states(restored, truth), step
+        compare(verified.out, expected), compare(restored, truth)
 
         if chance.random() < 0.1:
             layer.verify(replayed, *gdn_inputs(layer, len(expected)), batch)  # and never committed
         verified = layer.verify(replayed, *inputs, batch, torch.zeros_like(expected))
         verified.commit(counts, defer=chance.random() < 0.8)
-        assert same_bits(verified.out, expected), step
+        compare(verified.out, expected)
         if chance.random() < 0.2:
             token, where = gdn_inputs(layer, len(slots), seed=step), Batch(slots=bench.numbers(*slots))
             first, *others = (layer.decode(pool, *token, where) for pool in (truth, restored, replayed))
-            assert all(same_bits(first, other) for other in others), step
+            compare(others[0], first), compare(others[1], first)
         if chance.random() < 0.1 or step == steps - 1:
             layer.flush(replayed)
-            assert same_states(replayed, truth) and truth.states.isfinite().all(), step
+            compare(replayed, truth)
+    assert differences.nonzero().tolist() == [] and truth.states.isfinite().all()
 
 
 def test_a_slot_for_each_token_as_vllm_keeps_them(bench):
