@@ -233,7 +233,7 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
     shape = {"key_heads": 16, "value_heads": 48} if family == "gdn" else {"heads": 24}
     precompile(*ENGINES[family], tmp_path, capability, **shape)
-    assert len(assert_no_warning_and_few_spills(caplog.messages)) == {"gdn": 8 + (capability == 90), "ssd": 6}[family]
+    assert len(assert_no_warning_and_few_spills(caplog.messages)) == {"gdn": 10 + (capability == 90), "ssd": 6}[family]
 
 
 @pytest.mark.full
@@ -266,7 +266,7 @@ def test_a_call_only_enqueues_and_replays_on_changed_inputs(name):
     for seed in range(2, 5):
         for tensor, new in zip(inputs, call.inputs(3, seed), strict=True):
             tensor.copy_(new)
-        slots.add_(2).remainder_(5), offsets[1:3].sub_(seed == 3 and call.verb == "prefill" and 7)
+        slots.add_(2).remainder_(5), offsets[1:3].sub_(7 * (seed == 3 and call.verb == "prefill"))
         graph.replay()
         assert same_bits(out, call(twin, inputs, batch)) and same_states(pool, twin) and out.isfinite().all()
 

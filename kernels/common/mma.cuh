@@ -107,10 +107,9 @@ struct SwizzledTile : Fragments<SwizzledTile<ROWS, COLUMNS>> {
     }
 };
 
-// A tile of any width, in swizzled panels of 64 columns. Padding its rows instead would be simpler, but asynchronous
-// copies are several times slower when a cache line does not land in one line of shared memory.
+// A tile of any width, in panels of 64 columns with the swizzle that wgmma also reads (common/wgmma.cuh).
 template <int ROWS, int COLUMNS>
-struct alignas(128) PanelTile : Fragments<PanelTile<ROWS, COLUMNS>> {
+struct alignas(1024) PanelTile : Fragments<PanelTile<ROWS, COLUMNS>> {
     static_assert(COLUMNS % 16 == 0, "whole operands");
     static constexpr int PANELS = ceil_div(COLUMNS, 64);
     uint4 panels[PANELS][ROWS][8];

@@ -76,6 +76,14 @@ INLINE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// A cluster barrier that publishes only the initialisation of Barriers, and so need not wait for other memory traffic.
+INLINE void meet_cluster() {
+    asm volatile(
+        "fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait."
+        "aligned;" ::
+            : "memory");
+}
+
 // Stores to the twin of `target` in the cluster's first block, and counts the bytes on the twin of `done`.
 INLINE void send_to_first_block(float4& target, float4 v, Barrier& done) {
     asm volatile(

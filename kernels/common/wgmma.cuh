@@ -26,6 +26,8 @@ INLINE void pin(float (&strip)[COUNT]) {
     UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(strip[i])::"memory");
 }
 
+INLINE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
+
 // Named barriers, by which two warpgroups take turns on the tensor cores.
 INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void give_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
@@ -92,4 +94,11 @@ DEFINE_WGMMA(256, 128, "%128, %129, %130")
 DEFINE_WGMMA_FROM_REGISTERS(32, 16, "{%16, %17, %18, %19}, %20")
 DEFINE_WGMMA_FROM_REGISTERS(64, 32, "{%32, %33, %34, %35}, %36")
 DEFINE_WGMMA_FROM_REGISTERS(128, 64, "{%64, %65, %66, %67}, %68")
+
+// d = a·bᵀ (+ d when ADD), with a [64][16] in registers and b [32][16] in shared memory.
+template <bool ADD>
+INLINE void wgmma_32_from_registers(float (&d)[16], const uint4& a, u64 b) {
+    asm volatile(WGMMA(32) " {" NAMES_16 "}, {%16, %17, %18, %19}, %20, %21, 1, 1, 0;"
+                 : STRIP_16(d, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(ADD)));
+}
 // clang-format on

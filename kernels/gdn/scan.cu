@@ -5,7 +5,8 @@
 constexpr int CARRIERS = 2 * SLICE, COPIERS = THREADS - CARRIERS;
 
 struct Stage {
-    PanelTile<CHUNK, KEY> q, k;
+    // k, then q.
+    PanelTile<CHUNK, KEY> keys[2];
     PanelTile<CHUNK, SLICE> v;
     Factors factors;
 };
@@ -23,12 +24,12 @@ KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
         const u32 thread = threadIdx.x - CARRIERS;
         const Half* values = at(p.v, place, 0, column);
         NO_UNROLL for (int index = 0; index < chunks + STAGES - 1; ++index) {
-            if (index >= STAGES - 1) wait_for_copies<STAGES - 2>(), next_chunk();
+            if (index >= STAGES - 1) wait_for_chunks<STAGES - 2>(), next_chunk();
             if (index < chunks) {
                 Stage& stage = stages[index % STAGES];
                 const Prepared& prepared = prepared_chunk(p.prepared, place, index * CHUNK);
-                stage.k.copy_from<COPIERS>(thread, prepared.k[head / RATIO][0], KEY, CHUNK);
-                stage.q.copy_from<COPIERS>(thread, prepared.q[head / RATIO][0], KEY, CHUNK);
+                stage.keys[0].copy_from<COPIERS>(thread, prepared.k[head / RATIO][0], KEY, CHUNK);
+                stage.keys[1].copy_from<COPIERS>(thread, prepared.q[head / RATIO][0], KEY, CHUNK);
                 stage.v.copy_from<COPIERS>(thread, values + index * CHUNK * p.v.token_stride, p.v.token_stride,
                                            place.length - index * CHUNK);
                 for (int byte = 16 * thread; byte < sizeof(Factors); byte += 16 * COPIERS) {
@@ -58,18 +59,20 @@ KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
         Stage& stage = stages[index % STAGES];
         const Factors& factors = stage.factors;
         next_chunk();
-        TokenStrip seen = state.read(stage.k), o = state.read(stage.q), v, u = {};
+        TokenStrip reads[2], &seen = reads[0], &o = reads[1], v, u = {};
+        state.read(reads, stage.keys);
         v.load(stage.v, warp);
         seen.scale(factors.from_start), o.scale(factors.from_start);
         UNROLL for (int i = 0; i < CHUNK / 2; ++i) v.v[i] -= seen.v[i];
         u.add(v, factors.solve);
         o.add(u, factors.mix);
         u.scale(factors.to_end);
-        state.absorb(factors.from_start[CHUNK - 1], u, stage.k);
-        UNROLL for (int i = 0; i < CHUNK / 2; ++i) o.v[i] *= rsqrtf(KEY);
-        o.transpose(stage.v, warp, [&](int token, int channel, uint4 words) {
-            const int position = index * CHUNK + token;
-            if (position < place.length) store_eight(out + position * p.out.token_stride + channel, words);
+        state.absorb(factors.from_start[CHUNK - 1], u, stage.keys[0], [&] {
+            UNROLL for (int i = 0; i < CHUNK / 2; ++i) o.v[i] *= rsqrtf(KEY);
+            o.transpose(stage.v, warp, [&](int token, int channel, uint4 words) {
+                const int position = index * CHUNK + token;
+                if (position < place.length) store_eight(out + position * p.out.token_stride + channel, words);
+            });
         });
     }
     bool finite = true;

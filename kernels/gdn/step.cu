@@ -1,5 +1,6 @@
-// The delta rule and the gated norm for a window of tokens; decode is a window of one. A block takes one value head
-// of one sequence, reads its state once, first applies the records that a deferred commit left, and then for each token
+// A window of tokens through the whole layer; decode is a window of one. A block takes one value head of one
+// sequence. While its state loads, three warps convolve its q, k and v, unless the host has done so. It then applies
+// the records that a deferred commit left, and for each token
 //
 //   u = β·(v − α·stateᵀ·k),   state = α·state + k·uᵀ,   o = stateᵀ·q / sqrt(KEY)
 //
@@ -9,14 +10,13 @@
 // splits a head's values, and the first gathers o for the norm. The arithmetic is the same.
 #include "common/mma.cuh"
 #include "common/tma.cuh"
+#include "gdn/head_conv.cuh"
 #include "gdn/head_state.cuh"
 
 struct alignas(16) Staged {
     Record pending[WINDOW];
     // Each token's o replaces its v.
     float q[WINDOW][KEY], k[WINDOW][KEY], v[WINDOW][VALUE];
-    // The second block's o, kept apart because the first may not have loaded v yet.
-    float sent[WINDOW][VALUE / 2];
     Half z[WINDOW][VALUE], norm_weight[VALUE];
     float2 gates[WINDOW];
     float scratch[THREADS / 32];
@@ -32,56 +32,74 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
     }
 }
 
+template <bool PACKED>
+INLINE void convolve(const StepParams& p, const Place& place, int part, int value_head, Staged& staged) {
+    HeadConv<PACKED> head(p.conv, place, part, part < 2 ? value_head / RATIO : value_head);
+    const bool recording =
+        p.records && !p.advance && blockIdx.x % CLUSTER == 0 && (part == 2 || value_head % RATIO == 0);
+    NO_UNROLL for (int t = 0; t < place.length; ++t) {
+        head.move_to(p.conv, place, t);
+        float* row = part == 0 ? staged.q[t] : part == 1 ? staged.k[t] : staged.v[t];
+        head.results(L2_EPSILON, [&](int i, float4 four) {
+            *reinterpret_cast<float4*>(row + head.offset(i)) = four;
+            if (!recording) return;
+            Half& record = records_of(p.records, place.source).inputs[t][head.channel(i)];
+            reinterpret_cast<uint2&>(record) = head.windows[i].halves(CONV_WIDTH - 1);
+        });
+    }
+}
+
 KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
-    if (p.flush) wait_for_previous_kernel();
+    wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
     const bool leader = blockIdx.x % CLUSTER == 0;
     const int head = blockIdx.x / CLUSTER % HEADS, warp = warp_id();
     const Window place(p.slots, p.snapshots, blockIdx.x / CLUSTER / HEADS);
     const bool skipped = !place.live || (p.flush && place.fresh);
     Records::Head* records = p.records && !skipped ? &records_of(p.records, place.source).heads[head] : nullptr;
-    const u32 pending = records && !place.fresh ? min(u32(__ldcg(&records->pending)), WINDOW) : 0;
-    if (skipped || (p.flush && pending == 0)) {
-        wait_for_previous_kernel();
-        if (threadIdx.x == 0) report(p.slots, place.fault);
-        return;
-    }
+    if (skipped) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
+    if (p.flush && __ldcg(&records->pending) == 0) return;
 
     const int length = p.flush ? 0 : place.length;
     HeadState state;
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
-    NO_UNROLL for (int byte = 16 * threadIdx.x; byte < pending * sizeof(Record); byte += 16 * THREADS) {
-        start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
+    const u32 pending = records && !place.fresh ? min(u32(__ldcg(&records->pending)), WINDOW) : 0;
+    // What does not go to the first three warps goes to the last.
+    const bool last_warp = warp == THREADS / 32 - 1;
+    NO_UNROLL for (int part = warp; part < 3 && length > 0 && p.conv.weight; part += THREADS / 32) {
+        p.conv.pool.is_packed ? convolve<true>(p, place, part, head, staged)
+                              : convolve<false>(p, place, part, head, staged);
     }
-    if (length > 0 && warp == 0) stage<8>(staged.norm_weight, p.norm_weight);
-    NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) stage<8>(staged.z[t], at(p.z, place, t, head * VALUE));
-    if (const int t = THREADS - 1 - threadIdx.x; t < length) {
-        const float2 gates = load_gates(p.gates, place, t, head);
+    if (last_warp && length > 0) {
+        stage<8>(staged.norm_weight, p.norm_weight);
+        const Half* z = at(p.z, place, 0, head * VALUE);
+        NO_UNROLL for (int t = 0; t < length; ++t) stage<8>(staged.z[t], z + t * p.z.token_stride);
+        if (!p.conv.weight) {
+            stage<4>(staged.q[0], at<float>(p.qkv[0], place, 0, head / RATIO * KEY));
+            stage<4>(staged.k[0], at<float>(p.qkv[1], place, 0, head / RATIO * KEY));
+            stage<4>(staged.v[0], at<float>(p.qkv[2], place, 0, head * VALUE));
+        }
+    }
+    if (last_warp) {
+        const float2 gates = lane_id() < length ? load_gates(p.gates, place, lane_id(), head) : float2{};
+        NO_UNROLL for (int byte = 16 * lane_id(); byte < pending * sizeof(Record); byte += 16 * 32) {
+            start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
+        }
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
-        staged.gates[t] =
-            make_float2(p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha, gates.y);
-    }
-    commit_copies();
-    if constexpr (CLUSTER > 1) {
-        // Past this, both blocks have read the old records, which either may then replace.
-        if (threadIdx.x == 0)
-            staged.gathered.init(1), staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
+        const float limited = p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha;
+        if (lane_id() < length) staged.gates[lane_id()] = make_float2(limited, gates.y);
+        if constexpr (CLUSTER > 1) {
+            if (lane_id() == 0)
+                staged.gathered.init(1), staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
+        }
+        commit_copies();
         wait_for_copies<0>();
-        cluster_sync();
     }
-    const float* rows[3];
-    UNROLL for (int part = 0; part < 3; ++part) {
-        rows[part] = reinterpret_cast<const float*>(p.qkv[part].base) + row_of(p.qkv[part], place, warp) +
-                     (part < 2 ? head / RATIO * KEY : head * VALUE);
-    }
-    wait_for_previous_kernel();
-    NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
-        stage<4>(staged.q[t], rows[0]), stage<4>(staged.k[t], rows[1]), stage<4>(staged.v[t], rows[2]);
-        UNROLL for (int part = 0; part < 3; ++part) rows[part] += THREADS / 32 * p.qkv[part].token_stride;
-    }
-    commit_copies();
-    wait_for_copies<0>();
+    // Keeps the count's load ahead of the barrier, past which its first thread replaces it.
+    asm volatile("" ::"r"(pending) : "memory");
     __syncthreads();
+    // Past this, both blocks have read the old records, which either may then replace.
+    if constexpr (CLUSTER > 1) meet_cluster();
 
     const int own = HeadState::first_value() / 4;
     NO_UNROLL for (int t = 0; t < pending; ++t) {
@@ -111,8 +129,7 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         __syncwarp();
         if (writer && leader) value = o;
         if constexpr (CLUSTER > 1) {
-            if (writer && !leader)
-                send_to_first_block(reinterpret_cast<float4*>(staged.sent[t])[own - VALUE / 8], o, staged.gathered);
+            if (writer && !leader) send_to_first_block(value, o, staged.gathered);
         }
         state.settle(staged.scratch);
         if (snapshot >= 0) state.store(p.snapshots.states[t], snapshot * p.snapshots.state_stride, head);
@@ -131,10 +148,6 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
     __syncthreads();
     if constexpr (CLUSTER > 1) staged.gathered.wait(0);
     NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
-        if (CLUSTER > 1) {
-            for (int i = lane_id(); i < VALUE / 2; i += 32) staged.v[t][VALUE / 2 + i] = staged.sent[t][i];
-            __syncwarp();
-        }
         HeadRow o, weight, z;
         o.load(staged.v[t]), weight.load(staged.norm_weight), z.load(staged.z[t]);
         const bool finite = o.store_normed(at(p.out, place, t, head * VALUE), weight, z, p.epsilon);

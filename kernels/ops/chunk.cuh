@@ -1,9 +1,13 @@
 // What the chunked scans share. A state is [channel][key], and its channels never meet, so a warp keeps 16 of them
 // in its accumulators for a whole sequence and takes CHUNK tokens at a time, with no word from any other warp. Every
 // product is thus transposed: its rows are the warp's channels, and its columns keys or tokens.
+//
+// With WGMMA_SCAN, four such warps do their two large products together, and so read each tile once instead of four
+// times. Shared memory is what bounds the scan.
 #pragma once
 #include "common/math.cuh"
 #include "common/mma.cuh"
+#include "common/wgmma.cuh"
 #include "ops/slots.cuh"
 
 static_assert(CHUNK == 32, "a lane for each token");
@@ -110,28 +114,74 @@ struct StateStrip {
             visit(v[i], lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
     }
 
-    // The state's product with each token's row of `keys`.
-    INLINE TokenStrip read(const PanelTile<CHUNK, KEYS>& keys) const {
-        TokenStrip result = {};
+#if WGMMA_SCAN
+    static INLINE u64 descriptor(const PanelTile<CHUNK, KEYS>& keys, int row, int column) {
+        return reinterpret_cast<const OperandTile<CHUNK, KEYS>&>(keys).descriptor(row, column);
+    }
+#endif
+
+    // The state's product with each token's row of each tile.
+    template <int COUNT>
+    INLINE void read(TokenStrip (&results)[COUNT], const PanelTile<CHUNK, KEYS>* tiles) const {
+#if WGMMA_SCAN
+        uint4 a[KEYS / 16];
+        UNROLL for (int step = 0; step < KEYS / 16; ++step) a[step] = operand(v + 8 * step), pin(a[step]);
+        wgmma_begin();
+        UNROLL for (int i = 0; i < COUNT; ++i)
+            wgmma_32_from_registers<false>(results[i].v, a[0], descriptor(tiles[i], 0, 0));
+        UNROLL for (int i = COUNT; i < COUNT * KEYS / 16; ++i) {
+            wgmma_32_from_registers<true>(results[i % COUNT].v, a[i / COUNT],
+                                          descriptor(tiles[i % COUNT], 0, i / COUNT * 16));
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        UNROLL for (int i = 0; i < COUNT; ++i) pin(results[i].v);
+#else
+        UNROLL for (int i = 0; i < COUNT; ++i) results[i] = {};
         UNROLL for (int step = 0; step < KEYS / 16; ++step) {
             const uint4 a = operand(v + 8 * step);
-            UNROLL for (int half = 0; half < 2; ++half) {
-                const uint4 b = keys.right(16 * half, step);
-                mma(result.v + 8 * half, a, b.x, b.y), mma(result.v + 8 * half + 4, a, b.z, b.w);
+            UNROLL for (int i = 0; i < 2 * COUNT; ++i) {
+                const uint4 b = tiles[i / 2].right(i % 2 * 16, step);
+                float* sums = results[i / 2].v + i % 2 * 8;
+                mma(sums, a, b.x, b.y), mma(sums + 4, a, b.z, b.w);
             }
         }
-        return result;
+#endif
     }
 
-    // state = decay·state + Σ_t values[t]·keys[t]
-    INLINE void absorb(float decay, const TokenStrip& values, const PanelTile<CHUNK, KEYS>& keys) {
+    // state = decay·state + Σ_t values[t]·keys[t], while `meanwhile` does other work.
+    template <class Meanwhile>
+    INLINE void absorb(float decay, const TokenStrip& values, const PanelTile<CHUNK, KEYS>& keys, Meanwhile meanwhile) {
         UNROLL for (int i = 0; i < KEYS / 2; ++i) v[i] *= decay;
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const uint4 a = operand(values.v + 8 * half);
-            UNROLL for (int step = 0; step < KEYS / 16; ++step) {
-                const uint4 b = keys.right_transposed(16 * half, step);
-                mma(v + 8 * step, a, b.x, b.y), mma(v + 8 * step + 4, a, b.z, b.w);
-            }
+        uint4 a[2] = {operand(values.v), operand(values.v + 8)};
+#if WGMMA_SCAN
+        constexpr int WIDTH = KEYS % 128 == 0 ? 128 : 64;
+        pin(v), pin(a[0]), pin(a[1]);
+        wgmma_begin();
+        UNROLL for (int i = 0; i < 2 * KEYS / WIDTH; ++i) {
+            auto& part = reinterpret_cast<float (&)[WIDTH / 2]>(v[i / 2 * WIDTH / 2]);
+            wgmma_from_registers(part, a[i % 2], descriptor(keys, i % 2 * 16, i / 2 * WIDTH));
         }
+        wgmma_commit();
+        meanwhile();
+        wgmma_wait<0>();
+        pin(v), pin(a[0]), pin(a[1]);
+#else
+        UNROLL for (int i = 0; i < 2 * KEYS / 16; ++i) {
+            const int half = i / (KEYS / 16), step = i % (KEYS / 16);
+            const uint4 b = keys.right_transposed(16 * half, step);
+            mma(v + 8 * step, a[half], b.x, b.y), mma(v + 8 * step + 4, a[half], b.z, b.w);
+        }
+        meanwhile();
+#endif
     }
 };
+
+// For the threads that copy tiles: waits until at most PENDING of their chunks are missing.
+template <int PENDING>
+INLINE void wait_for_chunks() {
+    wait_for_copies<PENDING>();
+#if WGMMA_SCAN
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}

@@ -95,7 +95,7 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
     // In round `index`, the carriers work on the chunk before it.
     NO_UNROLL for (int index = 0; index < chunks; ++index) {
         copy(index + STAGES - 2);
-        wait_for_copies<STAGES - 2>();
+        wait_for_chunks<STAGES - 2>();
         asm volatile("bar.sync 2, %0;" ::"n"(HELPERS) : "memory");
         if (warp == 3) {
             make_decays(index + 1, dt);
@@ -144,19 +144,17 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
         Stage& stage = shared.stages[index % STAGES];
         const Decays& decays = shared.decays[index % 3];
         next_chunk();
-        TokenStrip x, y;
+        TokenStrip x, reads[1], &y = reads[0];
         x.load(stage.x, warp);
         if (segment.has_output) {
-            y = state.read(stage.c);
+            state.read(reads, &stage.c);
             y.scale(decays.from_start);
             UNROLL for (int i = 0; i < CHUNK / 2; ++i) y.v[i] = fmaf(skip[i / 2 % 2], x.v[i], y.v[i]);
             y.add(x, shared.mix[index % 2]);
         }
         x.scale(decays.to_end);
-        state.absorb(decays.from_start[CHUNK - 1], x, stage.b);
         total_decay *= decays.from_start[CHUNK - 1];
-        if (!segment.has_output) continue;
-        y.transpose(stage.x, warp, [&](int token, int channel, uint4 words) {
+        const auto store = [&](int token, int channel, uint4 words) {
             if (position + token >= segment.end) return;
             if (p.z.base) {
                 float v[8], gate[8];
@@ -165,6 +163,9 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
                 words = pack(v);
             }
             store_eight(out + (position + token) * p.out.token_stride + channel, words);
+        };
+        state.absorb(decays.from_start[CHUNK - 1], x, stage.b, [&] {
+            if (segment.has_output) y.transpose(stage.x, warp, store);
         });
     }
 
@@ -191,8 +192,14 @@ KERNEL(STATE <= 128 && SLICE <= 64 ? 2 : 1)(const __grid_constant__ ScanParams p
     const Segment segment(place, index);
     if (index > 0 && (FIRST_PASS ? segment.end == place.length : segment.first >= place.length)) return;
     if (warp < CARRIERS / 32) {
+#if WGMMA_SCAN && STATE <= 128
+        take_registers<176>();
+#endif
         carry(p, shared_memory<Shared>(), place, segment, column, warp);
     } else {
+#if WGMMA_SCAN && STATE <= 128
+        keep_registers<80>();
+#endif
         help(p.scan, shared_memory<Shared>(), place, segment, column, warp - CARRIERS / 32);
     }
 }

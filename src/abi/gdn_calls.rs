@@ -6,7 +6,7 @@ use super::guard::compute;
 use super::pools::{Checked, IMPLIED, Named, Row, Sequences};
 use crate::cuda::params::Ptr;
 use crate::error::{Result, in_range};
-use crate::gdn::{Call, CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
+use crate::gdn::{CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
 use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::slots::View;
 use std::ffi::c_void;
@@ -180,7 +180,7 @@ fn projections(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<[Vi
 }
 
 /// Everything that a call with tokens needs. It keeps all of them.
-fn whole<'a>(engine: &'a Engine, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, Call)> {
+fn whole<'a>(engine: &'a Engine, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, StepParams)> {
     let ((mut call, step), layer) = (begin(engine, args, sequences!(args), longest)?, &engine.layer);
     let [q, k, v, z, a, b] = projections(&mut call, layer, args)?;
     let conv = Convolution {
@@ -204,10 +204,7 @@ fn whole<'a>(engine: &'a Engine, args: &gdn_args, longest: Named<usize>) -> Resu
     };
     let out = call.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
     let norm_weight = call.uses.input("args.norm_weight", args.norm_weight, layer.value, 16)?.into();
-    Ok((
-        call,
-        Call { conv, step: StepParams { gates, z, out, norm_weight, epsilon: layer.epsilon, advance: 1, ..step } },
-    ))
+    Ok((call, StepParams { conv, gates, z, out, norm_weight, epsilon: layer.epsilon, advance: 1, ..step }))
 }
 
 #[unsafe(no_mangle)]
@@ -232,7 +229,7 @@ pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const
                 "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
             );
             let (mut checked, mut call) = whole(engine, args, ("config.max_window", engine.layer.window))?;
-            (call.step.snapshots, call.step.advance) =
+            (call.snapshots, call.advance) =
                 (snapshots(&mut checked, &engine.layer, args, &mut call.conv.pool)?, advance.into());
             engine.window(&checked.uses, &call, convert::stream(stream))
         })

@@ -86,18 +86,25 @@ pub struct Launcher<'a> {
     kernels: &'a Kernels,
     stream: Stream,
     launched: usize,
-    first_starts_early: bool,
+    /// Whether the next kernel may start before the one ahead of it has ended.
+    early: bool,
 }
 
 impl<'a> Launcher<'a> {
     pub fn new(context: &'a Context, kernels: &'a Kernels, stream: Stream) -> Result<Self> {
-        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0, first_starts_early: false })
+        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0, early: false })
     }
 
     /// Lets the first kernel start beside the host's last one, which hides a microsecond of a short call. That kernel
     /// must then read nothing before it waits.
     pub fn start_early(&mut self) {
-        self.first_starts_early = true;
+        self.early = true;
+    }
+
+    /// Makes the next kernel start on an empty GPU, so that its blocks spread evenly. Started early, they would pile
+    /// up on the first multiprocessors to come free, which halves the speed of a few long ones.
+    pub fn spread_next(&mut self) {
+        self.early = false;
     }
 
     pub fn multiprocessors(&self) -> usize {
@@ -136,7 +143,7 @@ impl<'a> Launcher<'a> {
         // SAFETY: zero is a valid launch attribute, which the driver ignores; the rest is the caller's promise.
         unsafe {
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            if (self.launched > 0 || self.first_starts_early) && self.entered.context.gpu.capability >= 90 {
+            if std::mem::replace(&mut self.early, true) && self.entered.context.gpu.capability >= 90 {
                 attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attributes[0].value.programmaticStreamSerializationAllowed = 1;
             }

@@ -1,8 +1,8 @@
-//! Gated DeltaNet on CUDA. A window takes two kernels, the second of which loads its state while the first runs.
+//! Gated DeltaNet on CUDA. A window takes one kernel, and a second where it writes convolution states.
 //! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
 
 use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
-use super::{Call, CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
+use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::error::Result;
@@ -11,7 +11,7 @@ use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, Pieces, most_pieces};
-use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes};
+use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
 
 /// One head each.
 const CONVOLVE_WARPS: usize = 2;
@@ -79,6 +79,8 @@ impl Workspace {
 pub struct Plan {
     layer: Layer,
     convolve: Kernel,
+    /// For any pool, and for a packed one.
+    store_conv_states: [Kernel; 2],
     step: Kernel,
     /// For a batch that leaves half of the GPU idle.
     split_step: Option<Kernel>,
@@ -115,21 +117,26 @@ impl Plan {
                 .using::<Gates>()
                 .using::<Snapshots>()
         };
-        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 4 * value + 8) + 2 * value + 128;
-        let scratch = TILE_ALIGNMENT + 2 * tile_bytes(key) + 4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8));
+        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 2 * value + 8) + 2 * value + 128;
+        let scratch = TILE_ALIGNMENT
+            + 2 * tile_bytes(key)
+            + (4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8))).next_multiple_of(TILE_ALIGNMENT);
         let slice = if value.is_multiple_of(64) { 64 } else { 32 };
-        let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES;
+        let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES.next_multiple_of(TILE_ALIGNMENT);
         // Three stages cover the memory's latency, and leave room for a second block.
         let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
         let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage + TILE_ALIGNMENT);
         let step = |name, blocks| {
             spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(blocks).using::<StepParams>()
         };
+        let convolve = |name, results: bool, packed: bool| {
+            let spec = spec(name, "gdn/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0);
+            spec.define("RESULTS", results).define("PACKED_POOL", packed).using::<ConvolveParams>()
+        };
         Self {
             layer: *layer,
-            convolve: kernels.add(
-                spec("gdn_convolve", "gdn/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0).using::<ConvolveParams>(),
-            ),
+            convolve: kernels.add(convolve("gdn_convolve", true, false)),
+            store_conv_states: [false, true].map(|packed| kernels.add(convolve("gdn_conv_states", false, packed))),
             step: kernels.add(step("gdn_step", 1)),
             split_step: (gpu.has_hopper_path() && !layer.clamp_norm).then(|| kernels.add(step("gdn_split_step", 2))),
             commit: kernels
@@ -138,17 +145,36 @@ impl Plan {
             conv: CausalConv::new(kernels, &formats),
             prepare: kernels
                 .add(spec("gdn_prepare", "gdn/prepare.cu", HalfType::F16, 128, scratch).using::<PrepareParams>()),
-            scan: kernels.add(scan.define("SLICE", slice).define("STAGES", stages).using::<ScanParams>()),
+            scan: kernels.add(
+                scan.define("WGMMA_SCAN", u8::from(wgmma_scan(gpu, slice, key)))
+                    .define("SLICE", slice)
+                    .define("STAGES", stages)
+                    .using::<ScanParams>(),
+            ),
             slice,
             norm: kernels.add(spec("gdn_norm", "gdn/norm.cu", formats.half, 256, 0).using::<NormParams>()),
         }
     }
 
     pub unsafe fn convolve(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
+        // SAFETY: the caller's promise. As the call's first kernel, it starts after the host's work.
+        unsafe { self.by_head(launcher, self.convolve, params) }
+    }
+
+    /// Follows the step, which has read the old states.
+    pub unsafe fn store_conv_states(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
+        if params.advance == 0 && params.snapshots.taken == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.by_head(launcher, self.store_conv_states[params.conv.pool.is_packed as usize], params) }
+    }
+
+    unsafe fn by_head(&self, launcher: &mut Launcher, kernel: Kernel, params: &ConvolveParams) -> Result {
         let heads = 2 * self.layer.key_heads + self.layer.heads;
         let grid = [params.slots.sequences as usize, heads.div_ceil(CONVOLVE_WARPS)];
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch_with(self.convolve, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
+        unsafe { launcher.launch_with(kernel, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
     }
 
     pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
@@ -169,7 +195,7 @@ impl Plan {
         unsafe { launcher.launch_with(self.commit, [blocks, 1], threads, arguments!(params)) }
     }
 
-    pub unsafe fn prefill(&self, launcher: &mut Launcher, workspace: &Workspace, Call { conv, step }: &Call) -> Result {
+    pub unsafe fn prefill(&self, launcher: &mut Launcher, workspace: &Workspace, step: &StepParams) -> Result {
         let StepParams { slots, states, state_stride, records, gates, z, out, .. } = *step;
         let [_, keys, width] = self.layer.firsts();
         let q = View::packed(workspace.qk, width);
@@ -180,7 +206,7 @@ impl Plan {
                 self.step(launcher, &StepParams { flush: 1, advance: 0, ..*step })?;
             }
             let (pieces, count) = self.cutter.launch(launcher, &slots, workspace.list)?;
-            self.conv.launch(launcher, slots, (pieces, count), *conv, qkv)?;
+            self.conv.launch(launcher, slots, (pieces, count), step.conv, qkv)?;
             let rule = Rule { slots, states, state_stride, qkv, normalise: true, gates, out };
             self.chunks(launcher, workspace, (pieces, count), &rule, records)?;
             let norm = NormParams { slots, pieces, out, z, weight: step.norm_weight, epsilon: step.epsilon };
@@ -211,6 +237,7 @@ impl Plan {
         // SAFETY: the caller's promise.
         unsafe {
             launcher.launch(self.prepare, count * self.layer.key_heads, arguments!(&prepare))?;
+            launcher.spread_next();
             launcher.launch(
                 self.scan,
                 slots.sequences as usize * self.layer.heads * self.layer.value / self.slice,

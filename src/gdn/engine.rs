@@ -7,18 +7,11 @@ use crate::cuda::{Gpu, Stream};
 use crate::error::Result;
 use crate::executor::{Executor, Placement};
 use crate::memory::{Arena, Buffer, Uses};
-use crate::ops::conv::Convolution;
 use crate::ops::slots::View;
 
 pub struct Settings {
     pub placement: Placement,
     pub layer: Layer,
-}
-
-/// A call on the whole layer. The step's q, k and v are the engine's to fill in.
-pub struct Call {
-    pub conv: Convolution,
-    pub step: StepParams,
 }
 
 pub struct Engine {
@@ -28,14 +21,12 @@ pub struct Engine {
 }
 
 impl Settings {
-    /// A window's q, k and v in f32 share their room with all that prefill needs.
+    /// The CPU keeps a call's q, k and v there. On CUDA, only prefill needs any.
     pub fn workspace_size(&self) -> usize {
-        let (layer, formats) = (&self.layer, &self.layer.formats);
-        let in_f32 = |tokens: usize| Arena::measure(|arena| arena.take::<f32>(tokens * layer.channels()));
-        in_f32(formats.max_sequences * layer.window).max(match self.placement.is_cpu() {
-            true => in_f32(formats.max_tokens),
-            false => Arena::measure(|arena| cuda::Workspace::carve(arena, layer)),
-        })
+        match self.placement.is_cpu() {
+            true => Arena::measure(|arena| arena.take::<f32>(self.layer.formats.max_tokens * self.layer.channels())),
+            false => Arena::measure(|arena| cuda::Workspace::carve(arena, &self.layer)),
+        }
     }
 
     pub fn precompile(&self, gpu: Gpu) -> Result {
@@ -59,13 +50,8 @@ impl Engine {
     }
 
     /// Verify, or decode.
-    pub unsafe fn window(&self, uses: &Uses, call: &Call, stream: Stream) -> Result {
-        let rows = View {
-            start_stride: 0,
-            sequence_stride: (self.layer.window * self.layer.channels()) as i64,
-            ..self.rows()
-        };
-        let (convolve, step) = self.stages(call, rows);
+    pub unsafe fn window(&self, uses: &Uses, call: &StepParams, stream: Stream) -> Result {
+        let (convolve, step) = self.stages(call);
         // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
         unsafe {
             let cpu = || {
@@ -74,8 +60,8 @@ impl Engine {
             };
             self.executor.run(uses, stream, cpu, |plan, launcher| {
                 launcher.start_early();
-                plan.convolve(launcher, &convolve)?;
-                plan.step(launcher, &step)
+                plan.step(launcher, call)?;
+                plan.store_conv_states(launcher, &convolve)
             })
         }
     }
@@ -124,9 +110,9 @@ impl Engine {
         }
     }
 
-    pub unsafe fn prefill(&self, uses: &Uses, call: &Call, stream: Stream) -> Result {
+    pub unsafe fn prefill(&self, uses: &Uses, call: &StepParams, stream: Stream) -> Result {
         self.check_chunked()?;
-        let (convolve, step) = self.stages(call, self.rows());
+        let (convolve, step) = self.stages(call);
         // SAFETY: as in `window`.
         unsafe {
             let cpu = || {
@@ -158,19 +144,16 @@ impl Engine {
         Ok(())
     }
 
-    fn rows(&self) -> View {
-        View::packed(self.workspace, self.layer.channels())
-    }
-
     fn prefill_workspace(&self) -> cuda::Workspace {
         cuda::Workspace::carve(&mut Arena::at(self.workspace), &self.layer)
     }
 
-    /// A call as two stages, which meet in `rows`.
-    fn stages(&self, Call { conv, step }: &Call, rows: View) -> (ConvolveParams, StepParams) {
+    /// A call as two stages, which on the CPU meet in the workspace.
+    fn stages(&self, step: &StepParams) -> (ConvolveParams, StepParams) {
+        let rows = View::packed(self.workspace, self.layer.channels());
         let convolve = ConvolveParams {
             slots: step.slots,
-            conv: *conv,
+            conv: step.conv,
             out: rows,
             records: if step.advance == 0 { step.records } else { Ptr::default() },
             l2_epsilon: 1.0 / INVERSE_L2_EPSILON as f32,

@@ -112,7 +112,8 @@ device_struct! {
         pub states: Ptr<u8>,
         pub state_stride: i64,
         pub records: Ptr<u8>,
-        /// f32, with q and k normalised.
+        /// Without weights, the step takes `qkv` instead: f32, with q and k normalised, and on CUDA of one token.
+        pub conv: Convolution,
         pub qkv: [View; 3],
         pub gates: Gates,
         pub z: View,

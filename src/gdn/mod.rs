@@ -5,6 +5,6 @@ mod cuda;
 mod engine;
 mod layer;
 
-pub use engine::{Call, Engine, Settings};
+pub use engine::{Engine, Settings};
 pub(crate) use layer::LONGEST_WINDOW;
 pub use layer::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};

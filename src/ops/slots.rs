@@ -5,8 +5,8 @@ use super::HalfType;
 use super::conv::{ConvPool, Convolution};
 use super::packing::Tile;
 use super::pieces::Pieces;
-use crate::cuda::KernelSpec;
 use crate::cuda::params::Ptr;
+use crate::cuda::{Gpu, KernelSpec};
 use crate::device::Precision;
 use crate::memory::Buffer;
 
@@ -107,7 +107,12 @@ pub fn tile_bytes(columns: usize) -> usize {
 }
 
 /// What a kernel with such tiles needs to align them.
-pub(crate) const TILE_ALIGNMENT: usize = 128;
+pub(crate) const TILE_ALIGNMENT: usize = 1024;
+
+/// Whether a scan's carriers are one warpgroup, and its keys whole panels.
+pub fn wgmma_scan(gpu: &Gpu, slice: usize, keys: usize) -> bool {
+    gpu.has_hopper_path() && slice == 64 && keys.is_multiple_of(64)
+}
 
 /// Of a `Triangle` in kernels/ops/chunk.cuh.
 pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;

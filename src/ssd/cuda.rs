@@ -8,12 +8,13 @@ use crate::memory::{Arena, Buffer};
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, Pieces};
-use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes};
+use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
 
 /// About as many blocks of the scan as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 256;
 /// What the scan keeps in shared memory beside its stages (`Shared` in kernels/ssd/scan.cu).
-const FACTORS_BYTES: usize = TILE_ALIGNMENT + 2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>();
+const FACTORS_BYTES: usize =
+    TILE_ALIGNMENT + (2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>()).next_multiple_of(TILE_ALIGNMENT);
 
 device_struct! {
     struct ScanParams {
@@ -109,6 +110,7 @@ impl Plan {
         let stages = (gpu.shared_bytes.saturating_sub(FACTORS_BYTES) / stage).clamp(2, 4);
         let pass = |name, first: bool| {
             spec(name, "ssd/scan.cu", 2 * division.slice + 128, stages * stage + FACTORS_BYTES)
+                .define("WGMMA_SCAN", u8::from(wgmma_scan(gpu, division.slice, layer.state)))
                 .define("STAGES", stages)
                 .define("SEGMENTS", division.segments)
                 .define("LEAST_SEGMENT", division.least_segment)
@@ -160,6 +162,9 @@ impl Plan {
                 let later = length.div_ceil(division.least_segment).clamp(1, division.segments) - 1;
                 for (pass, segments) in [(Some(self.first_pass), later.max(1)), (self.second_pass, later)] {
                     let params = ScanParams { scan, summaries: workspace.summaries.into(), segments: segments as i32 };
+                    if call.conv.is_some() || has_norm {
+                        launcher.spread_next();
+                    }
                     pass.map_or(Ok(()), |pass| launcher.launch(pass, blocks * segments, arguments!(&params)))?;
                 }
             }
