@@ -10,8 +10,8 @@ from torch.nn import functional
 import triton_peers
 from inlay import gdn
 from recurrent_reference import delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
-from recurrent_rows import numbers, portable, randomised, rotated
-from timing import Row, Rows, checked_error, graph_us
+from recurrent_rows import numbers, portable, randomised, rotated, rotation_us
+from timing import Row, Rows, checked_error
 
 TOLERANCE = 0.01
 
@@ -69,13 +69,13 @@ def window_row(kind: str, count: int, window: int, with_peer: bool) -> Row:
     repeated = [part.unflatten(0, (count, window)).repeat(1, steps, 1) for part in inputs]
     expected = gdn_reference(layer, start[batch.slots], *repeated)[0][:, -window:].flatten(0, 1)
     row: Row = {"tokens": count * window, "error": checked_error(out, expected, TOLERANCE)}
-    row["ours_us"] = graph_us([partial(ours, pool) for pool in pools])
+    row["ours_us"] = rotation_us([partial(ours, pool) for pool in pools])
     if with_peer:
         peer = vllm_window(layer, inputs, slots, offsets)
         start.conv_states.zero_()
         expected = gdn_reference(layer, start[batch.slots], *(part[:, :window] for part in repeated))[0].flatten(0, 1)
         row["peer_error"] = checked_error(peer(start).flatten(1), expected, 2 * TOLERANCE)
-        row["peer_us"] = graph_us([partial(peer, pool) for pool in pools])
+        row["peer_us"] = rotation_us([partial(peer, pool) for pool in pools])
     return row
 
 
@@ -92,15 +92,15 @@ def prefill_row(count: int, length: int, with_peer: bool) -> Row:
     def checked() -> float:
         return max(checked_error(out, expected, TOLERANCE), checked_error(states, final, TOLERANCE))
 
-    row: Row = {"tokens": count * length, "ours_us": graph_us([ours]), "error": checked()}
+    row: Row = {"tokens": count * length, "ours_us": rotation_us([ours]), "error": checked()}
     with portable(gdn._layer):
-        row |= {"portable_us": graph_us([ours]), "portable_error": checked()}
+        row |= {"portable_us": rotation_us([ours]), "portable_error": checked()}
     if with_peer:
         triton_peers.install()
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
         peer = partial(chunk_gated_delta_rule, q, k, v, g, beta.bfloat16(), output_final_state=True)
-        row |= {"peer_us": graph_us([peer]), "peer_error": checked_error(peer()[0], expected, 2 * TOLERANCE)}
+        row |= {"peer_us": rotation_us([peer]), "peer_error": checked_error(peer()[0], expected, 2 * TOLERANCE)}
     return row
 
 

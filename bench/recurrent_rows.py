@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from inlay._pools import Pool
 from inlay._torch import Engines
-from timing import PORTABLE
+from timing import PORTABLE, graph_us
 
 # Rotating through this much leaves nothing in the L2 cache for the next use.
 ROTATED_BYTES = 200 << 20
@@ -22,6 +22,11 @@ def numbers(*values: int) -> torch.Tensor:
 
 def copies(size: int) -> int:
     return max(-(-ROTATED_BYTES // size), 2)
+
+
+def rotation_us(calls: Sequence[Callable[[], object]]) -> float:
+    """With at least eight calls in the graph, so that the 10 µs that it takes to start one count for little."""
+    return graph_us([*calls] * -(-8 // len(calls)))
 
 
 def randomised(pool: Pool) -> Pool:

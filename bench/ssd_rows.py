@@ -9,8 +9,8 @@ from torch import Tensor
 import triton_peers
 from inlay import ssd
 from recurrent_reference import ssd_inputs, ssd_layer, ssd_reference
-from recurrent_rows import copies, numbers, portable, randomised, rotated
-from timing import Row, Rows, checked_error, graph_us
+from recurrent_rows import copies, numbers, portable, randomised, rotated, rotation_us
+from timing import Row, Rows, checked_error
 
 TOLERANCE = 0.01
 # Heads and groups.
@@ -55,7 +55,7 @@ def fastest(peers: dict[str, list[Callable[[], Tensor]]], expected: Tensor) -> R
     errors = {
         name: checked_error(calls[0]().view_as(expected), expected, 2 * TOLERANCE) for name, calls in peers.items()
     }
-    times = {name: graph_us(calls) for name, calls in peers.items()}
+    times = {name: rotation_us(calls) for name, calls in peers.items()}
     best = min(times, key=times.__getitem__)
     return {"peer_us": times[best], "peer_error": errors[best], "peer": best}
 
@@ -77,10 +77,10 @@ def prefill_row(shape: tuple[int, int], count: int, length: int, with_peer: bool
         error = checked_error(outs[-1][:, -compared:], expected[:, -compared:], TOLERANCE)
         return max(error, checked_error(pool.states, final.states, TOLERANCE))
 
-    row: Row = {"tokens": count * length, "ours_us": graph_us(calls), "error": checked()}
+    row: Row = {"tokens": count * length, "ours_us": rotation_us(calls), "error": checked()}
     if count > 1:
         with portable(ssd._layer):
-            row |= {"portable_us": graph_us(calls), "portable_error": checked()}
+            row |= {"portable_us": rotation_us(calls), "portable_error": checked()}
     if with_peer:
         forms = [(library, chunk) for library in ("mamba-ssm", "vLLM") for chunk in (128, 256)]
         row |= fastest(
@@ -125,7 +125,7 @@ def decode_row(count: int, with_peer: bool) -> Row:
     calls = [
         partial(layer.decode, pool, *inputs[:4], batch=ssd.Batch(slots=slots), out=out) for pool in rotated(start, size)
     ]
-    row: Row = {"tokens": count, "error": checked_error(calls[0](), expected, TOLERANCE), "ours_us": graph_us(calls)}
+    row: Row = {"tokens": count, "error": checked_error(calls[0](), expected, TOLERANCE), "ours_us": rotation_us(calls)}
     return row | fastest(decode_peers(layer, inputs, rotated(start, size), slots), expected) if with_peer else row
 
 

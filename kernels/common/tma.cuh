@@ -94,6 +94,10 @@ INLINE void send_to_first_block(float4& target, float4 v, Barrier& done) {
         : "memory");
 }
 
+INLINE void prefetch_to_l2(const void* start, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+}
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies the map's box at (row, column) to the same place in each of the cluster's first BLOCKS blocks.

@@ -32,9 +32,12 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
     }
 }
 
-template <bool PACKED>
-INLINE void convolve(const StepParams& p, const Place& place, int part, int value_head, Staged& staged) {
+// Loads return in order, so `meanwhile` starts the state's only after the convolution's.
+template <bool PACKED, class Meanwhile>
+INLINE void convolve(const StepParams& p, const Place& place, int part, int value_head, Staged& staged,
+                     Meanwhile meanwhile) {
     HeadConv<PACKED> head(p.conv, place, part, part < 2 ? value_head / RATIO : value_head);
+    meanwhile();
     const bool recording =
         p.records && !p.advance && blockIdx.x % CLUSTER == 0 && (part == 2 || value_head % RATIO == 0);
     NO_UNROLL for (int t = 0; t < place.length; ++t) {
@@ -50,6 +53,14 @@ INLINE void convolve(const StepParams& p, const Place& place, int part, int valu
 }
 
 KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
+    if constexpr (CLUSTER > 1) {
+        // The slot may still change, in which case this only wastes a prefetch.
+        const int sequence = blockIdx.x / CLUSTER / HEADS,
+                  slot = p.slots.sources ? __ldcv(p.slots.sources + sequence) : sequence;
+        constexpr int BYTES = KEY * VALUE * STATE_BYTES / CLUSTER;
+        const u8* own = p.states + slot * p.state_stride * STATE_BYTES + blockIdx.x % (CLUSTER * HEADS) * BYTES;
+        if (threadIdx.x == 0 && u32(slot) < p.slots.slot_count && !p.flush) prefetch_to_l2(own, BYTES);
+    }
     wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
     const bool leader = blockIdx.x % CLUSTER == 0;
@@ -62,14 +73,22 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
 
     const int length = p.flush ? 0 : place.length;
     HeadState state;
-    state.load(p.states, place.source * p.state_stride, head, place.fresh);
-    const u32 pending = records && !place.fresh ? min(u32(__ldcg(&records->pending)), WINDOW) : 0;
+    u32 pending;
+    const auto load_state = [&] {
+        pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
+        state.load(p.states, place.source * p.state_stride, head, place.fresh);
+    };
+    const auto convolve_part = [&](int part, auto meanwhile) {
+        p.conv.pool.is_packed ? convolve<true>(p, place, part, head, staged, meanwhile)
+                              : convolve<false>(p, place, part, head, staged, meanwhile);
+    };
+    const bool convolving = length > 0 && p.conv.weight;
+    convolving&& warp < 3 ? convolve_part(warp, load_state) : load_state();
+    if constexpr (THREADS < 96) {
+        for (int part = warp + THREADS / 32; part < 3 && convolving; part += THREADS / 32) convolve_part(part, [] {});
+    }
     // What does not go to the first three warps goes to the last.
     const bool last_warp = warp == THREADS / 32 - 1;
-    NO_UNROLL for (int part = warp; part < 3 && length > 0 && p.conv.weight; part += THREADS / 32) {
-        p.conv.pool.is_packed ? convolve<true>(p, place, part, head, staged)
-                              : convolve<false>(p, place, part, head, staged);
-    }
     if (last_warp && length > 0) {
         stage<8>(staged.norm_weight, p.norm_weight);
         const Half* z = at(p.z, place, 0, head * VALUE);
@@ -82,7 +101,7 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
     }
     if (last_warp) {
         const float2 gates = lane_id() < length ? load_gates(p.gates, place, lane_id(), head) : float2{};
-        NO_UNROLL for (int byte = 16 * lane_id(); byte < pending * sizeof(Record); byte += 16 * 32) {
+        NO_UNROLL for (int byte = 16 * lane_id(); byte < min(pending, WINDOW) * sizeof(Record); byte += 16 * 32) {
             start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
         }
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
@@ -96,6 +115,7 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         wait_for_copies<0>();
     }
     // Keeps the count's load ahead of the barrier, past which its first thread replaces it.
+    pending = min(pending, WINDOW);
     asm volatile("" ::"r"(pending) : "memory");
     __syncthreads();
     // Past this, both blocks have read the old records, which either may then replace.

@@ -47,9 +47,16 @@ struct Triangle {
     static INLINE void dots(float (&v)[8], int block, const PanelTile<CHUNK, WIDTH>& left,
                             const PanelTile<CHUNK, WIDTH>& right) {
         float sums[2][8] = {};
-        UNROLL for (int step = 0; step < WIDTH / 16; ++step) {
-            const uint4 a = left.left(first_row(block), step), b = right.right(first_column(block), step);
-            mma(sums[step % 2], a, b.x, b.y), mma(sums[step % 2] + 4, a, b.z, b.w);
+        // A warp has no other work to hide its loads behind, so it starts several at once.
+        constexpr int STEPS = WIDTH / 16, BATCH = 4;
+        UNROLL for (int base = 0; base < STEPS; base += BATCH) {
+            uint4 a[BATCH], b[BATCH];
+            UNROLL for (int i = 0; i < BATCH && base + i < STEPS; ++i) {
+                a[i] = left.left(first_row(block), base + i), b[i] = right.right(first_column(block), base + i);
+            }
+            UNROLL for (int i = 0; i < BATCH && base + i < STEPS; ++i) {
+                mma(sums[i % 2], a[i], b[i].x, b[i].y), mma(sums[i % 2] + 4, a[i], b[i].z, b[i].w);
+            }
         }
         UNROLL for (int i = 0; i < 8; ++i) v[i] = sums[0][i] + sums[1][i];
     }
@@ -80,9 +87,9 @@ struct TokenStrip {
             reinterpret_cast<u32*>(&tile.chunk(i / 2 * 8 + lane / 4, 2 * warp + i % 2))[lane % 4] = word;
         }
         __syncwarp();
-        UNROLL for (int token = 0; token < CHUNK; token += 16) {
-            take(token + lane / 2, 16 * warp + lane % 2 * 8, tile.chunk(token + lane / 2, 2 * warp + lane % 2));
-        }
+        const int token = lane / 2, half = lane % 2;
+        const uint4 early = tile.chunk(token, 2 * warp + half), late = tile.chunk(token + 16, 2 * warp + half);
+        take(token, 16 * warp + 8 * half, early), take(token + 16, 16 * warp + 8 * half, late);
     }
 
     INLINE void scale(const float (&factors)[CHUNK]) {
@@ -107,11 +114,19 @@ template <int KEYS>
 struct StateStrip {
     float v[KEYS / 2];
 
-    // Calls visit(value, channel, key), with channels counted from the warp's first.
+    // Calls visit(value, the next key's, channel, key), with channels counted from the warp's first.
+    template <class Visit>
+    INLINE void each_pair(Visit visit) {
+        UNROLL for (int i = 0; i < KEYS / 2; i += 2) {
+            visit(v[i], v[i + 1], lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2);
+        }
+    }
+
     template <class Visit>
     INLINE void each(Visit visit) {
-        UNROLL for (int i = 0; i < KEYS / 2; ++i)
-            visit(v[i], lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+        each_pair([&](float& even, float& odd, int channel, int key) {
+            visit(even, channel, key), visit(odd, channel, key + 1);
+        });
     }
 
 #if WGMMA_SCAN

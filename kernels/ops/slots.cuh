@@ -99,6 +99,17 @@ INLINE void store(u8* pool, i64 index, float x) {
     if (STATE_BYTES == 2) reinterpret_cast<u16*>(pool)[index] = pack<STATE_BF16>(x, 0.0f);
 }
 
+INLINE float2 load_pair(const u8* pool, i64 index) {
+    const u8* from = pool + index * STATE_BYTES;
+    return STATE_BYTES == 4 ? *reinterpret_cast<const float2*>(from)
+                            : unpack<STATE_BF16>(*reinterpret_cast<const u32*>(from));
+}
+
+INLINE void store_pair(u8* pool, i64 index, float first, float second) {
+    if (STATE_BYTES == 4) *reinterpret_cast<float2*>(pool + 4 * index) = make_float2(first, second);
+    if (STATE_BYTES == 2) *reinterpret_cast<u32*>(pool + 2 * index) = pack<STATE_BF16>(first, second);
+}
+
 // A state passes through once in each step, so these ask L2 not to keep it.
 INLINE float4 load_four(const u8* pool, i64 index) {
     if (STATE_BYTES == 4) return __ldcs(reinterpret_cast<const float4*>(pool + 4 * index));

@@ -94,9 +94,11 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
     }
     // In round `index`, the carriers work on the chunk before it.
     NO_UNROLL for (int index = 0; index < chunks; ++index) {
-        copy(index + STAGES - 2);
-        wait_for_chunks<STAGES - 2>();
+        // Waiting may take all copies with it, so the new ones start last, where the ring is long enough.
+        if (STAGES == 2) copy(index);
+        wait_for_chunks<STAGES == 2 ? 0 : STAGES - 3>();
         asm volatile("bar.sync 2, %0;" ::"n"(HELPERS) : "memory");
+        if (STAGES > 2) copy(index + STAGES - 2);
         if (warp == 3) {
             make_decays(index + 1, dt);
             dt = steps.load(p, position_of(index + 2));
@@ -127,8 +129,9 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
     };
     const bool stored = segment.first == 0 && !place.fresh;
     StateStrip<STATE> state;
-    state.each([&](float& v, int channel, int key) {
-        v = stored ? state::load(p.states, state_index(place.source, channel, key)) : 0;
+    state.each_pair([&](float& even, float& odd, int channel, int key) {
+        const float2 pair = stored ? state::load_pair(p.states, state_index(place.source, channel, key)) : float2{};
+        even = pair.x, odd = pair.y;
     });
     NO_UNROLL for (int first = 0; first < segment.first && !FIRST_PASS; first += segment.size) {
         const Summary& summary = summary_of(first);
@@ -175,9 +178,9 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
         UNROLL for (int i = 0; i < STATE / 2; ++i) summary.added[i][lane] = state.v[i];
     } else if (segment.end == place.length) {
         bool finite = true;
-        state.each([&](float v, int channel, int key) {
-            state::store(p.states, state_index(place.destination, channel, key), v);
-            finite &= is_finite(v);
+        state.each_pair([&](float even, float odd, int channel, int key) {
+            state::store_pair(p.states, state_index(place.destination, channel, key), even, odd);
+            finite &= is_finite(even) & is_finite(odd);
         });
         report(p.slots, finite ? 0 : STATUS_NON_FINITE);
     }
@@ -193,12 +196,12 @@ KERNEL(STATE <= 128 && SLICE <= 64 ? 2 : 1)(const __grid_constant__ ScanParams p
     if (index > 0 && (FIRST_PASS ? segment.end == place.length : segment.first >= place.length)) return;
     if (warp < CARRIERS / 32) {
 #if WGMMA_SCAN && STATE <= 128
-        take_registers<176>();
+        take_registers<160>();
 #endif
         carry(p, shared_memory<Shared>(), place, segment, column, warp);
     } else {
 #if WGMMA_SCAN && STATE <= 128
-        keep_registers<80>();
+        keep_registers<96>();
 #endif
         help(p.scan, shared_memory<Shared>(), place, segment, column, warp - CARRIERS / 32);
     }
