@@ -54,13 +54,15 @@ def window_row(kind: str, count: int, window: int, with_peer: bool) -> Row:
     )
     pools, out = rotated(start, count * start.states[0].nbytes), torch.empty_like(inputs[1].contiguous())
 
+    qkv, z, a, b = inputs
+
     def ours(pool: gdn.Pool) -> None:
         if kind == "decode":
-            layer.decode(pool, *inputs[:4], batch=gdn.Batch(slots=batch.slots), out=out)
+            layer.decode(pool, qkv, z, a, b, batch=gdn.Batch(slots=batch.slots), out=out)
         elif kind == "verify":
-            layer.verify(pool, *inputs[:4], batch=batch, out=out, snapshots=[pool] * window, snapshot_slots=slots)
+            layer.verify(pool, qkv, z, a, b, batch=batch, out=out, snapshots=[pool] * window, snapshot_slots=slots)
         else:
-            layer.verify(pool, *inputs[:4], batch=batch, out=out).commit(accepted, defer=True)
+            layer.verify(pool, qkv, z, a, b, batch=batch, out=out).commit(accepted, defer=True)
 
     # In replay, the second step is the one that applies a deferred commit.
     steps = 2 if kind == "replay" else 1
@@ -72,7 +74,7 @@ def window_row(kind: str, count: int, window: int, with_peer: bool) -> Row:
     row["ours_us"] = rotation_us([partial(ours, pool) for pool in pools])
     if with_peer:
         peer = vllm_window(layer, inputs, slots, offsets)
-        start.conv_states.zero_()
+        start = gdn.Pool(start.states, layer.new_pool(len(start.states)).conv_states)
         expected = gdn_reference(layer, start[batch.slots], *(part[:, :window] for part in repeated))[0].flatten(0, 1)
         row["peer_error"] = checked_error(peer(start).flatten(1), expected, 2 * TOLERANCE)
         row["peer_us"] = rotation_us([partial(peer, pool) for pool in pools])

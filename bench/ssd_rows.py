@@ -12,21 +12,23 @@ from recurrent_reference import ssd_inputs, ssd_layer, ssd_reference
 from recurrent_rows import copies, numbers, portable, randomised, rotated, rotation_us
 from timing import Row, Rows, checked_error
 
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 TOLERANCE = 0.01
 # Heads and groups.
 MAMBA2, NEMOTRON = (80, 1), (128, 8)
 
 
-def inputs_for(layer: ssd.Layer, *leading: int, seed: int = 1) -> list[Tensor]:
+def inputs_for(layer: ssd.Layer, *leading: int, seed: int = 1) -> Inputs:
     """x, dt, B and C, each dense."""
-    return [part.contiguous() for part in ssd_inputs(layer, torch.bfloat16, *leading, seed=seed)[:4]]
+    x, dt, b, c, _ = (part.contiguous() for part in ssd_inputs(layer, torch.bfloat16, *leading, seed=seed))
+    return x, dt, b, c
 
 
 def by_head(layer: ssd.Layer, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
     return [x.unflatten(-1, (-1, 64)), dt, -layer.a.exp(), b.unflatten(-1, (-1, 128)), c.unflatten(-1, (-1, 128))]
 
 
-def prefill_peer(library: str, chunk: int, layer: ssd.Layer, inputs: list[Tensor]) -> Callable[[], Tensor]:
+def prefill_peer(library: str, chunk: int, layer: ssd.Layer, inputs: Inputs) -> Callable[[], Tensor]:
     triton_peers.install()
     (count, length, _), options = inputs[0].shape, {"D": layer.d, "dt_bias": layer.dt_bias, "dt_softplus": True}
     if library == "mamba-ssm":
@@ -66,7 +68,7 @@ def prefill_row(shape: tuple[int, int], count: int, length: int, with_peer: bool
     outs, pool = [torch.empty_like(inputs[0]) for inputs in sets], layer.new_pool(count)
     fresh = ssd.Batch(has_state=torch.zeros(count, dtype=torch.bool).cuda())
     calls = [
-        partial(layer.prefill, pool, *inputs[:4], batch=fresh, out=out) for inputs, out in zip(sets, outs, strict=True)
+        partial(layer.prefill, pool, *inputs, batch=fresh, out=out) for inputs, out in zip(sets, outs, strict=True)
     ]
     # A longer sequence's reference starts 16,384 tokens before the end, and all earlier ones have decayed away by the
     # last 4,096, which are compared.
@@ -94,14 +96,15 @@ def prefill_row(shape: tuple[int, int], count: int, length: int, with_peer: bool
 
 
 def decode_peers(
-    layer: ssd.Layer, inputs: list[Tensor], pools: list[ssd.Pool], slots: Tensor
+    layer: ssd.Layer, inputs: Inputs, pools: list[ssd.Pool], slots: Tensor
 ) -> dict[str, list[Callable[[], Tensor]]]:
     triton_peers.install()
     from mamba_ssm.ops.triton.selective_state_update import selective_state_update as original
     from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_state_update as served
 
     x, dt, a, b, c = by_head(layer, *inputs)
-    dt, d, bias = (part[..., None].expand(*part.shape, 64) for part in (dt, layer.d, layer.dt_bias))
+    per_head: list[Tensor] = [dt, layer.d, layer.dt_bias]
+    dt, d, bias = (part[..., None].expand(*part.shape, 64) for part in per_head)
     operands, out = (x, dt, a[:, None, None].expand(-1, 64, 128), b, c, d), torch.empty_like(x)
 
     def vllm(pool: ssd.Pool) -> Tensor:
@@ -123,7 +126,7 @@ def decode_row(count: int, with_peer: bool) -> Row:
     expected = ssd_reference(layer, start[1:], *(part[:, None] for part in inputs))[0][:, 0]
     out, size = torch.empty_like(inputs[0]), start.states.nbytes
     calls = [
-        partial(layer.decode, pool, *inputs[:4], batch=ssd.Batch(slots=slots), out=out) for pool in rotated(start, size)
+        partial(layer.decode, pool, *inputs, batch=ssd.Batch(slots=slots), out=out) for pool in rotated(start, size)
     ]
     row: Row = {"tokens": count, "error": checked_error(calls[0](), expected, TOLERANCE), "ours_us": rotation_us(calls)}
     return row | fastest(decode_peers(layer, inputs, rotated(start, size), slots), expected) if with_peer else row

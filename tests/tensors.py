@@ -60,7 +60,7 @@ class Engine(ExitStack):
 
 
 class GuardedEngines(ExitStack):
-    """Takes the place of a Python module's engines. Each has just the capacities of its call, and starts it with NaN."""
+    """Takes the place of a Python module's engines. Each is about as large as its call, and starts it with NaN."""
 
     def __init__(self, prefix, kind, backend):
         super().__init__()

@@ -78,7 +78,7 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
         state.load(p.states, place.source * p.state_stride, head, place.fresh);
     };
-    const auto convolve_part = [&](int part, auto meanwhile) {
+    const auto convolve_part = [&] __device__(int part, auto meanwhile) {
         p.conv.pool.is_packed ? convolve<true>(p, place, part, head, staged, meanwhile)
                               : convolve<false>(p, place, part, head, staged, meanwhile);
     };

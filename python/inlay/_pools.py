@@ -137,10 +137,9 @@ class Arguments:
             or states.dtype not in (self.dtype, torch.float32)
             or states.device != self.device
         ):
+            wanted = f"{self.dtype} or float32, {shapes[0]} or {shapes[1]}, on {self.device}"
             found = "None" if states is None else f"{states.dtype} {list(states.shape)} on {states.device}"
-            raise ValueError(
-                f"conv_states is {found}; it must be {self.dtype} or float32, {shapes[0]} or {shapes[1]}, on {self.device}"
-            )
+            raise ValueError(f"conv_states is {found}; it must be {wanted}")
         strides = {
             "conv_slot_stride": slot_stride(states),
             "conv_channel_stride": states.stride(1),

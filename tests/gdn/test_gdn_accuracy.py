@@ -20,7 +20,7 @@ HAZARDS = ["none", "total decay", "no decay", "repeated keys", "zeros", "half be
 def with_hazard(hazard, layer, inputs):
     (qkv, _, a, b), keys = inputs, 2 * layer.key_heads * layer.settings["key_size"]
     if hazard == "total decay":
-        # α of 1e-11, and of 0, between ordinary tokens.
+        # A decay of 1e-11, and of 0, between ordinary tokens.
         layer = replace(layer, a_log=0 * layer.a_log, dt_bias=0 * layer.dt_bias)
         a -= 4
         a[:, 3::7], a[:, 5::11] = 25.3, 30_000

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from .._pools import Arguments, Batch, Pool, slot_stride, zero_pool
 from .._torch import Engines
 
 _engines = Engines("gdn_verify", native.gdn_verify_config)
-_OPTIONS = "key_heads max_window keys_innermost interleaved sigmoid_gate limit_alpha clamp_norm beta_scale norm_epsilon padding_slot"
 
 
 def _run(function: Callable[..., Any], call: Arguments, kind: type[ctypes.Structure] = native.gdn_args) -> None:
@@ -67,7 +66,7 @@ class Layer:
         heads, value = len(self.a_log), len(self.norm_weight)
         key = (len(self.conv_weight) - heads * value) // max(2 * self.key_heads, 1)
         shape = {"value_heads": heads, "key_size": key, "value_size": value, "conv_width": self.conv_weight.shape[-1]}
-        return shape | {name: getattr(self, name) for name in _OPTIONS.split()}
+        return shape | {field.name: getattr(self, field.name) for field in fields(self) if field.kw_only}
 
     @property
     def state_shape(self) -> list[int]:
@@ -194,10 +193,11 @@ class Layer:
             return {}
         if "snapshot_slots" not in call.fields and taken[0][0] < call.fields["sequences"]:
             raise ValueError(f"the snapshots have {taken[0][0]} slots for {call.fields['sequences']} sequences")
-        pointers = ctypes.c_void_p * 16
+        pointers: Any = ctypes.c_void_p * 16
+        given: Sequence[Any] = snapshots
         return {
-            "state_snapshots": pointers(*(s and s.states.data_ptr() for s in snapshots)),
-            "conv_snapshots": pointers(*(s and s.conv_states.data_ptr() for s in snapshots)),
+            "state_snapshots": pointers(*(s and s.states.data_ptr() for s in given)),
+            "conv_snapshots": pointers(*(s and s.conv_states.data_ptr() for s in given)),
             **dict(
                 zip(["snapshot_slot_count", "state_snapshot_stride", "conv_snapshot_stride"], taken[0], strict=True)
             ),
