@@ -78,14 +78,16 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
         state.load(p.states, place.source * p.state_stride, head, place.fresh);
     };
-    const auto convolve_part = [&] __device__(int part, auto meanwhile) {
-        p.conv.pool.is_packed ? convolve<true>(p, place, part, head, staged, meanwhile)
-                              : convolve<false>(p, place, part, head, staged, meanwhile);
-    };
     const bool convolving = length > 0 && p.conv.weight;
-    convolving&& warp < 3 ? convolve_part(warp, load_state) : load_state();
-    if constexpr (THREADS < 96) {
-        for (int part = warp + THREADS / 32; part < 3 && convolving; part += THREADS / 32) convolve_part(part, [] {});
+    if (!convolving || warp >= 3) {
+        load_state();
+    } else if (p.conv.pool.is_packed) {
+        convolve<true>(p, place, warp, head, staged, load_state);
+    } else {
+        convolve<false>(p, place, warp, head, staged, load_state);
+    }
+    for (int part = warp + THREADS / 32; THREADS < 96 && part < 3 && convolving; part += THREADS / 32) {
+        convolve<false>(p, place, part, head, staged, [] {});
     }
     // What does not go to the first three warps goes to the last.
     const bool last_warp = warp == THREADS / 32 - 1;
