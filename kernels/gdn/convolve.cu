@@ -9,7 +9,8 @@ INLINE void convolve(const ConvolveParams& p, int index) {
     const Window place(p.slots, p.snapshots, blockIdx.x);
     if (!place.live || index >= 2 * KEY_HEADS + HEADS) return wait_for_previous_kernel();
     const int part = min(index / KEY_HEADS, 2);
-    HeadConv<PACKED> head(p.conv, place, part, index - part * KEY_HEADS);
+    HeadConv<PACKED> head;
+    head.start(p.conv, place, part, index - part * KEY_HEADS);
     wait_for_previous_kernel();
     __syncwarp();
     NO_UNROLL for (int position = 0; position < place.length; ++position) {

@@ -27,8 +27,8 @@ struct HeadConv {
     }
 
     // Starts all loads for `head` of q (0), k (1) or v (2).
-    INLINE HeadConv(const Convolution& p, const Place& place, int part, int head)
-        : part(part), first(head * (part < 2 ? KEY : VALUE)) {
+    INLINE void start(const Convolution& p, const Place& place, int which, int head) {
+        part = which, first = head * (part < 2 ? KEY : VALUE);
         input = at(p.inputs[part], place, 0, first);
         load_batch(p, place, 0);
         UNROLL for (int i = 0; i < FOURS; ++i) {

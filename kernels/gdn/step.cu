@@ -32,12 +32,9 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
     }
 }
 
-// Loads return in order, so `meanwhile` starts the state's only after the convolution's.
-template <bool PACKED, class Meanwhile>
-INLINE void convolve(const StepParams& p, const Place& place, int part, int value_head, Staged& staged,
-                     Meanwhile meanwhile) {
-    HeadConv<PACKED> head(p.conv, place, part, part < 2 ? value_head / RATIO : value_head);
-    meanwhile();
+INLINE void convolve(const StepParams& p, const Place& place, int value_head, HeadConv<PACKED_POOL>& head,
+                     Staged& staged) {
+    const int part = head.part;
     const bool recording =
         p.records && !p.advance && blockIdx.x % CLUSTER == 0 && (part == 2 || value_head % RATIO == 0);
     NO_UNROLL for (int t = 0; t < place.length; ++t) {
@@ -73,21 +70,18 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
 
     const int length = p.flush ? 0 : place.length;
     HeadState state;
-    u32 pending;
-    const auto load_state = [&] {
-        pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
-        state.load(p.states, place.source * p.state_stride, head, place.fresh);
-    };
-    const bool convolving = length > 0 && p.conv.weight;
-    if (!convolving || warp >= 3) {
-        load_state();
-    } else if (p.conv.pool.is_packed) {
-        convolve<true>(p, place, warp, head, staged, load_state);
-    } else {
-        convolve<false>(p, place, warp, head, staged, load_state);
-    }
-    for (int part = warp + THREADS / 32; THREADS < 96 && part < 3 && convolving; part += THREADS / 32) {
-        convolve<false>(p, place, part, head, staged, [] {});
+    HeadConv<PACKED_POOL> conv;
+    const auto convolves = [&](int part) { return part < 3 && length > 0 && p.conv.weight; };
+    const auto start = [&](int part) { conv.start(p.conv, place, part, part < 2 ? head / RATIO : head); };
+    // Loads return in order, so the convolution's go first.
+    if (convolves(warp)) start(warp);
+    __syncwarp();
+    u32 pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
+    state.load(p.states, place.source * p.state_stride, head, place.fresh);
+    __syncwarp();
+    if (convolves(warp)) convolve(p, place, head, conv, staged);
+    for (int part = warp + THREADS / 32; THREADS < 96 && convolves(part); part += THREADS / 32) {
+        start(part), convolve(p, place, head, conv, staged);
     }
     // What does not go to the first three warps goes to the last.
     const bool last_warp = warp == THREADS / 32 - 1;

@@ -81,9 +81,10 @@ pub struct Plan {
     convolve: Kernel,
     /// For any pool, and for a packed one.
     store_conv_states: [Kernel; 2],
-    step: Kernel,
+    /// The same.
+    step: [Kernel; 2],
     /// For a batch that leaves half of the GPU idle.
-    split_step: Option<Kernel>,
+    split_step: Option<[Kernel; 2]>,
     commit: Kernel,
     cutter: Cutter,
     conv: CausalConv,
@@ -127,7 +128,8 @@ impl Plan {
         let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
         let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage + TILE_ALIGNMENT);
         let step = |name, blocks| {
-            spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(blocks).using::<StepParams>()
+            let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(blocks);
+            [false, true].map(|packed| spec.clone().define("PACKED_POOL", packed).using::<StepParams>())
         };
         let convolve = |name, results: bool, packed: bool| {
             let spec = spec(name, "gdn/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0);
@@ -137,8 +139,9 @@ impl Plan {
             layer: *layer,
             convolve: kernels.add(convolve("gdn_convolve", true, false)),
             store_conv_states: [false, true].map(|packed| kernels.add(convolve("gdn_conv_states", false, packed))),
-            step: kernels.add(step("gdn_step", 1)),
-            split_step: (gpu.has_hopper_path() && !layer.clamp_norm).then(|| kernels.add(step("gdn_split_step", 2))),
+            step: step("gdn_step", 1).map(|spec| kernels.add(spec)),
+            split_step: (gpu.has_hopper_path() && !layer.clamp_norm)
+                .then(|| step("gdn_split_step", 2).map(|spec| kernels.add(spec))),
             commit: kernels
                 .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
             cutter: Cutter::new(kernels),
@@ -184,7 +187,7 @@ impl Plan {
             _ => (self.step, heads),
         };
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch(kernel, blocks, arguments!(params)) }
+        unsafe { launcher.launch(kernel[params.conv.pool.is_packed as usize], blocks, arguments!(params)) }
     }
 
     pub unsafe fn commit(&self, launcher: &mut Launcher, params: &CommitParams) -> Result {
