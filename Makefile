@@ -11,7 +11,7 @@ READY := $(if $(TOOLS),.venv/installed)
 C_SOURCES := kernels/*/* examples_c/* tests/*.c
 export INLAY_LIBRARY ?= $(LIBRARY_DIR)/libinlay.so
 
-.PHONY: all header demo test test-full test-gpu test-rust lint format bench clean
+.PHONY: all header demo setup test test-full test-gpu test-rust lint format bench clean
 
 all:
 ifeq ($(BUILD),1)
@@ -39,11 +39,16 @@ demo: build/rank $(DEMO_ENV)/installed
 	.venv/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-test: all lint test-rust
-	$(TOOLS)pytest $(PYTEST)
+# The download and the build overlap.
+setup:
+	$(MAKE) -j2 all $(READY)
 
-test-full: all lint test-rust
-	$(TOOLS)pytest --full $(PYTEST)
+# Two workers of one thread each get through the small shapes faster than one of two.
+test: setup lint test-rust
+	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 $(PYTEST)
+
+test-full: setup lint test-rust
+	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
 test-gpu: all $(READY)
 	$(TOOLS)pytest --full --require-gpu -m gpu $(PYTEST)

@@ -1,6 +1,7 @@
 """Runs every kernel of one recurrent family, bad input included. For compute-sanitizer: FAMILY"""
 
 import sys
+from contextlib import nullcontext
 
 import torch
 
@@ -10,20 +11,26 @@ from recurrent_reference import gdn_inputs, gdn_layer, ssd_inputs, ssd_layer
 from recurrent_rows import numbers, portable
 
 status = numbers(0)
-ragged = Batch(numbers(0, 70, 70, 69, 71, 600), numbers(2, 0, 1, 9, 1), status=status)
+ragged = Batch(numbers(0, 70, 70, 69, 71, 600), numbers(2, 9, 0, 0, 1), status=status)
 if sys.argv[1] == "gdn":
     layer = gdn_layer("cuda", heads=(1, 3), sizes=(64, 96))
     pool, side = layer.new_pool(3, replay=True), layer.new_pool(3)
     window, inputs = Batch(numbers(0, 4, 4, 7), status=status), gdn_inputs(layer, 7)
     for options in ({}, {}, {"snapshots": [side, None, None, layer.new_pool(3)]}, {}):
         layer.verify(pool, *inputs, window, **options).commit(numbers(4, 0, 5), defer=True)
+    # Enough sequences for a head to stay on one multiprocessor.
+    layer.verify(layer.new_pool(32, replay=True), *gdn_inputs(layer, 32, 2))
     out = layer.prefill(pool, *gdn_inputs(layer, 600), ragged)
     layer.decode(pool, *gdn_inputs(layer, 3))
 else:
-    for state_size in (48, 256):
-        layer = ssd_layer("cuda", 1, torch.bfloat16, head_size=32, state_size=state_size)
+    for head_size, state_size, path in [
+        (32, 256, portable(ssd._layer)),
+        (32, 48, portable(ssd._layer)),
+        (64, 64, nullcontext()),
+    ]:
+        layer = ssd_layer("cuda", 1, torch.bfloat16, head_size=head_size, state_size=state_size)
         pool = layer.new_pool(3)
-        with portable(ssd._layer):
+        with path:
             out = layer.prefill(pool, *ssd_inputs(layer, torch.bfloat16, 600), ragged)
         layer.decode(pool, *ssd_inputs(layer, torch.bfloat16, 3))
 assert int(status) == 3 and out.cpu()[71:].isfinite().all()

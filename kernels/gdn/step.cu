@@ -49,7 +49,10 @@ INLINE void convolve(const StepParams& p, const Place& place, int value_head, He
     }
 }
 
-KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
+// A second block fits where the state takes at most half of the registers.
+constexpr int BLOCKS_PER_SM = KEY * VALUE <= 128 * 128 ? 2 : 1;
+
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
     if constexpr (CLUSTER > 1) {
         // The slot may still change, in which case this only wastes a prefetch.
         const int sequence = blockIdx.x / CLUSTER / HEADS,
@@ -104,8 +107,7 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
         const float limited = p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha;
         if (lane_id() < length) staged.gates[lane_id()] = make_float2(limited, gates.y);
         if constexpr (CLUSTER > 1) {
-            if (lane_id() == 0)
-                staged.gathered.init(1), staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
+            if (lane_id() == 0) staged.gathered.init(1);
         }
         commit_copies();
         wait_for_copies<0>();
@@ -115,7 +117,10 @@ KERNEL(KEY* VALUE <= 128 * 128 ? 2 : 1)(const __grid_constant__ StepParams p) {
     asm volatile("" ::"r"(pending) : "memory");
     __syncthreads();
     // Past this, both blocks have read the old records, which either may then replace.
-    if constexpr (CLUSTER > 1) meet_cluster();
+    if constexpr (CLUSTER > 1) {
+        if (threadIdx.x == 0) staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
+        meet_cluster();
+    }
 
     const int own = HeadState::first_value() / 4;
     NO_UNROLL for (int t = 0; t < pending; ++t) {
