@@ -44,7 +44,7 @@ def measure(texts: list[str], device: str, dtype: torch.dtype, batch_sizes: list
         ours_us = wall_us(partial(encoder.encode, texts), 5)
     peer.to(dtype).encode(texts, batch_size=batch_sizes[0])
     times = {
-        size: wall_us(partial(peer.encode, texts, batch_size=size), 1 if len(texts) > 1000 else 5)
+        size: wall_us(partial(peer.encode, texts, batch_size=size), 1 if len(texts) > 1000 else 3)
         for size in batch_sizes
     }
     best = min(times, key=times.__getitem__)
