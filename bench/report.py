@@ -20,7 +20,10 @@ def read(name: str) -> Results:
 
 def table(rows: Results) -> str:
     def cells(name: str, row: dict[str, Any]) -> dict[str, str]:
-        times = {key: f"{row[key]:,.0f}" if key in row else "" for key in ("ours_us", "peer_us", "portable_us")}
+        times = {
+            key: f"{row[key]:,.{int(row[key] < 1000)}f}" if key in row else ""
+            for key in ("ours_us", "peer_us", "portable_us")
+        }
         return {
             "Row": f"`{name}`",
             "Tokens": f"{row['tokens']:,}",
