@@ -101,6 +101,8 @@ typedef enum inlay_precision {
   INLAY_PRECISION_F32 = 1,
   INLAY_PRECISION_F16 = 2,
   INLAY_PRECISION_BF16 = 3,
+  // F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
+  INLAY_PRECISION_TF32 = 4,
 } inlay_precision;
 
 // How the n token embeddings of a sequence, special tokens and prompt included, become one vector.

@@ -23,6 +23,8 @@ pub enum Precision {
     F32 = 1,
     F16 = 2,
     Bf16 = 3,
+    /// F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
+    Tf32 = 4,
 }
 
 impl Precision {

@@ -140,8 +140,9 @@ pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], 
     })
 }
 
-pub fn precision(name: &str, value: i32) -> Result<Precision> {
-    let options = [Precision::Default, Precision::F32, Precision::F16, Precision::Bf16];
+/// One of the three plain types, the default, or one of the `others` that the family has.
+pub fn precision(name: &str, value: i32, others: &[Precision]) -> Result<Precision> {
+    let options = [&[Precision::Default, Precision::F32, Precision::F16, Precision::Bf16], others].concat();
     choice(name, value, &options, |option| option as i32)
 }
 
@@ -182,10 +183,10 @@ macro_rules! placement {
 
 /// The 16-bit type that a precision names, for a family whose default is bf16.
 pub fn half_type(value: i32) -> Result<HalfType> {
-    match precision("config.precision", value)? {
+    match precision("config.precision", value, &[])? {
         Precision::Default | Precision::Bf16 => Ok(HalfType::Bf16),
         Precision::F16 => Ok(HalfType::F16),
-        Precision::F32 => Err(error!(Unsupported, "config.precision is F32; this family takes BF16 or F16")),
+        _ => Err(error!(Unsupported, "config.precision is F32; this family takes BF16 or F16")),
     }
 }
 

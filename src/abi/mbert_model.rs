@@ -91,7 +91,7 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
         Ok(handles::insert(Model::open(
             folder.as_ref(),
             convert::target(config.device, config.device_index, config.context)?,
-            convert::precision("config.precision", config.precision)?,
+            convert::precision("config.precision", config.precision, &[])?,
             convert::flag("config.load_tokenizer", config.load_tokenizer)?,
         )?))
     })

@@ -70,7 +70,7 @@ macro_rules! conv_pool {
 }
 
 pub fn state_precision(value: i32) -> Result<Precision> {
-    let precision = convert::precision("config.state_precision", value)?;
+    let precision = convert::precision("config.state_precision", value, &[])?;
     Ok(if precision == Precision::Default { Precision::F32 } else { precision })
 }
 

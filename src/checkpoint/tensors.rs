@@ -22,7 +22,7 @@ pub struct TensorFile {
 }
 
 impl TensorFile {
-    /// Opens a folder's `model.safetensors`, and checks its header against its length.
+    /// Opens a folder's `model.safetensors`.
     pub fn open_in(folder: &Path) -> Result<Self> {
         let path = folder.join("model.safetensors");
         let only = |other: &str| !path.exists() && folder.join(other).exists();
@@ -35,11 +35,14 @@ impl TensorFile {
         ensure!(
             !only("pytorch_model.bin"),
             Unsupported,
-            "{} has pytorch_model.bin but no model.safetensors; convert it with transformers: \
-             AutoModel.from_pretrained(folder).save_pretrained(folder)",
+            "{} has pytorch_model.bin but no model.safetensors; convert it with `python -m inlay convert \"{0}\"`",
             folder.display()
         );
+        Self::open(path)
+    }
 
+    /// Checks the file's header against its length.
+    pub fn open(path: PathBuf) -> Result<Self> {
         let (mut file, length) = open(&path)?;
         let damaged = |why: String| error!(BadFile, "{} {why}; download it again", path.display());
         let mut start = [0; 8];
@@ -65,6 +68,24 @@ impl TensorFile {
 
     pub fn contains(&self, name: &str) -> bool {
         self.metadata.info(name).is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// In the order of their values.
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.info(name)?.shape)
+    }
+
+    /// One of the texts in the file's header.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
     /// Checks that a tensor is there, with this shape, in a type that [`Self::read`] knows.

@@ -230,7 +230,7 @@ def test_foreign_modules_are_refused(sentence, change, status, word):
 
 
 @pytest.mark.parametrize(
-    ("name", "word"), [("pytorch_model.bin", "save_pretrained"), ("model.safetensors.index.json", "sharded")]
+    ("name", "word"), [("pytorch_model.bin", "inlay convert"), ("model.safetensors.index.json", "sharded")]
 )
 def test_other_weight_files_get_a_remedy(folder, name, word):
     (folder / "model.safetensors").rename(folder / name)
