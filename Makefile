@@ -21,9 +21,9 @@ endif
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
 
-build/%: examples_c/%.c examples_c/common.h include/inlay.h | all
+build/%: examples_c/%.c $(wildcard examples_c/*.h) include/inlay.h | all
 	mkdir -p build
-	$(CC) -std=c99 -O2 -Iinclude $< -o $@ -L$(LIBRARY_DIR) -linlay -lm -Wl,-rpath,$(LIBRARY_DIR)
+	$(CC) -std=c99 -O2 -Iinclude $< -o $@ -L$(LIBRARY_DIR) -linlay -lm -ldl -Wl,-rpath,$(LIBRARY_DIR)
 
 # Where there is a GPU, NVRTC 12 serves every supported driver.
 $(DEMO_ENV)/installed:

@@ -16,6 +16,8 @@ SUITES = {
     "flux": ("flux_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),
+    "m3": ("mamba3_rows", "rows"),
+    "m3-train": ("mamba3_training_rows", "rows"),
     "cpu": ("mbert_text", "cpu_rows"),
 }
 

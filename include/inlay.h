@@ -132,6 +132,24 @@ typedef enum ssb_weight_format {
   SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2,
 } ssb_weight_format;
 
+// The function that makes the size of A from its raw value. No official checkpoint says which it has.
+typedef enum m3_activation {
+  // 1 + v from zero up, and 1 / (1 - v) below: the authors' since June 2026, and mamba-rs's.
+  M3_ACTIVATION_HEAVY_TAIL = 1,
+  // As in mamba-ssm 2.3.2 and flash-linear-attention.
+  M3_ACTIVATION_SOFTPLUS = 2,
+} m3_activation;
+
+// Which parameters have no weight decay.
+typedef enum m3_no_decay {
+  // All decay, as in mamba-rs.
+  M3_NO_DECAY_NOTHING = 0,
+  // dt_bias and D, as the authors have it.
+  M3_NO_DECAY_DT_BIAS_AND_D = 1,
+  // Those, and all norms' weights and all biases.
+  M3_NO_DECAY_ALL_VECTORS = 2,
+} m3_no_decay;
+
 // Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
 typedef struct gdn_verify_engine gdn_verify_engine;
 
@@ -140,6 +158,18 @@ typedef struct inlay_device inlay_device;
 
 // The settings of one user of the library. Any number of threads and engines may share it.
 typedef struct inlay_runtime inlay_runtime;
+
+// Runs a loaded `m3_model` on states of the host's. One call at a time.
+typedef struct m3_engine m3_engine;
+
+// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call at a time.
+typedef struct m3_mixer m3_mixer;
+
+// A Mamba-3 SISO model for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct m3_model m3_model;
+
+// Trains a model with AdamW. One call at a time.
+typedef struct m3_trainer m3_trainer;
 
 // Runs a model within fixed capacities. One call at a time.
 typedef struct mbert_engine mbert_engine;
@@ -504,6 +534,403 @@ typedef struct inlay_runtime_config {
   // Passed to `log`.
   void *log_user;
 } inlay_runtime_config;
+
+// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`
+// and `logits` are aligned to 16 bytes.
+//
+// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are zeros, as
+// are those of rows outside every sequence.
+typedef struct m3_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of the inputs; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's state is. Default: NULL, for 0, 1, 2 and so on.
+  const int32_t *slots;
+  // `[sequences]`: where its new state goes. A slot that is written must belong to one sequence of the call.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from a zero state, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots `states` has. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // `slot_count` slots of the model's `slot_size` bytes. All zeros is a new sequence.
+  float *states;
+  // `[tokens]`, for a model with a vocabulary.
+  const int32_t *token_ids;
+  // `[tokens][input_size]` for any other, or `[tokens][hidden_size]` if it has no projection.
+  const float *features;
+  // Receives `[rows][hidden_size]`, after the final norm, or NULL.
+  float *hidden;
+  // Receives `[rows][logits_size]`, or NULL.
+  float *logits;
+  // 1 makes `rows` the sequences, and gives each one's last token. Default: 0, for `tokens`.
+  int64_t last_only;
+} m3_args;
+
+// Pointers are to memory of the engine's device that lasts until the work is done.
+typedef struct m3_state_args {
+  uint64_t struct_size;
+  // How many slots to reset or copy; at most `max_sequences`.
+  int64_t count;
+  // `[count]`: the slots to reset, or to copy from. Default: NULL, for 0, 1, 2 and so on.
+  const int32_t *slots;
+  // `[count]`: the slots to copy to, none of which another copy of the call may read or write.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // How many slots each pool has. Default: -1, for `count`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // As in `m3_args`.
+  float *states;
+  // The pool to copy to. Default: NULL, for `states`.
+  float *destination_states;
+  // One word that gains `inlay_fault` bits, or NULL. A slot out of range is skipped.
+  uint32_t *status;
+} m3_state_args;
+
+// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those that
+// hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
+typedef struct m3_sample_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // `[sequences][logits_size]`. Minus infinity rules a token out.
+  const float *logits;
+  // `[sequences]`: any numbers, which each call moves on, so that a graph draws anew at every replay. Only a
+  // temperature above 0 needs them.
+  uint64_t *seeds;
+  // Receives `[sequences]`. A row with a NaN, or whose greatest logit is infinite, gets -1, which a step skips.
+  int32_t *token_ids;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // Default: 0, for the first of the likeliest tokens.
+  float temperature;
+  // Above 0, up to 1. Default: 1.
+  float top_p;
+  // Default: 0, for all tokens.
+  int64_t top_k;
+} m3_sample_args;
+
+// The device and the precision are the model's.
+typedef struct m3_engine_config {
+  uint64_t struct_size;
+  // No default.
+  const struct m3_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // The slot that marks a sequence as padding, which is skipped in silence. Default: -1.
+  int32_t padding_slot;
+  // 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile, and no
+  // need for cuBLASLt with up to eight sequences, or with a small model that has no head. Default: 0.
+  int32_t step_only;
+} m3_engine_config;
+
+// The defaults are the authors'. There are `heads` = inner_size / head_size, and `angles` = state_size *
+// rope_fraction / 2, rounded down.
+typedef struct m3_shape {
+  uint64_t struct_size;
+  // d_model: a multiple of 8, up to 8,192. No default.
+  int32_t hidden_size;
+  // Up to 1,024. Default: 1.
+  int32_t layers;
+  // expand * d_model: a multiple of head_size * groups, up to 32,768. Default: -1, for twice `hidden_size`.
+  int32_t inner_size;
+  // headdim: a multiple of 8, up to 128. Default: 64.
+  int32_t head_size;
+  // d_state: even, from 8 to 256. Default: 128.
+  int32_t state_size;
+  // Default: 1.
+  int32_t groups;
+  // 0.5 (the default) or 1.
+  float rope_fraction;
+  // An `m3_activation`. Default: HEAVY_TAIL.
+  int32_t a_activation;
+  // The least size of A. Default: 1e-4.
+  float a_floor;
+  // 1 normalises each head before its gate. Default: 0.
+  int32_t output_norm;
+  // The width of each layer's MLP: a multiple of 8, up to 65,536. Default: 0, for none.
+  int32_t mlp_size;
+  // The rows of the token embedding, up to 1,048,576. Default: 0, for a model that takes features.
+  int32_t vocabulary_size;
+  // The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no projection.
+  int32_t input_size;
+  // The width of the head, up to 1,048,576. Default: 0, for none.
+  int32_t logits_size;
+  // 1 makes the head the embedding. Default: 0.
+  int32_t tie_embeddings;
+  // Of the residual's norms, and of those within a mixer. Default: 1e-5.
+  float norm_epsilon;
+  float mixer_epsilon;
+  // Must be 0.
+  int32_t reserved;
+} m3_shape;
+
+typedef struct m3_mixer_config {
+  uint64_t struct_size;
+  // Its fields for layers, MLPs, inputs and the head are not used. No default.
+  const struct m3_shape *shape;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // These six are as in `m3_engine_config`.
+  int64_t max_tokens;
+  int64_t max_sequences;
+  int64_t max_shared_bytes;
+  int32_t max_threads;
+  int32_t portable;
+  int32_t padding_slot;
+  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
+  int32_t precision;
+  // 1 allows `m3_mixer_backward`, for which the workspace is much larger. Default: 0.
+  int64_t backward;
+} m3_mixer_config;
+
+// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and aligned
+// to 16 bytes. The two matrices have the config's precision, and their gradients are f32.
+typedef struct m3_mixer_weights {
+  uint64_t struct_size;
+  // `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
+  void *in_proj;
+  // `[hidden_size][inner_size]`.
+  void *out_proj;
+  // `[heads]` each.
+  float *dt_bias;
+  float *d;
+  // `[state_size]` each.
+  float *b_norm;
+  float *c_norm;
+  // `[heads][state_size]` each.
+  float *b_bias;
+  float *c_bias;
+  // `[inner_size]` with `output_norm`, else NULL.
+  float *norm;
+} m3_mixer_weights;
+
+// Pointers are to dense memory of the device that lasts until the work is done, aligned to 16 bytes. Rows of
+// `hidden_size` have the config's precision.
+typedef struct m3_mixer_args {
+  uint64_t struct_size;
+  // These eight are as in `m3_args`.
+  int64_t sequences;
+  int64_t tokens;
+  const int32_t *offsets;
+  const int32_t *slots;
+  const int32_t *destination_slots;
+  const uint8_t *has_state;
+  int64_t slot_count;
+  uint32_t *status;
+  // In host memory. What it points to is only read.
+  const struct m3_mixer_weights *weights;
+  // `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must `output_gradient`.
+  const void *input;
+  // Receives `[tokens][hidden_size]`. Backward does not use it.
+  void *output;
+  // `slot_count` slots of `m3_mixer_slot_size` bytes. Default: NULL, for zero states.
+  const float *initial_states;
+  // The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not use
+  // it. Default: NULL, for none.
+  float *final_states;
+  // `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default: NULL.
+  void *activations;
+  uint64_t activations_size;
+  // The rest is for backward, which takes all else as its prefill had it. `[tokens][hidden_size]`.
+  const void *output_gradient;
+  // Receives `[tokens][hidden_size]`, or NULL.
+  void *input_gradient;
+  // In host memory. What it points to is added to.
+  const struct m3_mixer_weights *weight_gradients;
+  // A slot for each sequence, in their order. Default: NULL, for zeros.
+  const float *final_state_gradients;
+  // Receives the same for the state that each sequence started from, or NULL.
+  float *initial_state_gradients;
+} m3_mixer_args;
+
+// Give either `path` or `shape`.
+typedef struct m3_model_config {
+  uint64_t struct_size;
+  // A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or `m3_trainer_save`.
+  const char *path;
+  // A new model, with the authors' initial values.
+  const struct m3_shape *shape;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is current
+  // in `m3_model_load` or `m3_trainer_create`, else the primary one.
+  void *context;
+  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
+  int32_t precision;
+  // With `path`, an `m3_activation`. Default: 0, for the file's if it has one, else HEAVY_TAIL.
+  int32_t a_activation;
+  // With `shape`, what the initial values come from. They are the same on every device. Default: 0.
+  uint64_t seed;
+  // With `shape`, each head's first time step is log-uniform between the first two, and at least the third.
+  // Default: 0.001, 0.1 and 0.0001.
+  double dt_min;
+  double dt_max;
+  double dt_init_floor;
+} m3_model_config;
+
+typedef struct m3_model_info {
+  uint64_t struct_size;
+  // The bytes of one sequence's state: a slot.
+  uint64_t slot_size;
+  // The bytes that `m3_state_save` writes.
+  uint64_t saved_state_size;
+  // The values in a trainer's flat weights and gradients, padding included.
+  int64_t flat_values;
+  // How many tensors `m3_model_get_tensor` knows.
+  int32_t tensors;
+  // The `inlay_precision` in use.
+  int32_t precision;
+} m3_model_info;
+
+// Where a parameter is in a trainer's flat weights and gradients. The places may change in any release.
+typedef struct m3_tensor_info {
+  uint64_t struct_size;
+  // As in an official checkpoint.
+  char name[96];
+  // Its first `rank` entries are used.
+  int64_t shape[3];
+  int64_t rank;
+  // In values: of its first, and between the rows of a matrix. Anything else is dense.
+  int64_t offset;
+  int64_t row_stride;
+} m3_tensor_info;
+
+// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which lasts
+// as long as the trainer. The size queries do not need them.
+typedef struct m3_trainer_config {
+  uint64_t struct_size;
+  // Gives the shape and the first weights. It need not be loaded. No default.
+  const struct m3_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // These five are as in `m3_engine_config`.
+  int64_t max_tokens;
+  int64_t max_sequences;
+  int64_t max_shared_bytes;
+  int32_t max_threads;
+  int32_t portable;
+  // The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may read.
+  void *parameters;
+  uint64_t parameters_size;
+  // `flat_values` gradients, times the loss scale. Between backward and update the host may read and change them, as
+  // an all-reduce does. The padding between tensors must stay zero.
+  float *gradients;
+  uint64_t gradients_size;
+  // What forward keeps for backward.
+  void *activations;
+  uint64_t activations_size;
+  // Default: 0.001. An update can name another on the device.
+  double learning_rate;
+  // Default: 0.9, 0.999 and 1e-8.
+  double beta1;
+  double beta2;
+  double epsilon;
+  // Default: 0.01.
+  double weight_decay;
+  // Gradients with a larger global norm are scaled down to it. Default: infinity.
+  double max_gradient_norm;
+  // In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others in a row.
+  // Other precisions have a scale of 1. Default: 65,536 and 2,000.
+  double initial_loss_scale;
+  int32_t growth_interval;
+  // An `m3_no_decay`. Default: DT_BIAS_AND_D.
+  int32_t no_decay;
+} m3_trainer_config;
+
+// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16 bytes.
+typedef struct m3_forward_args {
+  uint64_t struct_size;
+  // These seven are as in `m3_args`. A sequence's slot is its number.
+  int64_t sequences;
+  int64_t tokens;
+  const int32_t *offsets;
+  const uint8_t *has_state;
+  uint32_t *status;
+  const int32_t *token_ids;
+  const float *features;
+  // `sequences` slots, which must stay as they are until backward is done. Default: NULL, for zero states.
+  const float *initial_states;
+  // Receives `sequences` slots, or NULL.
+  float *final_states;
+  // Receives `[tokens][width]`, or NULL. `width` is `logits_size` for a model with a head, else `hidden_size`.
+  float *outputs;
+} m3_forward_args;
+
+// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for nothing.
+// In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
+typedef struct m3_backward_args {
+  uint64_t struct_size;
+  // Give exactly one of these three. `[tokens]`, for the mean cross-entropy of the outputs.
+  const int32_t *target_ids;
+  // `[tokens][width]`, for their mean squared error.
+  const float *target_values;
+  // `[tokens][width]`: the gradient of the outputs, for a loss of the host's.
+  const float *output_gradient;
+  // Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty batch.
+  float *loss;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // Receives the gradient of the features, or NULL.
+  float *feature_gradient;
+  // `sequences` slots. Default: NULL, for zeros.
+  const float *final_state_gradients;
+  // Receives the same for the state that each sequence started from, or NULL.
+  float *initial_state_gradients;
+  // Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default: 1.
+  double scale;
+  // The target id of tokens that do not count. Default: -100.
+  int32_t ignore_index;
+  // 1 adds to the gradients that are there. Default: 0.
+  int32_t accumulate;
+} m3_backward_args;
+
+typedef struct m3_update_args {
+  uint64_t struct_size;
+  // One value on the device, so that a graph can follow a schedule. Default: NULL, for the config's.
+  const float *learning_rate;
+  // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
+  uint32_t *status;
+} m3_update_args;
+
+typedef struct m3_trainer_report {
+  uint64_t struct_size;
+  // The updates that were made, and those that were skipped.
+  int64_t steps;
+  int64_t skipped_steps;
+  // Of the last backward.
+  float loss;
+  // Of the last update: the gradients' global norm before clipping, and 1 if it was made.
+  float gradient_norm;
+  int32_t applied;
+  // That of the next backward.
+  float loss_scale;
+} m3_trainer_report;
 
 typedef struct mbert_config {
   uint64_t struct_size;
@@ -973,6 +1400,184 @@ struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *co
 
 // Engines made with it keep working, but calls that start afterwards no longer log.
 int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
+
+void m3_args_init(struct m3_args *args, size_t struct_size);
+
+// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
+int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length token by token, with the step's arithmetic. On CUDA it only enqueues.
+int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
+int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
+
+// Makes slots those of new sequences. On CUDA it only enqueues.
+int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
+// Copies slots within a pool or to another. On CUDA it only enqueues.
+int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
+void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
+
+// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds itself.
+int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
+
+void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
+
+// The bytes that `m3_engine_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
+size_t m3_engine_workspace_size(const struct m3_engine_config *config);
+
+// Puts the kernels that `m3_engine_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the model's device, aligned to 256.
+struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_engine_destroy(struct m3_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *m3_last_error(void);
+
+void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
+
+// The bytes that `m3_mixer_create` needs, or 0 for a bad config. Needs no GPU.
+size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
+
+// The bytes of one sequence's state, or 0 for a bad config.
+size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
+
+// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
+size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
+
+// Puts the kernels that `m3_mixer_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_mixer_destroy(struct m3_mixer *mixer);
+
+void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
+
+void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
+
+// As `m3_step`.
+int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_burn_in`.
+int32_t m3_mixer_burn_in(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_prefill`.
+int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
+int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+void m3_shape_init(struct m3_shape *shape, size_t struct_size);
+
+void m3_model_config_init(struct m3_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct m3_model *m3_model_open(const struct m3_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t m3_model_get_info(const struct m3_model *model, struct m3_model_info *info, size_t struct_size);
+
+// Fills `shape`, whose sizeof is `struct_size`.
+int32_t m3_model_get_shape(const struct m3_model *model, struct m3_shape *shape, size_t struct_size);
+
+// Fills `info`, whose sizeof is `struct_size`, for one of the model's `tensors`.
+int32_t m3_model_get_tensor(const struct m3_model *model,
+                            int32_t index,
+                            struct m3_tensor_info *info,
+                            size_t struct_size);
+
+// The bytes that `m3_model_load` needs, or 0 on failure.
+size_t m3_model_weights_size(const struct m3_model *model);
+
+// Puts the weights into `weights`, once for each model, as inference needs. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on this
+// model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
+
+// Engines and trainers on the model keep working, as long as its weight buffer lasts.
+int32_t m3_model_destroy(struct m3_model *model);
+
+// Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
+// release loads them, on any device and in any precision. Waits for the stream.
+int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
+
+// Fills `slot` from the `size` bytes that `m3_state_save` wrote. A damaged state, or one of another shape, is refused.
+// Waits for the stream.
+int32_t m3_state_load(const struct m3_model *model, float *slot, const void *bytes, size_t size, void *stream);
+
+void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
+
+// This and the next three give the bytes of each buffer, or 0 for a bad config. They need no GPU.
+size_t m3_trainer_parameters_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_workspace_size(const struct m3_trainer_config *config);
+
+// Puts the kernels that `m3_trainer_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256. Then call `m3_trainer_initialize` or `m3_trainer_resume`.
+struct m3_trainer *m3_trainer_create(const struct m3_trainer_config *config,
+                                     void *workspace,
+                                     size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_trainer_destroy(struct m3_trainer *trainer);
+
+// Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
+int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
+
+// Goes on from a file of `m3_trainer_save`, with zero gradients; with the same config, to the same bits as if it had
+// never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
+int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
+
+// Writes the weights, and unless `weights_only` is 1 the optimiser's state, to a safetensors file that `m3_model_open`
+// takes too. Whatever happens, `path` has either its old file or the whole new one. Waits for the stream.
+int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
+
+void m3_forward_args_init(struct m3_forward_args *args, size_t struct_size);
+
+// Runs a batch and keeps its activations. On CUDA it only enqueues.
+int32_t m3_trainer_forward(struct m3_trainer *trainer, const struct m3_forward_args *args, void *stream);
+
+void m3_backward_args_init(struct m3_backward_args *args, size_t struct_size);
+
+// Finds the gradients of the last forward. On CUDA it only enqueues.
+//
+// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that the next
+// update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
+int32_t m3_trainer_backward(struct m3_trainer *trainer, const struct m3_backward_args *args, void *stream);
+
+void m3_update_args_init(struct m3_update_args *args, size_t struct_size);
+
+// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is skipped:
+// the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
+int32_t m3_trainer_update(struct m3_trainer *trainer, const struct m3_update_args *args, void *stream);
+
+// Waits for the stream, and fills `report`, whose sizeof is `struct_size`. If a batch since the last such call had a
+// fault, it then fails, once, with a message that names the fault.
+int32_t m3_trainer_get_report(struct m3_trainer *trainer,
+                              struct m3_trainer_report *report,
+                              size_t struct_size,
+                              void *stream);
 
 void mbert_config_init(struct mbert_config *config, size_t struct_size);
 

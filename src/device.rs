@@ -54,6 +54,14 @@ impl Device {
         })
     }
 
+    /// Names this very context again.
+    pub fn target(&self) -> Target {
+        match self {
+            Self::Cpu => Target::Cpu,
+            Self::Cuda(context) => Target::Cuda(ContextChoice::Given(context.raw())),
+        }
+    }
+
     /// Checks what can be known about the named buffers of a call on `stream` before anything touches them.
     pub fn check_buffers(&self, buffers: &[(&str, Buffer<u8>)], stream: Stream) -> Result {
         match self {

@@ -19,7 +19,7 @@ pub struct Placement {
 /// A family's `Plan`, with its kernels ready to launch.
 pub struct Program<Plan> {
     pub plan: Plan,
-    context: Arc<Context>,
+    pub context: Arc<Context>,
     kernels: Kernels,
 }
 
@@ -91,9 +91,10 @@ impl<Plan> Executor<Plan> {
                 threads.pool().map(|pool| pool.install(cpu))
             }
             Self::Cuda(program) => {
-                program.context.enter()?.check_buffers(&uses.all(), stream)?;
+                let mut launcher = program.launcher(stream)?;
+                launcher.place().0.check_buffers(&uses.all(), stream)?;
                 uses.check_apart()?;
-                cuda(&program.plan, &mut program.launcher(stream)?)
+                cuda(&program.plan, &mut launcher)
             }
         }
     }

@@ -14,6 +14,7 @@ mod device;
 mod executor;
 mod flux;
 mod gdn;
+mod mamba3;
 mod mbert;
 mod memory;
 mod ops;

@@ -14,7 +14,9 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import inlay  # noqa: E402
 from host import BACKENDS, CPU, CUDA  # noqa: E402
+from labs import any_lab, lab  # noqa: E402, F401
 from recurrent import bench, every  # noqa: E402, F401
+from support import cases  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -34,10 +36,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="slow: make test-full"))
-
-
-def cases(backends):
-    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * (b.device == "cuda")) for b in backends]
 
 
 @pytest.fixture(scope="session", params=cases(BACKENDS))

@@ -19,6 +19,10 @@ LIBRARY = Path(native.PATH).resolve()
 STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'include'}"]
 
 
+def cases(backends):
+    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * (b.device == "cuda")) for b in backends]
+
+
 @contextlib.contextmanager
 def refused(status, *words):
     """Expects an error of this category whose message holds all the words."""
@@ -69,6 +73,6 @@ def assert_no_warning_and_few_spills(messages, most_bytes=64):
 
 def build_c(source, folder, link=True):
     program = folder / source.stem
-    libraries = [f"-L{LIBRARY.parent}", "-linlay", "-lm", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
+    libraries = [f"-L{LIBRARY.parent}", "-linlay", "-lm", "-ldl", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
     run("cc", "-std=c99", *STRICT, source, "-o", program, *libraries)
     return program

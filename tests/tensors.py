@@ -49,7 +49,8 @@ class Engine(ExitStack):
         if backend.portable:
             fields = {"portable": 1, "max_shared_bytes": 83 << 10, **fields}
         runtime = create_runtime(None, self)
-        self.config = native.make(kind, device=native.DEVICES[backend.device], runtime=runtime, **fields)
+        place = {} if "model" in fields else {"device": native.DEVICES[backend.device]}
+        self.config = native.make(kind, runtime=runtime, **place, **fields)
         self.workspace = self.memory.empty([getattr(lib, f"{prefix}_workspace_size")(self.config)])
         self.handle = getattr(lib, f"{prefix}_create")(self.config, self.workspace.data_ptr(), len(self.workspace))
         self.callback(getattr(lib, f"{prefix}_destroy"), self.handle)
@@ -66,8 +67,8 @@ class GuardedEngines(ExitStack):
         super().__init__()
         self.engine = functools.cache(lambda **fields: self.enter_context(Engine(prefix, kind, backend, **fields)))
 
-    def call(self, function, args, _device, settings, _capacities):
-        sizes = {"max_tokens": max(args.tokens, 1), "max_sequences": max(args.sequences, 1)}
+    def call(self, function, args, _device, settings, capacities):
+        sizes = {name: max(getattr(args, name.removeprefix("max_"), size), 1) for name, size in capacities.items()}
         # Sizes that vary at random would need an engine each.
         engine = self.engine(
             **settings, **{name: size if size > 500 else 1 << size.bit_length() for name, size in sizes.items()}
@@ -101,5 +102,6 @@ def same_bits(first, second):
 
 def precompile(prefix, kind, cache, capability, **fields):
     with ExitStack() as cleanup:
-        config = native.make(kind, device=native.DEVICES["cuda"], runtime=create_runtime(cache, cleanup), **fields)
+        place = {} if "model" in fields else {"device": native.DEVICES["cuda"]}
+        config = native.make(kind, runtime=create_runtime(cache, cleanup), **place, **fields)
         getattr(lib, f"{prefix}_precompile")(config, capability)

@@ -11,7 +11,7 @@ from inlay import _native as native
 from support import LIBRARY, ROOT, STRICT, build_c, run
 
 HEADER = re.sub(r"//.*|/\*[\s\S]*?\*/", "", (ROOT / "include/inlay.h").read_text())
-FUNCTIONS = dict(re.findall(r"\b((?:inlay|mbert|ssb|gdn|ssd)_\w+)\(([^)]*)\);", HEADER))
+FUNCTIONS = dict(re.findall(r"\b((?:inlay|mbert|ssb|gdn|ssd|m3)_\w+)\(([^)]*)\);", HEADER))
 STRUCTS = dict(re.findall(r"typedef struct (\w+) \{([^}]*)\}", HEADER))
 
 
@@ -58,6 +58,8 @@ def test_python_constants_match_the_header():
     assert constants("INLAY_DEVICE") == native.DEVICES
     assert constants("INLAY_PRECISION") == {"default": 0, **native.PRECISIONS}
     assert constants("SSB_WEIGHT_FORMAT") == native.WEIGHT_FORMATS
+    assert constants("M3_ACTIVATION") == native.ACTIVATIONS
+    assert constants("M3_NO_DECAY") == native.NO_DECAY
     assert list(constants("MBERT_POOLING").values()) == [0, *native.POOLINGS.values()]
     assert list(constants("INLAY_FAULT").values()) == [host.BAD_INDEX, host.BAD_OFFSET, host.NON_FINITE]
 

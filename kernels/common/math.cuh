@@ -27,6 +27,8 @@ INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
 
+INLINE float silu_slope(float x) { return sigmoid(x) * fmaf(x, 1 - sigmoid(x), 1); }
+
 // The tanh form of GELU, through 0.5·(1 + tanh(u)) = sigmoid(2·u), which keeps its precision for negative x.
 INLINE float gelu_tanh(float x) {
     constexpr float LINEAR = -2 * 0.7978845608f * LOG2_E, CUBIC = 0.044715f * LINEAR;

@@ -17,6 +17,13 @@ struct Half {
     u16 bits;
 };
 
+// A value of a kernel that runs in f32 or in 16 bits (common/real.cuh).
+#if REAL_F32
+using Real = float;
+#else
+using Real = Half;
+#endif
+
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };

@@ -44,9 +44,9 @@ KERNEL(KEY <= 128 ? 5 : 1)(const __grid_constant__ PrepareParams p) {
     const auto gates_of = [&](int member) {
         if (member >= RATIO || lane >= piece.count) return float2{};
         const float2 gates = load_gates(p.gates, piece, piece.first + lane, key_head * RATIO + member);
-        // A decay of e⁻⁶⁰ is as good as none left, and the floor keeps the running sum precise.
         const bool limit = p.gates.limit_alpha;
-        return make_float2(bounded(gates.x, limit ? logf(LEAST_ALPHA) : -60, limit ? -LEAST_ALPHA : 0), gates.y);
+        return make_float2(bounded(gates.x, limit ? logf(LEAST_ALPHA) : LEAST_LOG_DECAY, limit ? -LEAST_ALPHA : 0),
+                           gates.y);
     };
     float2 gates = gates_of(warp);
     normalise(words[0], p.normalise, scratch.q, prepared.q[key_head]);

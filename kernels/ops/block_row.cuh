@@ -1,13 +1,14 @@
 // One token's WIDTH channels in f32, spread over a whole block in eights.
 #pragma once
 #include "common/fp8.cuh"
+#include "ops/block_reduce.cuh"
 
 // Limits a kernel to 56 registers, so that enough rows are in flight to keep memory busy.
 constexpr int BLOCKS_PER_SM = THREADS < 128 ? 8 : 1152 / THREADS;
 
 template <int WIDTH>
 struct BlockRow {
-    static constexpr int EIGHTS = ceil_div(WIDTH / 8, THREADS), WARPS = THREADS / 32;
+    static constexpr int EIGHTS = ceil_div(WIDTH / 8, THREADS);
     static_assert(WIDTH % 8 == 0, "whole eights");
     float eight[EIGHTS][8];
 
@@ -25,14 +26,7 @@ struct BlockRow {
     INLINE float reduce(Term term, Combine combine) {
         float own = 0;
         each([&](int, float (&v)[8]) { UNROLL for (int i = 0; i < 8; ++i) own = combine(own, term(v[i])); });
-        UNROLL for (int step = 1; step < 32; step *= 2) own = combine(own, __shfl_xor_sync(FULL_WARP, own, step));
-        float (&partial)[WARPS] = shared_memory<float[WARPS]>();
-        __syncthreads();
-        if (lane_id() == 0) partial[threadIdx.x / 32] = own;
-        __syncthreads();
-        float total = partial[0];
-        UNROLL for (int warp = 1; warp < WARPS; ++warp) total = combine(total, partial[warp]);
-        return total;
+        return block_reduce(own, combine);
     }
 
     template <class Term>

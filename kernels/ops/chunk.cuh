@@ -6,51 +6,53 @@
 // times. Shared memory is what bounds the scan.
 #pragma once
 #include "common/math.cuh"
-#include "common/mma.cuh"
+#include "common/operand.cuh"
 #include "common/wgmma.cuh"
 #include "ops/slots.cuh"
 
 static_assert(CHUNK == 32, "a lane for each token");
 
 // Sixteen columns of a strip (common/mma.cuh) as a left operand.
-INLINE uint4 operand(const float* v) {
-    return make_uint4(pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7]));
-}
+INLINE Operand operand(const float* v) { return round_eight(v); }
+
+// A decay of e⁻⁶⁰ is as good as none left, and this floor keeps a running sum of log-decays precise.
+constexpr float LEAST_LOG_DECAY = -60;
+INLINE float floored(float log_decay) { return log_decay < LEAST_LOG_DECAY ? LEAST_LOG_DECAY : log_decay; }
 
 // exp(later − earlier) for two sums of log-decays. Rounding must not turn a decay into growth.
 INLINE float decay_between(float earlier, float later) { return fast_exp2(LOG2_E * fminf(later - earlier, 0.0f)); }
 
-// A lower-triangular [token][earlier token] matrix as its three blocks of 16 × 16, laid out as right operands.
-struct Triangle {
-    uint4 blocks[3][32];
+// A triangular [token][token] matrix as its three blocks of 16 × 16, laid out as right operands.
+template <bool UPPER>
+struct TriangleOf {
+    Operand blocks[3][32];
 
-    static INLINE int first_row(int block) { return block > 0 ? 16 : 0; }
-    static INLINE int first_column(int block) { return block > 1 ? 16 : 0; }
+    static INLINE int first_row(int block) { return block > UPPER ? 16 : 0; }
+    static INLINE int first_column(int block) { return block > !UPPER ? 16 : 0; }
     // Where a lane's value `i` of a block lies, as in a strip.
     static INLINE int row(int block, int i) { return first_row(block) + lane_id() / 4 + i / 2 % 2 * 8; }
     static INLINE int column(int block, int i) { return first_column(block) + i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
 
-    // Sets a block, from value(i, row, column) on and below the diagonal.
+    // Sets a block, from value(i, row, column) on the diagonal and on its own side of it.
     template <class Value>
     INLINE void set(int block, Value value) {
         float v[8];
         UNROLL for (int i = 0; i < 8; ++i) {
             const float entry = value(i, row(block, i), column(block, i));
-            v[i] = column(block, i) <= row(block, i) ? entry : 0;
+            v[i] = (UPPER ? column(block, i) >= row(block, i) : column(block, i) <= row(block, i)) ? entry : 0;
         }
-        const uint4 words = operand(v);
-        blocks[block][lane_id()] = make_uint4(words.x, words.z, words.y, words.w);
+        const Operand words = operand(v);
+        blocks[block][lane_id()] = {words.x, words.z, words.y, words.w};
     }
 
     // A block of left·rightᵀ, where both are [token][WIDTH].
-    template <int WIDTH>
-    static INLINE void dots(float (&v)[8], int block, const PanelTile<CHUNK, WIDTH>& left,
-                            const PanelTile<CHUNK, WIDTH>& right) {
+    template <template <int, int> class Tile, int WIDTH>
+    static INLINE void dots(float (&v)[8], int block, const Tile<CHUNK, WIDTH>& left, const Tile<CHUNK, WIDTH>& right) {
         float sums[2][8] = {};
         // A warp has no other work to hide its loads behind, so it starts several at once.
-        constexpr int STEPS = WIDTH / 16, BATCH = 4;
+        constexpr int STEPS = WIDTH / 16, BATCH = 64 / sizeof(Operand);
         UNROLL for (int base = 0; base < STEPS; base += BATCH) {
-            uint4 a[BATCH], b[BATCH];
+            Operand a[BATCH], b[BATCH];
             UNROLL for (int i = 0; i < BATCH && base + i < STEPS; ++i) {
                 a[i] = left.left(first_row(block), base + i), b[i] = right.right(first_column(block), base + i);
             }
@@ -62,13 +64,24 @@ struct Triangle {
     }
 };
 
+// Each token with those before it.
+using Triangle = TriangleOf<false>;
+
 // A warp's channels over the chunk's tokens.
 struct TokenStrip {
     float v[CHUNK / 2];
 
+    // Calls visit(value, channel, token), with channels counted from the warp's first.
+    template <class Visit>
+    INLINE void each(Visit visit) {
+        UNROLL for (int i = 0; i < CHUNK / 2; ++i) {
+            visit(v[i], lane_id() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+        }
+    }
+
     // From the warp's 16 columns of a [token][channel] tile in the host's type.
-    template <int WIDTH>
-    INLINE void load(const PanelTile<CHUNK, WIDTH>& tile, int warp) {
+    template <class Tile>
+    INLINE void load(const Tile& tile, int warp) {
         UNROLL for (int half = 0; half < 2; ++half) {
             const uint4 words = tile.right_transposed(16 * half, warp);
             unpack<IO_BF16>(make_uint4(words.x, words.z, words.y, words.w),
@@ -77,8 +90,8 @@ struct TokenStrip {
     }
 
     // Goes back through those columns, and calls take(token, column, words) for this lane's runs of eight channels.
-    template <int WIDTH, class Take>
-    INLINE void transpose(PanelTile<CHUNK, WIDTH>& tile, int warp, Take take) const {
+    template <class Tile, class Take>
+    INLINE void transpose(Tile& tile, int warp, Take take) const {
         const int lane = lane_id();
         __syncwarp();
         UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
@@ -100,10 +113,11 @@ struct TokenStrip {
     }
 
     // Token t gains Σ_s matrix[t][s]·other[s].
-    INLINE void add(const TokenStrip& other, const Triangle& matrix) {
+    template <class Matrix>
+    INLINE void add(const TokenStrip& other, const Matrix& matrix) {
         UNROLL for (int block = 0; block < 3; ++block) {
-            const uint4 a = operand(other.v + Triangle::first_column(block) / 2), b = matrix.blocks[block][lane_id()];
-            float* sums = v + Triangle::first_row(block) / 2;
+            const Operand a = operand(other.v + Matrix::first_column(block) / 2), b = matrix.blocks[block][lane_id()];
+            float* sums = v + Matrix::first_row(block) / 2;
             mma(sums, a, b.x, b.y), mma(sums + 4, a, b.z, b.w);
         }
     }
@@ -136,8 +150,8 @@ struct StateStrip {
 #endif
 
     // The state's product with each token's row of each tile.
-    template <int COUNT>
-    INLINE void read(TokenStrip (&results)[COUNT], const PanelTile<CHUNK, KEYS>* tiles) const {
+    template <int COUNT, class Tile>
+    INLINE void read(TokenStrip (&results)[COUNT], const Tile* tiles) const {
 #if WGMMA_SCAN
         uint4 a[KEYS / 16];
         UNROLL for (int step = 0; step < KEYS / 16; ++step) a[step] = operand(v + 8 * step), pin(a[step]);
@@ -154,9 +168,9 @@ struct StateStrip {
 #else
         UNROLL for (int i = 0; i < COUNT; ++i) results[i] = {};
         UNROLL for (int step = 0; step < KEYS / 16; ++step) {
-            const uint4 a = operand(v + 8 * step);
+            const Operand a = operand(v + 8 * step);
             UNROLL for (int i = 0; i < 2 * COUNT; ++i) {
-                const uint4 b = tiles[i / 2].right(i % 2 * 16, step);
+                const Operand b = tiles[i / 2].right(i % 2 * 16, step);
                 float* sums = results[i / 2].v + i % 2 * 8;
                 mma(sums, a, b.x, b.y), mma(sums + 4, a, b.z, b.w);
             }
@@ -165,10 +179,10 @@ struct StateStrip {
     }
 
     // state = decay·state + Σ_t values[t]·keys[t], while `meanwhile` does other work.
-    template <class Meanwhile>
-    INLINE void absorb(float decay, const TokenStrip& values, const PanelTile<CHUNK, KEYS>& keys, Meanwhile meanwhile) {
+    template <class Tile, class Meanwhile>
+    INLINE void absorb(float decay, const TokenStrip& values, const Tile& keys, Meanwhile meanwhile) {
         UNROLL for (int i = 0; i < KEYS / 2; ++i) v[i] *= decay;
-        uint4 a[2] = {operand(values.v), operand(values.v + 8)};
+        Operand a[2] = {operand(values.v), operand(values.v + 8)};
 #if WGMMA_SCAN
         constexpr int WIDTH = KEYS % 128 == 0 ? 128 : 64;
         pin(v), pin(a[0]), pin(a[1]);
@@ -184,7 +198,7 @@ struct StateStrip {
 #else
         UNROLL for (int i = 0; i < 2 * KEYS / 16; ++i) {
             const int half = i / (KEYS / 16), step = i % (KEYS / 16);
-            const uint4 b = keys.right_transposed(16 * half, step);
+            const Operand b = keys.right_transposed(16 * half, step);
             mma(v + 8 * step, a[half], b.x, b.y), mma(v + 8 * step + 4, a[half], b.z, b.w);
         }
         meanwhile();
@@ -192,11 +206,16 @@ struct StateStrip {
     }
 };
 
-// For the threads that copy tiles: waits until at most PENDING of their chunks are missing.
-template <int PENDING>
-INLINE void wait_for_chunks() {
-    wait_for_copies<PENDING>();
+// For the threads that write tiles, before the barrier after which the products read them.
+INLINE void publish_tiles() {
 #if WGMMA_SCAN
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+// For those that copy them: waits until at most PENDING of their chunks are missing.
+template <int PENDING>
+INLINE void wait_for_chunks() {
+    wait_for_copies<PENDING>();
+    publish_tiles();
 }

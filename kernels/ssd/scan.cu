@@ -77,8 +77,7 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
     const auto position_of = [&](int index) { return min(token(index), segment.end - 1); };
     const auto make_decays = [&](int index, uint2 bits) {
         const float delta = token(index) < segment.end ? steps.delta(p, bits) : 0, log_decay = steps.rate * delta;
-        // A decay of e⁻⁶⁰ is as good as none left, and the floor keeps the running sum precise.
-        const float sum = running_sum(log_decay < -60 ? -60 : log_decay);
+        const float sum = running_sum(floored(log_decay));
         Decays& decays = shared.decays[index % 3];
         decays.delta[lane] = delta, decays.sum[lane] = sum, decays.from_start[lane] = expf(sum);
         decays.to_end[lane] = decay_between(sum, __shfl_sync(FULL_WARP, sum, CHUNK - 1)) * delta;

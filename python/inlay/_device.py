@@ -70,7 +70,7 @@ def library_path() -> str:
     """The user's INLAY_LIBRARY_PATH, then the folders of the NVIDIA wheels that this interpreter can import."""
     wheels = importlib.util.find_spec("nvidia")
     roots = (wheels and wheels.submodule_search_locations) or []
-    layouts = ("cu13/lib", "cu13/bin/x86_64", "cuda_nvrtc/lib", "cuda_nvrtc/bin")
+    layouts = ("cu13/lib", "cu13/bin/x86_64", "cuda_nvrtc/lib", "cuda_nvrtc/bin", "cublas/lib", "cublas/bin")
     folders = [str(Path(root, layout)) for root in roots for layout in layouts if Path(root, layout).is_dir()]
     return os.pathsep.join([os.environ.get("INLAY_LIBRARY_PATH", ""), *folders])
 

@@ -17,9 +17,11 @@ from ctypes import (
 from typing import Any
 
 DEVICES = {"cpu": 1, "cuda": 2}
-PRECISIONS = {"f32": 1, "f16": 2, "bf16": 3}
+PRECISIONS = {"f32": 1, "f16": 2, "bf16": 3, "tf32": 4}
 POOLINGS = {"cls": 1, "mean": 2, "max": 3, "mean_sqrt_len_tokens": 4, "weightedmean": 5, "lasttoken": 6}
 WEIGHT_FORMATS = {"half": 0, "fp8": 1, "fp8_per_row": 2}
+ACTIVATIONS = {"heavy_tail": 1, "softplus": 2}
+NO_DECAY = {"nothing": 0, "dt_bias_and_d": 1, "all_vectors": 2}
 LOG_WARNING = 1
 ALIGNMENT = 256
 
@@ -258,6 +260,148 @@ class ssd_args(ctypes.Structure):
     )
 
 
+class m3_args(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int64, "sequences tokens"),
+        **_all(c_void_p, "offsets slots destination_slots has_state"),
+        slot_count=c_int64,
+        **_all(c_void_p, "status states token_ids features hidden logits"),
+        last_only=c_int64,
+    )
+
+
+class m3_state_args(ctypes.Structure):
+    _fields_ = _fields(
+        count=c_int64,
+        **_all(c_void_p, "slots destination_slots"),
+        slot_count=c_int64,
+        **_all(c_void_p, "states destination_states status"),
+    )
+
+
+class m3_sample_args(ctypes.Structure):
+    _fields_ = _fields(
+        sequences=c_int64,
+        **_all(c_void_p, "logits seeds token_ids status"),
+        **_all(c_float, "temperature top_p"),
+        top_k=c_int64,
+    )
+
+
+class m3_engine_config(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_void_p, "model runtime"),
+        **_all(c_int64, "max_tokens max_sequences max_shared_bytes"),
+        **_all(c_int32, "max_threads portable padding_slot step_only"),
+    )
+
+
+class m3_shape(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int32, "hidden_size layers inner_size head_size state_size groups"),
+        rope_fraction=c_float,
+        a_activation=c_int32,
+        a_floor=c_float,
+        **_all(c_int32, "output_norm mlp_size vocabulary_size input_size logits_size tie_embeddings"),
+        **_all(c_float, "norm_epsilon mixer_epsilon"),
+        reserved=c_int32,
+    )
+
+
+class m3_mixer_config(ctypes.Structure):
+    _fields_ = _fields(
+        shape=c_void_p,
+        **_all(c_int32, "device device_index"),
+        **_all(c_void_p, "context runtime"),
+        **_all(c_int64, "max_tokens max_sequences max_shared_bytes"),
+        **_all(c_int32, "max_threads portable padding_slot precision"),
+        backward=c_int64,
+    )
+
+
+class m3_mixer_weights(ctypes.Structure):
+    _fields_ = _fields(**_all(c_void_p, "in_proj out_proj dt_bias d b_norm c_norm b_bias c_bias norm"))
+
+
+class m3_mixer_args(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int64, "sequences tokens"),
+        **_all(c_void_p, "offsets slots destination_slots has_state"),
+        slot_count=c_int64,
+        **_all(c_void_p, "status weights input output initial_states final_states activations"),
+        activations_size=c_uint64,
+        **_all(c_void_p, "output_gradient input_gradient weight_gradients final_state_gradients"),
+        initial_state_gradients=c_void_p,
+    )
+
+
+class m3_model_config(ctypes.Structure):
+    _fields_ = _fields(
+        path=c_char_p,
+        shape=c_void_p,
+        **_all(c_int32, "device device_index"),
+        context=c_void_p,
+        **_all(c_int32, "precision a_activation"),
+        seed=c_uint64,
+        **_all(c_double, "dt_min dt_max dt_init_floor"),
+    )
+
+
+class m3_model_info(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_uint64, "slot_size saved_state_size"), flat_values=c_int64, **_all(c_int32, "tensors precision")
+    )
+
+
+class m3_tensor_info(ctypes.Structure):
+    _fields_ = _fields(name=c_char * 96, shape=c_int64 * 3, **_all(c_int64, "rank offset row_stride"))
+
+
+class m3_trainer_config(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_void_p, "model runtime"),
+        **_all(c_int64, "max_tokens max_sequences max_shared_bytes"),
+        **_all(c_int32, "max_threads portable"),
+        parameters=c_void_p,
+        parameters_size=c_uint64,
+        gradients=c_void_p,
+        gradients_size=c_uint64,
+        activations=c_void_p,
+        activations_size=c_uint64,
+        **_all(c_double, "learning_rate beta1 beta2 epsilon weight_decay max_gradient_norm initial_loss_scale"),
+        **_all(c_int32, "growth_interval no_decay"),
+    )
+
+
+class m3_forward_args(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int64, "sequences tokens"),
+        **_all(c_void_p, "offsets has_state status token_ids features initial_states final_states outputs"),
+    )
+
+
+class m3_backward_args(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_void_p, "target_ids target_values output_gradient loss status feature_gradient"),
+        **_all(c_void_p, "final_state_gradients initial_state_gradients"),
+        scale=c_double,
+        **_all(c_int32, "ignore_index accumulate"),
+    )
+
+
+class m3_update_args(ctypes.Structure):
+    _fields_ = _fields(**_all(c_void_p, "learning_rate status"))
+
+
+class m3_trainer_report(ctypes.Structure):
+    _fields_ = _fields(
+        **_all(c_int64, "steps skipped_steps"),
+        **_all(c_float, "loss gradient_norm"),
+        applied=c_int32,
+        loss_scale=c_float,
+    )
+
+
 def _engine(prefix: str, config: type[ctypes.Structure], **calls: type[ctypes.Structure]) -> dict[str, list[Any]]:
     """The functions that every family has, and its compute calls with their arguments."""
     return {
@@ -280,6 +424,7 @@ QUERIES: dict[str, list[Any]] = {
     "ssb_last_error": [c_char_p],
     "gdn_verify_last_error": [c_char_p],
     "ssd_last_error": [c_char_p],
+    "m3_last_error": [c_char_p],
 }
 # The result, then the arguments.
 SIGNATURES: dict[str, list[Any]] = {
@@ -327,4 +472,45 @@ SIGNATURES: dict[str, list[Any]] = {
     ),
     "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
     **_engine("ssd", ssd_config, ssd_prefill=ssd_args, ssd_decode=ssd_args),
+    **{
+        f"{kind.__name__}_init": [None, POINTER(kind), c_size_t]
+        for kind in (m3_shape, m3_model_config, m3_mixer_weights)
+    },
+    "m3_model_open": [c_void_p, POINTER(m3_model_config)],
+    "m3_model_get_info": [c_int32, c_void_p, POINTER(m3_model_info), c_size_t],
+    "m3_model_get_shape": [c_int32, c_void_p, POINTER(m3_shape), c_size_t],
+    "m3_model_get_tensor": [c_int32, c_void_p, c_int32, POINTER(m3_tensor_info), c_size_t],
+    "m3_model_weights_size": [c_size_t, c_void_p],
+    "m3_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "m3_model_destroy": [c_int32, c_void_p],
+    **{f"m3_state_{verb}": [c_int32, *[c_void_p] * 3, c_size_t, c_void_p] for verb in ("save", "load")},
+    **_engine(
+        "m3_engine",
+        m3_engine_config,
+        **_all(m3_args, "m3_step m3_burn_in m3_prefill"),
+        **_all(m3_state_args, "m3_state_reset m3_state_copy"),
+        m3_sample=m3_sample_args,
+    ),
+    **_engine(
+        "m3_mixer",
+        m3_mixer_config,
+        **_all(m3_mixer_args, "m3_mixer_step m3_mixer_burn_in m3_mixer_prefill m3_mixer_backward"),
+    ),
+    "m3_mixer_slot_size": [c_size_t, POINTER(m3_mixer_config)],
+    "m3_mixer_activations_size": [c_size_t, POINTER(m3_mixer_config), c_int64],
+    **_engine(
+        "m3_trainer",
+        m3_trainer_config,
+        m3_trainer_forward=m3_forward_args,
+        m3_trainer_backward=m3_backward_args,
+        m3_trainer_update=m3_update_args,
+    ),
+    **{
+        f"m3_trainer_{name}_size": [c_size_t, POINTER(m3_trainer_config)]
+        for name in ("parameters", "gradients", "activations")
+    },
+    "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
+    "m3_trainer_resume": [c_int32, c_void_p, c_char_p, c_void_p],
+    "m3_trainer_save": [c_int32, c_void_p, c_char_p, c_int32, c_void_p],
+    "m3_trainer_get_report": [c_int32, c_void_p, POINTER(m3_trainer_report), c_size_t, c_void_p],
 }

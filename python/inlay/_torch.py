@@ -36,18 +36,40 @@ def address(name: str, tensor: torch.Tensor, shape: Sequence[int], dtype: torch.
     return tensor.data_ptr()
 
 
+def scratch(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that are aligned as a workspace must be."""
+    block = torch.empty(size + native.ALIGNMENT, dtype=torch.uint8, device=device)
+    return block[-block.data_ptr() % native.ALIGNMENT :][:size]
+
+
+def current_stream(device: torch.device) -> int | None:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def placement(device: torch.device, cleanup: ExitStack) -> dict[str, int | None]:
+    """The fields by which a config names PyTorch's context for a device."""
+    place = Device("cpu" if device.type == "cpu" else str(device), cleanup)
+    return {"device": place.kind, "context": place.context}
+
+
 class _Engine:
     def __init__(
         self, prefix: str, kind: type[ctypes.Structure], device: torch.device, fields: dict[str, float]
     ) -> None:
         with ExitStack() as cleanup:
-            place = Device("cpu" if device.type == "cpu" else str(device), cleanup)
-            runtime = create_runtime(None, cleanup)
-            config = native.make(kind, device=place.kind, context=place.context, runtime=runtime, **fields)
+            # An engine on a model has the model's device.
+            place = {} if "model" in fields else placement(device, cleanup)
+            config = native.make(kind, runtime=create_runtime(None, cleanup), **place, **fields)
             size = getattr(lib, f"{prefix}_workspace_size")(config)
-            self.workspace = torch.empty(size + native.ALIGNMENT, dtype=torch.uint8, device=device)
-            start = self.workspace.data_ptr() + -self.workspace.data_ptr() % native.ALIGNMENT
-            self.handle: int = getattr(lib, f"{prefix}_create")(config, start, size)
+            self.workspace = scratch(size, device)
+            self.handle: int = getattr(lib, f"{prefix}_create")(config, self.workspace.data_ptr(), size)
             cleanup.callback(getattr(lib, f"{prefix}_destroy"), self.handle)
             self._cleanup = cleanup.pop_all()
         self.fields = fields
@@ -79,10 +101,7 @@ class Engines:
         capacities: Mapping[str, int],
     ) -> None:
         """`settings` and `capacities` are fields of the config."""
-        stream, capturing = None, False
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                stream, capturing = torch.cuda.current_stream().cuda_stream, torch.cuda.is_current_stream_capturing()
+        stream, capturing = current_stream(device), is_capturing(device)
         key = (device, stream, *settings.items())
         with self._lock:
             engine = self._current.get(key)
@@ -102,3 +121,10 @@ class Engines:
         with self._lock:
             for key in [key for key, engine in self._current.items() if not engine.captured]:
                 self._current.pop(key).close()
+
+    def close(self) -> None:
+        """Frees them all, for when no graph of theirs will be replayed again."""
+        with self._lock:
+            engines, self._current, self._kept = [*self._current.values(), *self._kept], {}, []
+        for engine in engines:
+            engine.close()

@@ -86,6 +86,51 @@ pub struct Sequences {
 }
 
 impl Sequences {
+    /// No sequence may be longer than `longest`, which has the name of what limits it.
+    pub fn check(
+        &self,
+        uses: &mut Uses,
+        [max_tokens, max_sequences]: [usize; 2],
+        padding: i32,
+        longest: Named<usize>,
+    ) -> Result<Slots> {
+        let count = in_range("args.sequences, which config.max_sequences bounds,", self.count, 0, max_sequences)?;
+        let tokens = in_range("args.tokens, which config.max_tokens bounds,", self.tokens, 0, max_tokens)?;
+        let length = if self.offsets.is_null() { tokens / count.max(1) } else { tokens.min(longest.1) };
+        ensure!(
+            !self.offsets.is_null() || length * count == tokens,
+            InvalidArgument,
+            "args.tokens is {tokens}, which {count} sequences cannot share equally; give args.offsets"
+        );
+        ensure!(
+            length <= longest.1,
+            InvalidArgument,
+            "the sequences have {length} tokens each; {} allows {}",
+            longest.0,
+            longest.1
+        );
+        let implied = self.slot_count == IMPLIED;
+        ensure!(
+            !implied || (self.slots.is_null() && self.destination_slots.is_null()),
+            InvalidArgument,
+            "args.slot_count is not set, but slots are given; set it to the number of slots in the pools"
+        );
+        let least = if self.slots.is_null() { count } else { 1 };
+        let slot_count = if implied { count } else { in_range("args.slot_count", self.slot_count, least, MOST_SLOTS)? };
+        Ok(Slots {
+            offsets: uses.optional("args.offsets", self.offsets, count + 1, 4)?,
+            sources: uses.optional("args.slots", self.slots, count, 4)?,
+            destinations: uses.optional("args.destination_slots", self.destination_slots, count, 4)?,
+            has_state: uses.optional("args.has_state", self.has_state, count, 1)?,
+            status: uses.optional_output("args.status", self.status, 1, 4)?,
+            sequences: count as i32,
+            tokens: tokens as i32,
+            length: length as i32,
+            slot_count: slot_count as i32,
+            padding,
+        })
+    }
+
     /// Each with the same length and the slot of its own number.
     pub fn plain(count: i64, tokens: i64, status: *mut u32) -> Self {
         let (offsets, has_state) = (std::ptr::null(), std::ptr::null());
@@ -141,47 +186,8 @@ pub struct Checked<'a> {
 }
 
 impl<'a> Checked<'a> {
-    /// No sequence may be longer than `longest`, which has the name of what limits it.
     pub fn new(mut uses: Uses, formats: &'a Formats, given: Sequences, longest: Named<usize>) -> Result<Self> {
-        let count =
-            in_range("args.sequences, which config.max_sequences bounds,", given.count, 0, formats.max_sequences)?;
-        let tokens = in_range("args.tokens, which config.max_tokens bounds,", given.tokens, 0, formats.max_tokens)?;
-        let length = if given.offsets.is_null() { tokens / count.max(1) } else { tokens.min(longest.1) };
-        ensure!(
-            !given.offsets.is_null() || length * count == tokens,
-            InvalidArgument,
-            "args.tokens is {tokens}, which {count} sequences cannot share equally; give args.offsets"
-        );
-        ensure!(
-            length <= longest.1,
-            InvalidArgument,
-            "the sequences have {length} tokens each; {} allows {}",
-            longest.0,
-            longest.1
-        );
-        let implied = given.slot_count == IMPLIED;
-        ensure!(
-            !implied || (given.slots.is_null() && given.destination_slots.is_null()),
-            InvalidArgument,
-            "args.slot_count is not set, but slots are given; set it to the number of slots in the pools"
-        );
-        let least = if given.slots.is_null() { count } else { 1 };
-        let slot_count =
-            if implied { count } else { in_range("args.slot_count", given.slot_count, least, MOST_SLOTS)? };
-        let slots = Slots {
-            offsets: uses.optional("args.offsets", given.offsets, count + 1, 4)?,
-            sources: uses.optional("args.slots", given.slots, count, 4)?,
-            destinations: uses.optional("args.destination_slots", given.destination_slots, count, 4)?,
-            has_state: uses.optional("args.has_state", given.has_state, count, 1)?,
-            status: optional_buffer("args.status", given.status, 1, 4)?
-                .map(|word| uses.write("args.status", word))
-                .into(),
-            sequences: count as i32,
-            tokens: tokens as i32,
-            length: length as i32,
-            slot_count: slot_count as i32,
-            padding: formats.padding,
-        };
+        let slots = given.check(&mut uses, [formats.max_tokens, formats.max_sequences], formats.padding, longest)?;
         Ok(Self { uses, slots, formats })
     }
 
@@ -301,5 +307,16 @@ impl Uses {
         alignment: usize,
     ) -> Result<Ptr<T>> {
         Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.read(name, buffer)).into())
+    }
+
+    /// An output that may be NULL.
+    pub fn optional_output<T>(
+        &mut self,
+        name: &'static str,
+        values: *mut T,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Ptr<T>> {
+        Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.write(name, buffer)).into())
     }
 }

@@ -1,6 +1,7 @@
 //! Reading a checkpoint folder: JSON, safetensors and the tokenizer. Knows no device.
 
 mod files;
+pub mod sealed;
 mod tensors;
 mod tokenizer;
 

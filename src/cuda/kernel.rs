@@ -95,8 +95,13 @@ impl<'a> Launcher<'a> {
         Ok(Self { entered: context.enter()?, kernels, stream, launched: 0, early: false })
     }
 
+    /// The context and stream, for work that is not one of the kernels.
+    pub fn place(&self) -> (&Entered<'a>, Stream) {
+        (&self.entered, self.stream)
+    }
+
     /// Lets the first kernel start beside the host's last one, which hides a microsecond of a short call. That kernel
-    /// must then read nothing before it waits.
+    /// must then rely on nothing that it reads before it waits.
     pub fn start_early(&mut self) {
         self.early = true;
     }

@@ -13,7 +13,7 @@ pub struct Wanted {
     /// Its folder within the CUDA 12 wheels.
     pub wheel_folder: &'static str,
     /// The start of the name of a library beside it that it opens by bare name.
-    pub companion: &'static str,
+    pub companion: Option<&'static str>,
     pub remedy: &'static str,
 }
 
@@ -59,6 +59,13 @@ pub fn open<T>(
     ))
 }
 
+/// # Safety
+/// `T` must be the function's type, and the library must stay loaded.
+pub unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> std::result::Result<T, String> {
+    // SAFETY: the caller's promise.
+    unsafe { library.get(name) }.map(|function| *function).map_err(|_| format!("lacks {name}"))
+}
+
 /// The host's folders, then NVIDIA's own order: loaded, wheels, conda, the system loader, a toolkit.
 fn places(wanted: &Wanted, runtime: &Runtime) -> Vec<Place> {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
@@ -93,12 +100,15 @@ fn entries_starting(folder: &Path, start: &str) -> impl Iterator<Item = PathBuf>
 }
 
 /// `None` when the library is not there.
-fn open_at(place: &Place, name: &str, companion: &str) -> Option<std::result::Result<Library, String>> {
+fn open_at(place: &Place, name: &str, companion: Option<&str>) -> Option<std::result::Result<Library, String>> {
     // SAFETY: opening runs a library's initialisers. These are NVIDIA's, from places that the host or its user chose.
     unsafe {
         match place {
             Place::Folder(folder) => folder.join(name).exists().then(|| {
-                entries_starting(folder, companion).for_each(|path| std::mem::forget(Library::new(path)));
+                companion
+                    .into_iter()
+                    .flat_map(|start| entries_starting(folder, start))
+                    .for_each(|path| std::mem::forget(Library::new(path)));
                 Library::new(folder.join(name)).map_err(|cause| {
                     std::error::Error::source(&cause).map_or_else(|| cause.to_string(), ToString::to_string)
                 })

@@ -5,6 +5,7 @@ mod driver;
 #[macro_use]
 pub mod params;
 
+pub mod blas;
 mod cache;
 mod compiler;
 mod context;

@@ -1,6 +1,6 @@
 //! NVRTC, bound by hand so that one binary serves CUDA 12 and 13.
 
-use super::libraries::{self, Wanted};
+use super::libraries::{self, Wanted, symbol};
 use crate::error::Result;
 use crate::runtime::{LogLevel, Runtime};
 use libloading::Library;
@@ -10,7 +10,7 @@ const WANTED: Wanted = Wanted {
     title: "NVRTC, NVIDIA's kernel compiler,",
     file: |major| if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") },
     wheel_folder: "cuda_nvrtc",
-    companion: if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." },
+    companion: Some(if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." }),
     remedy: "Install it with `pip install nvidia-cuda-nvrtc-cu12` or with a CUDA toolkit no newer than the driver",
 };
 
@@ -46,14 +46,9 @@ impl Nvrtc {
         // SAFETY: the signatures are those of nvrtc.h, `libraries::open` never unloads the library, and the list of
         // architectures has the length that NVRTC asks for.
         unsafe {
-            macro_rules! get {
-                ($name:literal) => {
-                    *library.get($name).map_err(|_| format!("lacks {}", $name))?
-                };
-            }
             type GetInts = unsafe extern "C" fn(*mut c_int) -> c_int;
             let (get_count, get_list): (GetInts, GetInts) =
-                (get!("nvrtcGetNumSupportedArchs"), get!("nvrtcGetSupportedArchs"));
+                (symbol(library, "nvrtcGetNumSupportedArchs")?, symbol(library, "nvrtcGetSupportedArchs")?);
             let mut count = 0;
             get_count(&mut count);
             let mut known = vec![0; count as usize];
@@ -62,11 +57,11 @@ impl Nvrtc {
                 return Err(format!("too old for sm_{capability}"));
             }
             Ok(Self {
-                create: get!("nvrtcCreateProgram"),
-                compile: get!("nvrtcCompileProgram"),
-                destroy: get!("nvrtcDestroyProgram"),
-                log: (get!("nvrtcGetProgramLogSize"), get!("nvrtcGetProgramLog")),
-                cubin: (get!("nvrtcGetCUBINSize"), get!("nvrtcGetCUBIN")),
+                create: symbol(library, "nvrtcCreateProgram")?,
+                compile: symbol(library, "nvrtcCompileProgram")?,
+                destroy: symbol(library, "nvrtcDestroyProgram")?,
+                log: (symbol(library, "nvrtcGetProgramLogSize")?, symbol(library, "nvrtcGetProgramLog")?),
+                cubin: (symbol(library, "nvrtcGetCUBINSize")?, symbol(library, "nvrtcGetCUBIN")?),
             })
         }
     }

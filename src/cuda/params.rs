@@ -17,6 +17,9 @@ pub trait DeviceStruct {
 /// A 16-bit float in device memory: f16 or bf16, as the engine's precision says.
 pub type Half = u16;
 
+/// A byte of values that are f32 or 16-bit, as the engine's precision says.
+pub struct Real(#[expect(dead_code, reason = "it gives the size")] u8);
+
 /// A pointer to the memory of an engine's device. The default is null.
 #[repr(transparent)]
 pub struct Ptr<T>(usize, PhantomData<fn() -> T>);
@@ -38,6 +41,19 @@ impl<T> Default for Ptr<T> {
 impl<T> Ptr<T> {
     pub fn address(self) -> usize {
         self.0
+    }
+
+    pub fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0, PhantomData)
+    }
+
+    /// `count` values on. A null pointer stays null.
+    pub fn offset(self, count: usize) -> Self {
+        if self.is_null() { self } else { Self(self.0 + count * size_of::<T>(), PhantomData) }
+    }
+
+    pub fn buffer(self, start: usize, len: usize) -> Buffer<T> {
+        Buffer::new(self.offset(start).0, len)
     }
 
     pub fn is_null(self) -> bool {
@@ -88,7 +104,8 @@ macro_rules! device_type {
     };
 }
 
-device_type!(u8 => "u8", Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", f32 => "float", super::TensorMap => "TensorMap");
+device_type!(u8 => "u8", Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", u64 => "u64");
+device_type!(f32 => "float", f64 => "double", Real => "Real", super::TensorMap => "TensorMap");
 
 /// Declares a `repr(C)` struct that kernels know by the same name and fields.
 macro_rules! device_struct {

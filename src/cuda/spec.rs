@@ -40,6 +40,11 @@ impl KernelSpec {
         self.define(name, format_args!("(float(1) / {divisor})"))
     }
 
+    /// The same for any float, by its bits.
+    pub fn define_float(self, name: &str, value: f32) -> Self {
+        self.define(name, format_args!("__uint_as_float({:#x})", value.to_bits()))
+    }
+
     pub fn clustered(self, cluster: usize) -> Self {
         Self { cluster, ..self }.define("CLUSTER", cluster)
     }

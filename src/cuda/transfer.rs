@@ -66,6 +66,15 @@ impl Entered<'_> {
         self.wait(stream)
     }
 
+    /// Only enqueues.
+    ///
+    /// # Safety
+    /// `target` must be device memory that stays valid until the work is done.
+    pub unsafe fn clear(&self, target: Buffer<f32>, stream: Stream) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { driver!(cuMemsetD32Async(target.address as u64, 0, target.len, stream.raw())) }
+    }
+
     pub fn wait(&self, stream: Stream) -> Result {
         // SAFETY: a context is current, and the host vouches for its stream.
         unsafe { driver!(cuStreamSynchronize(stream.raw())) }

@@ -50,7 +50,10 @@ impl Snapshots {
                 self.slot(layer, place, position).is_some_and(|slot| slot >= self.slot_count as usize)
             };
             let checked = |place: Place| match (0..place.length).any(|position| is_bad(&place, position)) {
-                true => slots.report(Fault::BadIndex),
+                true => {
+                    slots.report(Fault::BadIndex);
+                    None
+                }
                 false => Some(place),
             };
             slots.places().into_iter().filter_map(checked).collect()

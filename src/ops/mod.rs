@@ -6,6 +6,8 @@ pub mod cpu;
 pub mod gemm;
 pub mod packing;
 pub mod pieces;
+pub mod product;
+pub mod sample;
 pub mod slots;
 
 use crate::cuda::KernelSpec;
@@ -79,4 +81,7 @@ impl KernelSpec {
             .define("STATUS_BAD_OFFSET", Fault::BadOffset as u32)
             .define("STATUS_NON_FINITE", Fault::NonFinite as u32)
     }
+}
+pub fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().map_or(default, |v| v.parse().unwrap())
 }

@@ -84,18 +84,23 @@ pub struct Formats {
 }
 
 impl KernelSpec {
-    /// What kernels/ops/slots.cuh and conv_state.cuh need.
-    pub fn with_slots(self, formats: &Formats) -> Self {
+    /// What kernels/ops/slots.cuh needs.
+    pub fn with_sequences(self, half: HalfType, state: Precision) -> Self {
         self.with_status_bits()
-            .define("IO_BF16", formats.half == HalfType::Bf16)
-            .define("STATE_BYTES", formats.state.bytes())
-            .define("STATE_BF16", formats.state == Precision::Bf16)
-            .define("CONV_WIDTH", formats.conv_width)
+            .define("IO_BF16", half == HalfType::Bf16)
+            .define("STATE_BYTES", state.bytes())
+            .define("STATE_BF16", state == Precision::Bf16)
             .define("CHUNK", CHUNK)
             .using::<Tile>()
             .using::<Pieces>()
             .using::<Slots>()
             .using::<View>()
+    }
+
+    /// That, and what conv_state.cuh needs.
+    pub fn with_slots(self, formats: &Formats) -> Self {
+        self.with_sequences(formats.half, formats.state)
+            .define("CONV_WIDTH", formats.conv_width)
             .using::<ConvPool>()
             .using::<Convolution>()
     }

@@ -44,7 +44,7 @@ pub fn linear_transposed(out: &mut [f32], stride: usize, x: Matrix, w: &[f32]) {
     strided_product(out, stride, x, w.transposed(), false, Parallelism::Rayon(rayon::current_num_threads()));
 }
 
-fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
+pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
     let ([m, k], n) = (a.shape, b.shape[1]);
     assert!(b.shape[0] == k && fits(out.len(), [m, n], stride));
     let ([a_row, a_column], [b_row, b_column]) = (a.strides.map(|s| s as isize), b.strides.map(|s| s as isize));

@@ -4,10 +4,12 @@ mod attention;
 mod conv;
 mod linear;
 mod math;
+mod product;
+mod sample;
 mod slots;
 
 pub use attention::attention;
 pub(crate) use conv::LONGEST_CONV;
 pub use linear::{Matrix, linear, linear_transposed};
 pub use math::{dot, gelu, gelu_tanh, inverse_rms, layer_norm, sigmoid, silu, softplus, vectorised};
-pub use slots::{Numbers, Place, rounded};
+pub use slots::{Numbers, Place, report, rounded};

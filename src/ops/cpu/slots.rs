@@ -26,6 +26,12 @@ pub struct Place {
 impl Slots {
     /// Reports the faulty sequences, and leaves them out.
     pub unsafe fn places(&self) -> Vec<Place> {
+        // SAFETY: the module's rule.
+        unsafe { self.locate() }.into_iter().flatten().collect()
+    }
+
+    /// Each sequence's place, or its fault, which is reported. Padding has neither.
+    pub unsafe fn locate(&self) -> Vec<Result<Place, Option<Fault>>> {
         let (count, length) = (self.sequences as usize, self.length as usize);
         // SAFETY: the module's rule.
         unsafe {
@@ -38,32 +44,40 @@ impl Slots {
                 )
                 .collect(),
             };
+            let refuse = |fault| {
+                self.report(fault);
+                Err(Some(fault))
+            };
             let place = |(sequence, span): (usize, Option<std::ops::Range<usize>>)| {
-                let Some(span) = span else { return self.report(Fault::BadOffset) };
+                let Some(span) = span else { return refuse(Fault::BadOffset) };
                 let (fresh, given) = (self.has_state.get(sequence) == Some(0), self.sources.get(sequence));
                 let named = self.destinations.get(sequence).or(given);
                 if named == Some(self.padding) || (!fresh && given == Some(self.padding)) {
-                    return None;
+                    return Err(None);
                 }
                 let destination = named.unwrap_or(sequence as i32);
                 let source = if fresh { destination } else { given.unwrap_or(sequence as i32) };
                 if ![source, destination].iter().all(|slot| (0..self.slot_count).contains(slot)) {
-                    return self.report(Fault::BadIndex);
+                    return refuse(Fault::BadIndex);
                 }
                 let (source, destination) = (source as usize, destination as usize);
-                Some(Place { sequence, start: span.start, length: span.len(), source, destination, fresh })
+                Ok(Place { sequence, start: span.start, length: span.len(), source, destination, fresh })
             };
-            spans.into_iter().enumerate().filter_map(place).collect()
+            spans.into_iter().enumerate().map(place).collect()
         }
     }
 
-    /// Sets a bit of the status word. Always `None`, for the caller to return.
-    pub unsafe fn report(&self, fault: Fault) -> Option<Place> {
-        if !self.status.is_null() {
-            // SAFETY: the module's rule. Several threads may report at once, and all do so through here.
-            unsafe { AtomicU32::from_ptr(self.status.address() as *mut u32) }.fetch_or(fault as u32, Ordering::Relaxed);
-        }
-        None
+    pub unsafe fn report(&self, fault: Fault) {
+        // SAFETY: the module's rule.
+        unsafe { report(self.status, fault as u32) }
+    }
+}
+
+/// Sets bits of a status word, unless it is null.
+pub unsafe fn report(status: Ptr<u32>, faults: u32) {
+    if !status.is_null() {
+        // SAFETY: the module's rule. Several threads may report at once, and all do so through here.
+        unsafe { AtomicU32::from_ptr(status.address() as *mut u32) }.fetch_or(faults, Ordering::Relaxed);
     }
 }
 

@@ -1,0 +1,260 @@
+//! cuBLASLt, bound by hand so that one binary serves CUDA 12 and 13.
+
+use super::libraries::{self, Wanted};
+use super::{Context, Entered, Stream};
+use crate::device::Precision;
+use crate::error::Result;
+use crate::memory::Buffer;
+use crate::runtime::{LogLevel, Runtime};
+use libloading::Library;
+use std::ffi::{c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+const WANTED: Wanted = Wanted {
+    title: "cuBLASLt, NVIDIA's library of matrix products,",
+    file: |major| if cfg!(windows) { format!("cublasLt64_{major}.dll") } else { format!("libcublasLt.so.{major}") },
+    wheel_folder: "cublas",
+    companion: None,
+    remedy: "Install it with `pip install nvidia-cublas-cu12` or with a CUDA toolkit no newer than the driver",
+};
+
+/// The alignment of every matrix, in bytes.
+const ALIGNMENT: u32 = 16;
+/// From 12.6.3 on, this algorithm can give wrong results when it splits a sum unevenly.
+const UNSOUND_WHEN_SPLIT: i32 = 66;
+/// Masks of the ways in which the parts of a split sum may be joined.
+const NO_SPLIT: u32 = 0;
+const SPLIT_IN_F32: u32 = 2;
+
+type Raw = *mut c_void;
+type Any = *const c_void;
+type Destroy = unsafe extern "C" fn(Raw) -> c_int;
+type Set = unsafe extern "C" fn(Raw, c_int, Any, usize) -> c_int;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Algorithm([u64; 8]);
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Candidate {
+    algorithm: Algorithm,
+    workspace: usize,
+    state: c_int,
+    waves: f32,
+    reserved: [c_int; 4],
+}
+
+#[rustfmt::skip]
+struct Functions {
+    create: unsafe extern "C" fn(*mut Raw) -> c_int,
+    destroy: Destroy,
+    create_operation: unsafe extern "C" fn(*mut Raw, c_int, c_int) -> c_int,
+    set_operation: Set,
+    destroy_operation: Destroy,
+    create_layout: unsafe extern "C" fn(*mut Raw, c_int, u64, u64, i64) -> c_int,
+    destroy_layout: Destroy,
+    create_preference: unsafe extern "C" fn(*mut Raw) -> c_int,
+    set_preference: Set,
+    destroy_preference: Destroy,
+    suggest: unsafe extern "C" fn(Raw, Raw, Raw, Raw, Raw, Raw, Raw, c_int, *mut Candidate, *mut c_int) -> c_int,
+    describe: unsafe extern "C" fn(*const Algorithm, c_int, Raw, usize, *mut usize) -> c_int,
+    multiply: unsafe extern "C" fn(
+        Raw, Raw, Any, Any, Raw, Any, Raw, Any, Any, Raw, Raw, Raw, *const Algorithm, Raw, usize, Raw,
+    ) -> c_int,
+}
+
+/// A row-major matrix as it lies in memory.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub shape: [usize; 2],
+    pub stride: usize,
+    /// Whether a product takes its transpose.
+    pub transposed: bool,
+}
+
+/// out = left·right, summed in f32.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub left: Layout,
+    pub right: Layout,
+    pub out: Layout,
+    /// Whether `out` is f32 in any precision.
+    pub wide: bool,
+}
+
+/// One of cuBLASLt's objects on the host.
+struct Owned(Raw, Destroy);
+
+impl Owned {
+    fn new(destroy: Destroy, create: impl FnOnce(&mut Raw) -> c_int) -> Result<Self> {
+        let mut raw = null_mut();
+        check("describe a product", create(&mut raw))?;
+        Ok(Self(raw, destroy))
+    }
+
+    /// # Safety
+    /// `set` must be the setter of this kind of object, and `T` the attribute's type.
+    unsafe fn set<T>(&self, set: Set, attribute: c_int, value: T) -> Result {
+        // SAFETY: the caller's promise.
+        check("describe a product", unsafe { set(self.0, attribute, (&raw const value).cast(), size_of::<T>()) })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the object was created, and this is its only destroy.
+        unsafe { self.1(self.0) };
+    }
+}
+
+fn check(action: &str, code: c_int) -> Result {
+    ensure!(code != 3, OutOfMemory, "cuBLASLt has no memory to {action}");
+    ensure!(code == 0, Cuda, "cuBLASLt cannot {action} (status {code})");
+    Ok(())
+}
+
+pub struct Blas {
+    functions: Functions,
+    handle: usize,
+    precision: Precision,
+    context: Arc<Context>,
+}
+
+impl Blas {
+    pub fn open(context: &Arc<Context>, runtime: &Runtime, precision: Precision) -> Result<Self> {
+        let _entered = context.enter_relaxed()?;
+        let (functions, place) = libraries::open(&WANTED, runtime, context.driver_version / 1000, bind)?;
+        runtime.log(LogLevel::Info, &format!("using {place}"));
+        let mut handle = null_mut();
+        // SAFETY: the context is current.
+        check("start", unsafe { (functions.create)(&mut handle) })?;
+        Ok(Self { functions, handle: handle as usize, precision, context: context.clone() })
+    }
+
+    /// The operation and the layouts of A, B and D. cuBLASLt is column-major, so it computes outᵀ = rightᵀ·leftᵀ.
+    fn describe(&self, geometry: &Geometry) -> Result<[Owned; 4]> {
+        const F32: c_int = 0;
+        let (f, compute) = (&self.functions, if self.precision == Precision::Tf32 { 77 } else { 68 });
+        let narrow = match self.precision {
+            Precision::F16 => 2,
+            Precision::Bf16 => 14,
+            _ => F32,
+        };
+        // SAFETY: these calls touch only host memory. Attributes 3 and 4 are the transposes of A and B, as int32.
+        unsafe {
+            let operation = Owned::new(f.destroy_operation, |raw| (f.create_operation)(raw, compute, F32))?;
+            operation.set(f.set_operation, 3, i32::from(geometry.right.transposed))?;
+            operation.set(f.set_operation, 4, i32::from(geometry.left.transposed))?;
+            let layout = |Layout { shape: [rows, columns], stride, .. }, kind| {
+                Owned::new(f.destroy_layout, |raw| {
+                    (f.create_layout)(raw, kind, columns as u64, rows as u64, stride as i64)
+                })
+            };
+            let out = layout(geometry.out, if geometry.wide { F32 } else { narrow })?;
+            Ok([operation, layout(geometry.right, narrow)?, layout(geometry.left, narrow)?, out])
+        }
+    }
+
+    /// The best algorithm by cuBLASLt's own estimate, among those that add up in a fixed order and in f32.
+    pub fn choose(&self, entered: &Entered, geometry: &Geometry, workspace_bytes: usize) -> Result<Algorithm> {
+        let (left, right) = (geometry.left.shape, geometry.right.shape);
+        let found = match self.suggest(entered, geometry, workspace_bytes, SPLIT_IN_F32)? {
+            None => self.suggest(entered, geometry, workspace_bytes, NO_SPLIT)?,
+            found => found,
+        };
+        found.ok_or_else(|| error!(Unsupported, "cuBLASLt has no sound product of {left:?} and {right:?} on this GPU"))
+    }
+
+    fn suggest(
+        &self,
+        _entered: &Entered,
+        geometry: &Geometry,
+        workspace_bytes: usize,
+        splits: u32,
+    ) -> Result<Option<Algorithm>> {
+        let (f, [operation, a, b, d]) = (&self.functions, self.describe(geometry)?);
+        let (mut candidates, mut count) = ([Candidate::default(); 64], 0);
+        // SAFETY: a context is current, the attributes have the types of cublasLt.h, and `candidates` has the room stated.
+        unsafe {
+            let wishes = Owned::new(f.destroy_preference, |raw| (f.create_preference)(raw))?;
+            wishes.set(f.set_preference, 1, workspace_bytes as u64)?;
+            wishes.set(f.set_preference, 3, splits)?;
+            (5..=8).try_for_each(|matrix| wishes.set(f.set_preference, matrix, ALIGNMENT))?;
+            let (room, list) = (candidates.len() as c_int, candidates.as_mut_ptr());
+            let code =
+                (f.suggest)(self.handle as Raw, operation.0, a.0, b.0, d.0, d.0, wishes.0, room, list, &mut count);
+            check("choose an algorithm", code)?;
+            let sound = |candidate: &&Candidate| {
+                let [id, splits] = [0, 2].map(|attribute| {
+                    let mut value = 0i32;
+                    (f.describe)(&candidate.algorithm, attribute, (&raw mut value).cast(), 4, &mut 0);
+                    value
+                });
+                candidate.state == 0 && (id != UNSOUND_WHEN_SPLIT || splits <= 1)
+            };
+            Ok(candidates[..count as usize].iter().find(sound).map(|candidate| candidate.algorithm))
+        }
+    }
+
+    /// Enqueues out = left·right, plus `added` unless that is zero. `added` has the layout of `out`, and may be it.
+    ///
+    /// # Safety
+    /// All must be addresses of aligned device memory of the geometry's sizes, valid until the work is done.
+    pub unsafe fn multiply(
+        &self,
+        (_entered, stream): (&Entered, Stream),
+        (geometry, algorithm): (&Geometry, &Algorithm),
+        [left, right, added, out]: [usize; 4],
+        workspace: Buffer<u8>,
+    ) -> Result {
+        let ([operation, a, b, d], factors) = (self.describe(geometry)?, [1f32, f32::from(added != 0)]);
+        let [alpha, beta] = factors.each_ref().map(|factor| std::ptr::from_ref(factor).cast());
+        let added = if added == 0 { out } else { added };
+        // SAFETY: the caller's promise, and a context is current.
+        #[rustfmt::skip]
+        let run = |algorithm, workspace_bytes| unsafe {
+            (self.functions.multiply)(
+                self.handle as Raw, operation.0, alpha, right as Any, a.0, left as Any, b.0, beta, added as Any, d.0,
+                out as Raw, d.0, algorithm, workspace.address as Raw, workspace_bytes, stream.raw().cast(),
+            )
+        };
+        // An algorithm that was chosen for a nearby size need not take this one. Without a workspace, the one that
+        // cuBLASLt then picks cannot split its sums.
+        const NOT_SUPPORTED: c_int = 15;
+        let code = run(algorithm, workspace.len);
+        check("multiply", if code == NOT_SUPPORTED { run(null(), 0) } else { code })
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        // Entering fails once the driver has shut down.
+        if let Ok(_entered) = self.context.enter_relaxed() {
+            // SAFETY: the handle is destroyed once, in its own context.
+            unsafe { (self.functions.destroy)(self.handle as Raw) };
+        }
+    }
+}
+
+fn bind(library: &Library) -> std::result::Result<Functions, String> {
+    // SAFETY: the signatures are those of cublasLt.h, and `libraries::open` never unloads the library.
+    unsafe {
+        Ok(Functions {
+            create: libraries::symbol(library, "cublasLtCreate")?,
+            destroy: libraries::symbol(library, "cublasLtDestroy")?,
+            create_operation: libraries::symbol(library, "cublasLtMatmulDescCreate")?,
+            set_operation: libraries::symbol(library, "cublasLtMatmulDescSetAttribute")?,
+            destroy_operation: libraries::symbol(library, "cublasLtMatmulDescDestroy")?,
+            create_layout: libraries::symbol(library, "cublasLtMatrixLayoutCreate")?,
+            destroy_layout: libraries::symbol(library, "cublasLtMatrixLayoutDestroy")?,
+            create_preference: libraries::symbol(library, "cublasLtMatmulPreferenceCreate")?,
+            set_preference: libraries::symbol(library, "cublasLtMatmulPreferenceSetAttribute")?,
+            destroy_preference: libraries::symbol(library, "cublasLtMatmulPreferenceDestroy")?,
+            suggest: libraries::symbol(library, "cublasLtMatmulAlgoGetHeuristic")?,
+            describe: libraries::symbol(library, "cublasLtMatmulAlgoConfigGetAttribute")?,
+            multiply: libraries::symbol(library, "cublasLtMatmul")?,
+        })
+    }
+}

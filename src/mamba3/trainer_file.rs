@@ -1,0 +1,126 @@
+//! A trainer's weights and optimiser state, from its model and to and from files.
+
+use super::Trainer;
+use super::checkpoint::{Checkpoint, PREFIXES, Saved, SavedProgress};
+use super::model::{Destination, check_range, half_type};
+use super::ops::{LOSS_SCALES, Progress};
+use super::parameters::{Tensor, Weights};
+use super::trainer::Phase;
+use crate::checkpoint::sealed;
+use crate::cuda::Stream;
+use crate::error::Result;
+use std::path::Path;
+
+/// Takes a tensor's dense rows from some number on, of the weights (0) or of a moment (1 or 2).
+type Take<'a> = &'a mut dyn FnMut(usize, &Tensor, usize, &[f32]) -> Result;
+
+impl Trainer {
+    /// Replaces all that lasts by what `read` gives. That runs twice, so that nothing changes unless all is well.
+    fn replace(&self, read: impl Fn(Take) -> Result, saved: Option<SavedProgress>, stream: Stream) -> Result {
+        self.device.check_can_wait(stream)?;
+        let (device, half) = (&self.device, half_type(self.setup().precision));
+        read(&mut |which, tensor, _, values| {
+            half.filter(|_| which == 0).map_or(Ok(()), |half| check_range(tensor, values, half))
+        })?;
+
+        self.clear_gradients(stream)?;
+        *self.phase() = Phase::default();
+        let wide = self.kept.flat.map(|flat| Destination {
+            device,
+            stream,
+            weights: Weights::wide(&self.model.parameters, flat.into()),
+            half: None,
+        });
+        let copy = Destination { device, stream, weights: self.weights(), half };
+        // SAFETY: the host keeps the buffer for as long as the trainer, and the pieces come from its layout.
+        read(&mut |which, tensor, first, values| unsafe {
+            if which == 0 && half.is_some() {
+                copy.write(tensor, first, values)?;
+            }
+            wide[which].write(tensor, first, values)
+        })?;
+        let scale = saved.and_then(|saved| saved.loss_scale).unwrap_or(self.optimiser.initial_loss_scale);
+        let progress = Progress {
+            steps: saved.map_or(0, |saved| saved.steps),
+            skipped: saved.map_or(0, |saved| saved.skipped_steps),
+            loss_scale: if self.scales_loss() { scale.clamp(LOSS_SCALES[0], LOSS_SCALES[1]) } else { 1.0 },
+            clean_steps: saved.map_or(0, |saved| saved.clean_steps),
+            bad_row: -1,
+            ..Progress::default()
+        };
+        // SAFETY: the same.
+        unsafe { device.write(self.kept.progress, &[progress], stream) }?;
+        *self.phase() = Phase::with_new_weights();
+        Ok(())
+    }
+
+    /// Starts from the model's weights.
+    pub fn initialise(&self, stream: Stream) -> Result {
+        let read = |take: Take| {
+            self.model.read(|tensor, first, values| {
+                let zeros = vec![0.0; values.len()];
+                [values, &zeros, &zeros]
+                    .into_iter()
+                    .enumerate()
+                    .try_for_each(|(which, values)| take(which, tensor, first, values))
+            })
+        };
+        self.replace(read, None, stream)
+    }
+
+    pub fn resume(&self, path: &Path, stream: Stream) -> Result {
+        let checkpoint = Checkpoint::open(path)?;
+        self.model.shape.check_same(&checkpoint.shape, &path.display().to_string())?;
+        ensure!(
+            checkpoint.progress().is_some(),
+            BadFile,
+            "{} has no optimiser state to resume; open it as a model and call m3_trainer_initialize",
+            path.display()
+        );
+        let read = |take: Take| {
+            self.stored(PREFIXES.len()).try_for_each(|(which, tensor)| {
+                checkpoint.read(PREFIXES[which], tensor, |first, values| take(which, tensor, first, values))
+            })
+        };
+        self.replace(read, checkpoint.progress(), stream)
+    }
+
+    /// Every tensor of the first `kinds` of weights and moments.
+    fn stored(&self, kinds: usize) -> impl Iterator<Item = (usize, &Tensor)> {
+        (0..kinds).flat_map(|which| self.model.parameters.tensors.iter().map(move |tensor| (which, tensor)))
+    }
+
+    pub fn save(&self, path: &Path, with_optimiser: bool, stream: Stream) -> Result {
+        let Progress { steps, skipped: skipped_steps, loss_scale, clean_steps, .. } = self.progress(stream)?;
+        let progress =
+            SavedProgress { steps, skipped_steps, loss_scale: self.scales_loss().then_some(loss_scale), clean_steps };
+        let label = Saved { shape: self.model.shape, optimizer: with_optimiser.then_some(progress) };
+        let stored: Vec<_> = self.stored(if with_optimiser { PREFIXES.len() } else { 1 }).collect();
+        let contents: Vec<_> = stored
+            .iter()
+            .map(|&(which, tensor)| (format!("{}{}", PREFIXES[which], tensor.name), tensor.shape.clone()))
+            .collect();
+        sealed::replace(path, |file| {
+            sealed::write((&path.display().to_string(), file), &label, &contents, |index, sink| {
+                let (which, tensor) = stored[index];
+                tensor.pieces().try_for_each(|rows| {
+                    let mut values = vec![0.0; rows.len() * tensor.stride()];
+                    let source = self.kept.flat[which].part(tensor.offset + rows.start * tensor.stride(), values.len());
+                    // SAFETY: the host keeps the buffer for as long as the trainer, and it has been filled.
+                    unsafe { self.device.read(source, &mut values, stream) }?;
+                    let dense =
+                        values.chunks(tensor.stride()).map(|row| &row[..tensor.columns()]).collect::<Vec<_>>().concat();
+                    // Such a file would not open, and must not take the place of one that does.
+                    let finite = dense.iter().fold(true, |finite, value| finite & value.is_finite());
+                    ensure!(
+                        finite,
+                        NonFinite,
+                        "{} holds an infinity or a NaN, so nothing was saved; resume from an earlier file",
+                        contents[index].0
+                    );
+                    sink(&dense)
+                })
+            })
+        })
+    }
+}

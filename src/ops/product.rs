@@ -1,0 +1,110 @@
+//! Plain products of a linear layer and of its gradients, on weights as the host stores them. On CUDA they go to
+//! cuBLASLt, with algorithms that are chosen at create.
+
+use crate::cuda::blas::{Algorithm, Blas, Geometry, Layout};
+use crate::cuda::params::{Ptr, Real};
+use crate::cuda::{Context, Launcher};
+use crate::device::Precision;
+use crate::error::Result;
+use crate::memory::Buffer;
+use crate::runtime::Runtime;
+use std::sync::Arc;
+
+/// What cuBLASLt may use.
+pub(crate) const SCRATCH_BYTES: usize = 4 << 20;
+
+/// The values between the rows of an operand of this width, which keep them aligned to 16 bytes.
+pub fn padded(width: usize) -> usize {
+    width.next_multiple_of(8)
+}
+
+/// y = x·wᵀ, where w is `[outputs][inputs]`. The rows of x and w, and of all gradients but the features', are padded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Linear {
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Between the rows of y.
+    pub stride: usize,
+    /// Whether y is f32.
+    pub wide: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// y from x and w.
+    Forward,
+    /// The gradient of x from that of y, and w.
+    InputGradient,
+    /// The same in dense f32.
+    FeatureGradient,
+    /// The gradient of w, in f32, from that of y, and x.
+    WeightGradient,
+}
+
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub linear: Linear,
+    pub role: Role,
+    pub rows: usize,
+    /// In the order of their role's description.
+    pub operands: [Ptr<Real>; 2],
+    /// Null, or what the product is added to. It may be `out`.
+    pub added: Ptr<f32>,
+    pub out: Ptr<Real>,
+}
+
+impl Linear {
+    pub fn geometry(&self, role: Role, rows: usize) -> Geometry {
+        let plain = |rows, columns| Layout { shape: [rows, columns], stride: padded(columns), transposed: false };
+        let transposed = |layout| Layout { transposed: true, ..layout };
+        let (x, w, y) = (plain(rows, self.inputs), plain(self.outputs, self.inputs), plain(rows, self.outputs));
+        let (left, right, out, wide) = match role {
+            Role::Forward => (x, transposed(w), Layout { stride: self.stride, ..y }, self.wide),
+            Role::InputGradient => (y, w, x, false),
+            Role::FeatureGradient => (y, w, Layout { stride: self.inputs, ..x }, true),
+            Role::WeightGradient => (transposed(y), x, w, true),
+        };
+        Geometry { left, right, out, wide }
+    }
+}
+
+/// A kind of product, and the most rows that it gets.
+pub type Kind = (Linear, Role, usize);
+
+pub struct Products {
+    blas: Blas,
+    /// For each kind, an algorithm for up to 1, 2, 4, 8 and so on rows.
+    algorithms: Vec<(Kind, Vec<Algorithm>)>,
+}
+
+fn size_class(rows: usize) -> usize {
+    rows.next_power_of_two().ilog2() as usize
+}
+
+impl Products {
+    pub fn new(context: &Arc<Context>, runtime: &Runtime, precision: Precision, kinds: &[Kind]) -> Result<Self> {
+        let (blas, entered) = (Blas::open(context, runtime, precision)?, context.enter_relaxed()?);
+        let choose = |&(linear, role, most): &Kind| {
+            // With an odd number of rows, the choice cannot rely on their being a multiple of anything.
+            let odd = |rows: usize| if rows > 2 { (rows - 1) | 1 } else { rows };
+            let rows = (0..=size_class(most)).map(|class| odd(most.min(1 << class)));
+            let chosen = rows.map(|rows| blas.choose(&entered, &linear.geometry(role, rows), SCRATCH_BYTES));
+            Ok(((linear, role, most), chosen.collect::<Result<_>>()?))
+        };
+        Ok(Self { algorithms: kinds.iter().map(choose).collect::<Result<_>>()?, blas })
+    }
+
+    /// # Safety
+    /// All buffers must be device memory, aligned to 16 bytes, that stays valid until the work is done.
+    pub unsafe fn launch(&self, launcher: &Launcher, product: &Product, scratch: Buffer<u8>) -> Result {
+        let Product { linear, role, rows, operands: [left, right], added, out } = *product;
+        if rows == 0 {
+            return Ok(());
+        }
+        let known = self.algorithms.iter().find(|(kind, _)| (kind.0, kind.1) == (linear, role) && rows <= kind.2);
+        let algorithm = &known.expect("products are planned at create").1[size_class(rows)];
+        let addresses = [left, right, added.cast(), out].map(Ptr::address);
+        // SAFETY: the caller's promise.
+        unsafe { self.blas.multiply(launcher.place(), (&linear.geometry(role, rows), algorithm), addresses, scratch) }
+    }
+}

@@ -1,0 +1,70 @@
+//! Drawing tokens from logits.
+//!
+//! Logits are divided by the temperature. Top-k keeps the k likeliest tokens, and top-p then the fewest of those that
+//! hold that share of their probability; both keep ties. A token 32 nats or more below the likeliest is never drawn.
+//! Each row has a seed, which a draw moves on, and from which a hash gives every token its own noise.
+
+use crate::cuda::params::Ptr;
+use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
+use crate::error::Result;
+
+/// The step of SplitMix64.
+pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+/// Tokens are compared by how far they lie below the likeliest, in these units.
+pub(super) const DEPTHS_PER_NAT: u32 = 1 << 25;
+const THREADS: usize = 1024;
+/// How many tokens the kernel can keep in shared memory.
+const SHORT_LIST: usize = 4096;
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct Sampling {
+        pub logits: Ptr<f32>,
+        /// Null at temperature zero, which takes the first of the likeliest tokens.
+        pub seeds: Ptr<u64>,
+        /// A row whose greatest logit is not finite, or that holds a NaN, gets -1.
+        pub tokens: Ptr<i32>,
+        pub status: Ptr<u32>,
+        pub rows: i32,
+        pub vocabulary: i32,
+        pub temperature: f32,
+        /// Zero keeps all.
+        pub top_k: i32,
+        pub top_p: f32,
+    }
+}
+
+/// Number `index` of the stream of a seed. Nearby seeds give unrelated streams.
+pub fn random_bits(seed: u64, index: u64) -> u64 {
+    let scrambled = |x: u64| {
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    };
+    scrambled(scrambled(seed).wrapping_add(index.wrapping_mul(GOLDEN)))
+}
+
+/// Strictly between 0 and 1.
+pub fn uniform(bits: u32) -> f32 {
+    (bits as f32 + 0.5) * (1f32.next_down() / 4_294_967_296.0)
+}
+
+pub struct Sampler(Kernel);
+
+impl Sampler {
+    pub fn new(kernels: &mut Kernels) -> Self {
+        let spec = KernelSpec::new("sample", "ops/sample.cu", THREADS, (THREADS + SHORT_LIST + 64) * size_of::<u64>())
+            .define("SHORT_LIST", SHORT_LIST)
+            .define("GOLDEN", format_args!("{GOLDEN}ull"))
+            .define("DEPTHS_PER_NAT", DEPTHS_PER_NAT);
+        Self(kernels.add(spec.with_status_bits().using::<Sampling>()))
+    }
+
+    /// # Safety
+    /// All buffers must be device memory that stays valid until the work is done.
+    pub unsafe fn launch(&self, launcher: &mut Launcher, sampling: &Sampling) -> Result {
+        launcher.start_early();
+        // SAFETY: the caller's promise. The kernel waits first.
+        unsafe { launcher.launch(self.0, sampling.rows as usize, arguments!(sampling)) }
+    }
+}

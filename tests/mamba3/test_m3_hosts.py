@@ -1,0 +1,110 @@
+"""The C examples, compilation for every GPU, the sanitizers, and the authors' own layer."""
+
+import ctypes
+import dataclasses
+import logging
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+
+import mamba3_reference as reference
+from inlay import _native as native
+from inlay import mamba3
+from inlay._native import lib
+from inlay.mamba3 import Shape
+from labs import SHAPES
+from support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
+from tensors import error, precompile
+from timing import PORTABLE
+
+
+def example(name, device, folder, *arguments, **options):
+    return run(
+        build_c(ROOT / f"examples_c/{name}.c", folder), *["--cpu"] * (device.device == "cpu"), *arguments, **options
+    )
+
+
+def test_the_generating_example(device, tmp_path):
+    shape = SHAPES["official"]
+    folder = reference.save_official(tmp_path / "model", shape, reference.random_weights(shape))
+    printed = example("m3_generate", device, tmp_path, folder, 7, 303, 20).splitlines()[-1]
+    with mamba3.Model(folder, device.device) as model:
+        assert list(map(int, printed.split())) == list(model.generate_ids([7, 303, 20], 32))
+
+
+def test_the_agents_example(device, tmp_path):
+    assert "After 20 frames, 100 of 1000 agents" in example("m3_agents", device, tmp_path)
+
+
+def test_the_training_example_learns_within_a_minute(device, tmp_path):
+    text = ROOT / "tests/mbert/passages.txt"
+    output = example("m3_train", device, tmp_path, text, tmp_path / "model.safetensors", timeout=60)
+    losses, sampled = [float(loss) for loss in re.findall(r"loss (\S+)", output)], output.split("\n", 10)[-1].split()
+    assert (
+        losses[0] > 5
+        and losses[-1] < 1
+        and sum(word in text.read_text().split() for word in sampled) > len(sampled) / 2
+    )
+
+
+def compile_all(shape, precision, cache, capability, **config):
+    fields = shape.to_native()
+    with ExitStack() as cleanup:
+        choices = {"device": native.DEVICES["cuda"], "precision": native.PRECISIONS[precision]}
+        model = lib.m3_model_open(native.make(native.m3_model_config, shape=ctypes.addressof(fields), **choices))
+        cleanup.callback(lib.m3_model_destroy, model)
+        for kind in ("m3_engine", "m3_trainer"):
+            precompile(kind, getattr(native, f"{kind}_config"), cache, capability, model=model, **config)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120, 121])
+def test_every_kernel_compiles(tmp_path, caplog, capability):
+    caplog.set_level(logging.INFO, "inlay")
+    compile_all(dataclasses.replace(SHAPES["language"], head_size=16, state_size=16), "bf16", tmp_path, capability)
+    names = {re.sub(r"(?<=few_rows).*", "", name) for name in assert_no_warning_and_few_spills(caplog.messages)}
+    assert len(names) == 26
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("f16", marks=pytest.mark.full)])
+def test_the_official_shape_compiles_for_hopper(tmp_path, caplog, precision):
+    caplog.set_level(logging.INFO, "inlay")
+    compile_all(reference.official_shape(2048, 24), precision, tmp_path, 90)
+    assert "m3_scan_keys" in assert_no_warning_and_few_spills(caplog.messages)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["bf16", "f32"])
+def test_the_largest_shape_fits_the_portable_path(tmp_path, precision):
+    compile_all(
+        Shape(8192, 1, 32768, 128, 256, 1, 1.0, output_norm=True, mlp_size=65536), precision, tmp_path, 86, **PORTABLE
+    )
+    assert len(list(tmp_path.iterdir())) > 20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("case", ["small", "official", "odd"])
+def test_compute_sanitizer_is_clean(tool, case):
+    sanitize(tool, Path(__file__).with_name("m3_sanitizer_run.py"), case)
+
+
+@pytest.mark.gpu
+def test_the_authors_layer_agrees_to_its_own_precision():
+    import mamba3_peer
+    import triton_peers
+
+    if not (triton_peers.FOLDER / "mamba_ssm").is_dir():
+        pytest.skip("mamba-ssm is not installed: make build/peers")
+    shape = Shape(2048, a_activation="softplus")
+    weights = reference.under("backbone.layers.0.mixer.", reference.random_weights(shape, "cuda"))
+    mixer, inputs = mamba3.Mixer(shape).cuda(), torch.randn(8, 2048, 2048, device="cuda").bfloat16()
+    mixer.load_state_dict(weights)
+    with torch.no_grad():
+        ours, theirs = mixer(inputs)[0][:1], mamba3_peer.layer(shape, weights)(inputs)[:1]
+        exact = reference.mixer(
+            shape, reference.in_float64(weights, "cuda"), inputs[:1].double(), scan=reference.by_block
+        )[0]
+    assert error(ours, exact) <= error(theirs, exact) <= 0.05 and error(ours, theirs) <= 1.5 * error(theirs, exact)
