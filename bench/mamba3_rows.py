@@ -79,17 +79,19 @@ def decode_row(width: int, layers: int, count: int = 1) -> Row:
     )
     states = model.new_states(count)
     logits = [model.step(states, token, batch) for token in prompt.unbind(1)][-1]
-    error, token = (
-        checked_error(logits, reference.model(shape, weights, prompt)[0][:, -1], TOLERANCE),
-        model.sample(logits),
-    )
+    # Random layers amplify rounding as they go, so a deep model is held to what PyTorch itself gives in bf16.
+    expected, token = reference.model(shape, weights, prompt)[0][:, -1], model.sample(logits)
+    with torch.autocast("cuda", torch.bfloat16):
+        rounded = reference.model(shape, {name: value.float() for name, value in weights.items()}, prompt)[0][:, -1]
+    peer_error = checked_error(rounded, expected, 0.1)
+    error = checked_error(logits, expected, max(TOLERANCE, 1.25 * peer_error))
 
     def advance() -> None:
         model.sample(model.step(states, token, batch, out=logits), out=token)
 
     moved = sum(value.numel() * (2 if value.dim() == 2 else 4) for value in weights.values()) + 2 * states.nbytes
     floor: Row = {"peer_us": round(moved / BYTES_PER_US, 1), "peer": "the floor: weights and state moved once"}
-    return {"tokens": count, "ours_us": rotation_us([advance]), "error": error, **floor}
+    return {"tokens": count, "ours_us": rotation_us([advance]), "error": error, "peer_error": peer_error, **floor}
 
 
 def small_step_row(count: int) -> Row:

@@ -15,7 +15,7 @@ from inlay import mamba3
 from inlay.mamba3 import Shape
 from mamba3_rows import MIXER, random_mixer
 from recurrent_rows import portable
-from timing import Row, Rows, checked_error, graph_us
+from timing import REPLAYS, Row, Rows, checked_error, graph_us, wall_us
 
 # Of a matrix's gradient, and of a small parameter's.
 TOLERANCES = 0.03, 0.1
@@ -64,6 +64,12 @@ def peak_mib(call: Callable[[], object]) -> float:
     return round((torch.cuda.max_memory_allocated() - before) / 2**20)
 
 
+def eager_us(call: Callable[[], object]) -> float:
+    """Without a graph."""
+    call()
+    return wall_us(lambda: (call(), torch.cuda.synchronize()), REPLAYS)
+
+
 def mixer_row(count: int, length: int, with_peer: bool) -> Row:
     (mixer, weights), (inputs, given) = (
         random_mixer(),
@@ -81,6 +87,7 @@ def mixer_row(count: int, length: int, with_peer: bool) -> Row:
     with portable(mamba3._mixer):
         row |= {"portable_us": graph_us([call]), "portable_error": worst_error(call(), expected)}
     if with_peer:
+        row["ours_eager_us"] = eager_us(call)
         layer = peer.layer(MIXER, weights)
         call = partial(gradients, layer, list(layer.named_parameters()), inputs, given)
         row |= {
@@ -88,6 +95,7 @@ def mixer_row(count: int, length: int, with_peer: bool) -> Row:
             "peer_mib": peak_mib(call),
             "peer_us": graph_us([call]),
         }
+        row["peer_eager_us"] = eager_us(call)
     return row
 
 

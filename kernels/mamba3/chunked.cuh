@@ -75,6 +75,10 @@ INLINE void start_steps(float4 (&steps)[CHUNK], const ScanParams& p, int head, i
     if (threadIdx.x < CHUNK) start_copy(shared_address(steps + threadIdx.x), source + threadIdx.x, threadIdx.x < count);
 }
 
+// A grid of pieces by jobs, taken piece by piece, so that the jobs that wait for memory run beside those that do not.
+INLINE int piece_of_block() { return (u64(blockIdx.y) * gridDim.x + blockIdx.x) / gridDim.y; }
+INLINE int job_of_block() { return (u64(blockIdx.y) * gridDim.x + blockIdx.x) % gridDim.y; }
+
 // The weight of the carried x and k in a sequence's first step.
 INLINE float entry_weight(const Mix& p, const Seat& seat, int head) {
     return Step(p.projected + i64(seat.start) * ROW, head, p.weights.dt_bias[head]).earlier_weight();

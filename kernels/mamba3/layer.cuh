@@ -57,6 +57,8 @@ INLINE float2 turned(float2 v, float2 turn) {
 
 INLINE float2 turned_back(float2 v, float2 turn) { return turned(v, make_float2(turn.x, -turn.y)); }
 
+INLINE float2 operator*(float2 a, float b) { return make_float2(a.x * b, a.y * b); }
+INLINE float2 operator+(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
 INLINE float dot(float2 a, float2 b) { return a.x * b.x + a.y * b.y; }
 
 // The slope of the loss as `value` turns.

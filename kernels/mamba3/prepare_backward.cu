@@ -21,9 +21,9 @@ INLINE void sum_over_heads(float (&sums)[8], const Real* partials, i64 first, in
 }
 
 INLINE void keys_backward(const ScanParams& p, const Run& run, int group, int side) {
-    float* d_gain = p.partials.gains + ((i64(blockIdx.x) * GROUPS + group) * 2 + side) * STATE;
+    float* d_gain = p.partials.gains + ((i64(run.piece) * GROUPS + group) * 2 + side) * STATE;
     auto& keys = shared_memory<Shared>().keys;
-    const i64 first = ((i64(blockIdx.x) * HEADS + group * GROUP_HEADS) * 2 + side) * STRIPS * 64;
+    const i64 first = ((i64(run.piece) * HEADS + group * GROUP_HEADS) * 2 + side) * STRIPS * 64;
     NO_UNROLL for (int slot = threadIdx.x; slot < STRIPS * 64 && run.count > 0; slot += THREADS) {
         float sums[8];
         sum_over_heads(sums, p.partials.keys, first + slot, 2 * STRIPS * 64, GROUP_HEADS);
@@ -62,7 +62,7 @@ INLINE void keys_backward(const ScanParams& p, const Run& run, int group, int si
 INLINE void rates_backward(const ScanParams& p, const Run& run) {
     NO_UNROLL for (int slot = threadIdx.x; slot < TURNING * 32 && run.count > 0; slot += THREADS) {
         float sums[8];
-        sum_over_heads(sums, p.partials.rates, i64(blockIdx.x) * HEADS * TURNING * 32 + slot, TURNING * 32, HEADS);
+        sum_over_heads(sums, p.partials.rates, i64(run.piece) * HEADS * TURNING * 32 + slot, TURNING * 32, HEADS);
         UNROLL for (int i = 0; i < 8; ++i) {
             if (own_token(i) >= run.count || slot / 4 >= ANGLES) continue;
             const i64 row = run.row(own_token(i));
@@ -104,12 +104,12 @@ INLINE float step_backward(const ScanParams& p, const Run& run, int head) {
 
 KERNEL(2)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
-    const Run run(p.mix.roster, blockIdx.x);
-    const int job = blockIdx.y - 2 * GROUPS - 1;
-    if (job < -1) return keys_backward(p, run, blockIdx.y / 2, blockIdx.y % 2);
+    const Run run(p.mix.roster, piece_of_block());
+    const int job = job_of_block() - 2 * GROUPS - 1;
+    if (job < -1) return keys_backward(p, run, job_of_block() / 2, job_of_block() % 2);
     if (job < 0) return rates_backward(p, run);
     for (int head = job * WARPS + warp_id(); head < HEADS; head += (gridDim.y - 2 * GROUPS - 1) * WARPS) {
         const float total = lanes_sum<32>(step_backward(p, run, head));
-        if (lane_id() == 0) p.partials.dt_bias[i64(blockIdx.x) * HEADS + head] = total;
+        if (lane_id() == 0) p.partials.dt_bias[i64(run.piece) * HEADS + head] = total;
     }
 }

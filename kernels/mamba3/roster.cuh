@@ -24,9 +24,9 @@ INLINE int first_piece(const Seat& seat, int sequence) { return seat.start / CHU
 // The `count` tokens of a piece start at `position` in their sequence. An unused piece has none.
 struct Run {
     Seat seat;
-    int sequence, position, count;
+    int piece, sequence, position, count;
 
-    INLINE Run(const Roster& roster, int piece) : sequence(roster.piece_owners[piece]) {
+    INLINE Run(const Roster& roster, int piece) : piece(piece), sequence(roster.piece_owners[piece]) {
         seat = seat_of(roster, sequence);
         const u32 index = is_live(seat) ? piece - first_piece(seat, sequence) : 0;
         position = index * CHUNK;

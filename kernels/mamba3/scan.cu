@@ -16,6 +16,11 @@
 constexpr int WARPS = THREADS / 32, OWN_STRIPS = ceil_div(STRIPS, WARPS), OWN_TURNING = ceil_div(TURNING, WARPS);
 static_assert(THREADS == 2 * CHANNELS, "a warp for 16 channels");
 
+#if !REAL_F32
+// Otherwise gate.cu follows.
+constexpr bool GATES = !REVERSE && !OUTPUT_NORM;
+#endif
+
 // In f32 there is room only for k and q.
 struct Stage {
     OperandRows<KEYS> k, q;
@@ -113,9 +118,6 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
     const Real* x_rows = (REVERSE ? p.gradients.gated : mix.projected + X_AT) + head * HEAD;
     Real* y_rows = (REVERSE ? p.gradients.projected + X_AT : mix.scanned) + head * HEAD;
     constexpr int X_STRIDE = REVERSE ? INNER : ROW, Y_STRIDE = REVERSE ? ROW : INNER;
-#if !REAL_F32
-    const bool gates = !REVERSE && !OUTPUT_NORM && mix.scanned == mix.gated;
-#endif
     const auto position_of = [&](int index) { return first + (REVERSE ? chunks - 1 - index : index) * CHUNK; };
     const auto copy = [&](int index) {
         Stage& stage = shared.stages[index % STAGES];
@@ -134,7 +136,7 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         start_rows<CHUNK, RATES / 4>(p.prepared.rates + row * RATES, RATES, count,
                                      [&](int token, int chunk) { return stage.rates.address(token, chunk); });
         start_tile<HEAD>(stage.x, x_rows + row * X_STRIDE, X_STRIDE, count);
-        if (gates && has_output) start_tile<HEAD>(stage.z, mix.projected + row * ROW + head * HEAD, ROW, count);
+        if (GATES && has_output) start_tile<HEAD>(stage.z, mix.projected + row * ROW + head * HEAD, ROW, count);
 #endif
         commit_copies();
     };
@@ -181,7 +183,6 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         const int last = seat.length - 1 - position;
         wait_for_copies<0>();
         __syncthreads();
-        if (!LATE && STAGES > 1 && index + 1 < chunks) copy(index + 1);
         if (warp == WARPS - 1) {
             const float4 step = stage.steps[lane];
             shared.from_start[lane] = expf(stage.steps[min(lane, count - 1)].y);
@@ -218,7 +219,7 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         }
         publish_tiles();
         __syncthreads();
-        if (LATE && STAGES > 1 && index + 1 < chunks) copy(index + 1);
+        if (STAGES > 1 && index + 1 < chunks) copy(index + 1);
 
         const OperandRows<KEYS>&readers = REVERSE ? stage.k : stage.q, &writers = REVERSE ? stage.q : stage.k;
         TokenStrip x, reads[1], &y = reads[0];
@@ -266,13 +267,14 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
 #else
             y.transpose(stage.x, warp, [&](int token, int channel, uint4 words) {
                 if (!exists(channel, token)) return;
-                if (gates) {
-                    float v[8], z[8];
-                    unpack(words, v), unpack(stage.z.chunk(token, channel / 8), z);
-                    UNROLL for (int i = 0; i < 8; ++i) v[i] *= silu(z[i]);
-                    words = pack(v);
-                }
-                store_eight(y_rows + (row + token) * Y_STRIDE + channel, words);
+                const i64 at = (row + token) * Y_STRIDE + channel;
+                if (!GATES || mix.scanned != mix.gated) store_eight(y_rows + at, words);
+                if (GATES) {
+                float v[8], z[8];
+                unpack(words, v), unpack(stage.z.chunk(token, channel / 8), z);
+                UNROLL for (int i = 0; i < 8; ++i) v[i] *= silu(z[i]);
+                store_eight(mix.gated + head * HEAD + at, pack(v));
+}
             });
 #endif
         });

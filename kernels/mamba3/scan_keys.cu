@@ -137,10 +137,10 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         return find_turns(turns, rates, stage.steps, angle);
     };
     const auto load_keys = [&](TokenStrip& keys, PaddedTile<CHUNK, 16 * WARPS>& tile, float2 bias) {
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const float2 key = biased(own_pair_of(tile, i, 8 * warp + lane / 4), bias);
-            set(keys, i, turning ? turned(key, turns[i]) : key);
-        }
+        UNROLL for (int i = 0; i < 8; ++i) set(keys, i, biased(own_pair_of(tile, i, 8 * warp + lane / 4), bias));
+    };
+    const auto turn = [&](TokenStrip& keys) {
+        UNROLL for (int i = 0; i < 8; ++i) set(keys, i, turned(get(keys, i), turns[i]));
     };
     copy(0);
 
@@ -162,17 +162,17 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
             Stage& stage = wait(chunk);
             if (STAGES > 1) copy(chunk + 1);
             UNROLL for (int i = 0; i < OPERANDS; ++i) states_of(chunk)[32 * i] = operand(s.v + 8 * i);
+            TokenStrip k;
+            load_keys(k, stage.k, k_bias);
             if (turning) {
                 if (lane % 4 == 0) p.partials.angles[slot_of(chunk) * RATES + pair] = angle;
                 next_angle = angle, angle = find(stage, angle);
+ turn(k);
             }
-            TokenStrip k;
-            load_keys(k, stage.k, k_bias);
             const float total = stage.steps[min(seat.length - chunk * CHUNK, CHUNK) - 1].y;
             UNROLL for (int i = 0; i < 8; ++i) {
                 const float4 step = stage.steps[own_token(i)];
-                const float factor = decay_between(step.y, total) * step.w;
-                set(k, i, make_float2(get(k, i).x * factor, get(k, i).y * factor));
+                set(k, i, get(k, i) * (decay_between(step.y, total) * step.w));
             }
             s.absorb(expf(total), k, stage.x, [] {});
             if (STAGES == 1) __syncthreads(), copy(chunk + 1);
@@ -200,9 +200,9 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
             shared.to_end[lane] = decay_between(stage.steps[lane].y, stage.steps[count - 1].y);
         }
         make_triangles(shared, stage, warp);
-        if (turning) find(stage, angle);
         TokenStrip k, q, k_reads[1], q_reads[1], &dk = k_reads[0], &dq = q_reads[0];
         load_keys(k, stage.k, k_bias), load_keys(q, stage.q, q_bias);
+        if (turning) find(stage, angle), turn(k), turn(q);
         u.read(k_reads, &stage.x);
         __syncthreads();
 
@@ -224,42 +224,45 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         dq.scale(shared.from_start);
         dq.add(k, shared.earlier);
 
-        const bool ends = outgoing && last < CHUNK;
-        const float2 dk_out = ends && 2 * pair < STATE ? pair_of(d_to.k, pair) : float2{};
-        float d_merged[8], d_sum[8], dots[8], d_turn[8], end_torque = 0;
+        float d_merged[8], d_sum[8], dots[8];
         UNROLL for (int i = 0; i < 8; ++i) {
-            const float4 step = stage.steps[own_token(i)];
-            const float2 key = get(k, i), query = get(q, i), raw = get(dk, i), d_query = get(dq, i);
-            const float own = step.z * shared.own[own_token(i)];
-            d_merged[i] = dot(key, raw), d_sum[i] = dot(query, d_query) - step.w * d_merged[i],
-            dots[i] = dot(key, query);
-            d_turn[i] = step.w * torque(key, raw) + torque(query, d_query);
-            float2 k_gradient = make_float2(step.w * raw.x + own * query.x, step.w * raw.y + own * query.y);
-            float2 q_gradient = make_float2(d_query.x + own * key.x, d_query.y + own * key.y);
-            if (ends && own_token(i) == last)
-                k_gradient.x += dk_out.x, k_gradient.y += dk_out.y, end_torque = torque(key, dk_out);
-            if (turning) k_gradient = turned_back(k_gradient, turns[i]), q_gradient = turned_back(q_gradient, turns[i]);
-            k_total.x += k_gradient.x, k_total.y += k_gradient.y, q_total.x += q_gradient.x, q_total.y += q_gradient.y;
-            set(dk, i, k_gradient), set(dq, i, q_gradient);
+            const float merged = stage.steps[own_token(i)].w;
+            d_merged[i] = dot(get(k, i), get(dk, i)), dots[i] = dot(get(k, i), get(q, i));
+            d_sum[i] = dot(get(q, i), get(dq, i)) - merged * d_merged[i];
+            set(dk, i, get(dk, i) * merged);
         }
+        float4 sums = make_float4(sum_over_pairs(d_merged), sum_over_pairs(d_sum), sum_over_pairs(dots), 0);
+        if (outgoing && last < CHUNK) {
+            const float2 given = 2 * pair < STATE ? pair_of(d_to.k, pair) : float2{};
+            float end_torque = 0;
+            UNROLL for (int i = 0; i < 8; ++i) {
+                if (own_token(i) == last) set(dk, i, get(dk, i) + given), end_torque = torque(get(k, i), given);
+            }
+            total_torque += lanes_sum<4>(end_torque);
+        }
+        if (turning) {
+            float d_turn[8], earlier[8], d_rate[8], d_delta[8];
+            UNROLL for (int i = 0; i < 8; ++i) d_turn[i] = torque(get(k, i), get(dk, i)) + torque(get(q, i), get(dq, i));
+            sum_earlier(earlier, d_turn, 0);
+            first_torque += total_torque;
+            UNROLL for (int i = 0; i < 8; ++i) {
+                const float d_angle = first_torque - earlier[i];
+                d_rate[i] = d_angle * stage.steps[own_token(i)].x, d_delta[i] = d_angle * stage.rates.of[own_token(i)][pair];
+            }
+            reinterpret_cast<Operand*>(p.partials.rates)[(slot_of(chunk) * TURNING + strip) * 32 + lane] = operand(d_rate);
+            sums.w = sum_over_pairs(d_delta);
+        }
+        UNROLL for (int i = 0; i < 8; ++i) {
+            const float own = stage.steps[own_token(i)].z * shared.own[own_token(i)];
+            set(dk, i, get(dk, i) + get(q, i) * own), set(dq, i, get(dq, i) + get(k, i) * own);
+        }
+        if (turning) {
+            UNROLL for (int i = 0; i < 8; ++i) set(dk, i, turned_back(get(dk, i), turns[i])), set(dq, i, turned_back(get(dq, i), turns[i]));
+        }
+        UNROLL for (int i = 0; i < 8; ++i) k_total = k_total + get(dk, i), q_total = q_total + get(dq, i);
         Operand* keys = reinterpret_cast<Operand*>(p.partials.keys) + (slot_of(chunk) * 2 * STRIPS + strip) * 64 + lane;
         keys[0] = operand(dk.v), keys[32] = operand(dk.v + 8);
         keys[64 * STRIPS] = operand(dq.v), keys[64 * STRIPS + 32] = operand(dq.v + 8);
-        float4 sums = make_float4(sum_over_pairs(d_merged), sum_over_pairs(d_sum), sum_over_pairs(dots), 0);
-        if (turning) {
-            if (ends) total_torque += lanes_sum<4>(end_torque);
-            first_torque += total_torque;
-            float earlier[8], d_rate[8], d_delta[8];
-            sum_earlier(earlier, d_turn, 0);
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const float d_angle = first_torque - earlier[i];
-                d_rate[i] = d_angle * stage.steps[own_token(i)].x,
-                d_delta[i] = d_angle * stage.rates.of[own_token(i)][pair];
-            }
-            reinterpret_cast<Operand*>(p.partials.rates)[(slot_of(chunk) * TURNING + strip) * 32 + lane] =
-                operand(d_rate);
-            sums.w = sum_over_pairs(d_delta);
-        }
         shared.sums[warp][own_token(lane / 4)] = sums;
         __syncthreads();
 

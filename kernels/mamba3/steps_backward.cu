@@ -34,9 +34,6 @@ struct Token {
     }
 };
 
-INLINE float2 operator*(float2 a, float b) { return make_float2(a.x * b, a.y * b); }
-INLINE float2 operator+(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
-
 KERNEL(1)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
     // For each token: the part of dq that comes from the state, and the turn.

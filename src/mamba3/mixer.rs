@@ -120,10 +120,11 @@ impl Mixer {
         };
         let (features, table, bias, residual, inputs, kept_ids) = Default::default();
         let enter = Enter { admit, features, table, bias, residual, inputs, kept_ids, gated: mix.gated, admits: 0 };
+        // The chunked scan clears such rows itself.
         let may_skip_rows = ![slots.offsets, slots.sources, slots.destinations].iter().all(|given| given.is_null());
         let ops = [
             Some(Op::Admit(admit)),
-            may_skip_rows.then_some(Op::Enter(enter)),
+            (may_skip_rows && method != Method::Chunked).then_some(Op::Enter(enter)),
             Some(multiply(Part::In, [call.input, call.weights.in_proj], mix.projected)),
             Some(Op::Mix(mix, method)),
             Some(multiply(Part::Out, [mix.gated, call.weights.out_proj], output)),

@@ -82,6 +82,3 @@ impl KernelSpec {
             .define("STATUS_NON_FINITE", Fault::NonFinite as u32)
     }
 }
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().map_or(default, |v| v.parse().unwrap())
-}

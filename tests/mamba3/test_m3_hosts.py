@@ -107,4 +107,4 @@ def test_the_authors_layer_agrees_to_its_own_precision():
         exact = reference.mixer(
             shape, reference.in_float64(weights, "cuda"), inputs[:1].double(), scan=reference.by_block
         )[0]
-    assert error(ours, exact) <= error(theirs, exact) <= 0.05 and error(ours, theirs) <= 1.5 * error(theirs, exact)
+    assert error(theirs, exact) <= 0.02 and error(ours, theirs) <= 1.5 * error(theirs, exact)

@@ -390,6 +390,8 @@ def test_a_captured_step_gives_the_same_bits(precision):
     """In f16 the loss scale starts far too high, so the graph also has to skip steps, and to grow the scale again."""
     options = {"max_tokens": 160, "max_gradient_norm": 1, "initial_loss_scale": 2**30, "growth_interval": 3}
     eager, captured = (mamba3.Trainer(SHAPES["official"], "cuda", precision, **options) for _ in range(2))
+    # The gaps between their parts are compared too.
+    eager._memory["parameters"].copy_(captured._memory["parameters"])
     (inputs, targets), graph, batches = (
         batch_of(0, "cuda"),
         torch.cuda.CUDAGraph(),

@@ -130,7 +130,7 @@ impl Plan {
                 setup.spec("swiglu", "mamba3/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>(),
             ),
             gate: add(
-                by_layer && (shape.output_norm || setup.trains || setup.precision.bytes() == 4),
+                by_layer && (shape.output_norm || setup.precision.bytes() == 4),
                 setup.spec("gate", "mamba3/gate.cu", FLAT_THREADS, 0),
             ),
             copy_states: add(serves, copy.with_sequences(HalfType::Bf16, Precision::F32).using::<CopyStates>()),
@@ -242,7 +242,7 @@ impl Plan {
         unsafe {
             let gated = if method == Method::Chunked {
                 planned(&self.scan).forward(launcher, &scratch.scan, mix)?;
-                setup.precision.bytes() == 2 && mix.scanned.address() == mix.gated.address()
+                setup.precision.bytes() == 2
             } else {
                 // It reads the roster before it waits, so one of our own kernels must have come between.
                 if !follows_few_rows {

@@ -97,9 +97,9 @@ impl Sizes {
         }
     }
 
-    /// How many blocks of kernels/mamba3/scan_keys.cu share a head.
+    /// How many blocks of kernels/mamba3/scan_keys.cu share a head. In f32, 128 keys would not fit the portable cap.
     fn parts(&self) -> usize {
-        self.keys.div_ceil(64)
+        self.keys.div_ceil(if self.value_bytes == 2 && self.keys.is_multiple_of(128) { 128 } else { 64 })
     }
 
     /// Of a `PaddedTile`, which is no smaller than a `PanelTile` of whole panels.
@@ -204,7 +204,6 @@ impl Plan {
             let stages = if 2 * stage + rest <= gpu.shared_bytes { 2 } else { 1 };
             spec(name, file, threads, stages * stage + rest)
                 .define("STAGES", stages)
-                .define("LATE", crate::ops::tune("T_LATE", 1))
                 .define("WGMMA_SCAN", u8::from(wgmma))
                 .define("RESIDENT", (65536 / registers / threads).max(1))
         };
@@ -264,7 +263,7 @@ impl Plan {
     /// The blocks of a kernel that takes pieces: each has `jobs` for its keys, one for its rates, and some for its heads.
     fn piece_blocks(&self, roster: &Roster, jobs: usize) -> [usize; 2] {
         let of_heads = self.setup.shape.heads().div_ceil(2 * PREPARE_THREADS / 32);
-        [most_pieces(roster.tokens as usize, roster.sequences as usize), jobs + 1 + of_heads]
+        [most_pieces(roster.tokens as usize, roster.sequences.max(1) as usize), jobs + 1 + of_heads]
     }
 
     /// # Safety
