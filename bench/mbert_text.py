@@ -1,42 +1,18 @@
 """From texts to vectors in host memory with the granite checkpoint, beside sentence-transformers."""
 
-import ast
-import os
 from functools import partial
-from pathlib import Path
 
 import torch
-import transformers
 from sentence_transformers import SentenceTransformer
 
 import inlay
-from inlay._hub import checkpoint_folder
+from mbert_data import GRANITE, passages, published
 from timing import Row, Rows, checked_error, wall_us
-
-MODEL = "ibm-granite/granite-embedding-small-english-r2"
-
-
-def passages(count: int) -> list[str]:
-    """Real English that every test machine has: the docstrings of two packages, in pieces of 20 to 100 words."""
-    found: dict[str, None] = {}
-    for path in (path for package in (torch, transformers) for path in sorted(Path(package.__path__[0]).rglob("*.py"))):
-        try:
-            nodes = ast.walk(ast.parse(path.read_bytes()))
-        except SyntaxError:  # written for a newer Python
-            continue
-        for node in nodes:
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                words = (ast.get_docstring(node) or "").split()
-                found |= {" ".join(words[start : start + 100]): None for start in range(0, len(words) - 19, 100)}
-        if len(found) >= count:
-            return list(found)[:count]
-    raise LookupError(f"there are only {len(found)} passages")
 
 
 def measure(texts: list[str], device: str, dtype: torch.dtype, batch_sizes: list[int], tolerance: float) -> Row:
     """The peer is timed at its best batch size. The error is against the peer in FP32."""
-    local = os.environ.get("INLAY_TEST_MODELS")
-    folder = str(Path(local, MODEL.split("/")[1])) if local else checkpoint_folder(MODEL)
+    folder = str(published(GRANITE))
     peer = SentenceTransformer(folder, device=device, model_kwargs={"dtype": torch.float32})
     reference = torch.from_numpy(peer.encode(texts, batch_size=batch_sizes[0]))
     with inlay.Encoder(folder, device=device) as encoder:

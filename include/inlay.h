@@ -103,6 +103,10 @@ typedef enum inlay_precision {
   INLAY_PRECISION_BF16 = 3,
   // F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
   INLAY_PRECISION_TF32 = 4,
+  // Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+  INLAY_PRECISION_INT8 = 5,
+  // The same in e4m3. Needs compute capability 8.9.
+  INLAY_PRECISION_FP8 = 6,
 } inlay_precision;
 
 // How the n token embeddings of a sequence, special tokens and prompt included, become one vector.
@@ -546,6 +550,15 @@ typedef struct mbert_forward_args {
   int32_t pooling;
   // Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
   int32_t normalize;
+  // Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it classifies
+  // tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
+  float *logits;
+  // Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is kept
+  // gets unit length. Default: -1, for the checkpoint's `dimension`.
+  int32_t dimension;
+  // How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
+  // them out if the checkpoint says so. Default: 0.
+  int32_t prompt_tokens;
 } mbert_forward_args;
 
 typedef struct mbert_model_config {
@@ -559,7 +572,7 @@ typedef struct mbert_model_config {
   // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
   // `mbert_model_load`, else the primary one.
   void *context;
-  // An `inlay_precision`: F32 on the CPU; F16 (the default) or BF16 on CUDA.
+  // An `inlay_precision`: F32 on the CPU; any on CUDA, where the default is F16.
   int32_t precision;
   // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
   int32_t load_tokenizer;
@@ -569,19 +582,27 @@ typedef struct mbert_model_info {
   uint64_t struct_size;
   // The width of a token embedding.
   int32_t hidden_size;
-  // The width of a pooled vector.
+  // The width of a pooled vector, unless a call cuts it. 0 for a reranker that gives none.
   int32_t dimension;
   int32_t vocabulary_size;
   // The longest sequence that the encoder takes.
   int32_t max_positions;
   // Where the checkpoint cuts texts, special tokens included.
   int32_t max_length;
-  // The checkpoint's `mbert_pooling`.
+  // The checkpoint's `mbert_pooling`, or 0 if it joins several.
   int32_t pooling;
   // 1 if the checkpoint scales its vectors to unit length.
   int32_t normalize;
   // The `inlay_precision` in use.
   int32_t precision;
+  // The most that a call's `dimension` can be: the width before the checkpoint's own cut.
+  int32_t max_dimension;
+  // 0 if pooling leaves out a prompt's tokens.
+  int32_t include_prompt;
+  // How many logits the classifier gives, or 0 if there is none. Most rerankers give one.
+  int32_t labels;
+  // 1 if it gives them for each token, and not for each sequence.
+  int32_t classifies_tokens;
 } mbert_model_info;
 
 // Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
@@ -599,7 +620,8 @@ typedef struct mbert_text_args {
   int64_t count;
   // Put before each text. Default: NULL, for `prompt_name`.
   const char *prompt;
-  // One of the checkpoint's prompts; "query" and "document" always exist. Default: NULL, for its default, if any.
+  // One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
+  // "passage" or "corpus". Default: NULL, for its default, if any.
   const char *prompt_name;
   // Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
   // the engine's `max_tokens`, whichever is less.
@@ -608,10 +630,22 @@ typedef struct mbert_text_args {
   int32_t pooling;
   // For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
   int32_t normalize;
-  // For `mbert_embed`. Default: NULL.
+  // For `mbert_embed` and `mbert_score`. Default: NULL.
   inlay_progress_callback progress;
   // Passed to `progress`.
   void *progress_user;
+  // `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
+  // queries. The longer of the two is cut first. Default: NULL, for single texts.
+  const char *const *second_texts;
+  // As `lengths`, for `second_texts`.
+  const uint64_t *second_lengths;
+  // For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
+  // for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+  int64_t *token_spans;
+  // For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
+  int32_t dimension;
+  // For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
+  int32_t raw_logits;
 } mbert_text_args;
 
 // The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
@@ -991,7 +1025,7 @@ struct mbert_engine *mbert_create(const struct mbert_config *config, void *works
 
 void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
 
-// Embeds packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
+// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
 int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
 
 // Ends the engine's threads and unloads its kernels. Its queued work must be done and its graphs gone.
@@ -1007,6 +1041,9 @@ struct mbert_model *mbert_model_open(const struct mbert_model_config *config);
 
 // Fills `info`, whose sizeof is `struct_size`.
 int32_t mbert_model_get_info(const struct mbert_model *model, struct mbert_model_info *info, size_t struct_size);
+
+// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
+const char *mbert_model_label(const struct mbert_model *model, int32_t index);
 
 // The bytes that `mbert_model_load` needs, or 0 on failure.
 size_t mbert_model_weights_size(const struct mbert_model *model);
@@ -1029,6 +1066,17 @@ void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
 int32_t mbert_embed(struct mbert_engine *engine,
                     const struct mbert_text_args *args,
                     float *vectors,
+                    size_t capacity,
+                    void *stream);
+
+// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
+//
+// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
+// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
+// names, or else through a sigmoid if there is one for each text.
+int32_t mbert_score(struct mbert_engine *engine,
+                    const struct mbert_text_args *args,
+                    float *scores,
                     size_t capacity,
                     void *stream);
 

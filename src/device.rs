@@ -25,11 +25,19 @@ pub enum Precision {
     Bf16 = 3,
     /// F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
     Tf32 = 4,
+    /// Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+    Int8 = 5,
+    /// The same in e4m3. Needs compute capability 8.9.
+    Fp8 = 6,
 }
 
 impl Precision {
     pub fn bytes(self) -> usize {
-        if matches!(self, Self::F16 | Self::Bf16) { 2 } else { 4 }
+        match self {
+            Self::Int8 | Self::Fp8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            _ => 4,
+        }
     }
 }
 

@@ -13,7 +13,7 @@ os.environ.setdefault("INLAY_CACHE_DIR", str(ROOT / "build/kernel-cache"))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import inlay  # noqa: E402
-from host import BACKENDS, CPU, CUDA  # noqa: E402
+from host import BACKENDS, CPU, CUDA, MORE_PRECISIONS  # noqa: E402
 from recurrent import bench, every  # noqa: E402, F401
 
 
@@ -43,6 +43,12 @@ def cases(backends):
 @pytest.fixture(scope="session", params=cases(BACKENDS))
 def backend(request):
     """Every device, precision and path."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=cases(BACKENDS + MORE_PRECISIONS))
+def any_precision(request):
+    """The same, with those that only ModernBERT has."""
     return request.param
 
 

@@ -29,12 +29,18 @@ class Backend:
     @property
     def tolerance(self):
         """The largest relative L2 error of one sequence's token embeddings."""
-        return {"f32": 2e-4, "f16": 0.02, "bf16": 0.08}[self.precision]
+        return {"f32": 2e-4, "tf32": 0.02, "f16": 0.02, "bf16": 0.08, "int8": 0.2, "fp8": 0.3}[self.precision]
 
 
 CPU = Backend("cpu", "f32")
 CUDA = Backend("cuda", "f16")
 BACKENDS = [CPU, *(Backend("cuda", kind, portable) for portable in (False, True) for kind in ("f16", "bf16"))]
+
+# Strict f32 has only portable kernels.
+MORE_PRECISIONS = [
+    Backend("cuda", "f32"),
+    *(Backend("cuda", kind, portable) for portable in (False, True) for kind in ("tf32", "int8", "fp8")),
+]
 
 
 class Buffer:
@@ -90,15 +96,18 @@ class Call:
     def __init__(self, host, sequences, offsets=None, **fields):
         ids = np.concatenate([np.zeros(0), *sequences])
         offsets = [0, *itertools.accumulate(map(len, sequences))] if offsets is None else offsets
-        self.host, width = host, host.info.hidden_size
+        self.host, info = host, host.info
+        rows = len(ids) if info.classifies_tokens else len(offsets) - 1
         self.buffers = {
             "token_ids": Buffer(host.device, len(ids), np.int32, ids),
             "offsets": Buffer(host.device, len(offsets), np.int64, offsets),
-            "token_embeddings": Buffer(host.device, (len(ids), width), np.float32),
-            "pooled": Buffer(host.device, (len(offsets) - 1, width), np.float32),
+            "token_embeddings": Buffer(host.device, (len(ids), info.hidden_size), np.float32),
+            "pooled": Buffer(host.device, (len(offsets) - 1, fields.get("dimension", info.dimension)), np.float32),
+            "logits": Buffer(host.device, (rows, info.labels), np.float32),
             "status": Buffer(host.device, 1, np.uint32, [0]),
         }
         addresses = {name: buffer.address for name, buffer in self.buffers.items()}
+        addresses |= {name: None for name, width in [("pooled", info.dimension), ("logits", info.labels)] if not width}
         fields = {**addresses, "tokens": len(ids), "sequences": len(offsets) - 1, **fields}
         self.args = native.make(native.mbert_forward_args, **fields)
 
@@ -109,7 +118,9 @@ class Call:
         lib.inlay_stream_wait(self.host.device.handle, stream)
         self.host.workspace.check_guards()
         read = {name: buffer.read() for name, buffer in self.buffers.items()}
-        return Results(read["token_embeddings"], read["pooled"], int(read["status"][0]), read["offsets"])
+        return Results(
+            read["token_embeddings"], read["pooled"], int(read["status"][0]), read["offsets"], read["logits"]
+        )
 
     def free(self):
         for buffer in self.buffers.values():
@@ -122,12 +133,15 @@ class Results:
     pooled: np.ndarray
     status: int
     offsets: np.ndarray
+    logits: np.ndarray
 
     def sequence(self, index):
         return self.tokens[self.offsets[index] : self.offsets[index + 1]]
 
     def same_bits(self, other):
-        return self.tokens.tobytes() == other.tokens.tobytes() and self.pooled.tobytes() == other.pooled.tobytes()
+        return all(
+            getattr(self, name).tobytes() == getattr(other, name).tobytes() for name in ("tokens", "pooled", "logits")
+        )
 
 
 def open_model(folder, backend=CPU, **fields):
@@ -167,22 +181,32 @@ class Host(ExitStack):
             call.free()
 
     def embed(self, texts, **fields):
-        vectors = np.full((len(texts), self.info.dimension), np.nan, np.float32)
+        vectors = np.full((len(texts), fields.get("dimension", self.info.dimension)), np.nan, np.float32)
         lib.mbert_embed(self.engine, text_args(texts, **fields), vectors.ctypes.data, vectors.size, None)
         self.workspace.check_guards()
         return vectors
 
-    def tokenize(self, texts, **fields):
-        args = text_args(texts, **fields)
+    def score(self, texts, seconds=None, **fields):
+        args = text_args(texts, seconds, **fields)
+        rows = lib.mbert_tokenize(self.engine, args, None, 0, None) if self.info.classifies_tokens else len(texts)
+        scores = np.full((rows, self.info.labels), np.nan, np.float32)
+        lib.mbert_score(self.engine, args, scores.ctypes.data, scores.size, None)
+        self.workspace.check_guards()
+        return scores
+
+    def tokenize(self, texts, seconds=None, **fields):
+        args = text_args(texts, seconds, **fields)
         ids = np.empty(lib.mbert_tokenize(self.engine, args, None, 0, None), np.int32)
         offsets = np.empty(len(texts) + 1, np.int64)
         lib.mbert_tokenize(self.engine, args, ids.ctypes.data, ids.size, offsets.ctypes.data)
         return [ids[start:end].tolist() for start, end in itertools.pairwise(offsets)]
 
 
-def text_args(texts, **fields):
-    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
-    fields = {"texts": (native.c_char_p * len(texts))(*encoded), "count": len(texts), **fields}
+def text_args(texts, seconds=None, **fields):
+    def array(some):
+        return (native.c_char_p * len(some))(*(text.encode() if isinstance(text, str) else text for text in some))
+
+    fields = {"texts": array(texts), "second_texts": seconds and array(seconds), "count": len(texts), **fields}
     return native.make(native.mbert_text_args, **fields)
 
 

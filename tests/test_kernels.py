@@ -72,6 +72,31 @@ def test_every_kernel_compiles(small, tmp_path, caplog, capability):
     assert_compiled_well(caplog.messages, hopper=capability == 90)
 
 
+def other_precisions():
+    """`make test` takes each kind of operand on one architecture."""
+    quick = [("f32", 86), ("tf32", 90), ("int8", 80), ("fp8", 90)]
+    pairs = [
+        (name, capability) for name, _ in quick for capability in CAPABILITIES if name != "fp8" or capability >= 89
+    ]
+    return [pytest.param(*pair, marks=[] if pair in quick else [pytest.mark.full]) for pair in pairs]
+
+
+@pytest.mark.parametrize(("precision", "capability"), other_precisions())
+def test_other_precisions_compile_with_biases_and_a_classifier(tmp_path, caplog, precision, capability):
+    from transformers import ModernBertForTokenClassification as Classifier
+
+    folder = checkpoints.save_small(tmp_path / "model", "head64", Classifier, norm_bias=True)
+    caplog.set_level(logging.INFO, "inlay")
+    precompile(folder, tmp_path / "cache", capability, Backend("cuda", precision))
+    assert {"mbert_dense_16x32", "mbert_dense_64x64"} < set(assert_no_warning_and_few_spills(caplog.messages))
+
+
+@pytest.mark.parametrize("capability", [80, 86])
+def test_a_gpu_without_fp8_is_offered_int8(tiny, tmp_path, capability):
+    with refused(Status.UNSUPPORTED, "precision is Fp8", f"has 8.{capability % 10}", "use Int8"):
+        precompile(tiny, tmp_path, capability, Backend("cuda", "fp8"))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [80, 89, 90, 120])
 @pytest.mark.parametrize(("hidden", "heads", "intermediate"), [(384, 12, 1536), (1024, 16, 2624), (1792, 28, 3840)])
@@ -122,8 +147,8 @@ def test_the_key_covers_constants_and_architecture(tiny, tmp_path):
     for backend, capability in [(CUDA, 80), (CUDA, 80), (Backend("cuda", "bf16"), 80), (CUDA, 86)]:
         precompile(tiny, tmp_path, capability, backend, max_tokens=16)
         counts.append(len(entries(tmp_path)))
-    # Only the kernel that cuts sequences into tiles is the same in both precisions.
-    assert counts == [counts[0], counts[0], 2 * counts[0] - 1, 3 * counts[0] - 1]
+    # Only the kernels that cut sequences into tiles and that write pooled rows are the same in both precisions.
+    assert counts == [counts[0], counts[0], 2 * counts[0] - 2, 3 * counts[0] - 2]
 
 
 def test_two_cold_processes_share_a_cache(tiny, tmp_path):

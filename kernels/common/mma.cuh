@@ -3,7 +3,7 @@
 // An accumulator "strip" of 16 rows by W columns is float[W / 2] in each lane, on this path and with
 // wgmma alike. Element 4·b + 2·h + e is row lane / 4 + 8·h, column 8·b + 2·(lane % 4) + e.
 #pragma once
-#include "common/fp8.cuh"
+#include "common/operand_types.cuh"
 
 #define MMA(shape, type, d, a, b0, b1)                                    \
     asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
@@ -12,9 +12,30 @@
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                  \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
-// d[0..4] += a (16 × 16) · b (16 × 8). With FP8, each 16-bit element is two e4m3 values.
+// An f32 is its nearest TF32 plus a rest.
+INLINE u32 tf32_head(u32 x) { return (x + 0x1000) & 0xffffe000; }
+INLINE u32 tf32_rest(u32 x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(tf32_head(x))); }
+
+// d[0..4] += a (16 × 16) · b (16 × 8), in the 16-bit elements of common/operand_types.cuh.
 INLINE void mma(float* d, const uint4& a, u32 b0, u32 b1) {
-#if FP8 && WIDEN_FP8
+#if SPLIT_TF32
+    // The tensor cores round their sums toward zero, so the long sum is kept outside them.
+    const uint4 head = make_uint4(tf32_head(a.x), tf32_head(a.y), tf32_head(a.z), tf32_head(a.w));
+    const uint4 rest = make_uint4(tf32_rest(a.x), tf32_rest(a.y), tf32_rest(a.z), tf32_rest(a.w));
+    float part[4] = {};
+    MMA("m16n8k8", "tf32", part, rest, tf32_head(b0), tf32_head(b1));
+    MMA("m16n8k8", "tf32", part, head, tf32_rest(b0), tf32_rest(b1));
+    MMA("m16n8k8", "tf32", part, head, tf32_head(b0), tf32_head(b1));
+    UNROLL for (int i = 0; i < 4; ++i) d[i] += part[i];
+#elif MMA_TF32
+    MMA("m16n8k8", "tf32", d, a, b0, b1);
+#elif MMA_INT8
+    int* sums = reinterpret_cast<int*>(d);
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#elif FP8 && WIDEN_FP8
     UNROLL for (int shift = 0; shift <= 8; shift += 8) {
         const auto widen = [&](u32 word) { return widen_odd_bytes(word << shift); };
         const uint4 wide = make_uint4(widen(a.x), widen(a.y), widen(a.z), widen(a.w));

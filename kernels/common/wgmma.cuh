@@ -20,10 +20,16 @@ INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+#if MMA_INT8
+#define WGMMA_SUM(x) "+r"(reinterpret_cast<int&>(x))
+#else
+#define WGMMA_SUM(x) "+f"(x)
+#endif
+
 // Keeps the compiler from moving uses of a strip across the begin or wait beside this call.
 template <int COUNT>
 INLINE void pin(float (&strip)[COUNT]) {
-    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(strip[i])::"memory");
+    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : WGMMA_SUM(strip[i])::"memory");
 }
 
 INLINE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory"); }
@@ -49,8 +55,8 @@ struct alignas(1024) OperandTile {
 };
 
 // clang-format off
-#define STRIP_8(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                      "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define STRIP_8(d, i) WGMMA_SUM(d[i]), WGMMA_SUM(d[i + 1]), WGMMA_SUM(d[i + 2]), WGMMA_SUM(d[i + 3]), \
+                      WGMMA_SUM(d[i + 4]), WGMMA_SUM(d[i + 5]), WGMMA_SUM(d[i + 6]), WGMMA_SUM(d[i + 7])
 #define STRIP_16(d, i) STRIP_8(d, i), STRIP_8(d, i + 8)
 #define STRIP_32(d, i) STRIP_16(d, i), STRIP_16(d, i + 16)
 #define STRIP_64(d, i) STRIP_32(d, i), STRIP_32(d, i + 32)
@@ -67,13 +73,19 @@ struct alignas(1024) OperandTile {
 #if FP8
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"
 #define AS_THEY_LIE ", 1, 1;"
+#elif MMA_INT8
+#define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.s32.s8.s8"
+#define AS_THEY_LIE ";"
+#elif MMA_TF32
+#define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k8.f32.tf32.tf32"
+#define AS_THEY_LIE ", 1, 1;"
 #else
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." HALF_PTX "." HALF_PTX
 #define AS_THEY_LIE ", 1, 1, 0, 0;"
 #endif
 
-// d = a·bᵀ (+ d when ADD), with a [64][16] and b [width][16] in shared memory. With FP8, each 16-bit element
-// is two e4m3 values.
+// d = a·bᵀ (+ d when ADD), with a [64][16] and b [width][16] in shared memory, in the 16-bit elements
+// of common/operand_types.cuh.
 #define DEFINE_WGMMA(width, count, operands)                                                      \
     template <bool ADD = true>                                                                    \
     INLINE void wgmma(float (&d)[count], u64 a, u64 b) {                                          \

@@ -16,24 +16,20 @@ KERNEL(1)(const EmbedParams p) {
     TokenRow gain, row;
     gain.load(p.gain);
     if (id < p.vocabulary) {
-        row.each([&](int channel, float4& v) {
-            const uint2 words = *reinterpret_cast<const uint2*>(p.table + i64(id) * HIDDEN + channel);
-            const float2 low = unpack(words.x), high = unpack(words.y);
-            v = make_float4(low.x, low.y, high.x, high.y);
-        });
+        row.load(reinterpret_cast<const Stored*>(p.table) + i64(id) * HIDDEN);
     } else if (lane_id() == 0) {
         atomicOr(&p.sequences[tile.sequence].skipped, 1);
         if (p.status) atomicOr(p.status, STATUS_BAD_INDEX);
     }
     if (lane_id() == 0) p.positions[token] = position;
 
-    // The first layer reads h itself, with no norm, so the 16-bit copy keeps its mean.
-    row.normalise(gain, p.epsilon);
-    row.each([&](int channel, float4& v) {
-        const float4 s = v * NARROW_SCALE;
-        *reinterpret_cast<uint2*>(p.narrow + i64(token) * HIDDEN + channel) =
-            make_uint2(pack(s.x, s.y), pack(s.z, s.w));
-    });
-    row.centre();
-    row.store(p.residual, token);
+    // The first layer reads h itself, with no norm, so the narrow copy keeps its mean.
+    row.normalise(gain, p.bias, p.epsilon);
+    row.each([&](int channel, float4& v) { store_values(narrow_row(p.stream, token) + channel, v * NARROW_SCALE); });
+    if (EIGHT_BIT) {
+        row.store_quantised(p.stream, token);
+    } else {
+        row.centre();
+        row.store(p.stream.residual, token);
+    }
 }

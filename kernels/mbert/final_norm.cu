@@ -12,7 +12,7 @@ struct WarpShares {
 KERNEL(1)(const OutputParams p) {
     wait_for_previous_kernel();
     const Tile tile = p.tiles[blockIdx.x / SLICES];
-    const Pooling pooling = {p.pooling};
+    const Pooling pooling = {p.pooling, p.skip};
     const int2 pooled = pooling.range(tile.length), wanted = p.token_embeddings ? make_int2(0, tile.length) : pooled;
     const int slice = tile.first + blockIdx.x % SLICES * SLICE;
     const int first = max(slice, wanted.x), end = min(slice + SLICE, wanted.y);
@@ -25,8 +25,9 @@ KERNEL(1)(const OutputParams p) {
     for (int position = first + warp; position < end; position += WARPS) {
         const int token = tile.start + position;
         TokenRow row;
-        row.load(p.residual, token);
-        if (!row.normalise(gain, p.epsilon) && p.status && lane_id() == 0) atomicOr(p.status, STATUS_NON_FINITE);
+        row.load(p.stream, token);
+        row.normalise(gain, p.bias, p.epsilon);
+        if (!row.is_all_finite() && p.status) atomicOr(p.status, STATUS_NON_FINITE);
         if (p.token_embeddings) {
             row.each([&](int channel, float4& v) {
                 *reinterpret_cast<float4*>(p.token_embeddings + i64(token) * HIDDEN + channel) = v;

@@ -7,18 +7,20 @@ constexpr int SLICES = TILE / SLICE;
 static_assert(TILE % SLICE == 0, "whole slices");
 
 struct Pooling {
-    int mode;
+    // The first `skip` tokens are left out.
+    int mode, skip;
 
     // The positions x..y that count.
     INLINE int2 range(int length) const {
-        return make_int2(mode == POOL_LAST ? length - 1 : 0, mode == POOL_CLS ? 1 : length);
+        if (skip >= length) return make_int2(0, mode == POOL_CLS && length > 0);
+        return make_int2(mode == POOL_LAST ? length - 1 : skip, mode == POOL_CLS ? skip + 1 : length);
     }
 
     INLINE float weight(int position, int length) const {
-        const float n = length;
+        const float n = length - skip;
         if (mode == POOL_MEAN) return 1.0f / n;
         if (mode == POOL_MEAN_SQRT_LENGTH) return rsqrtf(n);
-        if (mode == POOL_WEIGHTED_MEAN) return (position + 1) / (0.5f * n * (n + 1.0f));
+        if (mode == POOL_WEIGHTED_MEAN) return (position + 1) / (0.5f * n * (length + skip + 1.0f));
         return 1.0f;
     }
 

@@ -1,8 +1,14 @@
 // What the two attention kernels share: out = softmax(q·kᵀ / sqrt(HEAD))·v over packed sequences, without a score
 // matrix. Query i sees key j of its own sequence when WINDOW < 0 or |i − j| <= WINDOW. A unit of work is one head
 // of one tile of queries; keys come KEYS at a time, and those outside the window are never loaded.
+//
+// With QUANTISED_WIDTH, which is that of all heads, `out` is dense and only stages the result (ops/quantise.cuh).
 #pragma once
 #include "common/math.cuh"
+#include "common/operand_types.cuh"
+#if QUANTISED_WIDTH
+#include "ops/quantise.cuh"
+#endif
 
 // The key tiles of a query tile: `count` of them, from key `first`, with no key at or past `end`.
 struct KeyRange {
@@ -102,6 +108,22 @@ struct Softmax {
         return make_uint4(pack(w[0], w[1]), pack(w[2], w[3]), pack(w[4], w[5]), pack(w[6], w[7]));
     }
 
+#if MMA_TF32
+    // Divides by the total and stores.
+    INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query,
+                      const float (&out)[HEAD / 2]) const {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const float factor = 1.0f / lanes_sum<4>(total[half]);
+            const int row = query + lane_id() / 4 + 8 * half;
+            float2* target = reinterpret_cast<float2*>(p.out + i64(tile.start + row) * p.out_stride) + head * HEAD / 2;
+            UNROLL for (int octet = 0; octet < HEAD / 8; ++octet) {
+                const float* from = out + 4 * octet + 2 * half;
+                const float2 pair = make_float2(f32_operand(from[0] * factor), f32_operand(from[1] * factor));
+                if (row < tile.length) target[4 * octet + lane_id() % 4] = pair;
+            }
+        }
+    }
+#else
     // Divides by the total and stores. The four lanes of a row first trade words, so that each holds 16 adjacent bytes.
     INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query,
                       const float (&out)[HEAD / 2]) const {
@@ -125,6 +147,22 @@ struct Softmax {
                 }
                 if (row < tile.length) target[4 * group] = make_uint4(word[0], word[1], word[2], word[3]);
             }
+#if QUANTISED_WIDTH
+            float largest = 0;
+            UNROLL for (int i = 0; i < HEAD / 4; ++i) largest =
+                larger_magnitude(largest, out[i / 2 * 4 + 2 * half + i % 2]);
+            report_largest(p.quantised, tile.start + row, row < tile.length, largest * factor);
+#endif
         }
     }
+#endif
 };
+
+// A warp has stored `heads` more heads of STRIPS adjacent strips from `query`.
+template <int STRIPS>
+INLINE void leave_queries(const AttentionParams& p, const Tile& tile, int query, int heads) {
+#if QUANTISED_WIDTH
+    quantise_complete_rows<QUANTISED_WIDTH, STRIPS>(p.quantised, p.out, tile.start + query, 16,
+                                                    tile.start + tile.length, heads * HEAD);
+#endif
+}

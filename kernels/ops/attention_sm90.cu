@@ -17,18 +17,22 @@ struct Pipeline {
     Ring<STAGES> keys, values;
 };
 
-// Calls visit(turn, tile, head) for this block's units of work, reading each one turn ahead.
+// Calls visit(turn, tile, head, stays) for this block's units of work, reading each one turn ahead. `stays` tells
+// whether the next has the same tile. Attention::run in src/ops/attention.rs explains the runs.
 template <class Visit>
 INLINE void for_each_unit(const AttentionParams& p, Visit visit) {
     const int units = p.tiles ? __ldcg(p.tile_count) * p.heads : p.units;
     const auto fetch = [&](int index) { return index < units ? load_unit(p, index, units) : Unit{}; };
-    Unit next = fetch(blockIdx.x);
+    const u32 run = QUANTISED_WIDTH ? p.run : 1;
+    Unit next = fetch(blockIdx.x * run);
     wait_for_previous_kernel();
     u32 turn = 0;
-    for (int index = blockIdx.x; index < units; index += gridDim.x, ++turn) {
+    for (int index = blockIdx.x * run; index < units; ++turn) {
         const Unit unit = next;
-        next = fetch(index + gridDim.x);
-        visit(turn, unit.tile, unit.head);
+        index += (turn + 1) % run ? 1 : 1 + (gridDim.x - 1) * run;
+        next = fetch(index);
+        const bool stays = next.tile.length && next.tile.start + next.tile.first == unit.tile.start + unit.tile.first;
+        visit(turn, unit.tile, unit.head, stays);
     }
 }
 
@@ -45,7 +49,7 @@ INLINE void load_head(OperandTile<ROWS, HEAD> (&tiles)[SLOTS], Ring<SLOTS>& ring
 INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
     u32 use = 0;
-    for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
+    for_each_unit(p, [&](u32 turn, const Tile& tile, int head, bool) {
         const KeyRange keys(tile);
         NO_UNROLL for (int index = 0; index < keys.count; ++index, ++use) {
             const int row = tile.start + keys.key(index);
@@ -70,7 +74,8 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         }
     };
     if (TAKE_TURNS && group == GROUPS - 1) give_turn_to(0);
-    for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
+    int heads = 0;
+    for_each_unit(p, [&](u32 turn, const Tile& tile, int head, bool stays) {
         const KeyRange keys(tile);
         const int2 seen = TAKE_TURNS ? make_int2(0, keys.count) : keys.seen_by(tile, tile.first + 64 * group, 64);
         const int query = tile.first + 16 * warp;
@@ -143,6 +148,8 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         finish_output();
         softmax.store(p, tile, head, query, out);
         pass_over(keys.count - seen.y);
+        ++heads;
+        if (!stays) leave_queries<1>(p, tile, query, heads), heads = 0;
     });
     if (TAKE_TURNS && group == 0) wait_for_turn(0);
 }

@@ -11,13 +11,19 @@
 //
 // Both are called by whole warps. A strip may reach past `rows` or N; the epilogue must not store there.
 //
-// With FP8, both operands are e4m3, K counts pairs of them, and the sums must be multiplied by FP8_SUM_FACTOR.
-// With HOST_WEIGHTS, w is as the host stores it and is put in lane order as it is loaded. The epilogue then also says
-// which weights each group of 32 columns takes, so that it can have what belongs together in one strip:
+// K counts the 16-bit elements of common/operand_types.cuh. With FP8, the sums must be multiplied by FP8_SUM_FACTOR,
+// and with MMA_INT8 they must start from zero. With HOST_WEIGHTS, w is as the host stores it and is put in lane order
+// as it is loaded. The epilogue then also says which weights each group of 32 columns takes, so that it can have what
+// belongs together in one strip:
 //
 //   static int weight_row(int column);
+//
+// With WHOLE_ROWS, a block stays on the same rows for as long as it can. When a warp leaves them, it tells the epilogue
+// how many columns it has finished in each of its STRIPS strips, which are `spacing` rows apart:
+//
+//   template <int STRIPS> static void leave(const Params&, Strip first, int spacing, int columns);
 #pragma once
-#include "common/prelude.cuh"
+#include "common/operand_types.cuh"
 
 static_assert(N % 64 == 0 && K % 64 == 0, "whole 128-byte rows");
 

@@ -54,6 +54,7 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
             }
         }
     }
+    settle(sums);
 
     // Each warp adds up some octets over all warps, then the first one finishes the strip.
     auto& partial = shared_memory<PartialSums>().of;
@@ -75,4 +76,5 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
                  sums[4 * octet + 3] = total.w;
     }
     epilogue.finish(params, strip, sums);
+    if constexpr (WHOLE_ROWS) Epilogue<TILE_N>::template leave<1>(params, strip, 0, TILE_N);
 }

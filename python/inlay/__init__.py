@@ -3,6 +3,7 @@
 from ._device import Gpu, gpus
 from ._encoder import Encoder
 from ._native import InlayError, Status, lib
+from ._reranker import Reranker
 
 __version__: str = lib.inlay_version().decode()
-__all__ = ["Encoder", "Gpu", "InlayError", "Status", "__version__", "gpus"]
+__all__ = ["Encoder", "Gpu", "InlayError", "Reranker", "Status", "__version__", "gpus"]

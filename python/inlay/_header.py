@@ -17,7 +17,7 @@ from ctypes import (
 from typing import Any
 
 DEVICES = {"cpu": 1, "cuda": 2}
-PRECISIONS = {"f32": 1, "f16": 2, "bf16": 3}
+PRECISIONS = {"f32": 1, "f16": 2, "bf16": 3, "tf32": 4, "int8": 5, "fp8": 6}
 POOLINGS = {"cls": 1, "mean": 2, "max": 3, "mean_sqrt_len_tokens": 4, "weightedmean": 5, "lasttoken": 6}
 WEIGHT_FORMATS = {"half": 0, "fp8": 1, "fp8_per_row": 2}
 LOG_WARNING = 1
@@ -74,6 +74,7 @@ class mbert_model_info(ctypes.Structure):
         pooling=c_int32,
         normalize=c_int32,
         precision=c_int32,
+        **_all(c_int32, "max_dimension include_prompt labels classifies_tokens"),
     )
 
 
@@ -100,6 +101,9 @@ class mbert_forward_args(ctypes.Structure):
         status=c_void_p,
         pooling=c_int32,
         normalize=c_int32,
+        logits=c_void_p,
+        dimension=c_int32,
+        prompt_tokens=c_int32,
     )
 
 
@@ -115,6 +119,11 @@ class mbert_text_args(ctypes.Structure):
         normalize=c_int32,
         progress=ProgressCallback,
         progress_user=c_void_p,
+        second_texts=POINTER(c_char_p),
+        second_lengths=POINTER(c_uint64),
+        token_spans=c_void_p,
+        dimension=c_int32,
+        raw_logits=c_int32,
     )
 
 
@@ -303,12 +312,14 @@ SIGNATURES: dict[str, list[Any]] = {
     "mbert_model_config_init": [None, POINTER(mbert_model_config), c_size_t],
     "mbert_model_open": [c_void_p, POINTER(mbert_model_config)],
     "mbert_model_get_info": [c_int32, c_void_p, POINTER(mbert_model_info), c_size_t],
+    "mbert_model_label": [c_char_p, c_void_p, c_int32],
     "mbert_model_weights_size": [c_size_t, c_void_p],
     "mbert_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "mbert_model_destroy": [c_int32, c_void_p],
     **_engine("mbert", mbert_config, mbert_forward=mbert_forward_args),
     "mbert_text_args_init": [None, POINTER(mbert_text_args), c_size_t],
     "mbert_embed": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "mbert_score": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     **_engine("ssb_engine", ssb_config, ssb_engine_forward=ssb_forward_args),
     "ssb_workspace_size": [c_size_t, c_int32, c_int32],

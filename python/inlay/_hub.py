@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-# pytorch_model.bin and the ONNX and OpenVINO exports that many repositories also hold are left out.
-_FILES = ["*.json", "model.safetensors", "*/model.safetensors"]
+# The ONNX and OpenVINO exports that many repositories also hold are left out.
+_FILES = ["*.json", "model.safetensors", "*/model.safetensors", "*model-*-of-*.safetensors"]
 
 
 def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None) -> str:
@@ -16,7 +16,11 @@ def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None)
         return str(path)
     from huggingface_hub import snapshot_download  # slow to import, and not needed for a folder
 
-    return snapshot_download(name, revision=revision, allow_patterns=_FILES)
+    folder = snapshot_download(name, revision=revision, allow_patterns=_FILES)
+    if not any(Path(folder).glob("model*.safetensors")):
+        # The library then says how to convert it.
+        snapshot_download(name, revision=revision, allow_patterns=["pytorch_model*.bin"])
+    return folder
 
 
 if __name__ == "__main__":

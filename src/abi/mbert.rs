@@ -1,13 +1,13 @@
 //! `mbert_`: the engine and its forward pass.
 
 use super::convert::{self, Growable, init, read_struct};
-use super::guard::{self, guard, guard_status};
+use super::guard::{self, compute, guard, guard_status};
 use super::handles::{self, Handle};
 use super::library::inlay_runtime;
 use super::mbert_model::mbert_model;
 use crate::cuda::Gpu;
 use crate::error::{Result, in_range};
-use crate::mbert::{Engine, Forward, Model, Pooling, Settings, Summary};
+use crate::mbert::{Engine, Forward, Head, Output, Pooling, Settings, Summary, Task};
 use crate::ops::packing::Batch;
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -80,6 +80,15 @@ pub struct mbert_forward_args {
     pub pooling: i32,
     /// Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
     pub normalize: i32,
+    /// Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it classifies
+    /// tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
+    pub logits: *mut f32,
+    /// Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is kept
+    /// gets unit length. Default: -1, for the checkpoint's `dimension`.
+    pub dimension: i32,
+    /// How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
+    /// them out if the checkpoint says so. Default: 0.
+    pub prompt_tokens: i32,
 }
 
 // SAFETY: only integers and nullable pointers, without padding.
@@ -95,6 +104,9 @@ unsafe impl Growable for mbert_forward_args {
         status: null_mut(),
         pooling: 0,
         normalize: -1,
+        logits: null_mut(),
+        dimension: -1,
+        prompt_tokens: 0,
     };
 }
 
@@ -110,17 +122,59 @@ unsafe fn settings(config: *const mbert_config) -> Result<Settings> {
     })
 }
 
-/// A call's `pooling` and `normalize` fields.
-pub fn summary(model: &Model, pooling: i32, normalize: i32) -> Result<Summary> {
+/// A call's `pooling`, `normalize` and `dimension` fields.
+pub fn summary(head: &Head, pooling: i32, normalize: i32, dimension: i32) -> Result<Summary> {
     use Pooling::{Checkpoint, Cls, Last, Max, Mean, MeanSqrtLength, WeightedMean};
     let options = [Checkpoint, Cls, Mean, Max, MeanSqrtLength, WeightedMean, Last];
-    let (pooling, own) =
-        (convert::choice("args.pooling", pooling, &options, |option| option as i32)?, model.sentence.summary);
+    let pooling = convert::choice("args.pooling", pooling, &options, |option| option as i32)?;
     ensure!((-1..=1).contains(&normalize), InvalidArgument, "args.normalize is {normalize}; it must be -1, 0 or 1");
-    Ok(Summary {
-        pooling: if pooling == Checkpoint { own.pooling } else { pooling },
-        normalise: if normalize == -1 { own.normalise } else { normalize == 1 },
-    })
+    head.summary(pooling, (normalize != -1).then_some(normalize == 1), (dimension != -1).then_some(dimension))
+}
+
+/// # Safety
+/// The calling rules, and this call must have the engine to itself.
+unsafe fn forward(engine: &Engine, args: &mbert_forward_args, stream: *mut c_void) -> Result {
+    let Settings { model, max_tokens, max_sequences, .. } = &engine.settings;
+    let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 0, *max_tokens)?;
+    let sequences = in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, *max_sequences)?;
+    let (hidden, max_length) = (model.architecture.hidden, model.architecture.max_length);
+    let prompt_tokens = in_range("args.prompt_tokens", args.prompt_tokens, 0, max_length)?;
+    let vectors = model.head(Task::Embed).ok().map(|head| summary(head, args.pooling, args.normalize, args.dimension));
+    let vectors = vectors.transpose()?;
+    if sequences == 0 {
+        return Ok(());
+    }
+    ensure!(
+        !args.token_embeddings.is_null() || !args.pooled.is_null() || !args.logits.is_null(),
+        InvalidArgument,
+        "args.token_embeddings and args.pooled are both NULL, as is args.logits; give at least one"
+    );
+
+    let mut uses = engine.uses()?;
+    let token_ids = uses.input("args.token_ids", args.token_ids.cast(), tokens, 4)?;
+    let offsets = uses.input("args.offsets", args.offsets.cast(), sequences + 1, 8)?;
+    let status = (!args.status.is_null()).then(|| uses.output("args.status", args.status.cast(), 1, 4)).transpose()?;
+    let mut floats = |name, pointer: *mut f32, len, alignment| uses.output(name, pointer.cast(), len, alignment);
+    let token_embeddings = (!args.token_embeddings.is_null())
+        .then(|| floats("args.token_embeddings", args.token_embeddings, tokens * hidden, 16))
+        .transpose()?;
+    let mut output = |name, pointer: *mut f32, alignment, task, chosen: Option<Summary>| -> Result<Option<Output>> {
+        if pointer.is_null() {
+            return Ok(None);
+        }
+        let head = model.head(task)?;
+        let mut summary = chosen.unwrap_or(head.as_saved());
+        summary.skip = if head.pools_prompt { 0 } else { prompt_tokens };
+        let values = floats(name, pointer, head.rows(tokens, sequences) * summary.dimension, alignment)?;
+        Ok(Some(Output { task, head, summary, values }))
+    };
+    let outputs = [
+        output("args.pooled", args.pooled, 16, Task::Embed, vectors)?,
+        output("args.logits", args.logits, 4, Task::Score, None)?,
+    ];
+    let call = Forward { token_ids, batch: Batch { offsets, tokens, max_length, status }, token_embeddings, outputs };
+    // SAFETY: the caller's promise; counts and alignments were checked.
+    unsafe { engine.forward(&uses, &call, convert::stream(stream)) }
 }
 
 #[unsafe(no_mangle)]
@@ -174,53 +228,15 @@ pub unsafe extern "C" fn mbert_forward_args_init(args: *mut mbert_forward_args, 
     unsafe { init(args, struct_size) }
 }
 
-/// Embeds packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
+/// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mbert_forward(
     engine: *mut mbert_engine,
     args: *const mbert_forward_args,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        handles::exclusively("engine", engine, |engine| {
-            // SAFETY: the calling rules.
-            let args = unsafe { read_struct("args", args) }?;
-            let Settings { model, max_tokens, max_sequences, .. } = &engine.settings;
-            let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 0, *max_tokens)?;
-            let sequences =
-                in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, *max_sequences)?;
-            let summary = summary(model, args.pooling, args.normalize)?;
-            if sequences == 0 {
-                return Ok(());
-            }
-            let (hidden, max_length) = (model.architecture.hidden, model.architecture.max_length);
-            ensure!(
-                !args.token_embeddings.is_null() || !args.pooled.is_null(),
-                InvalidArgument,
-                "args.token_embeddings and args.pooled are both NULL; give at least one"
-            );
-            let offsets = convert::buffer("args.offsets", args.offsets, sequences + 1, 8)?;
-            let call = Forward {
-                token_ids: convert::buffer("args.token_ids", args.token_ids, tokens, 4)?,
-                batch: Batch {
-                    offsets,
-                    tokens,
-                    max_length,
-                    status: convert::optional_buffer("args.status", args.status, 1, 4)?,
-                },
-                token_embeddings: convert::optional_buffer(
-                    "args.token_embeddings",
-                    args.token_embeddings,
-                    tokens * hidden,
-                    16,
-                )?,
-                pooled: convert::optional_buffer("args.pooled", args.pooled, sequences * hidden, 16)?,
-                summary,
-            };
-            // SAFETY: the calling rules; counts and alignments were checked, and this call has the engine to itself.
-            unsafe { engine.forward(&call, convert::stream(stream)) }
-        })
-    })
+    // SAFETY: the calling rules; `compute` gives this call the engine to itself.
+    unsafe { compute(engine, args, |engine, args| forward(engine, args, stream)) }
 }
 
 /// Ends the engine's threads and unloads its kernels. Its queued work must be done and its graphs gone.

@@ -3,7 +3,9 @@
 use super::convert::{self, Growable, init, optional_text, read_struct, write_struct};
 use super::guard::{guard, guard_status};
 use super::handles::{self, Handle};
-use crate::mbert::Model;
+use crate::device::Precision;
+use crate::error::in_range;
+use crate::mbert::{Model, Pooling, Task};
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
@@ -27,7 +29,7 @@ pub struct mbert_model_config {
     /// The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
     /// `mbert_model_load`, else the primary one.
     pub context: *mut c_void,
-    /// An `inlay_precision`: F32 on the CPU; F16 (the default) or BF16 on CUDA.
+    /// An `inlay_precision`: F32 on the CPU; any on CUDA, where the default is F16.
     pub precision: i32,
     /// 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
     pub load_tokenizer: i32,
@@ -51,19 +53,27 @@ pub struct mbert_model_info {
     pub struct_size: u64,
     /// The width of a token embedding.
     pub hidden_size: i32,
-    /// The width of a pooled vector.
+    /// The width of a pooled vector, unless a call cuts it. 0 for a reranker that gives none.
     pub dimension: i32,
     pub vocabulary_size: i32,
     /// The longest sequence that the encoder takes.
     pub max_positions: i32,
     /// Where the checkpoint cuts texts, special tokens included.
     pub max_length: i32,
-    /// The checkpoint's `mbert_pooling`.
+    /// The checkpoint's `mbert_pooling`, or 0 if it joins several.
     pub pooling: i32,
     /// 1 if the checkpoint scales its vectors to unit length.
     pub normalize: i32,
     /// The `inlay_precision` in use.
     pub precision: i32,
+    /// The most that a call's `dimension` can be: the width before the checkpoint's own cut.
+    pub max_dimension: i32,
+    /// 0 if pooling leaves out a prompt's tokens.
+    pub include_prompt: i32,
+    /// How many logits the classifier gives, or 0 if there is none. Most rerankers give one.
+    pub labels: i32,
+    /// 1 if it gives them for each token, and not for each sequence.
+    pub classifies_tokens: i32,
 }
 
 // SAFETY: only integers, without padding.
@@ -91,7 +101,11 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
         Ok(handles::insert(Model::open(
             folder.as_ref(),
             convert::target(config.device, config.device_index, config.context)?,
-            convert::precision("config.precision", config.precision, &[])?,
+            convert::precision(
+                "config.precision",
+                config.precision,
+                &[Precision::Tf32, Precision::Int8, Precision::Fp8],
+            )?,
             convert::flag("config.load_tokenizer", config.load_tokenizer)?,
         )?))
     })
@@ -106,19 +120,38 @@ pub unsafe extern "C" fn mbert_model_get_info(
 ) -> i32 {
     guard_status(|| {
         let model = handles::share("model", model)?;
+        let (vectors, scores) = (model.head(Task::Embed).ok(), model.head(Task::Score).ok());
+        let pooling = match vectors.or(scores).map(|head| &head.poolings[..]) {
+            Some(&[only]) => only,
+            _ => Pooling::Checkpoint,
+        };
         let value = mbert_model_info {
             struct_size: 0,
             hidden_size: model.architecture.hidden as i32,
-            dimension: model.architecture.hidden as i32,
+            dimension: vectors.map_or(0, |head| head.dimension as i32),
             vocabulary_size: model.architecture.vocabulary as i32,
             max_positions: model.architecture.max_length as i32,
             max_length: model.sentence.max_length as i32,
-            pooling: model.sentence.summary.pooling as i32,
-            normalize: model.sentence.summary.normalise.into(),
+            pooling: pooling as i32,
+            normalize: vectors.is_some_and(|head| head.normalise).into(),
             precision: model.precision() as i32,
+            max_dimension: vectors.map_or(0, |head| head.width() as i32),
+            include_prompt: vectors.or(scores).is_some_and(|head| head.pools_prompt).into(),
+            labels: model.labels.len() as i32,
+            classifies_tokens: scores.is_some_and(|head| head.is_per_token()).into(),
         };
         // SAFETY: the calling rules.
         unsafe { write_struct("info", info, struct_size, &value) }
+    })
+}
+
+/// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn mbert_model_label(model: *const mbert_model, index: i32) -> *const c_char {
+    guard(null(), || {
+        let model = handles::share("model", model)?;
+        let last = model.head(Task::Score)?.width() - 1;
+        Ok(model.labels[in_range("index", index, 0, last)?].as_ptr())
     })
 }
 

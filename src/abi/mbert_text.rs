@@ -1,11 +1,11 @@
 //! `mbert_`: the convenience calls that take text.
 
-use super::convert::{self, Growable, init, optional_text, read_struct};
-use super::guard::{guard, guard_status};
-use super::handles;
+use super::convert::{self, Growable, init, optional_text};
+use super::guard::{compute, compute_value};
 use super::mbert::{mbert_engine, summary};
+use crate::checkpoint::Tokens;
 use crate::error::{Result, in_range};
-use crate::mbert::{Engine, Texts};
+use crate::mbert::{Engine, Summary, Task, Texts};
 use crate::memory::{Buffer, check_disjoint, try_with_capacity};
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -26,7 +26,8 @@ pub struct mbert_text_args {
     pub count: i64,
     /// Put before each text. Default: NULL, for `prompt_name`.
     pub prompt: *const c_char,
-    /// One of the checkpoint's prompts; "query" and "document" always exist. Default: NULL, for its default, if any.
+    /// One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
+    /// "passage" or "corpus". Default: NULL, for its default, if any.
     pub prompt_name: *const c_char,
     /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
     /// the engine's `max_tokens`, whichever is less.
@@ -35,10 +36,22 @@ pub struct mbert_text_args {
     pub pooling: i32,
     /// For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
     pub normalize: i32,
-    /// For `mbert_embed`. Default: NULL.
+    /// For `mbert_embed` and `mbert_score`. Default: NULL.
     pub progress: inlay_progress_callback,
     /// Passed to `progress`.
     pub progress_user: *mut c_void,
+    /// `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
+    /// queries. The longer of the two is cut first. Default: NULL, for single texts.
+    pub second_texts: *const *const c_char,
+    /// As `lengths`, for `second_texts`.
+    pub second_lengths: *const u64,
+    /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
+    /// for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+    pub token_spans: *mut i64,
+    /// For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
+    pub dimension: i32,
+    /// For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
+    pub raw_logits: i32,
 }
 
 // SAFETY: only integers and nullable pointers, without padding.
@@ -55,30 +68,89 @@ unsafe impl Growable for mbert_text_args {
         normalize: -1,
         progress: None,
         progress_user: null_mut(),
+        second_texts: null(),
+        second_lengths: null(),
+        token_spans: null_mut(),
+        dimension: -1,
+        raw_logits: 0,
     };
 }
 
-/// The texts of a call. None may overlap `vectors`, which is written while they are read.
-unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, vectors: Option<Buffer<u8>>) -> Result<Texts<'a>> {
-    let count = count(args)?;
+/// One of a call's two lists of texts. None may overlap `results`, which is written while they are read.
+unsafe fn list<'a>(
+    name: &str,
+    (pointers, lengths): (*const *const c_char, *const u64),
+    count: usize,
+    results: Buffer<u8>,
+) -> Result<Vec<&'a str>> {
     // SAFETY: the calling rules: both arrays have `count` entries, and each text its length or a NUL.
     unsafe {
-        let pointers = convert::buffer("args.texts", args.texts, count, align_of::<usize>())?.as_slice();
-        let lengths =
-            convert::optional_buffer("args.lengths", args.lengths, count, 8)?.map(|lengths| lengths.as_slice());
+        let pointers = convert::buffer(&format!("args.{name}"), pointers, count, align_of::<usize>())?.as_slice();
+        let lengths_name = format!("args.{}", name.replace("texts", "lengths"));
+        let lengths = convert::optional_buffer(&lengths_name, lengths, count, 8)?.map(|lengths| lengths.as_slice());
         let mut texts = try_with_capacity(count)?;
         for (index, &pointer) in pointers.iter().enumerate() {
-            ensure!(!pointer.is_null(), InvalidArgument, "texts[{index}] is NULL; pass \"\" for an empty text");
+            ensure!(!pointer.is_null(), InvalidArgument, "{name}[{index}] is NULL; pass \"\" for an empty text");
             let length =
                 lengths.map_or_else(|| CStr::from_ptr(pointer).count_bytes(), |lengths| lengths[index] as usize);
             let bytes = convert::buffer("a text", pointer.cast::<u8>(), length, 1)?;
-            vectors.map_or(Ok(()), |vectors| check_disjoint(&[("a text", bytes), ("vectors", vectors)]))?;
-            texts.push(convert::utf8(format_args!("texts[{index}]"), bytes.as_slice())?);
+            check_disjoint(&[("a text", bytes), ("the result", results)])?;
+            texts.push(convert::utf8(format_args!("{name}[{index}]"), bytes.as_slice())?);
         }
+        Ok(texts)
+    }
+}
+
+/// The texts of a call, which must keep clear of `results`.
+unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, results: Buffer<u8>) -> Result<Texts<'a>> {
+    let count = count(args)?;
+    // SAFETY: the calling rules.
+    unsafe {
+        let firsts = list("texts", (args.texts, args.lengths), count, results)?;
+        let pairs = if args.second_texts.is_null() { 0 } else { count };
+        let seconds = list("second_texts", (args.second_texts, args.second_lengths), pairs, results)?;
+        let mut texts = try_with_capacity(count)?;
+        texts.extend(firsts.into_iter().enumerate().map(|(index, first)| (first, seconds.get(index).copied())));
         let (prompt, name) =
             (optional_text("args.prompt", args.prompt)?, optional_text("args.prompt_name", args.prompt_name)?);
         let prompt = engine.settings.model.sentence.prompt(prompt, name)?;
         Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1))
+    }
+}
+
+/// What `mbert_embed` and `mbert_score` share. `finish` works on each value of the result, which is called `name`.
+unsafe fn run(
+    engine: &Engine,
+    args: &mbert_text_args,
+    (task, summary): (Task, Summary),
+    (name, results, capacity): (&'static str, *mut f32, usize),
+    finish: impl Fn(f32) -> f32,
+    stream: *mut c_void,
+) -> Result {
+    let (total, width) = (count(args)?, summary.dimension);
+    // SAFETY: the calling rules; the result is checked for size, and against the texts and the engine's memory.
+    unsafe {
+        let rows = match engine.settings.model.head(task)?.is_per_token() {
+            true => texts(engine, args, Buffer::new(0, 0))?.count_tokens()?,
+            false => total,
+        };
+        ensure!(
+            capacity >= rows * width,
+            InvalidArgument,
+            "capacity is {capacity} floats, but {rows} rows of {width} need {}",
+            rows * width
+        );
+        let mut uses = engine.uses()?;
+        let results = uses.output::<f32>(name, results.cast(), rows * width, 4)?;
+        uses.check_apart()?;
+        let after_batch = |done: usize, rows: &mut [f32]| {
+            rows.iter_mut().for_each(|value| *value = finish(*value));
+            let stop = args.progress.is_some_and(|tell| tell(args.progress_user, done as i64, args.count) != 0);
+            ensure!(!stop, Cancelled, "the progress callback stopped the call after {done} of {total} texts");
+            Ok(())
+        };
+        let texts = texts(engine, args, results.bytes())?;
+        texts.run((task, summary), results.as_mut_slice(), after_batch, convert::stream(stream))
     }
 }
 
@@ -104,29 +176,38 @@ pub unsafe extern "C" fn mbert_embed(
     capacity: usize,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        // SAFETY: the calling rules; `vectors` is checked for size, and against the texts and the engine's memory.
-        handles::exclusively("engine", engine, |engine| unsafe {
-            let (args, model) = (read_struct("args", args)?, &engine.settings.model);
-            let (total, dimension) = (count(&args)?, model.architecture.hidden);
-            ensure!(
-                capacity >= total * dimension,
-                InvalidArgument,
-                "capacity is {capacity} floats, but {total} vectors of {dimension} need {}",
-                total * dimension
-            );
-            let vectors = convert::buffer("vectors", vectors, total * dimension, 4)?;
-            engine.check_apart(&[("vectors", vectors.bytes())])?;
-            let summary = summary(model, args.pooling, args.normalize)?;
-            let progress = |done: usize| {
-                let stop = args.progress.is_some_and(|tell| tell(args.progress_user, done as i64, args.count) != 0);
-                ensure!(!stop, Cancelled, "the progress callback stopped the call after {done} of {total} texts");
-                Ok(())
-            };
-            let texts = texts(engine, &args, Some(vectors.bytes()))?;
-            texts.embed(vectors.as_mut_slice(), summary, progress, convert::stream(stream))
+    // SAFETY: the calling rules.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let head = engine.settings.model.head(Task::Embed)?;
+            let summary = summary(head, args.pooling, args.normalize, args.dimension)?;
+            run(engine, args, (Task::Embed, summary), ("vectors", vectors, capacity), |value| value, stream)
         })
-    })
+    }
+}
+
+/// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
+///
+/// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
+/// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
+/// names, or else through a sigmoid if there is one for each text.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mbert_score(
+    engine: *mut mbert_engine,
+    args: *const mbert_text_args,
+    scores: *mut f32,
+    capacity: usize,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: the calling rules.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (model, raw) = (&engine.settings.model, convert::flag("args.raw_logits", args.raw_logits)?);
+            let finish = |logit| if raw { logit } else { model.score_activation.apply(logit) };
+            let summary = model.head(Task::Score)?.as_saved();
+            run(engine, args, (Task::Score, summary), ("scores", scores, capacity), finish, stream)
+        })
+    }
 }
 
 /// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
@@ -140,24 +221,30 @@ pub unsafe extern "C" fn mbert_tokenize(
     capacity: usize,
     offsets: *mut i64,
 ) -> i64 {
-    guard(-1, || {
-        // SAFETY: the calling rules; the outputs are checked, and written only once the texts are no longer read.
-        handles::exclusively("engine", engine, |engine| unsafe {
-            let sequences = texts(engine, &read_struct("args", args)?, None)?.tokenise()?;
-            let total: usize = sequences.iter().map(Vec::len).sum();
-            if !token_ids.is_null() || !offsets.is_null() {
-                ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
-                let token_ids = convert::buffer("token_ids", token_ids, total, 4)?;
-                let offsets = convert::buffer("offsets", offsets, sequences.len() + 1, 8)?;
-                engine.check_apart(&[("token_ids", token_ids.bytes()), ("offsets", offsets.bytes())])?;
-                let (token_ids, offsets) = (token_ids.as_mut_slice(), offsets.as_mut_slice());
-                offsets[0] = 0;
-                for (index, ids) in sequences.iter().enumerate() {
-                    token_ids[offsets[index] as usize..][..ids.len()].copy_from_slice(ids);
-                    offsets[index + 1] = offsets[index] + ids.len() as i64;
-                }
+    // SAFETY: the calling rules; the outputs are checked, and written only once the texts are no longer read.
+    unsafe {
+        compute_value(-1, engine, args, |engine, args| {
+            let texts = texts(engine, args, Buffer::new(0, 0))?;
+            if token_ids.is_null() && offsets.is_null() {
+                return Ok(texts.count_tokens()? as i64);
             }
+            let sequences = texts.tokenise(!args.token_spans.is_null())?;
+            let total: usize = sequences.iter().map(|tokens| tokens.ids.len()).sum();
+            ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
+            let (mut uses, spans) = (engine.uses()?, if args.token_spans.is_null() { 0 } else { total });
+            let token_ids = uses.output::<i32>("token_ids", token_ids.cast(), total, 4)?;
+            let offsets = uses.output::<i64>("offsets", offsets.cast(), sequences.len() + 1, 8)?;
+            let spans = uses.output::<[i64; 2]>("args.token_spans", args.token_spans.cast(), spans, 8)?;
+            uses.check_apart()?;
+            let (token_ids, offsets) = (token_ids.as_mut_slice(), offsets.as_mut_slice());
+            offsets[0] = 0;
+            for (index, Tokens { ids, .. }) in sequences.iter().enumerate() {
+                token_ids[offsets[index] as usize..][..ids.len()].copy_from_slice(ids);
+                offsets[index + 1] = offsets[index] + ids.len() as i64;
+            }
+            let found = sequences.iter().flat_map(|tokens| &tokens.spans);
+            spans.as_mut_slice().iter_mut().zip(found).for_each(|(span, found)| *span = *found);
             Ok(total as i64)
         })
-    })
+    }
 }

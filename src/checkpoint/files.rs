@@ -48,7 +48,11 @@ pub fn read_optional_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>>
 
 /// Joins a path that a checkpoint's own file names, which must stay inside the checkpoint.
 pub fn module_folder(folder: &Path, relative: &str) -> Result<PathBuf> {
+    inside(folder, "module", relative)
+}
+
+pub(super) fn inside(folder: &Path, kind: &str, relative: &str) -> Result<PathBuf> {
     let inside = Path::new(relative).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(inside, BadFile, "the module path {relative:?} leaves {}; use a path inside it", folder.display());
+    ensure!(inside, BadFile, "the {kind} path {relative:?} leaves {}; use a path inside it", folder.display());
     Ok(folder.join(relative))
 }

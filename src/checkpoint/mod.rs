@@ -6,4 +6,4 @@ mod tokenizer;
 
 pub use files::{module_folder, read_json, read_optional_json};
 pub use tensors::TensorFile;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, Tokens};

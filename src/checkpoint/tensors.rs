@@ -1,11 +1,13 @@
 //! Safetensors files. They are read, not mapped: a mapped file that shrinks would kill the host with SIGBUS.
 
-use super::files::{open, unreadable};
+use super::files::{inside, open, read_json, unreadable};
 use crate::error::Result;
 use crate::memory::try_zeroed;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
@@ -13,36 +15,32 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 const LARGEST_HEADER: u64 = 16 << 20;
+const MOST_SHARDS: usize = 512;
 
+/// The tensors of one file, or of the shards that an index lists.
 pub struct TensorFile {
+    /// Of the file or the index.
+    path: PathBuf,
+    shards: Vec<Shard>,
+    /// Which shard has each tensor.
+    places: HashMap<String, usize>,
+}
+
+struct Shard {
     path: PathBuf,
     file: Mutex<File>,
     data_start: u64,
     metadata: Metadata,
 }
 
-impl TensorFile {
-    /// Opens a folder's `model.safetensors`.
-    pub fn open_in(folder: &Path) -> Result<Self> {
-        let path = folder.join("model.safetensors");
-        let only = |other: &str| !path.exists() && folder.join(other).exists();
-        ensure!(
-            !only("model.safetensors.index.json"),
-            Unsupported,
-            "{} holds a sharded checkpoint, which is not supported; save it as one model.safetensors",
-            folder.display()
-        );
-        ensure!(
-            !only("pytorch_model.bin"),
-            Unsupported,
-            "{} has pytorch_model.bin but no model.safetensors; convert it with `python -m inlay convert \"{0}\"`",
-            folder.display()
-        );
-        Self::open(path)
-    }
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
 
-    /// Checks the file's header against its length.
-    pub fn open(path: PathBuf) -> Result<Self> {
+impl Shard {
+    fn open(path: PathBuf) -> Result<Self> {
         let (mut file, length) = open(&path)?;
         let damaged = |why: String| error!(BadFile, "{} {why}; download it again", path.display());
         let mut start = [0; 8];
@@ -65,9 +63,46 @@ impl TensorFile {
         }
         Ok(Self { path, file: file.into(), data_start: 8 + header_length, metadata })
     }
+}
+
+impl TensorFile {
+    /// Opens a folder's `model.safetensors`, or else the shards of its `model.safetensors.index.json`.
+    pub fn open_in(folder: &Path) -> Result<Self> {
+        let (path, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+        if !path.exists() && index.symlink_metadata().is_ok() {
+            return Self::open_shards(folder, index);
+        }
+        for other in ["pytorch_model.bin", "pytorch_model.bin.index.json"] {
+            ensure!(
+                path.exists() || !folder.join(other).exists(),
+                Unsupported,
+                "{} has {other} but no model.safetensors; convert it with `python -m inlay convert \"{0}\"`",
+                folder.display()
+            );
+        }
+        Self::open(path)
+    }
+
+    /// Checks the file's header against its length.
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let shard = Shard::open(path.clone())?;
+        let places = shard.metadata.offset_keys().into_iter().map(|name| (name, 0)).collect();
+        Ok(Self { path, shards: vec![shard], places })
+    }
+
+    fn open_shards(folder: &Path, path: PathBuf) -> Result<Self> {
+        let Index { weight_map } = read_json(&path)?;
+        let files = Vec::from_iter(weight_map.values().cloned().collect::<BTreeSet<_>>());
+        let (count, index) = (files.len(), path.display());
+        ensure!(count <= MOST_SHARDS, Unsupported, "{index} lists {count} shards; the limit is {MOST_SHARDS}");
+        let paths = files.iter().map(|file| inside(folder, "shard", file)).collect::<Result<Vec<_>>>()?;
+        let shards = paths.into_iter().map(Shard::open).collect::<Result<_>>()?;
+        let places = weight_map.into_iter().map(|(name, file)| (name, files.partition_point(|other| *other < file)));
+        Ok(Self { places: places.collect(), shards, path })
+    }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.metadata.info(name).is_some()
+        self.places.contains_key(name)
     }
 
     pub fn path(&self) -> &Path {
@@ -76,21 +111,25 @@ impl TensorFile {
 
     /// In the order of their values.
     pub fn names(&self) -> Vec<String> {
-        self.metadata.offset_keys()
+        let own = |(index, shard): (usize, &Shard)| {
+            shard.metadata.offset_keys().into_iter().filter(move |name| self.places.get(name) == Some(&index))
+        };
+        self.shards.iter().enumerate().flat_map(own).collect()
     }
 
     pub fn shape(&self, name: &str) -> Result<&[usize]> {
-        Ok(&self.info(name)?.shape)
+        Ok(&self.info(name)?.1.shape)
     }
 
     /// One of the texts in the file's header.
     pub fn note(&self, key: &str) -> Option<&str> {
-        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+        self.shards.first()?.metadata.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
     /// Checks that a tensor is there, with this shape, in a type that [`Self::read`] knows.
     pub fn check(&self, name: &str, shape: &[usize]) -> Result {
-        let (info, path) = (self.info(name)?, self.path.display());
+        let (shard, info) = self.info(name)?;
+        let path = shard.path.display();
         ensure!(
             info.shape == shape,
             BadFile,
@@ -108,18 +147,18 @@ impl TensorFile {
 
     /// A checked tensor's values.
     pub fn read(&self, name: &str) -> Result<Vec<f32>> {
-        self.read_part(name, 0..self.info(name)?.shape.iter().product())
+        self.read_part(name, 0..self.shape(name)?.iter().product())
     }
 
     /// Some of a checked tensor's values, counted in row-major order. All must be finite.
     pub fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
-        let info = self.info(name)?;
+        let (shard, info) = self.info(name)?;
         let size = info.dtype.bitsize() / 8;
         let (mut bytes, mut values) = (try_zeroed::<u8>(part.len() * size)?, try_zeroed::<f32>(part.len())?);
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(self.data_start + (info.data_offsets.0 + part.start * size) as u64))
+        let mut file = shard.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(shard.data_start + (info.data_offsets.0 + part.start * size) as u64))
             .and_then(|_| file.read_exact(&mut bytes))
-            .map_err(|cause| unreadable(&self.path, cause))?;
+            .map_err(|cause| unreadable(&shard.path, cause))?;
         match info.dtype {
             Dtype::F16 => decode(&mut values, &bytes, |raw| f16::from_le_bytes(raw).to_f32()),
             Dtype::BF16 => decode(&mut values, &bytes, |raw| bf16::from_le_bytes(raw).to_f32()),
@@ -129,17 +168,18 @@ impl TensorFile {
             values.iter().fold(true, |finite, value| finite & value.is_finite()),
             BadFile,
             "{name} in {} holds an infinity or a NaN; the checkpoint is damaged",
-            self.path.display()
+            shard.path.display()
         );
         Ok(values)
     }
 
-    fn info(&self, name: &str) -> Result<&TensorInfo> {
-        self.metadata.info(name).ok_or_else(|| {
+    fn info(&self, name: &str) -> Result<(&Shard, &TensorInfo)> {
+        let shard = self.places.get(name).map(|&index| &self.shards[index]);
+        shard.and_then(|shard| Some((shard, shard.metadata.info(name)?))).ok_or_else(|| {
             error!(
                 BadFile,
                 "{} has no tensor {name}, which config.json implies; use files of one checkpoint",
-                self.path.display()
+                shard.map_or(&self.path, |shard| &shard.path).display()
             )
         })
     }

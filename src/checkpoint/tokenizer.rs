@@ -4,7 +4,7 @@ use super::files::read_text;
 use crate::error::Result;
 use std::path::Path;
 use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{PostProcessor, TruncationDirection};
+use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
 
 /// Tokens near the end of a prefix may differ from the whole text's. This many are not trusted.
 const UNSETTLED_TOKENS: usize = 64;
@@ -15,6 +15,23 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// How many special tokens frame a text.
     pub framing: usize,
+    /// How many frame a pair of texts.
+    pub pair_framing: usize,
+}
+
+/// The tokens of the start of a text.
+struct Prefix {
+    encoding: Encoding,
+    /// How many bytes of the text were read.
+    bytes: usize,
+    is_whole: bool,
+}
+
+/// The ids of a text or of a pair.
+pub struct Tokens {
+    pub ids: Vec<i32>,
+    /// On request, the bytes of its text that each token covers. Empty for the framing and the prompt.
+    pub spans: Vec<[i64; 2]>,
 }
 
 impl Tokenizer {
@@ -35,28 +52,108 @@ impl Tokenizer {
             let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned()).collect();
             inner.with_normalizer(Some(Sequence::new(steps))).map_err(|cause| malformed(&cause))?;
         }
-        Ok(Self { framing: inner.get_post_processor().map_or(0, |framing| framing.added_tokens(false)), inner })
+        let framing = |pair| inner.get_post_processor().map_or(0, |framing| framing.added_tokens(pair));
+        Ok(Self { framing: framing(false), pair_framing: framing(true), inner })
     }
 
     /// The ids of `prompt` followed by `text`, cut on the right to `max_length` with the framing kept.
     /// Call this inside an engine's thread pool. An error is the end of a sentence about the text.
     pub fn encode(&self, prompt: &str, text: &str, max_length: usize) -> std::result::Result<Vec<i32>, String> {
-        let failed = |cause| format!("cannot be tokenised: {cause}");
-        let (kept, limit) = (max_length.saturating_sub(self.framing), Self::byte_limit(max_length));
-        let mut bytes = (kept + UNSETTLED_TOKENS) * BYTES_PER_TOKEN;
-        loop {
-            let prefix = &text[..text.floor_char_boundary(bytes)];
-            let mut encoding = self.inner.encode_fast([prompt, prefix].concat(), false).map_err(failed)?;
-            if prefix.len() == text.len() || encoding.len() >= kept + UNSETTLED_TOKENS {
-                encoding.truncate(kept, 0, TruncationDirection::Right);
-                encoding.take_overflowing();
-                let framed = self.inner.post_process(encoding, None, true).map_err(failed)?;
-                return Ok(framed.get_ids().iter().map(|&id| id as i32).collect());
-            }
-            if bytes >= limit {
-                return Err(format!("has only {} tokens in its first {limit} bytes; shorten it", encoding.len()));
-            }
-            bytes = (4 * bytes).min(limit);
-        }
+        Ok(self.tokens(prompt, (text, None), max_length, false)?.ids)
     }
+
+    /// The same for a text or a pair, of which the longer is cut first.
+    pub fn tokens(
+        &self,
+        prompt: &str,
+        (text, second): (&str, Option<&str>),
+        max_length: usize,
+        with_spans: bool,
+    ) -> std::result::Result<Tokens, String> {
+        let kept = max_length.saturating_sub(if second.is_some() { self.pair_framing } else { self.framing });
+        let limit = Self::byte_limit(max_length);
+        let enough = |prompt, text| {
+            let mut bytes = (kept + UNSETTLED_TOKENS) * BYTES_PER_TOKEN;
+            loop {
+                let prefix = self.prefix(prompt, text, bytes, with_spans)?;
+                if prefix.is_whole || prefix.encoding.len() >= kept + UNSETTLED_TOKENS {
+                    return Ok(prefix);
+                }
+                if bytes >= limit {
+                    return Err(format!(
+                        "has only {} tokens in its first {limit} bytes; shorten it",
+                        prefix.encoding.len()
+                    ));
+                }
+                bytes = (4 * bytes).min(limit);
+            }
+        };
+        let (mut first, mut other) = (enough(prompt, text)?, second.map(|second| enough("", second)).transpose()?);
+        if let (Some(other), Some(second)) = (&mut other, second) {
+            // When both are cut to half of an odd number, the longer keeps one token more. Read on to see which it is.
+            while kept % 2 == 1 && !first.is_known_shorter_than(other) && !other.is_known_shorter_than(&first) {
+                let can_grow = |prefix: &Prefix| !prefix.is_whole && prefix.bytes < limit;
+                let (prefix, prompt, text) = match (can_grow(&first), can_grow(other)) {
+                    (true, both) if !both || first.bytes <= other.bytes => (&mut first, prompt, text),
+                    (_, true) => (&mut *other, "", second),
+                    _ => break,
+                };
+                *prefix = self.prefix(prompt, text, (4 * prefix.bytes).min(limit), with_spans)?;
+            }
+        }
+        self.frame(first.encoding, other.map(|other| other.encoding), kept, with_spans.then_some(prompt.len()))
+    }
+
+    /// How many tokens a text starts with because of this prompt: its own and the framing before them.
+    pub fn prompt_tokens(&self, prompt: &str, max_length: usize) -> std::result::Result<usize, String> {
+        let ids = self.encode("", prompt, max_length)?;
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_special = |&id: &i32| added.get(&(id as u32)).is_some_and(|token| token.special);
+        Ok(ids.len() - usize::from(ids.last().is_some_and(is_special)))
+    }
+
+    fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> std::result::Result<Prefix, String> {
+        let joined = [prompt, &text[..text.floor_char_boundary(bytes)]].concat();
+        let encoding =
+            if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) };
+        Ok(Prefix { encoding: encoding.map_err(failed)?, bytes, is_whole: bytes >= text.len() })
+    }
+
+    /// Cuts to `kept` tokens and adds the framing. With `prompt_bytes`, also gives the spans.
+    fn frame(
+        &self,
+        mut first: Encoding,
+        mut second: Option<Encoding>,
+        kept: usize,
+        prompt_bytes: Option<usize>,
+    ) -> std::result::Result<Tokens, String> {
+        let rule = TruncationParams { max_length: kept, direction: TruncationDirection::Right, ..Default::default() };
+        (first, second) = truncate_encodings(first, second, &rule).map_err(failed)?;
+        for encoding in [Some(&mut first), second.as_mut()].into_iter().flatten() {
+            encoding.take_overflowing();
+        }
+        let framed = self.inner.post_process(first, second, true).map_err(failed)?;
+        let spans = prompt_bytes.map_or(vec![], |prompt| {
+            let span = |(&(start, end), which): (&(usize, usize), Option<usize>)| {
+                [start, end].map(|byte| byte.saturating_sub(if which == Some(1) { 0 } else { prompt }) as i64)
+            };
+            framed.get_offsets().iter().zip(framed.get_sequence_ids()).map(span).collect()
+        });
+        Ok(Tokens { ids: framed.get_ids().iter().map(|&id| id as i32).collect(), spans })
+    }
+}
+
+impl Prefix {
+    /// How many of the tokens are also the whole text's.
+    fn settled(&self) -> usize {
+        self.encoding.len().saturating_sub(if self.is_whole { 0 } else { UNSETTLED_TOKENS })
+    }
+
+    fn is_known_shorter_than(&self, other: &Self) -> bool {
+        self.is_whole && self.encoding.len() < other.settled()
+    }
+}
+
+fn failed(cause: tokenizers::Error) -> String {
+    format!("cannot be tokenised: {cause}")
 }

@@ -1,23 +1,19 @@
 //! The encoder's shape and math, from `config.json` in its old or new spelling.
 
+use super::activation::Activation;
+use super::checks::{in_file, require, size, unsupported};
+use super::rope::{Rope, RopeObject};
 use crate::checkpoint::read_json;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ops::attention::Heads;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::path::Path;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Gelu,
-    Silu,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub struct Layer {
     pub heads: Heads,
-    /// RoPE's angle for each position, for each pair of a head's channels.
-    pub frequencies: [f32; 32],
+    pub rope: Rope,
 }
 
 #[derive(Clone, Debug)]
@@ -28,6 +24,9 @@ pub struct Architecture {
     pub max_length: usize,
     pub epsilon: f32,
     pub activation: Activation,
+    pub norm_bias: bool,
+    pub attention_bias: bool,
+    pub mlp_bias: bool,
     /// At least one. All have the same number and size of heads.
     pub layers: Vec<Layer>,
 }
@@ -57,24 +56,17 @@ struct ConfigFile {
     /// Null means the global value.
     local_rope_theta: Option<f64>,
     rope_parameters: Option<RopeByKind>,
-    rope_scaling: Option<Rope>,
+    rope_scaling: Option<RopeObject>,
+    partial_rotary_factor: Option<f64>,
+    is_causal: Option<bool>,
     quantization_config: Option<Map<String, Value>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with full_attention and sliding_attention")]
 struct RopeByKind {
-    full_attention: Option<Rope>,
-    sliding_attention: Option<Rope>,
-}
-
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
-struct Rope {
-    rope_theta: Option<f64>,
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    partial_rotary_factor: Option<f64>,
+    full_attention: Option<RopeObject>,
+    sliding_attention: Option<RopeObject>,
 }
 
 impl Default for ConfigFile {
@@ -101,28 +93,18 @@ impl Default for ConfigFile {
             local_rope_theta: Some(10_000.0),
             rope_parameters: None,
             rope_scaling: None,
+            partial_rotary_factor: None,
+            is_causal: None,
             quantization_config: None,
         }
     }
-}
-
-fn unsupported(field: &str, value: impl std::fmt::Debug, wanted: impl std::fmt::Display) -> Error {
-    error!(Unsupported, "{field} is {value:?}, which is not supported; it must be {wanted}")
-}
-
-fn require(holds: bool, field: &str, value: impl std::fmt::Debug, wanted: impl std::fmt::Display) -> Result {
-    if holds { Ok(()) } else { Err(unsupported(field, value, wanted)) }
-}
-
-fn size(field: &str, value: usize, most: usize) -> Result<usize> {
-    require((1..=most).contains(&value), field, value, format_args!("from 1 to {most}")).map(|()| value)
 }
 
 impl Architecture {
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let file: ConfigFile = read_json(&path)?;
-        file.architecture().map_err(|cause| Error { message: format!("{}: {cause}", path.display()), ..cause })
+        in_file(&path, || file.architecture())
     }
 
     pub fn head_size(&self) -> usize {
@@ -134,22 +116,20 @@ impl ConfigFile {
     fn architecture(&self) -> Result<Architecture> {
         require(self.model_type == "modernbert", "model_type", &self.model_type, "\"modernbert\"")?;
         require(self.quantization_config.is_none(), "quantization_config", "set", "absent")?;
-        require(!self.norm_bias, "norm_bias", true, false)?;
-        require(!self.attention_bias, "attention_bias", true, false)?;
-        require(!self.mlp_bias, "mlp_bias", true, false)?;
+        require(self.is_causal != Some(true), "is_causal", true, false)?;
+        let share = self.partial_rotary_factor.unwrap_or(1.0);
+        require(share == 1.0, "partial_rotary_factor", share, 1)?;
         require(self.norm_eps > 0.0 && self.norm_eps <= 1.0, "norm_eps", self.norm_eps, "above 0 and at most 1")?;
-        let activation = match self.hidden_activation.as_str() {
-            "gelu" => Activation::Gelu,
-            "silu" | "swish" => Activation::Silu,
-            other => return Err(unsupported("hidden_activation", other, "gelu, silu or swish")),
-        };
         Ok(Architecture {
             vocabulary: size("vocab_size", self.vocab_size, 1 << 22)?,
             hidden: size("hidden_size", self.hidden_size, 2048)?,
             intermediate: size("intermediate_size", self.intermediate_size, 16384)?,
             max_length: size("max_position_embeddings", self.max_position_embeddings, 1 << 17)?,
             epsilon: self.norm_eps,
-            activation,
+            activation: Activation::named("hidden_activation", &self.hidden_activation)?,
+            norm_bias: self.norm_bias,
+            attention_bias: self.attention_bias,
+            mlp_bias: self.mlp_bias,
             layers: self.layers()?,
         })
     }
@@ -185,25 +165,11 @@ impl ConfigFile {
         let given = self.sliding_window.unwrap_or(window);
         require(given == window, "sliding_window", given, format_args!("half of local_attention, {window}"))?;
 
-        // The reference rounds the power and then its reciprocal to f32.
-        let theta = self.theta(global)?;
-        let frequencies = std::array::from_fn(|pair| 1.0 / theta.powf((2 * pair % head) as f64 / head as f64) as f32);
-        Ok(Layer { heads: Heads { count, size: head, window: (!global).then_some(window) }, frequencies })
-    }
-
-    fn theta(&self, global: bool) -> Result<f64> {
         let by_kind = self.rope_parameters.as_ref();
         let own =
             by_kind.and_then(|kinds| if global { &kinds.full_attention } else { &kinds.sliding_attention }.as_ref());
-        let mut theta = self.local_rope_theta.filter(|_| !global).unwrap_or(self.global_rope_theta);
-        for (field, rope) in [("rope_parameters", own), ("rope_scaling", self.rope_scaling.as_ref())] {
-            let Some(rope) = rope else { continue };
-            let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default");
-            require(kind == "default", &format!("the rope_type of {field}"), kind, "\"default\"")?;
-            let share = rope.partial_rotary_factor.unwrap_or(1.0);
-            require(share == 1.0, "partial_rotary_factor", share, 1)?;
-            theta = rope.rope_theta.unwrap_or(theta);
-        }
-        require((1.0..=1e12).contains(&theta), "rope_theta", theta, "from 1 to 1e12").map(|()| theta)
+        let theta = self.local_rope_theta.filter(|_| !global).unwrap_or(self.global_rope_theta);
+        let rope = Rope::new([own, self.rope_scaling.as_ref()], theta, head, self.max_position_embeddings)?;
+        Ok(Layer { heads: Heads { count, size: head, window: (!global).then_some(window) }, rope })
     }
 }

@@ -1,11 +1,11 @@
 //! An engine: a loaded model with capacities, a workspace, threads and, on CUDA, kernels.
 
-use super::{Model, Summary, cpu, cuda};
+use super::{Head, Model, Summary, Task, cpu, cuda};
 use crate::cuda::{Gpu, Kernels, Stream};
 use crate::device::Device;
 use crate::error::Result;
 use crate::executor::{Placement, Program};
-use crate::memory::{Arena, Buffer, check_disjoint};
+use crate::memory::{Arena, Buffer, Uses, check_disjoint};
 use crate::ops::packing::Batch;
 use crate::threads::Threads;
 use std::sync::Arc;
@@ -19,19 +19,28 @@ pub struct Settings {
 
 /// One forward pass. All buffers are on the engine's device.
 #[derive(Clone, Copy)]
-pub struct Forward {
+pub struct Forward<'a> {
     pub token_ids: Buffer<i32>,
     pub batch: Batch,
     pub token_embeddings: Option<Buffer<f32>>,
-    pub pooled: Option<Buffer<f32>>,
+    /// Pooled vectors and logits, as far as they are wanted.
+    pub outputs: [Option<Output<'a>>; 2],
+}
+
+/// Where a head's results go.
+#[derive(Clone, Copy)]
+pub struct Output<'a> {
+    pub task: Task,
+    pub head: &'a Head,
     pub summary: Summary,
+    pub values: Buffer<f32>,
 }
 
 /// Where the text calls keep one batch's inputs and results.
 pub(super) struct Staging {
     pub token_ids: Buffer<i32>,
     pub offsets: Buffer<i64>,
-    pub pooled: Buffer<f32>,
+    pub results: Buffer<f32>,
     pub status: Buffer<u32>,
 }
 
@@ -41,8 +50,8 @@ enum Scratch {
 }
 
 enum Backend {
-    Cpu(cpu::Encoder),
-    Cuda(cuda::Encoder, Box<Program<cuda::Plan>>),
+    Cpu(Box<cpu::Encoder>),
+    Cuda(Box<cuda::Encoder>, Box<Program<cuda::Plan>>),
 }
 
 pub struct Engine {
@@ -60,25 +69,27 @@ impl Settings {
 
     /// Compiles into the cache every kernel that `Engine::new` would need on such a GPU.
     pub fn precompile(&self, gpu: Gpu) -> Result {
+        self.model.operand.map_or(Ok(()), |operand| operand.check_runs_on(&gpu))?;
         self.placement.precompile(gpu, |kernels, gpu| self.plan(kernels, gpu))
     }
 
     fn plan(&self, kernels: &mut Kernels, gpu: &Gpu) -> cuda::Plan {
-        let half = self.model.half.expect("a model for CUDA is 16-bit");
-        cuda::Plan::new(kernels, gpu, &self.model.architecture, half, self.max_tokens)
+        let operand = self.model.operand.expect("a model for CUDA has an operand type");
+        cuda::Plan::new(kernels, gpu, &self.model, operand, self.max_tokens)
     }
 
     fn carve(&self, arena: &mut Arena) -> (Staging, Scratch) {
-        let (architecture, tokens, sequences) = (&self.model.architecture, self.max_tokens, self.max_sequences);
+        let (model, tokens, sequences) = (&*self.model, self.max_tokens, self.max_sequences);
+        let results = model.heads().map(|head| head.rows(tokens, sequences) * head.width());
         let staging = Staging {
             token_ids: arena.take(tokens),
             offsets: arena.take(sequences + 1),
-            pooled: arena.take(sequences * architecture.hidden),
+            results: arena.take(results.max().unwrap_or(0)),
             status: arena.take(1),
         };
-        let scratch = match self.model.half {
-            None => Scratch::Cpu(cpu::Workspace::carve(arena, architecture, tokens)),
-            Some(_) => Scratch::Cuda(cuda::Workspace::carve(arena, architecture, tokens, sequences)),
+        let scratch = match model.operand {
+            None => Scratch::Cpu(cpu::Workspace::carve(arena, model, tokens, sequences)),
+            Some(operand) => Scratch::Cuda(cuda::Workspace::carve(arena, model, operand, tokens, sequences)),
         };
         (staging, scratch)
     }
@@ -93,52 +104,39 @@ impl Engine {
         loaded.device.check_buffers(&[("workspace", workspace)], Stream::PER_THREAD)?;
         let threads = Threads::new(settings.placement.max_threads)?;
         let (staging, scratch) = settings.carve(&mut Arena::at(workspace));
-        let (weights, architecture) = (&mut Arena::at(loaded.weights), &model.architecture);
-        let backend = match (scratch, &loaded.device) {
+        let weights = &mut Arena::at(loaded.weights);
+        let backend = match (scratch, &loaded.device, model.operand) {
             (Scratch::Cpu(workspace), ..) => {
-                Backend::Cpu(cpu::Encoder { weights: cpu::Weights::carve(weights, architecture), workspace })
+                Backend::Cpu(Box::new(cpu::Encoder { weights: cpu::Weights::carve(weights, model), workspace }))
             }
-            (Scratch::Cuda(workspace), Device::Cuda(context)) => {
+            (Scratch::Cuda(workspace), Device::Cuda(context), Some(operand)) => {
                 let program =
                     settings.placement.load(context.clone(), &threads, |kernels, gpu| settings.plan(kernels, gpu))?;
                 Backend::Cuda(
-                    cuda::Encoder { weights: cuda::Weights::carve(weights, architecture), workspace },
+                    Box::new(cuda::Encoder { weights: cuda::Weights::carve(weights, model, operand), workspace }),
                     program.into(),
                 )
             }
-            (Scratch::Cuda(_), ..) => unreachable!("a 16-bit model is loaded on CUDA"),
+            (Scratch::Cuda(_), ..) => unreachable!("a model with an operand type is loaded on CUDA"),
         };
         Ok(Self { settings, threads, staging, workspace, backend })
     }
 
-    /// Checks that the named buffers overlap neither each other nor the engine's.
-    pub fn check_apart(&self, buffers: &[(&str, Buffer<u8>)]) -> Result {
-        let [weights, workspace] = self.own_buffers()?;
-        buffers.iter().try_for_each(|&buffer| check_disjoint(&[weights, workspace, buffer]))?;
-        check_disjoint(buffers)
+    /// The engine's own buffers, to which a call adds the host's.
+    pub fn uses(&self) -> Result<Uses> {
+        let mut uses = Uses::with_workspace(self.workspace);
+        uses.read("the weight buffer", self.settings.model.loaded()?.weights);
+        Ok(uses)
     }
 
-    fn own_buffers(&self) -> Result<[(&'static str, Buffer<u8>); 2]> {
-        Ok([("the weight buffer", self.settings.model.loaded()?.weights), ("the workspace", self.workspace)])
-    }
-
-    /// Checks the host's buffers against each other, the engine's and the device, then runs the pass.
+    /// Checks the call's buffers against each other and the device, then runs the pass.
     ///
     /// # Safety
-    /// The buffers must be aligned, lie within the engine's capacities, and stay valid until the work is done.
-    pub unsafe fn forward(&self, call: &Forward, stream: Stream) -> Result {
-        let or_empty = |buffer: Option<Buffer<u8>>| buffer.unwrap_or(Buffer::new(0, 0));
-        let buffers = [
-            ("token_ids", call.token_ids.bytes()),
-            ("offsets", call.batch.offsets.bytes()),
-            ("token_embeddings", or_empty(call.token_embeddings.map(Buffer::bytes))),
-            ("pooled", or_empty(call.pooled.map(Buffer::bytes))),
-            ("status", or_empty(call.batch.status.map(Buffer::bytes))),
-        ];
-        let device = &self.settings.model.loaded()?.device;
-        device.check_buffers(&self.own_buffers()?, stream)?;
-        device.check_buffers(&buffers, stream)?;
-        self.check_apart(&buffers)?;
+    /// The buffers must be aligned, lie within the engine's capacities, and stay valid until the work is done. `uses`
+    /// must list them all.
+    pub unsafe fn forward(&self, uses: &Uses, call: &Forward, stream: Stream) -> Result {
+        self.settings.model.loaded()?.device.check_buffers(&uses.all(), stream)?;
+        uses.check_apart()?;
         // SAFETY: the caller's promise, and the checks above.
         unsafe { self.run(call, stream) }
     }

@@ -19,37 +19,26 @@ pub enum Pooling {
     Last = 6,
 }
 
-/// What follows the encoder.
-#[derive(Clone, Copy, Debug)]
-pub struct Summary {
-    /// Never [`Pooling::Checkpoint`].
-    pub pooling: Pooling,
-    pub normalise: bool,
-}
-
-impl Summary {
-    /// `tokens` holds rows as long as `out`. No rows give zeros.
-    pub fn apply(self, out: &mut [f32], tokens: &[f32]) {
+impl Pooling {
+    /// `tokens` holds rows as long as `out`, of which the first `skip` are left out. None left gives zeros, except that
+    /// CLS then falls back on the first, as sentence-transformers does.
+    pub fn apply(self, out: &mut [f32], tokens: &[f32], skip: usize) {
         let length = tokens.len() / out.len();
-        let n = length as f32;
+        let skip = if self == Self::Cls && skip >= length { 0 } else { skip };
+        let n = length.saturating_sub(skip) as f32;
         out.fill(0.0);
-        for (position, row) in tokens.chunks(out.len()).enumerate() {
-            let weight = match self.pooling {
-                Pooling::Cls => f32::from(position == 0),
-                Pooling::Last => f32::from(position + 1 == length),
-                Pooling::Checkpoint | Pooling::Mean => 1.0 / n,
-                Pooling::MeanSqrtLength => 1.0 / n.sqrt(),
-                Pooling::WeightedMean => (position + 1) as f32 / (0.5 * n * (n + 1.0)),
-                Pooling::Max => 1.0,
+        for (position, row) in tokens.chunks(out.len()).enumerate().skip(skip) {
+            let weight = match self {
+                Self::Cls => f32::from(position == skip),
+                Self::Last => f32::from(position + 1 == length),
+                Self::Checkpoint | Self::Mean => 1.0 / n,
+                Self::MeanSqrtLength => 1.0 / n.sqrt(),
+                Self::WeightedMean => (position + 1) as f32 / (0.5 * n * (length + skip + 1) as f32),
+                Self::Max => 1.0,
             };
             for (out, &value) in out.iter_mut().zip(row) {
-                *out =
-                    if self.pooling == Pooling::Max && position > 0 { out.max(value) } else { *out + weight * value };
+                *out = if self == Self::Max && position > skip { out.max(value) } else { *out + weight * value };
             }
-        }
-        if self.normalise {
-            let norm = out.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
-            out.iter_mut().for_each(|value| *value /= norm);
         }
     }
 }

@@ -1,82 +1,102 @@
-//! The encoder's tensors in a checkpoint: their names and shapes.
+//! A checkpoint's tensors: their names and shapes. Opening checks them all, and reads none.
 
 use super::architecture::Architecture;
 use crate::checkpoint::TensorFile;
 use crate::error::Result;
+use crate::memory::try_zeroed;
 use std::path::Path;
+use std::sync::Arc;
 
-pub(super) const TABLE: &str = "embeddings.tok_embeddings";
-pub(super) const EMBEDDING_NORM: &str = "embeddings.norm";
-pub(super) const FINAL_NORM: &str = "final_norm";
+const TABLE: &str = "embeddings.tok_embeddings";
 /// How many values of the embedding table are in host memory at a time.
 const TABLE_PIECE: usize = 1 << 20;
 
-/// Matrices are `[out, in]`.
-pub struct LayerTensors {
-    /// The first layer has none.
-    pub attention_norm: Option<Vec<f32>>,
-    pub qkv: Vec<f32>,
-    pub attention_out: Vec<f32>,
-    pub mlp_norm: Vec<f32>,
-    pub mlp_in: Vec<f32>,
-    pub mlp_out: Vec<f32>,
+/// A linear layer's matrix of `[outputs, inputs]`, or a norm's gain, with its bias.
+pub struct Affine {
+    file: Arc<TensorFile>,
+    pub name: String,
+    pub outputs: usize,
+    /// 1 for a norm.
+    pub inputs: usize,
+    pub has_bias: bool,
 }
 
+pub struct AffineValues {
+    pub weight: Vec<f32>,
+    /// Zeros if there is none.
+    pub bias: Vec<f32>,
+}
+
+impl Affine {
+    pub fn new(file: &Arc<TensorFile>, name: String, shape: &[usize], has_bias: bool) -> Result<Self> {
+        file.check(&format!("{name}.weight"), shape)?;
+        if has_bias {
+            file.check(&format!("{name}.bias"), &shape[..1])?;
+        }
+        Ok(Self { file: file.clone(), name, outputs: shape[0], inputs: shape[1..].iter().product(), has_bias })
+    }
+
+    pub fn read(&self) -> Result<AffineValues> {
+        let read = |part| self.file.read(&format!("{}.{part}", self.name));
+        Ok(AffineValues {
+            weight: read("weight")?,
+            bias: if self.has_bias { read("bias") } else { try_zeroed(self.outputs) }?,
+        })
+    }
+
+    /// Hands the weight to `take` in pieces, each with the index of its first value.
+    pub fn read_in_pieces(&self, mut take: impl FnMut(usize, &[f32]) -> Result) -> Result {
+        let (name, len) = (format!("{}.weight", self.name), self.outputs * self.inputs);
+        (0..len)
+            .step_by(TABLE_PIECE)
+            .try_for_each(|start| take(start, &self.file.read_part(&name, start..len.min(start + TABLE_PIECE))?))
+    }
+}
+
+pub struct LayerTensors {
+    /// The first layer has none.
+    pub attention_norm: Option<Affine>,
+    pub qkv: Affine,
+    pub attention_out: Affine,
+    pub mlp_norm: Affine,
+    pub mlp_in: Affine,
+    pub mlp_out: Affine,
+}
+
+/// The encoder's tensors.
 pub struct Tensors {
-    file: TensorFile,
-    /// `model.` in a checkpoint with a head.
-    prefix: &'static str,
+    /// May also hold a classifier.
+    pub file: Arc<TensorFile>,
+    pub table: Affine,
+    pub embedding_norm: Affine,
+    pub layers: Vec<LayerTensors>,
+    pub final_norm: Affine,
 }
 
 impl Tensors {
-    /// Checks every tensor's shape and type, and reads none.
     pub fn open(folder: &Path, architecture: &Architecture) -> Result<Self> {
-        let file = TensorFile::open_in(folder)?;
+        let file = Arc::new(TensorFile::open_in(folder)?);
+        // A checkpoint with a head has the encoder's names under this.
         let prefix = if file.contains(&format!("model.{TABLE}.weight")) { "model." } else { "" };
-        let tensors = Self { file, prefix };
-        let check = |name: &str, shape: &[usize]| tensors.file.check(&tensors.full_name(name), shape);
-        let &Architecture { vocabulary, hidden, intermediate, .. } = architecture;
-        check(TABLE, &[vocabulary, hidden])?;
-        check(EMBEDDING_NORM, &[hidden])?;
-        check(FINAL_NORM, &[hidden])?;
-        for index in 0..architecture.layers.len() {
-            let check = |name: &str, shape: &[usize]| check(&format!("layers.{index}.{name}"), shape);
-            if index > 0 {
-                check("attn_norm", &[hidden])?;
-            }
-            check("attn.Wqkv", &[3 * hidden, hidden])?;
-            check("attn.Wo", &[hidden, hidden])?;
-            check("mlp_norm", &[hidden])?;
-            check("mlp.Wi", &[2 * intermediate, hidden])?;
-            check("mlp.Wo", &[hidden, intermediate])?;
-        }
-        Ok(tensors)
-    }
-
-    pub fn read(&self, name: &str) -> Result<Vec<f32>> {
-        self.file.read(&self.full_name(name))
-    }
-
-    /// Hands the table's `len` values to `take` in pieces, each with the index of its first value.
-    pub fn read_table(&self, len: usize, mut take: impl FnMut(usize, &[f32]) -> Result) -> Result {
-        (0..len).step_by(TABLE_PIECE).try_for_each(|start| {
-            take(start, &self.file.read_part(&self.full_name(TABLE), start..len.min(start + TABLE_PIECE))?)
+        let find = |name: &str, shape: &[usize], bias| Affine::new(&file, format!("{prefix}{name}"), shape, bias);
+        let &Architecture { vocabulary, hidden, intermediate, norm_bias, attention_bias, mlp_bias, .. } = architecture;
+        let layer = |index| {
+            let find = |name: &str, shape: &[usize], bias| find(&format!("layers.{index}.{name}"), shape, bias);
+            Ok(LayerTensors {
+                attention_norm: (index > 0).then(|| find("attn_norm", &[hidden], norm_bias)).transpose()?,
+                qkv: find("attn.Wqkv", &[3 * hidden, hidden], attention_bias)?,
+                attention_out: find("attn.Wo", &[hidden, hidden], attention_bias)?,
+                mlp_norm: find("mlp_norm", &[hidden], norm_bias)?,
+                mlp_in: find("mlp.Wi", &[2 * intermediate, hidden], mlp_bias)?,
+                mlp_out: find("mlp.Wo", &[hidden, intermediate], mlp_bias)?,
+            })
+        };
+        Ok(Self {
+            table: find(TABLE, &[vocabulary, hidden], false)?,
+            embedding_norm: find("embeddings.norm", &[hidden], norm_bias)?,
+            final_norm: find("final_norm", &[hidden], norm_bias)?,
+            layers: (0..architecture.layers.len()).map(layer).collect::<Result<_>>()?,
+            file,
         })
-    }
-
-    pub fn read_layer(&self, index: usize) -> Result<LayerTensors> {
-        let read = |name: &str| self.read(&format!("layers.{index}.{name}"));
-        Ok(LayerTensors {
-            attention_norm: (index > 0).then(|| read("attn_norm")).transpose()?,
-            qkv: read("attn.Wqkv")?,
-            attention_out: read("attn.Wo")?,
-            mlp_norm: read("mlp_norm")?,
-            mlp_in: read("mlp.Wi")?,
-            mlp_out: read("mlp.Wo")?,
-        })
-    }
-
-    fn full_name(&self, name: &str) -> String {
-        format!("{}{name}.weight", self.prefix)
     }
 }

@@ -1,7 +1,7 @@
-//! From texts to ids and to vectors in host memory. These calls wait.
+//! From texts to ids and to results in host memory. These calls wait.
 
-use super::{Engine, Forward, Summary};
-use crate::checkpoint::Tokenizer;
+use super::{Engine, Forward, Output, Summary, Task};
+use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
 use crate::error::{Fault, Result, in_range};
 use crate::memory::try_with_capacity;
@@ -17,7 +17,8 @@ const LONGEST_PROMPT: usize = 64 << 10;
 pub struct Texts<'a> {
     engine: &'a Engine,
     tokenizer: &'a Tokenizer,
-    texts: Vec<&'a str>,
+    /// Each text, with the second of its pair.
+    texts: Vec<(&'a str, Option<&'a str>)>,
     prompt: &'a str,
     max_length: usize,
     /// Whether `max_length` is the engine's capacity and not a limit that the host or the checkpoint chose.
@@ -32,7 +33,12 @@ struct Pending {
 
 impl<'a> Texts<'a> {
     /// Checks all that could get the call refused. A `max_length` of `None` is the checkpoint's.
-    pub fn new(engine: &'a Engine, texts: Vec<&'a str>, prompt: &'a str, max_length: Option<i64>) -> Result<Self> {
+    pub fn new(
+        engine: &'a Engine,
+        texts: Vec<(&'a str, Option<&'a str>)>,
+        prompt: &'a str,
+        max_length: Option<i64>,
+    ) -> Result<Self> {
         let (model, capacity) = (&engine.settings.model, engine.settings.max_tokens);
         let Some(tokenizer) = &model.tokenizer else {
             return Err(error!(InvalidArgument, "the model has no tokenizer; open it with load_tokenizer set to 1"));
@@ -40,13 +46,17 @@ impl<'a> Texts<'a> {
         in_range("the length of the prompt in bytes", prompt.len() as u64, 0, LONGEST_PROMPT)?;
         let name = "max_length, which the checkpoint's positions and the engine's max_tokens bound,";
         let chosen = max_length.unwrap_or(model.sentence.max_length.min(capacity) as i64);
-        let chosen = in_range(name, chosen, tokenizer.framing.max(1), model.architecture.max_length.min(capacity))?;
+        let framing =
+            if texts.first().is_some_and(|text| text.1.is_some()) { tokenizer.pair_framing } else { tokenizer.framing };
+        let chosen = in_range(name, chosen, framing.max(1), model.architecture.max_length.min(capacity))?;
         let cut_by_capacity = max_length.is_none() && chosen < model.sentence.max_length;
         let this = Self { engine, tokenizer, texts, prompt, max_length: chosen, cut_by_capacity };
 
-        let is_huge = |&index: &usize| this.texts[index].len() > Tokenizer::byte_limit(chosen);
+        let is_huge = |&index: &usize| {
+            this.texts[index].0.len().max(this.texts[index].1.map_or(0, str::len)) > Tokenizer::byte_limit(chosen)
+        };
         let mut huge = (0..this.texts.len()).filter(is_huge);
-        huge.try_for_each(|index| engine.threads.pool()?.install(|| this.encode(index).map(drop)))?;
+        huge.try_for_each(|index| engine.threads.pool()?.install(|| this.encode(index, false).map(drop)))?;
         Ok(this)
     }
 
@@ -54,32 +64,55 @@ impl<'a> Texts<'a> {
         self.texts.len()
     }
 
-    /// Every text's ids.
-    pub fn tokenise(&self) -> Result<Vec<Vec<i32>>> {
+    /// Every text's tokens.
+    pub fn tokenise(&self, with_spans: bool) -> Result<Vec<Tokens>> {
         let mut all = try_with_capacity(self.count())?;
-        self.for_each_sequence(|ids| {
-            all.push(ids);
+        self.for_each_sequence(with_spans, |tokens| {
+            all.push(tokens);
             Ok(())
         })?;
         Ok(all)
     }
 
-    /// Fills one row of `vectors` for each text. After each batch, `progress` gets the number done.
-    pub fn embed(
+    /// How many tokens all the texts have.
+    pub fn count_tokens(&self) -> Result<usize> {
+        let mut total = 0;
+        self.for_each_sequence(false, |tokens| {
+            total += tokens.ids.len();
+            Ok(())
+        })?;
+        Ok(total)
+    }
+
+    /// Fills `results` with the rows of the task's head. After each batch, `done` gets the number of texts so far and
+    /// that batch's rows.
+    pub fn run(
         &self,
-        vectors: &mut [f32],
-        summary: Summary,
-        progress: impl Fn(usize) -> Result,
+        (task, mut summary): (Task, Summary),
+        mut results: &mut [f32],
+        done: impl Fn(usize, &mut [f32]) -> Result,
         stream: Stream,
     ) -> Result {
         let settings = &self.engine.settings;
+        let head = settings.model.head(task)?;
         settings.model.loaded()?.device.check_can_wait(stream)?;
+        if !head.pools_prompt && !self.prompt.is_empty() {
+            let count = || self.tokenizer.prompt_tokens(self.prompt, self.max_length);
+            summary.skip = self
+                .engine
+                .threads
+                .pool()?
+                .install(count)
+                .map_err(|cause| error!(InvalidArgument, "the prompt {cause}"))?;
+        }
         let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets: vec![0] };
-        let mut done = 0;
+        let mut next = 0;
         let mut flush = |pending: &mut Pending| {
-            let hidden = settings.model.architecture.hidden;
-            let texts = done..done + pending.offsets.len() - 1;
-            let faults = self.run(pending, summary, &mut vectors[texts.start * hidden..texts.end * hidden], stream)?;
+            let texts = next..next + pending.offsets.len() - 1;
+            let len = head.rows(pending.ids.len(), texts.len()) * summary.dimension;
+            let rows = results.split_off_mut(..len).expect("the caller made room for every row");
+            let output = Output { task, head, summary, values: self.engine.staging.results.part(0, len) };
+            let faults = self.run_batch(pending, output, rows, stream)?;
             let which = format!("one of texts[{}] to texts[{}]", texts.start, texts.end - 1);
             ensure!(
                 faults & Fault::BadIndex as u32 == 0,
@@ -95,10 +128,10 @@ impl<'a> Texts<'a> {
             );
             pending.ids.clear();
             pending.offsets.truncate(1);
-            done = texts.end;
-            progress(done)
+            next = texts.end;
+            done(next, rows)
         };
-        self.for_each_sequence(|ids| {
+        self.for_each_sequence(false, |Tokens { ids, .. }| {
             if pending.ids.len() + ids.len() > settings.max_tokens || pending.offsets.len() > settings.max_sequences {
                 flush(&mut pending)?;
             }
@@ -110,7 +143,7 @@ impl<'a> Texts<'a> {
     }
 
     /// One batch, through the staging part of the workspace. Returns its status word.
-    fn run(&self, pending: &Pending, summary: Summary, vectors: &mut [f32], stream: Stream) -> Result<u32> {
+    fn run_batch(&self, pending: &Pending, output: Output, rows: &mut [f32], stream: Stream) -> Result<u32> {
         let (engine, staging) = (self.engine, &self.engine.staging);
         let device = &engine.settings.model.loaded()?.device;
         let (offsets, tokens) = (staging.offsets.part(0, pending.offsets.len()), pending.ids.len());
@@ -118,8 +151,7 @@ impl<'a> Texts<'a> {
             token_ids: staging.token_ids.part(0, tokens),
             batch: Batch { offsets, tokens, max_length: self.max_length, status: Some(staging.status) },
             token_embeddings: None,
-            pooled: Some(staging.pooled.part(0, vectors.len())),
-            summary,
+            outputs: [Some(output), None],
         };
         let mut status = [0];
         // SAFETY: every buffer is a piece of this engine's workspace, which is free for the length of the call.
@@ -130,23 +162,23 @@ impl<'a> Texts<'a> {
             engine.run(&call, stream)?;
             device.read(staging.status, &mut status, stream)?;
             if status == [0] {
-                device.read(staging.pooled, vectors, stream)?;
+                device.read(output.values, rows, stream)?;
             }
         }
         Ok(status[0])
     }
 
-    /// Hands each text's ids to `take`, in order and on this thread, while the pool tokenises the next chunk.
-    fn for_each_sequence(&self, mut take: impl FnMut(Vec<i32>) -> Result) -> Result {
-        let (mut ready, mut warned): (Vec<Vec<i32>>, _) = (Vec::new(), !self.cut_by_capacity);
+    /// Hands each text's tokens to `take`, in order and on this thread, while the pool tokenises the next chunk.
+    fn for_each_sequence(&self, with_spans: bool, mut take: impl FnMut(Tokens) -> Result) -> Result {
+        let (mut ready, mut warned): (Vec<Tokens>, _) = (Vec::new(), !self.cut_by_capacity);
         for start in (0..self.count()).step_by(CHUNK) {
             let (chunk, mut next) = (start..self.count().min(start + CHUNK), Ok(Vec::new()));
             self.engine.threads.pool()?.in_place_scope(|scope| {
-                scope.spawn(|_| next = chunk.into_par_iter().map(|index| self.encode(index)).collect());
+                scope.spawn(|_| next = chunk.into_par_iter().map(|index| self.encode(index, with_spans)).collect());
                 ready.drain(..).try_for_each(&mut take)
             })?;
             ready = next?;
-            if !warned && ready.iter().any(|ids| ids.len() == self.max_length) {
+            if !warned && ready.iter().any(|tokens| tokens.ids.len() == self.max_length) {
                 let message = format!("texts are cut at max_tokens, {}, below the checkpoint's limit", self.max_length);
                 self.engine.settings.placement.runtime.log(LogLevel::Warning, &message);
                 warned = true;
@@ -155,8 +187,9 @@ impl<'a> Texts<'a> {
         ready.into_iter().try_for_each(take)
     }
 
-    fn encode(&self, index: usize) -> Result<Vec<i32>> {
-        let ids = self.tokenizer.encode(self.prompt, self.texts[index], self.max_length);
-        ids.map_err(|cause| error!(InvalidArgument, "texts[{index}] {cause}"))
+    fn encode(&self, index: usize, with_spans: bool) -> Result<Tokens> {
+        let tokens = self.tokenizer.tokens(self.prompt, self.texts[index], self.max_length, with_spans);
+        let pair = if self.texts[index].1.is_some() { " or its second text" } else { "" };
+        tokens.map_err(|cause| error!(InvalidArgument, "texts[{index}]{pair} {cause}"))
     }
 }

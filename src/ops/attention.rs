@@ -2,6 +2,7 @@
 
 use super::HalfType;
 use super::gemm::Rows;
+use super::operand::{Operand, Quantised};
 use super::packing::{Tile, WorkList};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
@@ -17,15 +18,18 @@ device_struct! {
         k: Ptr<Half>,
         v: Ptr<Half>,
         out: Ptr<Half>,
+        quantised: Quantised,
         /// Null when every sequence has `length` tokens; there are then `units` units of work.
         tiles: Ptr<Tile>,
         tile_count: Ptr<i32>,
-        /// Between tokens, in q, k and v.
+        /// Between tokens, in 16-bit elements, in q, k and v.
         stride: i64,
         out_stride: i64,
         length: i32,
         units: i32,
         heads: i32,
+        /// See [`Attention::run`].
+        run: i32,
         backwards: i32,
         /// The scores' scale times log2(e).
         scale_log2: f32,
@@ -52,6 +56,8 @@ pub enum Sequences<'a> {
 pub struct Attention {
     kernel: Kernel,
     heads: Heads,
+    /// The type of q, k and v.
+    stored: Operand,
     hopper: bool,
     queries: usize,
     keys: usize,
@@ -59,8 +65,9 @@ pub struct Attention {
 
 impl Attention {
     /// The tile size of the work list that a plan needs. It does not depend on the window.
-    pub fn query_tile(gpu: &Gpu, rows: Rows, head_size: usize) -> usize {
+    pub fn query_tile(gpu: &Gpu, rows: Rows, head_size: usize, operand: Operand) -> usize {
         match (rows, gpu.has_hopper_path()) {
+            _ if operand.bytes() == 4 => 64,
             (Rows::Large, true) if head_size <= 64 => 192,
             (Rows::Medium, true) | (Rows::Large, _) => 128,
             _ => 64,
@@ -68,18 +75,24 @@ impl Attention {
     }
 
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, half: HalfType) -> Self {
-        let queries = Self::query_tile(gpu, rows, heads.size);
+        Self::for_operand(kernels, gpu, rows, heads, Operand::Half(half))
+    }
+
+    /// For a result that is such an operand, from inputs of its stored type. In f32, heads are at most 64 wide.
+    pub fn for_operand(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, operand: Operand) -> Self {
+        let (queries, stored) = (Self::query_tile(gpu, rows, heads.size, operand), operand.stored());
         let hopper = gpu.has_hopper_path() && queries >= 128;
         let wide = heads.size > 64;
         let (keys, stages, query_stages) = match (hopper, heads.window) {
             (true, _) if wide => (128, 3, 1),
             (true, None) => (128, 5, 2),
             (true, Some(_)) => (64, 10, 2),
+            (false, _) if stored.bytes() == 4 => (32, 2, 1),
             (false, _) if wide => (48, 2, 1),
             (false, _) => (64, if queries == 64 { 2 } else { 3 }, 1),
         };
         let take_turns = wide && heads.window.is_none();
-        let tiles = (query_stages * queries + 2 * stages * keys) * heads.size * size_of::<Half>();
+        let tiles = (query_stages * queries + 2 * stages * keys) * heads.size * stored.bytes();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {
             // The barriers and the alignment take 1 KiB each.
@@ -90,7 +103,9 @@ impl Attention {
             KernelSpec::new(name, "ops/attention_sm80.cu", 128, tiles)
         };
         let spec = spec
-            .with_half(half)
+            .with_operand(stored)
+            .quantising_to(operand)
+            .define("QUANTISED_WIDTH", if operand.is_quantised() { heads.count * heads.size } else { 0 })
             .define("HEAD", heads.size)
             .define("WINDOW", format_args!("({})", heads.window.map_or(-1, |window| window as i64)))
             .define("TILE", queries)
@@ -98,7 +113,16 @@ impl Attention {
             .define("STAGES", stages)
             .using::<Tile>()
             .using::<AttentionParams>();
-        Self { kernel: kernels.add(spec), heads, hopper, queries, keys }
+        Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys }
+    }
+
+    /// How many heads of a tile a persistent block takes in a row when it quantises. Whoever is last with a tile
+    /// quantises it, so with short runs the slowest block would get all of that work. Longer ones than these would
+    /// leave too few to share out.
+    fn run(&self, units: usize, blocks: usize) -> usize {
+        const RUNS_PER_BLOCK: usize = 2;
+        let longest = (units / (RUNS_PER_BLOCK * blocks.max(1))).min(self.heads.count);
+        (1..=longest).rev().find(|&run| self.heads.count.is_multiple_of(run)).unwrap_or(1)
     }
 
     /// Attends within each sequence. A row of `qkv` is all heads of q, then of k, then of v.
@@ -115,7 +139,24 @@ impl Attention {
         out: Buffer<Half>,
         out_stride: usize,
     ) -> Result {
-        let width = self.heads.count * self.heads.size;
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_into(launcher, sequences, tokens, qkv, (out, out_stride), Quantised::default()) }
+    }
+
+    /// The same for any operand. An 8-bit one goes to `quantised` by way of `out`, which must then be dense.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_into(
+        &self,
+        launcher: &mut Launcher,
+        sequences: Sequences,
+        tokens: usize,
+        qkv: Buffer<Half>,
+        (out, out_stride): (Buffer<Half>, usize),
+        quantised: Quantised,
+    ) -> Result {
+        let width = self.stored.elements(self.heads.count * self.heads.size);
         let [q, k, v] = [0, 1, 2].map(|index| qkv.part(index * width, (3 * tokens - 2) * width));
         let map = |values, rows| match self.hopper {
             true => TensorMap::ragged(values, [tokens, width], 3 * width, [rows, self.heads.size.min(64)]),
@@ -126,6 +167,7 @@ impl Attention {
             Sequences::Uniform(length) => (None, length, tokens / length * length.div_ceil(self.queries)),
         };
         let units = tiles * self.heads.count;
+        let blocks = if self.hopper { units.min(launcher.multiprocessors()) } else { units };
         let params = AttentionParams {
             q_map: map(q, self.queries)?,
             k_map: map(k, self.keys)?,
@@ -134,6 +176,7 @@ impl Attention {
             k: k.into(),
             v: v.into(),
             out: out.part(0, (tokens - 1) * out_stride + width).into(),
+            quantised,
             tiles: list.map(|list| list.tiles).into(),
             tile_count: list.map(|list| list.tile_count).into(),
             stride: 3 * width as i64,
@@ -141,10 +184,10 @@ impl Attention {
             length: length as i32,
             units: units as i32,
             heads: self.heads.count as i32,
+            run: self.run(units, blocks) as i32,
             backwards: launcher.backwards(),
             scale_log2: std::f32::consts::LOG2_E / (self.heads.size as f32).sqrt(),
         };
-        let blocks = if self.hopper { units.min(launcher.multiprocessors()) } else { units };
         // SAFETY: the caller's promise; `part` has checked the sizes.
         unsafe { launcher.launch(self.kernel, blocks, arguments!(&params)) }
     }

@@ -1,5 +1,6 @@
 //! The shared matrix product of kernels/ops/gemm.cuh: tile choice and launch. A family supplies the epilogue.
 
+use super::operand::Operand;
 use crate::cuda::params::{DeviceStruct, Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
 use crate::error::Result;
@@ -52,7 +53,7 @@ enum Mainloop {
     HopperTogether = 3,
 }
 
-/// A weight matrix of `[n, k]`, both multiples of 64. In FP8, `k` counts pairs of values.
+/// A weight matrix of `[n, k]`, both multiples of 64. `k` counts 16-bit elements: see [`Operand::elements`].
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub n: usize,
@@ -71,6 +72,7 @@ pub struct Tiling {
     stages: usize,
     threads: usize,
     cluster: usize,
+    whole_rows: bool,
 }
 
 /// The output column whose weights belong in row `row` for "lane order", in which an epilogue's lane holds eight
@@ -82,8 +84,15 @@ pub fn lane_order(row: usize) -> usize {
 
 impl Tiling {
     pub fn choose(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
-        let tiling =
-            |mainloop, tile, stages, threads, cluster| Self { shape, mainloop, tile, stages, threads, cluster };
+        let tiling = |mainloop, tile, stages, threads, cluster| Self {
+            shape,
+            mainloop,
+            tile,
+            stages,
+            threads,
+            cluster,
+            whole_rows: false,
+        };
         // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
         let rows = if rows == Rows::Medium && shape.n <= 1024 { Rows::Small } else { rows };
         let (width, stages) = match shape.n.next_multiple_of(192) <= shape.n + shape.n / 20 {
@@ -107,6 +116,28 @@ impl Tiling {
         }
     }
 
+    /// The same for any type of operand. Splitting f32 happens in registers, which rules out wgmma and large tiles.
+    pub fn for_operand(gpu: &Gpu, rows: Rows, shape: Shape, operand: Operand) -> Self {
+        let portable = |rows| Self::choose(&Gpu { capability: 80, ..*gpu }, rows, shape);
+        match (operand, rows) {
+            (Operand::F32, Rows::Large) => Self { tile: [64, 128, 32], stages: 4, ..portable(Rows::Medium) },
+            (Operand::F32, _) => portable(rows.min(Rows::Small)),
+            // These have no mma.sync for FP8, and widening it takes registers too.
+            (Operand::Fp8, _) if (100..120).contains(&gpu.capability) => portable(rows.min(Rows::Small)),
+            _ => Self::choose(gpu, rows, shape),
+        }
+    }
+
+    /// For an epilogue that does not fit beside the sums of Hopper's largest tile.
+    pub fn with_spare_registers(self) -> Self {
+        if self.tile == [128, 192, 64] { Self { tile: [128, 128, 64], stages: 7, ..self } } else { self }
+    }
+
+    /// For an epilogue that needs to know when a row is complete.
+    pub fn in_whole_rows(self) -> Self {
+        Self { whole_rows: true, ..self }
+    }
+
     /// The candidates for many rows and a `k` so long that the epilogue is not worth hiding. Tiles then take long,
     /// so a call should choose by [`Gemm::cost`].
     pub fn for_long_k(gpu: &Gpu, shape: Shape) -> Vec<Self> {
@@ -120,6 +151,7 @@ impl Tiling {
             stages,
             threads: 128 + 2 * m,
             cluster: 2,
+            whole_rows: false,
         };
         vec![together(192, 4), together(128, 5)]
     }
@@ -129,7 +161,7 @@ impl Tiling {
     }
 
     fn is_banded(&self) -> bool {
-        self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
+        !self.whole_rows && self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
     }
 
     fn strip_width(&self) -> usize {
@@ -178,6 +210,7 @@ impl Gemm {
             .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
             .define("HOST_WEIGHTS", tiling.shape.host_weights)
             .define("BANDED", tiling.is_banded())
+            .define("WHOLE_ROWS", tiling.whole_rows)
             .define("STRIP_WIDTH", tiling.strip_width())
             .define("N", tiling.shape.n)
             .define("K", tiling.shape.k)

@@ -4,6 +4,7 @@ pub mod attention;
 pub mod conv;
 pub mod cpu;
 pub mod gemm;
+pub mod operand;
 pub mod packing;
 pub mod pieces;
 pub mod slots;

@@ -2,17 +2,18 @@
 
 import functools
 import json
-import os
+import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
+import safetensors.torch
 import tokenizers
 import torch
 from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
-from inlay._hub import checkpoint_folder
+from mbert_data import GRANITE, published  # noqa: F401
 
-GRANITE = "ibm-granite/granite-embedding-small-english-r2"
 BASE = "answerdotai/ModernBERT-base"
 VOCABULARY = 512
 ORACLE_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,12 +33,15 @@ SHAPES = {
     "head32": {"hidden_size": 128, "num_attention_heads": 4, "intermediate_size": 96},
     "head64": {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 320},
 }
+# Those of Ettin, mmBERT-small and ModernBERT-large: hidden size, heads and intermediate size.
+PUBLISHED_WIDTHS = [(256, 4, 384), (384, 6, 576), (384, 6, 1152), (512, 8, 768), (1024, 16, 2624), (1792, 28, 3840)]
 
 
-def published(name):
-    """INLAY_TEST_MODELS names a folder of checkpoints, for a machine that cannot reach the hub."""
-    local = os.environ.get("INLAY_TEST_MODELS")
-    return Path(local, name.split("/")[1]) if local else Path(checkpoint_folder(name))
+def published_or_skip(name):
+    folder = published(name)
+    if not folder.exists():
+        pytest.skip(f"INLAY_TEST_MODELS has no {name}")
+    return folder
 
 
 @functools.cache
@@ -55,9 +59,15 @@ def small_tokenizer():
     tokenizer.train_from_iterator(PASSAGES, trainer)
     tokenizer.add_tokens([" " * count for count in (2, 4, 24, 200)])
     framing = [("[CLS]", 1), ("[SEP]", 2)]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=framing)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", special_tokens=framing
+    )
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="[PAD]", model_input_names=["input_ids", "attention_mask"]
+        tokenizer_object=tokenizer,
+        pad_token="[PAD]",
+        cls_token="[CLS]",
+        sep_token="[SEP]",
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 
@@ -66,7 +76,9 @@ def randomise(model, sharpness=1.5, update=1.0, seed=0):
     """The default initialisation gives uniform attention and unit gains, which would hide most faults."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.named_parameters():
-        if tensor.ndim == 1:
+        if name.endswith("bias"):
+            tensor.normal_(std=0.3, generator=generator)
+        elif tensor.ndim == 1:
             tensor.uniform_(0.5, 1.5, generator=generator)
         else:
             scale = sharpness if "Wqkv" in name else update if "Wo" in name else 1.0
@@ -74,11 +86,11 @@ def randomise(model, sharpness=1.5, update=1.0, seed=0):
     return model.eval()
 
 
-def save_small(folder, shape="head32", kind=ModernBertModel, dtype=torch.float32, **config):
+def save_small(folder, shape="head32", kind=ModernBertModel, dtype=torch.float32, shard="1GB", **config):
     special = {"pad_token_id": 0, "bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
     defaults = {"vocab_size": VOCABULARY, "num_hidden_layers": 4, "max_position_embeddings": 1024}
     model = kind(ModernBertConfig(**{**defaults, **special, **SHAPES[shape], **config}))
-    randomise(model).to(dtype).save_pretrained(folder)
+    randomise(model).to(dtype).save_pretrained(folder, max_shard_size=shard)
     small_tokenizer().save_pretrained(folder)
     return Path(folder)
 
@@ -107,13 +119,26 @@ def save_base_with_outliers(folder, peak=51_500):
     return Path(folder)
 
 
-def save_sentence(folder, encoder, pooling="mean", normalize=False, max_seq_length=None, **options):
-    from sentence_transformers import SentenceTransformer
+def save_sentence(
+    folder,
+    encoder,
+    pooling="mean",
+    normalize=False,
+    max_seq_length=None,
+    steps=(),
+    kind="SentenceTransformer",
+    include_prompt=True,
+    **options,
+):
+    import sentence_transformers
     from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
 
     transformer = Transformer(str(encoder), max_seq_length=max_seq_length)
-    modules = [transformer, Pooling(transformer.get_embedding_dimension(), pooling), *[Normalize()] * normalize]
-    SentenceTransformer(modules=modules, device="cpu", **options).save(str(folder), create_model_card=False)
+    modules = [transformer, Pooling(transformer.get_embedding_dimension(), pooling, include_prompt)]
+    modules += [*randomise(torch.nn.Sequential(*steps)), *[Normalize()] * normalize]
+    getattr(sentence_transformers, kind)(modules=modules, device="cpu", **options).save(
+        str(folder), create_model_card=False
+    )
     return Path(folder)
 
 
@@ -128,12 +153,24 @@ def sentence_oracle(folder):
     return SentenceTransformer(str(folder), device=ORACLE_DEVICE, model_kwargs={"dtype": torch.float32})
 
 
-class Oracle:
-    """transformers in FP32, one sequence at a time, so that no padding or packing is involved."""
+def in_eight_bits(rows, precision):
+    scale = rows.abs().amax(-1, keepdim=True).clamp(min=1e-30) / {"int8": 127, "fp8": 448}[precision]
+    return scale * ((rows / scale).round() if precision == "int8" else (rows / scale).to(torch.float8_e4m3fn).float())
 
-    def __init__(self, folder):
+
+class Oracle:
+    """transformers in FP32, one sequence at a time, so that no padding or packing is involved.
+
+    With `rounding`, both inputs of every linear layer are first rounded to that 8-bit type, with a scale for each row.
+    """
+
+    def __init__(self, folder, rounding=None):
         self.model = AutoModel.from_pretrained(folder, dtype=torch.float32).to(ORACLE_DEVICE).eval()
         self.known = {}
+        for layer in self.model.modules():
+            if rounding and isinstance(layer, torch.nn.Linear):
+                layer.weight.data = in_eight_bits(layer.weight.data, rounding)
+                layer.register_forward_pre_hook(lambda _, inputs: in_eight_bits(inputs[0], rounding))
 
     @torch.no_grad()
     def __call__(self, ids):
@@ -142,3 +179,22 @@ class Oracle:
             output = self.model(torch.from_numpy(ids)[None].to(ORACLE_DEVICE))
             self.known[ids.tobytes()] = output.last_hidden_state[0].cpu().numpy()
         return self.known[ids.tobytes()]
+
+
+def replace_tensor(folder, name, change):
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    safetensors.torch.save_file({**tensors, name: change(tensors[name])}, folder / "model.safetensors")
+
+
+def save_header(folder, **config):
+    """The base shape, with changes, as a sparse file, for what reads only the header."""
+    with torch.device("meta"):
+        tensors = ModernBertModel(ModernBertConfig(**config)).state_dict()
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,6 +1,7 @@
 """Token and pooled embeddings against transformers and sentence-transformers in FP32."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -8,13 +9,15 @@ import torch
 from transformers import AutoTokenizer
 
 import checkpoints
-from host import Host, least_cosine, random_ids, relative_error
+from conftest import cases
+from host import CPU, CUDA, Backend, Host, least_cosine, random_ids, relative_error
 from inlay import _native as native
 
 # Around the first effect of the window, and the edges of tiles.
 LENGTHS = [2, 33, 65, 66, 129, 130]
-LEAST_COSINE = {"f32": 0.999999, "f16": 0.9999, "bf16": 0.999}
-oracle = functools.cache(checkpoints.Oracle)
+LEAST_COSINE = {"f32": 0.999999, "tf32": 0.9999, "f16": 0.9999, "bf16": 0.999}
+# Bounded, since parallel workers share the GPU's memory.
+oracle = functools.lru_cache(3)(checkpoints.Oracle)
 
 
 def assert_matches(host, folder, sequences, record=None):
@@ -26,7 +29,13 @@ def assert_matches(host, folder, sequences, record=None):
         record("error", [max(errors), cosine])
     assert results.status == 0
     assert all(error <= host.backend.tolerance for error in errors), errors
-    assert cosine >= LEAST_COSINE[host.backend.precision]
+    if host.backend.precision in LEAST_COSINE:
+        assert cosine >= LEAST_COSINE[host.backend.precision]
+    elif len(results.tokens) >= 48:
+        # What 8 bits cost depends on the weights. Over enough tokens, it is what they cost the reference.
+        rounded = np.concatenate([oracle(folder, host.backend.precision)(ids) for ids in sequences])
+        exact = np.concatenate(expected)
+        assert relative_error(results.tokens, exact) <= 1.3 * relative_error(rounded, exact)
 
 
 def assert_matches_alone_and_mixed(host, folder, sequences, record=None):
@@ -36,9 +45,9 @@ def assert_matches_alone_and_mixed(host, folder, sequences, record=None):
 
 
 @pytest.mark.parametrize("shape", checkpoints.SHAPES)
-def test_small_shapes_at_every_size_of_batch(backend, small, shape):
+def test_small_shapes_at_every_size_of_batch(any_precision, small, shape):
     sequences = random_ids([1, *LENGTHS, 48, 49, 191, 192, 193, 257, 1024], checkpoints.VOCABULARY)
-    with Host(small[shape], backend, max_tokens=4096) as host:
+    with Host(small[shape], any_precision, max_tokens=4096) as host:
         assert_matches_alone_and_mixed(host, small[shape], sequences)
         assert_matches(host, small[shape], sequences[:3])
         assert_matches(host, small[shape], sequences[:3] * 110)
@@ -58,6 +67,69 @@ def test_other_windows_and_layer_orders(device, tmp_path, config):
     folder = checkpoints.save_small(tmp_path, "head64", **config)
     with Host(folder, device, max_tokens=2048) as host:
         assert_matches_alone_and_mixed(host, folder, random_ids([3, 130, 700, 1024], checkpoints.VOCABULARY))
+
+
+# One for each way in which the kernels hold a layer's values.
+EACH_STORAGE = cases([CPU, CUDA, Backend("cuda", "f32"), Backend("cuda", "int8")])
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize("precision", [*EACH_STORAGE, *cases([Backend("cuda", "tf32"), Backend("cuda", "fp8", True)])])
+def test_all_biases_with_yarn_in_shards(tmp_path, precision):
+    config = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "rope_scaling": YARN}
+    folder = checkpoints.save_small(tmp_path, "head64", shard="1MB", hidden_activation="gelu_new", **config)
+    assert len(list(folder.glob("model-*.safetensors"))) > 3
+    with Host(folder, precision, max_tokens=2048) as host:
+        assert_matches_alone_and_mixed(host, folder, random_ids([3, 130, 700, 1024], checkpoints.VOCABULARY))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"norm_bias": True},
+        {"attention_bias": True},
+        {"mlp_bias": True},
+        {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+        {"rope_scaling": {**YARN, "beta_fast": 8, "beta_slow": 2, "attention_factor": 0.7}},
+        {"rope_scaling": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_parameters": {"full_attention": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 300.0}}},
+        {"vocab_size": 262_152, "num_hidden_layers": 1},
+    ],
+    ids=["norm", "attention", "mlp", "linear", "yarn-betas", "yarn-mscale", "yarn-global", "vocabulary"],
+)
+def test_each_bias_and_rope_scaling(device, tmp_path, config):
+    folder, vocabulary = checkpoints.save_small(tmp_path, **config), config.get("vocab_size", checkpoints.VOCABULARY)
+    with Host(folder, device, max_tokens=192) as host:
+        assert_matches(host, folder, [[vocabulary - 1], *random_ids([180], vocabulary)])
+
+
+@pytest.mark.parametrize("precision", cases([CPU, Backend("cuda", "f32")]))
+@pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "swish"])
+def test_each_activation_is_itself_and_not_a_near_one(tmp_path, precision, name):
+    folder, [ids] = checkpoints.save_small(tmp_path, hidden_activation=name), random_ids([40], checkpoints.VOCABULARY)
+    with Host(folder, precision, max_tokens=40) as host:
+        ours, expected = host.forward([ids]).tokens, oracle(folder)(ids)
+    checkpoints.edit_json(folder / "config.json", hidden_activation="gelu_new" if name == "gelu" else "gelu")
+    assert relative_error(ours, expected) < 0.1 * relative_error(checkpoints.Oracle(folder)(ids), expected)
+
+
+@pytest.mark.parametrize(
+    "precision", cases([Backend("cuda", "int8"), Backend("cuda", "fp8"), Backend("cuda", "int8", True)])
+)
+@pytest.mark.parametrize("heavy", [0, -1], ids=["first", "last"])
+def test_8_bit_scales_belong_to_weight_rows_and_whole_tokens(tmp_path, precision, heavy):
+    """Rows of very different sizes in matrices that are not square, and tokens whose largest value lies at one end."""
+    folder, generator = checkpoints.save_small(tmp_path, "head64"), torch.Generator().manual_seed(0)
+
+    def uneven(matrix):
+        sizes = 0.02 ** torch.rand(len(matrix), 1, generator=generator)
+        sizes[heavy] = 8
+        return matrix * sizes
+
+    for layer, name in itertools.product(range(4), ["attn.Wqkv", "attn.Wo", "mlp.Wi", "mlp.Wo"]):
+        checkpoints.replace_tensor(folder, f"layers.{layer}.{name}.weight", uneven)
+    with Host(folder, precision, max_tokens=4096) as host:
+        assert_matches_alone_and_mixed(host, folder, random_ids([48, 130, 700, 1024], checkpoints.VOCABULARY))
 
 
 @pytest.mark.parametrize("mode", native.POOLINGS)
@@ -85,20 +157,18 @@ def real_ids(folder, lengths):
     return ids
 
 
-@pytest.mark.parametrize(
-    ("name", "longest"),
-    [
-        (checkpoints.GRANITE, 512),
-        pytest.param(checkpoints.GRANITE, 8192, marks=pytest.mark.full),
-        pytest.param(checkpoints.BASE, 8192, marks=pytest.mark.full),
-    ],
-)
-def test_published_checkpoints(backend, name, longest, record_property):
-    folder = checkpoints.published(name)
-    if not folder.exists():
-        pytest.skip(f"INLAY_TEST_MODELS has no {name}")
-    with Host(folder, backend, max_tokens=longest + 512) as host:
+@pytest.mark.parametrize("longest", [512, pytest.param(8192, marks=pytest.mark.full)])
+def test_granite(any_precision, longest, record_property):
+    folder = checkpoints.published(checkpoints.GRANITE)
+    with Host(folder, any_precision, max_tokens=longest + 512) as host:
         assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, longest]), record_property)
+
+
+@pytest.mark.full
+def test_modernbert_base(backend, record_property):
+    folder = checkpoints.published_or_skip(checkpoints.BASE)
+    with Host(folder, backend, max_tokens=8192 + 512) as host:
+        assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, 8192]), record_property)
 
 
 @pytest.fixture(scope="module")
@@ -107,22 +177,34 @@ def outliers(tmp_path_factory):
 
 
 @pytest.mark.full
-def test_base_shape_with_residual_outliers(backend, outliers, record_property):
-    sequences = random_ids([*LENGTHS, 512, *[8192] * (backend.device == "cuda")], 50368)
+def test_base_shape_with_residual_outliers(any_precision, outliers, record_property):
+    sequences = random_ids([*LENGTHS, 512, *[8192] * (any_precision.device == "cuda")], 50368)
     for ids in sequences:
         ids[1::20] = checkpoints.DELIMITER
     ids = torch.from_numpy(sequences[-1][:512])[None].to(checkpoints.ORACLE_DEVICE)
     with torch.no_grad():
         peak = oracle(outliers).model(ids, output_hidden_states=True).hidden_states[17].abs().max()
     assert peak > 50_000
-    with Host(outliers, backend, max_tokens=10_000, load_tokenizer=0) as host:
+    with Host(outliers, any_precision, max_tokens=10_000, load_tokenizer=0) as host:
         assert_matches_alone_and_mixed(host, outliers, sequences, record_property)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("hidden", "heads", "intermediate"), [(256, 4, 384), (1024, 16, 2624), (1792, 28, 3840)])
-def test_other_published_widths(device, tmp_path, hidden, heads, intermediate):
+@pytest.mark.parametrize("precision", [*EACH_STORAGE[:2], *cases([Backend("cuda", "tf32"), Backend("cuda", "fp8")])])
+@pytest.mark.parametrize(("hidden", "heads", "intermediate"), checkpoints.PUBLISHED_WIDTHS)
+def test_other_published_widths(precision, tmp_path, hidden, heads, intermediate):
     shape = {"hidden_size": hidden, "num_attention_heads": heads, "intermediate_size": intermediate}
     folder = checkpoints.save_small(tmp_path, num_hidden_layers=2, **shape)
-    with Host(folder, device, max_tokens=2048) as host:
+    with Host(folder, precision, max_tokens=2048) as host:
         assert_matches_alone_and_mixed(host, folder, random_ids([20, 130, 700, 1024], checkpoints.VOCABULARY))
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("precision", ["f16", "tf32", "int8"])
+def test_32768_positions(tmp_path, precision):
+    """The oracle's masks take about 16 GB."""
+    folder = checkpoints.save_small(tmp_path, max_position_embeddings=32768, num_hidden_layers=2)
+    with Host(folder, Backend("cuda", precision), max_tokens=32768) as host:
+        assert_matches(host, folder, random_ids([32768], checkpoints.VOCABULARY))

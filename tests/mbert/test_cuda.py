@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 
 import checkpoints
 import driver
@@ -18,16 +19,17 @@ from inlay._native import lib, make
 from support import refused, sanitize
 
 pytestmark = pytest.mark.gpu
-both_paths = pytest.mark.parametrize("path", [CUDA, Backend("cuda", "f16", portable=True)], ids=str)
+PATHS = [Backend("cuda", kind, portable) for kind in ("f16", "int8") for portable in (False, True)]
+each_path = pytest.mark.parametrize("path", [*PATHS, Backend("cuda", "tf32")], ids=str)
 
 
-@both_paths
+@each_path
 @pytest.mark.parametrize("tokens", [40, 200, 1000, 3000])
 def test_a_graph_replays_on_changed_inputs(small, path, tokens):
     with Host(small["head64"], path, max_tokens=tokens) as host, driver.entered(host.device.context):
         stream, call = host.device.create_stream(), Call(host, random_ids([tokens // 4] * 4, VOCABULARY))
         with contextlib.closing(driver.Graph(stream, lambda: call.enqueue(stream))) as graph:
-            assert graph.nodes == 5 * 4 + 4
+            assert graph.nodes == 5 * 4 + 5 + 7 * (path.precision == "int8")
             assert np.isnan(call.results(stream).tokens).all()
             for seed, offsets in enumerate([[0, 3, tokens // 3, 2 * tokens // 3, tokens], [0, 7, 7, 30, 30]]):
                 [ids] = random_ids([tokens], VOCABULARY, seed + 1)
@@ -125,7 +127,7 @@ def test_an_unwritable_cache_only_warns(tiny, caplog):
 
 @pytest.mark.full
 @pytest.mark.xdist_group("large")
-@both_paths
+@each_path
 def test_offsets_beyond_32_bits(tmp_path, path):
     """4.3 million tokens put the last rows of every buffer past 2³¹ bytes, and those of q, k and v past 2³¹ values."""
     folder = checkpoints.save_small(tmp_path, "head64", num_hidden_layers=2)
@@ -157,8 +159,16 @@ def test_create_is_quick(tmp_path, record_property):
 
 @pytest.mark.full
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
-@pytest.mark.parametrize("shape", checkpoints.SHAPES)
-def test_compute_sanitizer_is_clean(tmp_path, shape, portable, tool):
-    folder = checkpoints.save_small(tmp_path, shape, num_hidden_layers=2)
-    sanitize(tool, Path(__file__).with_name("sanitizer_run.py"), folder, portable)
+@pytest.mark.parametrize(
+    ("shape", "precision", "portable", "task"),
+    [
+        *((shape, "f16", portable, "Sequence") for shape in checkpoints.SHAPES for portable in (False, True)),
+        ("head64", "fp8", False, "Token"),
+        ("head64", "int8", True, "Sequence"),
+        ("head32", "tf32", False, "Token"),
+    ],
+)
+def test_compute_sanitizer_is_clean(tmp_path, shape, precision, portable, task, tool):
+    kind, biases = getattr(transformers, f"ModernBertFor{task}Classification"), precision != "f16"
+    folder = checkpoints.save_small(tmp_path, shape, kind, num_hidden_layers=2, norm_bias=biases)
+    sanitize(tool, Path(__file__).with_name("sanitizer_run.py"), folder, precision, portable)

@@ -1,14 +1,10 @@
 """The contract of mbert_create and mbert_forward, on every device."""
 
-import json
 import random
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from transformers import ModernBertConfig, ModernBertModel
 
 import checkpoints
 from checkpoints import VOCABULARY
@@ -23,8 +19,8 @@ BATCHES = [[9, 20, 11], [70, 5, 130], [300, 200, 190], [1000, 30, 1024, 500]]
 
 
 @pytest.fixture(scope="module")
-def host(backend, tiny):
-    with Host(tiny, backend, max_tokens=4096, max_sequences=700) as host:
+def host(any_precision, tiny):
+    with Host(tiny, any_precision, max_tokens=4096, max_sequences=700) as host:
         yield host
 
 
@@ -111,7 +107,9 @@ def test_the_status_word_only_gains_bits(host):
         (lambda a: {"offsets": a.offsets + 4}, ["args.offsets", "align it to 8"]),
         (lambda a: {"pooled": a.pooled + 4}, ["args.pooled", "align it to 16"]),
         (lambda a: {"pooled": None, "token_embeddings": None}, ["both NULL"]),
-        (lambda a: {"pooled": a.token_embeddings}, ["pooled", "overlaps token_embeddings"]),
+        (lambda a: {"pooled": a.token_embeddings}, ["pooled", "overlaps args.token_embeddings"]),
+        (lambda a: {"dimension": 129}, ["args.dimension is 129", "to 128"]),
+        (lambda a: {"prompt_tokens": -1}, ["args.prompt_tokens is -1"]),
         (lambda a: {"pooling": -1}, ["args.pooling is -1"]),
     ],
 )
@@ -210,17 +208,7 @@ with Host(sys.argv[1], max_tokens=16) as host:
 
 
 def test_the_base_workspace_is_at_most_16_kib_a_token(tmp_path):
-    # Only the header is read, so a sparse file stands for the weights.
-    with torch.device("meta"):
-        tensors = ModernBertModel(ModernBertConfig()).state_dict()
-    header, end = {}, 0
-    for name, tensor in tensors.items():
-        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [end, end := end + tensor.nbytes]}
-    text = json.dumps(header).encode()
-    with (tmp_path / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(struct.pack("<Q", len(text)) + text) + end)
-    (tmp_path / "config.json").write_text("{}")
-    model = open_model(tmp_path, CUDA, load_tokenizer=0)
+    model = open_model(checkpoints.save_header(tmp_path), CUDA, load_tokenizer=0)
     for tokens in (1, 512, 32768, 1 << 24):
         for sequences in (1, 1024, max(tokens // 2, 1)):
             config = make(native.mbert_config, model=model, max_tokens=tokens, max_sequences=sequences)

@@ -6,12 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from transformers import ModernBertForMaskedLM
 
 import checkpoints
-from checkpoints import edit_json
+from checkpoints import edit_json, replace_tensor
 from host import CPU, CUDA, Backend, Host, open_model, random_ids, relative_error
 from inlay import Status
 from inlay import _native as native
@@ -81,6 +80,15 @@ def test_config_spellings(folder, remove, changes):
     assert_tokens_match(folder)
 
 
+def test_the_old_spelling_of_yarn(folder):
+    scaling = {"factor": 4.0, "original_max_position_embeddings": 64}
+    edit_json(folder / "config.json", NEW_SPELLING, rope_scaling={"rope_type": "yarn", **scaling})
+    assert_tokens_match(folder)
+    expected = embed(folder)
+    edit_json(folder / "config.json", rope_scaling={"type": "yarn", **scaling})
+    assert (embed(folder) == expected).all()
+
+
 def test_a_null_local_theta_means_the_global_one(folder):
     edit_json(folder / "config.json", NEW_SPELLING, global_rope_theta=500, local_rope_theta=500)
     expected = embed(folder)
@@ -111,16 +119,22 @@ def test_the_old_sentence_transformers_layout(sentence, flag):
     assert_vectors_match(sentence)
 
 
-def test_the_tokenizers_own_padding_and_truncation_are_ignored(folder):
-    expected = embed(folder)
+def test_the_tokenizers_own_padding_and_truncation_are_ignored(device, folder):
+    expected = embed(folder, device)
     padding = {"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
     truncation = {"max_length": 9, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     edit_json(folder / "tokenizer.json", padding=padding, truncation=truncation)
-    assert (embed(folder) == expected).all()
+    assert (embed(folder, device) == expected).all()
+    assert_vectors_match(folder, device)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_behind_links_in_an_awkward_folder(sentence, tmp_path, encoding):
+def test_files_saved_on_windows_behind_links_in_an_awkward_folder(tiny, tmp_path, encoding):
+    from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm
+
+    sentence = checkpoints.save_sentence(tmp_path / "model", tiny, steps=[Dense(128, 9), LayerNorm(9)], normalize=True)
+    (sentence / "model.safetensors").unlink()
+    checkpoints.save_small(sentence, shard="1MB")
     expected, linked = embed(sentence), tmp_path / "mön modèle 模型"
     for path in sentence.rglob("*.json"):
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
@@ -150,10 +164,9 @@ def test_a_damaged_file_is_named(sentence, name, damage):
     ("field", "value", "word"),
     [
         ("model_type", "bert", "bert"),
-        ("hidden_activation", "gelu_new", "gelu_new"),
-        ("attention_bias", True, "true"),
-        ("mlp_bias", True, "true"),
-        ("norm_bias", True, "true"),
+        ("hidden_activation", "quick_gelu", "quick_gelu"),
+        ("is_causal", True, "true"),
+        ("partial_rotary_factor", 0.5, "0.5"),
         ("norm_eps", -1, "-1"),
         ("num_attention_heads", 8, "32 or 64"),
         ("num_attention_heads", 0, "32 or 64"),
@@ -163,8 +176,8 @@ def test_a_damaged_file_is_named(sentence, name, damage):
         ("sliding_window", 5, "64"),
         ("layer_types", ["full_attention"], "4"),
         ("layer_types", ["linear_attention"] * 4, "linear_attention"),
-        ("rope_scaling", {"type": "yarn", "factor": 4}, "yarn"),
-        ("rope_parameters", {"sliding_attention": {"rope_type": "linear"}}, "linear"),
+        ("rope_scaling", {"type": "dynamic", "factor": 4}, "dynamic"),
+        ("rope_parameters", {"sliding_attention": {"rope_type": "longrope"}}, "longrope"),
         ("quantization_config", {"bits": 4}, "absent"),
     ],
 )
@@ -193,9 +206,16 @@ def test_a_misshapen_config_is_refused(folder, changes, words):
 @pytest.mark.parametrize(
     ("name", "changes", "word"),
     [
-        ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "pooling_mode"),
+        ("1_Pooling/config.json", {"pooling_mode": []}, "pooling_mode"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "median"),
-        ("config_sentence_transformers.json", {"truncate_dim": 64}, "truncate_dim"),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
+        ("config.json", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
+        ("config.json", {"rope_scaling": {"rope_type": "yarn", "factor": 0}}, "factor"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
+        ("sentence_bert_config.json", {"query_length": 32}, "query_length"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "processing_kwargs"),
+        ("sentence_bert_config.json", {"config_args": {"local_attention": 4}}, "config_args"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "message"),
         ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
     ],
 )
@@ -205,17 +225,10 @@ def test_an_unsupported_sentence_setting_is_refused_by_name(sentence, name, chan
         open_model(sentence)
 
 
-def test_a_prompt_that_pooling_must_leave_out_is_refused(sentence):
-    edit_json(sentence / "1_Pooling/config.json", include_prompt=False)
-    assert_vectors_match(sentence, prompt="")
-    with refused(Status.UNSUPPORTED, "include_prompt"):
-        embed(sentence)
-
-
 @pytest.mark.parametrize(
     ("change", "status", "word"),
     [
-        ({"type": "sentence_transformers.models.Dense"}, Status.UNSUPPORTED, "Dense"),
+        ({"type": "sentence_transformers.models.LSTM"}, Status.UNSUPPORTED, "LSTM"),
         ({"type": "my_package.Pooling"}, Status.UNSUPPORTED, "my_package"),
         ({"path": "../elsewhere"}, Status.BAD_FILE, "leaves"),
         ({"path": "/elsewhere"}, Status.BAD_FILE, "leaves"),
@@ -229,24 +242,34 @@ def test_foreign_modules_are_refused(sentence, change, status, word):
         open_model(sentence)
 
 
-@pytest.mark.parametrize(
-    ("name", "word"), [("pytorch_model.bin", "inlay convert"), ("model.safetensors.index.json", "sharded")]
-)
-def test_other_weight_files_get_a_remedy(folder, name, word):
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+def test_other_weight_files_get_a_remedy(folder, name):
     (folder / "model.safetensors").rename(folder / name)
-    with refused(Status.UNSUPPORTED, word):
+    with refused(Status.UNSUPPORTED, name, "inlay convert"):
         open_model(folder)
+
+
+def test_a_bad_shard_is_named(tiny, tmp_path):
+    folder = checkpoints.save_small(tmp_path, shard="1MB")
+    assert (embed(folder) == embed(tiny)).all()
+    index = folder / "model.safetensors.index.json"
+    places = json.loads(index.read_text())["weight_map"]
+    other = min(set(places.values()) - {places["final_norm.weight"]})
+    for shard, words in [
+        (str(tiny / "model.safetensors"), ["shard path", "leaves"]),
+        (os.path.relpath(tiny / "model.safetensors", folder), ["shard path", "leaves"]),
+        ("absent.safetensors", ["cannot read", "absent.safetensors"]),
+        (other, [other, "no tensor final_norm.weight"]),
+    ]:
+        edit_json(index, weight_map={**places, "final_norm.weight": shard})
+        with refused(Status.BAD_FILE, *words):
+            open_model(folder)
 
 
 def test_a_git_lfs_pointer_is_recognised(folder):
     (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\nsize 95332048\n")
     with refused(Status.BAD_FILE, "git lfs pull"):
         open_model(folder)
-
-
-def replace_tensor(folder, name, change):
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    safetensors.torch.save_file({**tensors, name: change(tensors[name])}, folder / "model.safetensors")
 
 
 def test_bad_tensors_are_named(device, folder):
@@ -258,14 +281,14 @@ def test_bad_tensors_are_named(device, folder):
         open_model(folder, device)
 
 
-def test_an_overflow_is_an_error_and_not_a_vector(device, folder):
-    if device == CPU:
-        replace_tensor(folder, "layers.1.mlp.Wi.weight", lambda tensor: tensor * 1e25)
-    else:
-        replace_tensor(folder, "layers.1.mlp.Wi.weight", lambda tensor: tensor * 1e4)
-        assert np.isfinite(embed(folder, Backend("cuda", "bf16"))).all()
+def test_an_overflow_is_an_error_and_not_a_vector(any_precision, folder):
+    has_range = any_precision.precision in ("f32", "tf32", "bf16")
+    replace_tensor(folder, "layers.1.mlp.Wi.weight", lambda tensor: tensor * 1e4)
+    if has_range:
+        assert np.isfinite(embed(folder, any_precision)).all()
+        replace_tensor(folder, "layers.1.mlp.Wi.weight", lambda tensor: tensor * 1e21)
     with refused(Status.NON_FINITE, "texts[0]", "overflowed"):
-        embed(folder, device)
+        embed(folder, any_precision)
 
 
 def test_a_file_that_shrinks_after_open_fails_the_load(folder):
@@ -280,8 +303,8 @@ def test_a_file_that_shrinks_after_open_fails_the_load(folder):
 def test_devices_refuse_what_they_cannot_run(tiny, tmp_path):
     with refused(Status.UNSUPPORTED, "precision is F16", "F32"):
         open_model(tiny, Backend("cpu", "f16"))
-    with refused(Status.UNSUPPORTED, "precision is F32", "F16 and Bf16"):
-        open_model(tiny, Backend("cuda", "f32"))
+    with refused(Status.UNSUPPORTED, "precision is Int8", "F32"):
+        open_model(tiny, Backend("cpu", "int8"))
     with refused(Status.BAD_FILE, "is not a folder"):
         open_model(tiny / "config.json")
     odd = checkpoints.save_small(tmp_path, hidden_size=96, num_attention_heads=3)

@@ -40,6 +40,24 @@ def test_ids_are_those_of_tokenising_the_whole_text(granite, max_length):
     assert granite.tokenize(texts, prompt="so: ", max_length=max_length) == expected
 
 
+@pytest.mark.parametrize("max_length", [3, 50, 51, 300])
+def test_pairs_are_cut_as_whole_texts_would_be(granite, max_length):
+    generator = random.Random(max_length)
+    firsts, seconds = (
+        [" ".join(generator.choices(PASSAGES, k=generator.choice([0, 1, 9, 24, 25]))) for _ in range(40)] for _ in "ab"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(checkpoints.published(checkpoints.GRANITE))
+    expected = tokenizer(["so: " + text for text in firsts], seconds, truncation=True, max_length=max_length).input_ids
+    assert granite.tokenize(firsts, seconds, prompt="so: ", max_length=max_length) == expected
+
+
+def test_a_pair_of_100_mb_texts_is_cut_within_seconds(granite):
+    text = PASSAGES[0].encode() * (100_000_000 // len(PASSAGES[0]))
+    args, start = text_args([text], [text]), time.perf_counter()
+    assert lib.mbert_tokenize(granite.engine, args, None, 0, None) == 8192
+    assert time.perf_counter() - start < 5
+
+
 @pytest.mark.parametrize("unit", [PASSAGES[0], "a", " ", "\n", "-", "東京", "e\u0301", "[MASK]"])
 def test_a_100_mb_text_is_cut_or_refused_within_a_second(granite, unit):
     text = unit.encode() * (100_000_000 // len(unit.encode()))
@@ -89,6 +107,9 @@ def test_the_capacity_cuts_texts_with_a_warning(host, caplog):
         (["fine"], {"prompt_name": "title"}, ['prompt_name is "title"']),
         (["fine"], {"prompt_name": "query", "prompt": "x"}, ["both"]),
         (["fine"], {"prompt": "x" * 100_000}, ["prompt", "65536"]),
+        (["fine"], {"seconds": [b"\xff"]}, ["second_texts[0]", "UTF-8"]),
+        (["fine"], {"seconds": ["too"], "max_length": 2}, ["max_length", "from 3"]),
+        (["fine"], {"dimension": 0}, ["args.dimension is 0"]),
         (["fine"], {"pooling": 9}, ["args.pooling is 9"]),
         (["fine"], {"normalize": 2}, ["args.normalize is 2"]),
     ],

@@ -1,20 +1,25 @@
-//! The encoder on CUDA: five kernels a layer, and two at either end.
+//! The encoder on CUDA: five kernels a layer, or seven in 8 bits, and a few at either end.
 
+mod head;
+mod matrix;
 mod plan;
 mod weights;
 
 pub use plan::Plan;
 pub use weights::Weights;
 
-use super::Forward;
 use super::architecture::Architecture;
+use super::{Forward, Model};
 use crate::cuda::Launcher;
-use crate::cuda::params::Half;
+use crate::cuda::params::{Half, Ptr};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
+use crate::ops::gemm::Gemm;
+use crate::ops::operand::{Operand, Quantised};
 use crate::ops::packing::WorkList;
-use plan::{EmbedParams, LinearParams, OutputParams, SLICE, TOKENS_PER_BLOCK};
+use matrix::{Matrix, Norm};
+use plan::{EmbedParams, LinearParams, NormParams, OutputParams, ResidualStream, SLICE, TOKENS_PER_BLOCK};
 
 pub fn check_supported(architecture: &Architecture) -> Result {
     ensure!(
@@ -26,42 +31,82 @@ pub fn check_supported(architecture: &Architecture) -> Result {
     Ok(())
 }
 
-/// The MLP's width as the products need it. The weights of the added channels are zero.
-fn padded_intermediate(architecture: &Architecture) -> usize {
-    architecture.intermediate.next_multiple_of(64)
-}
-
-/// kernels/mbert/residual.cuh describes the first three.
+/// kernels/mbert/residual.cuh describes the first four. What a precision has no use for is empty.
 pub struct Workspace {
     residual: Buffer<f32>,
     narrow: Buffer<Half>,
     squares: Buffer<f32>,
+    /// It then takes attention's result in 8 bits, and keeps its padding.
+    normed: Buffer<u8>,
+    normed_largest: Buffer<f32>,
     positions: Buffer<i32>,
     /// q, k and v; then the MLP's gated values; after the last layer, the partial results of pooling.
     wide: Buffer<Half>,
     attended: Buffer<Half>,
+    /// The gated values in 8 bits.
+    gated: Buffer<u8>,
+    /// For quantising attention's result, and then the gated values.
+    largest: Buffer<f32>,
+    arrivals: Buffer<i32>,
     list: WorkList,
+    head_rows: [Buffer<f32>; 2],
 }
 
 impl Workspace {
-    pub fn carve(arena: &mut Arena, architecture: &Architecture, tokens: usize, sequences: usize) -> Self {
-        let hidden = architecture.hidden;
-        let partials = (tokens / SLICE + sequences) * hidden * size_of::<f32>() / size_of::<Half>();
+    pub fn carve(arena: &mut Arena, model: &Model, operand: Operand, tokens: usize, sequences: usize) -> Self {
+        let (hidden, intermediate) = (model.architecture.hidden, operand.padded(model.architecture.intermediate));
+        let stored = |width| tokens * operand.stored().elements(width);
+        let (plain, quantised) = if operand.is_quantised() { (0, tokens) } else { (tokens, 0) };
+        let partials = Operand::F32.elements((tokens / SLICE + sequences) * hidden);
         Self {
-            residual: arena.take(tokens.next_multiple_of(16) * hidden),
-            narrow: arena.take(tokens * hidden),
-            squares: arena.take(tokens * hidden / 32),
+            residual: arena.take(plain.next_multiple_of(16) * hidden),
+            narrow: arena.take(stored(hidden)),
+            squares: arena.take(plain * hidden / 32),
+            normed: arena.take(quantised * operand.padded(hidden)),
+            normed_largest: arena.take(quantised),
             positions: arena.take(tokens),
-            wide: arena.take(partials.max(tokens * padded_intermediate(architecture).max(3 * hidden))),
-            attended: arena.take(tokens * hidden),
+            wide: arena.take(partials.max(stored(intermediate.max(3 * hidden)))),
+            attended: arena.take(stored(hidden)),
+            gated: arena.take(quantised * intermediate),
+            largest: arena.take(quantised),
+            arrivals: arena.take(quantised),
             list: WorkList::carve(arena, tokens, sequences),
+            head_rows: model.carve_head_rows(arena, tokens, sequences),
         }
+    }
+
+    fn stream(&self) -> ResidualStream {
+        ResidualStream {
+            residual: self.residual.into(),
+            narrow: self.narrow.into(),
+            normed: self.normed.into(),
+            normed_largest: self.normed_largest.into(),
+            largest: self.largest.into(),
+            arrivals: self.arrivals.into(),
+        }
+    }
+
+    fn quantised(&self, values: Buffer<u8>, stride: usize) -> Quantised {
+        let (largest, arrivals) = (self.largest.into(), self.arrivals.into());
+        Quantised { values: values.into(), largest, arrivals, stride: stride as i64 }
     }
 }
 
 pub struct Encoder {
     pub weights: Weights,
     pub workspace: Workspace,
+}
+
+/// What all stages of one call share.
+struct Pass<'a> {
+    weights: &'a Weights,
+    workspace: &'a Workspace,
+    architecture: &'a Architecture,
+    plan: &'a Plan,
+    call: &'a Forward<'a>,
+    products: &'a plan::Products,
+    tiled: &'a plan::Tiled,
+    list: WorkList,
 }
 
 impl Encoder {
@@ -74,75 +119,149 @@ impl Encoder {
         architecture: &Architecture,
         call: &Forward,
     ) -> Result {
-        let (Self { weights, workspace: w }, tokens) = (self, call.batch.tokens);
-        let (products, tiled) = plan.choose(tokens, call.batch.sequences());
-        // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it, and the workspace
-        // was carved for these capacities. The work list is three kernels old when attention first reads it.
+        let Self { weights, workspace } = self;
+        let (products, tiled) = plan.choose(call.batch.tokens, call.batch.sequences());
+        // SAFETY: the caller's promise. The work list is three kernels old when attention first reads it.
         unsafe {
-            let list = tiled.packer.launch(launcher, &call.batch, w.list)?;
-            let output = OutputParams {
-                residual: w.residual.into(),
-                gain: weights.final_norm.into(),
-                tiles: list.tiles.into(),
-                sequences: list.sequences.into(),
-                partials: w.wide.cast::<f32>().into(),
-                token_embeddings: call.token_embeddings.into(),
-                pooled: call.pooled.into(),
-                status: call.batch.status.into(),
-                pooling: call.summary.pooling as i32,
-                normalise: call.summary.normalise.into(),
-                epsilon: architecture.epsilon,
-            };
-            if tokens > 0 {
-                let embed = EmbedParams {
-                    token_ids: call.token_ids.into(),
-                    table: weights.table.into(),
-                    gain: weights.embedding_norm.into(),
-                    tiles: list.tiles.into(),
-                    sequences: list.sequences.into(),
-                    residual: w.residual.into(),
-                    narrow: w.narrow.into(),
-                    positions: w.positions.into(),
-                    status: call.batch.status.into(),
-                    vocabulary: architecture.vocabulary as u32,
-                    epsilon: architecture.epsilon,
-                };
-                launcher.launch(tiled.embed, list.tiles.len * tiled.tile / TOKENS_PER_BLOCK, arguments!(&embed))?;
-                for (index, (layer, weights)) in architecture.layers.iter().zip(&weights.layers).enumerate() {
-                    let into = |out: Buffer<Half>, normalise: bool| LinearParams {
-                        out: out.into(),
-                        residual: w.residual.into(),
-                        squares: w.squares.into(),
-                        positions: w.positions.into(),
-                        normalise: normalise.into(),
-                        epsilon: architecture.epsilon,
-                        frequencies: layer.frequencies,
-                    };
-                    products.qkv.launch(launcher, w.narrow, weights.qkv, tokens, &into(w.wide, index > 0))?;
-                    tiled.attention[index].launch(
-                        launcher,
-                        Sequences::Listed(&list),
-                        tokens,
-                        w.wide,
-                        w.attended,
-                        architecture.hidden,
-                    )?;
-                    products.attention_out.launch(
-                        launcher,
-                        w.attended,
-                        weights.attention_out,
-                        tokens,
-                        &into(w.narrow, false),
-                    )?;
-                    products.mlp_in.launch(launcher, w.narrow, weights.mlp_in, tokens, &into(w.wide, true))?;
-                    products.mlp_out.launch(launcher, w.wide, weights.mlp_out, tokens, &into(w.narrow, false))?;
-                }
-                launcher.launch(tiled.final_norm, list.tiles.len * tiled.tile / SLICE, arguments!(&output))?;
+            let list = tiled.packer.launch(launcher, &call.batch, workspace.list)?;
+            let pass = Pass { weights, workspace, architecture, plan, call, products, tiled, list };
+            if call.batch.tokens > 0 {
+                pass.embed(launcher)?;
+                (0..architecture.layers.len()).try_for_each(|index| pass.layer(launcher, index))?;
             }
-            if call.pooled.is_some() {
-                launcher.launch(plan.pool, list.sequences.len, arguments!(&output))?;
-            }
+            pass.finish(launcher)
         }
-        Ok(())
+    }
+}
+
+/// # Safety
+/// For each stage, as for [`Encoder::forward`].
+impl Pass<'_> {
+    unsafe fn embed(&self, launcher: &mut Launcher) -> Result {
+        let Self { weights, workspace, architecture, call, tiled, list, .. } = *self;
+        let params = EmbedParams {
+            token_ids: call.token_ids.into(),
+            table: weights.table.into(),
+            gain: weights.embedding_norm.gain.into(),
+            bias: weights.embedding_norm.bias.into(),
+            tiles: list.tiles.into(),
+            sequences: list.sequences.into(),
+            stream: workspace.stream(),
+            positions: workspace.positions.into(),
+            status: call.batch.status.into(),
+            vocabulary: architecture.vocabulary as u32,
+            epsilon: architecture.epsilon,
+        };
+        // SAFETY: the caller's promise; the kernel gets the struct that the plan declared to it.
+        unsafe { launcher.launch(tiled.embed, list.tiles.len * tiled.tile / TOKENS_PER_BLOCK, arguments!(&params)) }
+    }
+
+    unsafe fn layer(&self, launcher: &mut Launcher, index: usize) -> Result {
+        let Self { workspace: w, architecture, products, .. } = *self;
+        let (operand, weights, tokens) = (self.weights.operand, &self.weights.layers[index], self.call.batch.tokens);
+        let &Architecture { hidden, intermediate, epsilon, .. } = architecture;
+        // Each product's input, with its tokens' largest magnitudes in 8 bits.
+        let [normed, attended, gated] = match operand.is_quantised() {
+            true => [(w.normed.cast(), w.normed_largest), (w.normed.cast(), w.largest), (w.gated.cast(), w.largest)],
+            false => [w.narrow, w.attended, w.wide].map(|input| (input, w.largest)),
+        };
+        let norm = |launcher: &mut Launcher, norm: &Option<Norm>| {
+            let (Some(kernel), Some(norm)) = (self.plan.norm, norm) else { return Ok(()) };
+            let (stream, gain, backwards) = (w.stream(), norm.gain.into(), launcher.backwards());
+            let params = NormParams { stream, gain, tokens: tokens as i32, backwards, epsilon };
+            // SAFETY: the caller's promise; the kernel gets the struct that the plan declared to it.
+            unsafe { launcher.launch(kernel, tokens.div_ceil(TOKENS_PER_BLOCK), arguments!(&params)) }
+        };
+        let multiply = |launcher: &mut Launcher,
+                        gemm: &Gemm,
+                        (input, largest): (_, Buffer<f32>),
+                        matrix: &Matrix,
+                        out: Buffer<Half>,
+                        normalise: bool| {
+            let params = LinearParams {
+                out: out.into(),
+                residual: w.residual.into(),
+                squares: w.squares.into(),
+                positions: w.positions.into(),
+                scales: matrix.scales.into(),
+                bias: matrix.bias.into(),
+                input_largest: largest.into(),
+                quantised: w.quantised(w.gated, operand.padded(intermediate)),
+                normalise: normalise.into(),
+                epsilon,
+                frequencies: architecture.layers[index].rope.frequencies,
+            };
+            // SAFETY: as above.
+            unsafe { gemm.launch(launcher, input, matrix.values, tokens, &params) }
+        };
+
+        norm(launcher, &weights.attention_norm)?;
+        multiply(launcher, &products.qkv, normed, &weights.qkv, w.wide, index > 0)?;
+        let (out, quantised) =
+            ((w.attended, operand.stored().elements(hidden)), w.quantised(w.normed, operand.padded(hidden)));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.tiled.attention[index].launch_into(
+                launcher,
+                Sequences::Listed(&self.list),
+                tokens,
+                w.wide,
+                out,
+                quantised,
+            )
+        }?;
+        multiply(launcher, &products.attention_out, attended, &weights.attention_out, w.narrow, false)?;
+        norm(launcher, &weights.mlp_norm)?;
+        multiply(launcher, &products.mlp_in, normed, &weights.mlp_in, w.wide, true)?;
+        multiply(launcher, &products.mlp_out, gated, &weights.mlp_out, w.narrow, false)
+    }
+
+    /// The last norm runs once for each way of pooling. The first run also writes the host's token embeddings.
+    unsafe fn finish(&self, launcher: &mut Launcher) -> Result {
+        let Self { weights, workspace: w, architecture, plan, call, tiled, list, .. } = *self;
+        let (hidden, slices) = (architecture.hidden, list.tiles.len * tiled.tile / SLICE);
+        let base = OutputParams {
+            stream: w.stream(),
+            gain: weights.final_norm.gain.into(),
+            bias: weights.final_norm.bias.into(),
+            tiles: list.tiles.into(),
+            sequences: list.sequences.into(),
+            partials: w.wide.cast::<f32>().into(),
+            token_embeddings: Ptr::default(),
+            pooled: Ptr::default(),
+            status: call.batch.status.into(),
+            pooled_stride: 0,
+            pooling: 0,
+            skip: 0,
+            epsilon: architecture.epsilon,
+        };
+        let (mut for_host, input) = (call.token_embeddings, w.head_rows[0]);
+        // SAFETY: the caller's promise; each kernel gets the struct that the plan declared to it.
+        unsafe {
+            let only_tokens = |launcher: &mut Launcher, out: Buffer<f32>| {
+                let params = OutputParams { token_embeddings: out.into(), ..base };
+                launcher.launch(tiled.final_norm, slices, arguments!(&params))
+            };
+            for output in call.outputs.iter().flatten() {
+                if output.head.is_per_token() {
+                    only_tokens(launcher, input)?;
+                }
+                for (index, pooling) in output.head.poolings_for(output.summary).enumerate() {
+                    let params = OutputParams {
+                        token_embeddings: for_host.take().into(),
+                        pooled: input.part(index * hidden, hidden).into(),
+                        pooled_stride: output.head.widths[0] as i32,
+                        pooling: pooling as i32,
+                        skip: output.summary.skip as i32,
+                        ..base
+                    };
+                    launcher.launch(tiled.final_norm, slices, arguments!(&params))?;
+                    launcher.launch(plan.pool, list.sequences.len, arguments!(&params))?;
+                }
+                let steps = &weights.heads[output.task as usize];
+                plan.heads.launch(launcher, output, steps, (&call.batch, &list, tiled.tile), w.head_rows)?;
+            }
+            for_host.map_or(Ok(()), |out| only_tokens(launcher, out))
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! Which kernels an engine needs, and which of them a call uses. A pure function of shapes and the GPU's limits.
 
-use super::padded_intermediate;
-use super::weights::{GATED_DIVISOR, NARROW_DIVISOR};
+use super::head::HeadPlan;
+use super::weights::{GATED_DIVISOR, NARROW_DIVISOR, has_biases};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
-use crate::mbert::Pooling;
-use crate::mbert::architecture::{Activation, Architecture, Layer};
-use crate::ops::HalfType;
+use crate::mbert::architecture::{Architecture, Layer};
+use crate::mbert::{Model, Pooling};
 use crate::ops::attention::Attention;
 use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+use crate::ops::operand::{Operand, Quantised};
 use crate::ops::packing::{Packer, Sequence, Tile};
 
 /// One warp each, in the kernels that work token by token.
@@ -19,17 +19,41 @@ pub(super) const SLICE: usize = 32;
 const SHORT_SEQUENCE: usize = 96;
 
 device_struct! {
-    pub struct EmbedParams {
-        pub token_ids: Ptr<i32>,
-        pub table: Ptr<Half>,
-        pub gain: Ptr<f32>,
-        pub tiles: Ptr<Tile>,
-        pub sequences: Ptr<Sequence>,
+    /// kernels/mbert/residual.cuh describes it.
+    #[derive(Clone, Copy)]
+    pub struct ResidualStream {
         pub residual: Ptr<f32>,
         pub narrow: Ptr<Half>,
+        pub normed: Ptr<u8>,
+        pub normed_largest: Ptr<f32>,
+        /// Those of the [`Quantised`] that follows each norm.
+        pub largest: Ptr<f32>,
+        pub arrivals: Ptr<i32>,
+    }
+}
+
+device_struct! {
+    pub struct EmbedParams {
+        pub token_ids: Ptr<i32>,
+        pub table: Ptr<u8>,
+        pub gain: Ptr<f32>,
+        pub bias: Ptr<f32>,
+        pub tiles: Ptr<Tile>,
+        pub sequences: Ptr<Sequence>,
+        pub stream: ResidualStream,
         pub positions: Ptr<i32>,
         pub status: Ptr<u32>,
         pub vocabulary: u32,
+        pub epsilon: f32,
+    }
+}
+
+device_struct! {
+    pub struct NormParams {
+        pub stream: ResidualStream,
+        pub gain: Ptr<f32>,
+        pub tokens: i32,
+        pub backwards: i32,
         pub epsilon: f32,
     }
 }
@@ -40,6 +64,11 @@ device_struct! {
         pub residual: Ptr<f32>,
         pub squares: Ptr<f32>,
         pub positions: Ptr<i32>,
+        pub scales: Ptr<f32>,
+        pub bias: Ptr<f32>,
+        /// In 8 bits: each token's largest input, and where the gated product goes from `out`.
+        pub input_largest: Ptr<f32>,
+        pub quantised: Quantised,
         /// Whether a LayerNorm comes before the product.
         pub normalise: i32,
         pub epsilon: f32,
@@ -48,17 +77,20 @@ device_struct! {
 }
 
 device_struct! {
+    #[derive(Clone, Copy)]
     pub struct OutputParams {
-        pub residual: Ptr<f32>,
+        pub stream: ResidualStream,
         pub gain: Ptr<f32>,
+        pub bias: Ptr<f32>,
         pub tiles: Ptr<Tile>,
         pub sequences: Ptr<Sequence>,
         pub partials: Ptr<f32>,
         pub token_embeddings: Ptr<f32>,
         pub pooled: Ptr<f32>,
         pub status: Ptr<u32>,
+        pub pooled_stride: i32,
         pub pooling: i32,
-        pub normalise: i32,
+        pub skip: i32,
         pub epsilon: f32,
     }
 }
@@ -84,23 +116,25 @@ pub struct Tiled {
 pub struct Plan {
     /// By [`Rows`], as far as the capacity reaches.
     classes: Vec<(Products, Tiled)>,
+    /// In 8 bits.
+    pub norm: Option<Kernel>,
     pub pool: Kernel,
+    pub heads: HeadPlan,
 }
 
 impl Plan {
-    pub fn new(
-        kernels: &mut Kernels,
-        gpu: &Gpu,
-        architecture: &Architecture,
-        half: HalfType,
-        max_tokens: usize,
-    ) -> Self {
-        let (hidden, planner) = (architecture.hidden, Planner { gpu, architecture, half });
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, model: &Model, operand: Operand, max_tokens: usize) -> Self {
+        let planner = Planner { gpu, architecture: &model.architecture, operand };
         let classes = Rows::ALL.into_iter().filter(|&rows| rows <= Rows::of(max_tokens));
         let classes = classes.map(|rows| (planner.products(kernels, rows), planner.tiled(kernels, rows))).collect();
-        let warps = hidden.div_ceil(128);
-        let pool = KernelSpec::new("mbert_pool", "mbert/pool.cu", 32 * warps, warps * size_of::<f32>());
-        Self { classes, pool: kernels.add(planner.output(pool, SLICE)) }
+        let norm = planner.common(KernelSpec::new("mbert_norm", "mbert/norm.cu", 32 * TOKENS_PER_BLOCK, 0));
+        let pool = KernelSpec::new("mbert_pool", "mbert/pool.cu", 32 * model.architecture.hidden.div_ceil(128), 0);
+        Self {
+            classes,
+            norm: operand.is_quantised().then(|| kernels.add(norm.using::<NormParams>())),
+            pool: kernels.add(planner.output(pool, SLICE)),
+            heads: HeadPlan::new(kernels, gpu, model),
+        }
     }
 
     pub fn choose(&self, tokens: usize, sequences: usize) -> (&Products, &Tiled) {
@@ -113,17 +147,20 @@ impl Plan {
 struct Planner<'a> {
     gpu: &'a Gpu,
     architecture: &'a Architecture,
-    half: HalfType,
+    operand: Operand,
 }
 
 impl Planner<'_> {
     fn common(&self, spec: KernelSpec) -> KernelSpec {
-        spec.with_half(self.half)
+        spec.with_operand(self.operand)
+            .quantising_to(self.operand)
             .with_status_bits()
             .define("HIDDEN", self.architecture.hidden)
+            .define("NORM_BIAS", self.architecture.norm_bias)
             .define_reciprocal("NARROW_SCALE", NARROW_DIVISOR)
             .using::<Tile>()
             .using::<Sequence>()
+            .using::<ResidualStream>()
     }
 
     fn output(&self, spec: KernelSpec, tile: usize) -> KernelSpec {
@@ -140,9 +177,13 @@ impl Planner<'_> {
     }
 
     fn products(&self, kernels: &mut Kernels, rows: Rows) -> Products {
-        let (hidden, intermediate) = (self.architecture.hidden, padded_intermediate(self.architecture));
-        let tiling =
-            |n, k, least_width| Tiling::choose(self.gpu, rows, Shape { n, k, least_width, host_weights: false });
+        let (operand, hidden) = (self.operand, self.architecture.hidden);
+        let intermediate = operand.padded(self.architecture.intermediate);
+        let tiling = |n, inputs, least_width| {
+            let shape = Shape { n, k: operand.elements(operand.padded(inputs)), least_width, host_weights: false };
+            let tiling = Tiling::for_operand(self.gpu, rows, shape, operand);
+            if operand.is_quantised() && has_biases(self.architecture) { tiling.with_spare_registers() } else { tiling }
+        };
         // Both products that write the residual have the same width, and so the same strips.
         let parts = tiling(hidden, hidden, 32).strips_across();
         let mut gemm = |name, epilogue, tiling| {
@@ -151,26 +192,31 @@ impl Planner<'_> {
                     .define("EPILOGUE", epilogue)
                     .define("PARTS", parts)
                     .define("HEAD", self.architecture.head_size())
-                    .define("SILU", self.architecture.activation == Activation::Silu)
+                    .define("ACTIVATION", format_args!("{:?}", self.architecture.activation))
+                    .define("BIASES", has_biases(self.architecture))
                     .define_reciprocal("GATED_SCALE", GATED_DIVISOR)
                     .using::<LinearParams>()
             })
         };
+        let (accumulate, mlp_in) = match (operand.is_quantised(), tiling(2 * intermediate, hidden, 64)) {
+            (true, mlp_in) => ("AccumulateNarrow", mlp_in.in_whole_rows()),
+            (false, mlp_in) => ("Accumulate", mlp_in),
+        };
         Products {
             qkv: gemm("mbert_qkv", "Rotate", tiling(3 * hidden, hidden, 32)),
-            attention_out: gemm("mbert_attention_out", "Accumulate", tiling(hidden, hidden, 32)),
-            mlp_in: gemm("mbert_mlp_in", "Gate", tiling(2 * intermediate, hidden, 64)),
-            mlp_out: gemm("mbert_mlp_out", "Accumulate", tiling(hidden, intermediate, 32)),
+            attention_out: gemm("mbert_attention_out", accumulate, tiling(hidden, hidden, 32)),
+            mlp_in: gemm("mbert_mlp_in", "Gate", mlp_in),
+            mlp_out: gemm("mbert_mlp_out", accumulate, tiling(hidden, intermediate, 32)),
         }
     }
 
     fn tiled(&self, kernels: &mut Kernels, rows: Rows) -> Tiled {
         let (tile, threads) =
-            (Attention::query_tile(self.gpu, rows, self.architecture.head_size()), 32 * TOKENS_PER_BLOCK);
+            (Attention::query_tile(self.gpu, rows, self.architecture.head_size(), self.operand), 32 * TOKENS_PER_BLOCK);
         let embed = self.common(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
         let shares = TOKENS_PER_BLOCK * self.architecture.hidden * size_of::<f32>();
         let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", threads, shares);
-        let attention = |layer: &Layer| Attention::new(kernels, self.gpu, rows, layer.heads, self.half);
+        let attention = |layer: &Layer| Attention::for_operand(kernels, self.gpu, rows, layer.heads, self.operand);
         Tiled {
             tile,
             attention: self.architecture.layers.iter().map(attention).collect(),

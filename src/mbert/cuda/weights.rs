@@ -1,141 +1,154 @@
 //! The weights as the kernels read them. Loading rewrites each matrix so that no layer needs a LayerNorm kernel:
 //!
 //! - Only LayerNorms read the residual, and they remove each token's mean. So the two matrices that write it lose
-//!   their mean over the outputs, the residual stays centred, and LayerNorm(h) is h·gain / sqrt(mean(h²) + eps).
-//! - The gain goes into the columns of the matrix that follows. What remains is one factor for each token, which
-//!   that product's epilogue applies.
-//! - A product's 16-bit input is therefore the residual itself, whose outliers pass 50,000 in published
-//!   checkpoints. It is divided by a power of two to stay far below f16's 65,504, as is the MLP's gated product.
-//! - Rows are ordered for the epilogues of kernels/mbert/linear.cu.
+//!   their mean over the outputs, the residual stays centred, and LayerNorm(h) is h·gain / sqrt(mean(h²) + eps) + bias.
+//! - The gain goes into the columns of the matrix that follows, and the bias into that matrix's. What remains is one
+//!   factor for each token, which that product's epilogue applies.
+//! - A product's input is therefore the residual itself, whose outliers pass 50,000 in published checkpoints. It is
+//!   divided by a power of two to stay far below f16's 65,504, as is the MLP's gated product.
+//! - Rows are ordered for the epilogues of kernels/mbert/linear.cu, and RoPE's gain goes into those of q and k.
+//!
+//! In 8 bits, gains and means stay where they are: small gains are what keeps the outliers from setting a token's
+//! scale, and centring would spread one huge row of a matrix over all the others.
 
-use super::padded_intermediate;
+use super::head::StepWeights;
+use super::matrix::{Loader, Matrix, Norm};
 use crate::cuda::Stream;
-use crate::cuda::params::Half;
 use crate::device::Device;
 use crate::error::Result;
-use crate::mbert::architecture::Architecture;
-use crate::mbert::tensors::{EMBEDDING_NORM, FINAL_NORM, TABLE, Tensors};
-use crate::memory::{Arena, Buffer, try_zeroed};
-use crate::ops::HalfType;
-use crate::ops::gemm::lane_order;
+use crate::mbert::Model;
+use crate::mbert::architecture::{Architecture, Layer};
+use crate::mbert::tensors::{Affine, AffineValues, LayerTensors};
+use crate::memory::{Arena, Buffer};
+use crate::ops::operand::Operand;
 
 pub(super) const NARROW_DIVISOR: u32 = 64;
 pub(super) const GATED_DIVISOR: u32 = 16;
 
 pub struct LayerWeights {
-    pub qkv: Buffer<Half>,
-    pub attention_out: Buffer<Half>,
-    pub mlp_in: Buffer<Half>,
-    pub mlp_out: Buffer<Half>,
+    /// The gains, in 8 bits. The first layer has no norm before attention.
+    pub attention_norm: Option<Norm>,
+    pub mlp_norm: Option<Norm>,
+    pub qkv: Matrix,
+    pub attention_out: Matrix,
+    pub mlp_in: Matrix,
+    pub mlp_out: Matrix,
 }
 
 pub struct Weights {
-    pub table: Buffer<Half>,
-    pub embedding_norm: Buffer<f32>,
+    pub operand: Operand,
+    pub table: Buffer<u8>,
+    pub embedding_norm: Norm,
     pub layers: Vec<LayerWeights>,
-    pub final_norm: Buffer<f32>,
+    pub final_norm: Norm,
+    /// By task and step.
+    pub heads: [Vec<StepWeights>; 2],
+}
+
+/// Whether the four products of a layer add a bias.
+pub(super) fn has_biases(architecture: &Architecture) -> bool {
+    architecture.norm_bias || architecture.attention_bias || architecture.mlp_bias
 }
 
 impl Weights {
-    pub fn carve(arena: &mut Arena, architecture: &Architecture) -> Self {
-        let (hidden, padded) = (architecture.hidden, padded_intermediate(architecture));
-        let table = arena.take(architecture.vocabulary * hidden);
-        let (embedding_norm, final_norm) = (arena.take(hidden), arena.take(hidden));
-        let layer = |_| LayerWeights {
-            qkv: arena.take(3 * hidden * hidden),
-            attention_out: arena.take(hidden * hidden),
-            mlp_in: arena.take(2 * padded * hidden),
-            mlp_out: arena.take(hidden * padded),
+    pub fn carve(arena: &mut Arena, model: &Model, operand: Operand) -> Self {
+        let &Architecture { vocabulary, hidden, intermediate, norm_bias, .. } = &model.architecture;
+        let (padded, biases) = (operand.padded(intermediate), has_biases(&model.architecture));
+        let table = arena.take(vocabulary * hidden * operand.stored().bytes());
+        let [embedding_norm, final_norm] = [(); 2].map(|()| Norm::carve(arena, hidden, norm_bias));
+        let heads = model.for_each_step(|step| StepWeights::carve(arena, step));
+        let layer = |index| LayerWeights {
+            attention_norm: (operand.is_quantised() && index > 0).then(|| Norm::carve(arena, hidden, false)),
+            mlp_norm: operand.is_quantised().then(|| Norm::carve(arena, hidden, false)),
+            qkv: Matrix::carve(arena, [3 * hidden, hidden], operand, biases),
+            attention_out: Matrix::carve(arena, [hidden, hidden], operand, biases),
+            mlp_in: Matrix::carve(arena, [2 * padded, hidden], operand, biases),
+            mlp_out: Matrix::carve(arena, [hidden, padded], operand, biases),
         };
-        Self { table, embedding_norm, layers: architecture.layers.iter().map(layer).collect(), final_norm }
+        let layers = (0..model.architecture.layers.len()).map(layer).collect();
+        Self { operand, table, embedding_norm, layers, final_norm, heads }
     }
 
     /// # Safety
     /// The buffers must be memory of `device` that nothing else uses during the call.
-    pub unsafe fn load(
-        &self,
-        tensors: &Tensors,
-        architecture: &Architecture,
-        half: HalfType,
-        device: &Device,
-        stream: Stream,
-    ) -> Result {
-        let store = |name: &str, target: Buffer<Half>, values: &[f32]| {
-            let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-            ensure!(
-                largest <= half.largest(),
-                Unsupported,
-                "{name} reaches {largest}, too much for {half:?}; use Bf16 or the CPU"
-            );
-            // SAFETY: the caller's promise.
-            unsafe { device.write(target, &half.round(values)?, stream) }
-        };
-        tensors
-            .read_table(self.table.len, |start, values| store(TABLE, self.table.part(start, values.len()), values))?;
-        for (name, target) in [(EMBEDDING_NORM, self.embedding_norm), (FINAL_NORM, self.final_norm)] {
-            // SAFETY: the caller's promise.
-            unsafe { device.write(target, &tensors.read(name)?, stream) }?;
+    pub unsafe fn load(&self, model: &Model, device: &Device, stream: Stream) -> Result {
+        // SAFETY: the caller's promise.
+        let (loader, tensors) = (unsafe { Loader::new(device, stream) }, &model.tensors);
+        // No product reads the table, so TF32 leaves it as it is.
+        let stored = if self.operand == Operand::Tf32 { Operand::F32 } else { self.operand.stored() };
+        tensors.table.read_in_pieces(|start, values| {
+            let target = self.table.part(start * stored.bytes(), values.len() * stored.bytes());
+            loader.rounded(&tensors.table.name, target, values, stored)
+        })?;
+        loader.norm(&self.embedding_norm, &tensors.embedding_norm.read()?)?;
+        loader.norm(&self.final_norm, &tensors.final_norm.read()?)?;
+        for ((weights, tensors), layer) in self.layers.iter().zip(&tensors.layers).zip(&model.architecture.layers) {
+            weights.load(&loader, tensors, layer, self.operand)?;
         }
+        let steps = model.heads().flat_map(|head| &head.steps);
+        self.heads.iter().flatten().zip(steps).try_for_each(|(weights, step)| weights.load(&loader, step))
+    }
+}
 
-        let (&Architecture { hidden, intermediate, .. }, head) = (architecture, architecture.head_size());
+impl LayerWeights {
+    fn load(&self, loader: &Loader, tensors: &LayerTensors, layer: &Layer, operand: Operand) -> Result {
+        let (hidden, intermediate, head) = (tensors.qkv.inputs, tensors.mlp_out.inputs, layer.heads.size);
+        let after_norm = |tensor: &Affine, norm: Option<&Affine>, kept: &Option<Norm>| -> Result<AffineValues> {
+            let mut values = tensor.read()?;
+            if let Some(norm) = norm.map(Affine::read).transpose()? {
+                for (row, bias) in values.weight.chunks_mut(hidden).zip(&mut values.bias) {
+                    *bias += row.iter().zip(&norm.bias).map(|(weight, shift)| weight * shift).sum::<f32>();
+                    if kept.is_none() {
+                        row.iter_mut().zip(&norm.weight).for_each(|(weight, gain)| *weight *= gain);
+                    }
+                }
+                kept.iter().try_for_each(|kept| loader.norm(kept, &norm))?;
+            }
+            Ok(values)
+        };
+        let into_residual = |tensor: &Affine, target: &Matrix, input_divisor: u32| {
+            let mut values = tensor.read()?;
+            if operand.is_quantised() {
+                scale(values.weight.iter_mut().chain(&mut values.bias), 1.0 / NARROW_DIVISOR as f32);
+            } else {
+                centre_columns(&mut values.weight, tensor.inputs);
+                centre_columns(&mut values.bias, 1);
+            }
+            scale(&mut values.weight, input_divisor as f32);
+            loader.matrix(&tensor.name, target, &values, Some)
+        };
+
+        let mut qkv = after_norm(&tensors.qkv, tensors.attention_norm.as_ref(), &self.attention_norm)?;
+        scale(qkv.weight[..2 * hidden * hidden].iter_mut().chain(&mut qkv.bias[..2 * hidden]), layer.rope.gain);
         // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
-        let paired = |column: usize| match column < 2 * hidden {
+        loader.matrix(&tensors.qkv.name, &self.qkv, &qkv, |column| match column < 2 * hidden {
             true => Some(column / head * head + column % head / 2 + column % 2 * (head / 2)),
             false => Some(column),
-        };
+        })?;
+        into_residual(&tensors.attention_out, &self.attention_out, 1)?;
+
+        let mlp_in = after_norm(&tensors.mlp_in, Some(&tensors.mlp_norm), &self.mlp_norm)?;
         // 32 channels of the activated half, then the same 32 of the other.
-        let interleaved = |column: usize| {
+        loader.matrix(&tensors.mlp_in.name, &self.mlp_in, &mlp_in, |column| {
             let channel = column / 64 * 32 + column % 32;
             (channel < intermediate).then_some(channel + column / 32 % 2 * intermediate)
-        };
-        for (index, layer) in self.layers.iter().enumerate() {
-            let mut read = tensors.read_layer(index)?;
-            if let Some(gain) = &read.attention_norm {
-                scale_columns(&mut read.qkv, gain);
-            }
-            scale_columns(&mut read.mlp_in, &read.mlp_norm);
-            centre_columns(&mut read.attention_out, hidden, 1.0);
-            centre_columns(&mut read.mlp_out, intermediate, GATED_DIVISOR as f32);
-
-            let arranged =
-                |name: &str, target: Buffer<Half>, matrix: &[f32], columns, source: &dyn Fn(usize) -> Option<usize>| {
-                    store(&format!("layers.{index}.{name}"), target, &arrange(matrix, columns, target.len, source)?)
-                };
-            arranged("attn.Wqkv", layer.qkv, &read.qkv, hidden, &paired)?;
-            arranged("attn.Wo", layer.attention_out, &read.attention_out, hidden, &Some)?;
-            arranged("mlp.Wi", layer.mlp_in, &read.mlp_in, hidden, &interleaved)?;
-            arranged("mlp.Wo", layer.mlp_out, &read.mlp_out, intermediate, &Some)?;
-        }
-        Ok(())
+        })?;
+        into_residual(&tensors.mlp_out, &self.mlp_out, GATED_DIVISOR)
     }
 }
 
-fn scale_columns(matrix: &mut [f32], factors: &[f32]) {
-    for row in matrix.chunks_mut(factors.len()) {
-        row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
-    }
+fn scale<'a>(values: impl IntoIterator<Item = &'a mut f32>, factor: f32) {
+    values.into_iter().for_each(|value| *value *= factor);
 }
 
-/// Takes each column's mean off it, then multiplies by `factor`.
-fn centre_columns(matrix: &mut [f32], columns: usize, factor: f32) {
+/// Takes each column's mean off it.
+fn centre_columns(matrix: &mut [f32], columns: usize) {
     let (mut sums, rows) = (vec![0.0; columns], (matrix.len() / columns) as f64);
     for row in matrix.chunks(columns) {
         sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
     }
     let means: Vec<_> = sums.iter().map(|sum| (sum / rows) as f32).collect();
     for row in matrix.chunks_mut(columns) {
-        row.iter_mut().zip(&means).for_each(|(value, mean)| *value = (*value - mean) * factor);
+        row.iter_mut().zip(&means).for_each(|(value, mean)| *value -= mean);
     }
-}
-
-/// A matrix of `len` values in lane order, with rows padded to a multiple of 64. Output column c takes its weights
-/// from row `source(c)` of `matrix`, or is zero.
-fn arrange(matrix: &[f32], columns: usize, len: usize, source: &dyn Fn(usize) -> Option<usize>) -> Result<Vec<f32>> {
-    let mut arranged = try_zeroed(len)?;
-    for (index, row) in arranged.chunks_mut(columns.next_multiple_of(64)).enumerate() {
-        if let Some(from) = source(lane_order(index)) {
-            row[..columns].copy_from_slice(&matrix[from * columns..][..columns]);
-        }
-    }
-    Ok(arranged)
 }

@@ -1,0 +1,142 @@
+"""What Encoder and Reranker share: a loaded ModernBERT checkpoint, one engine, and calls on lists of texts."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+from tqdm.auto import tqdm
+
+from . import _native as native
+from ._device import Device, create_runtime
+from ._hub import checkpoint_folder
+from ._native import lib
+
+# Enough to fill a GPU. On the CPU, more only costs memory.
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+
+Floats = npt.NDArray[np.float32]
+Engine = TypeVar("Engine", bound="TextEngine")
+
+
+class TextEngine:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "cpu",
+        precision: str | None = None,
+        *,
+        revision: str | None = None,
+        max_tokens: int | None = None,
+        max_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Loads a checkpoint. Threads may share the result; their calls take turns.
+
+        Args:
+            model: A Hugging Face or sentence-transformers folder, or a name on the hub.
+            device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
+            precision: "f32" on the CPU. On CUDA "f16" (the default), "bf16", "f32", "tf32", "int8" or "fp8".
+            revision: The branch, tag or commit to fetch from the hub.
+            max_tokens: The most tokens in a batch. By default enough for the checkpoint's longest text.
+            max_threads: The most threads for CPU work and tokenising.
+            cache_dir: The folder for compiled kernels.
+        """
+        with ExitStack() as cleanup:
+            memory = Device(device, cleanup)
+            model_config = native.make(
+                native.mbert_model_config,
+                device=memory.kind,
+                context=memory.context,
+                precision=native.number("precision", precision, native.PRECISIONS),
+                folder=checkpoint_folder(model, revision),
+            )
+            handle = lib.mbert_model_open(model_config)
+            cleanup.callback(lib.mbert_model_destroy, handle)
+            info = native.get_info(native.mbert_model_info, lib.mbert_model_get_info, handle)
+            self._describe(handle, info)
+            if max_tokens is None:
+                max_tokens = max(info.max_length, _BATCH_TOKENS[device.partition(":")[0]])
+            runtime = create_runtime(cache_dir, cleanup)
+            config = native.make(
+                native.mbert_config, model=handle, runtime=runtime, max_tokens=max_tokens, max_threads=max_threads
+            )
+            weights, workspace = lib.mbert_model_weights_size(handle), lib.mbert_workspace_size(config)
+            self._stream = memory.create_stream()
+            lib.mbert_model_load(handle, memory.allocate(weights), weights, self._stream)
+            self._engine = lib.mbert_create(config, memory.allocate(workspace), workspace)
+            cleanup.callback(lib.mbert_destroy, self._engine)
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
+        # At exit, a daemon thread may still be at work, and the process is about to give everything back anyway.
+        self._close.atexit = False  # type: ignore[misc]  # a property, which the stubs take for a slot
+        self._lock = threading.Lock()
+        self.max_length: int = min(info.max_length, max_tokens)
+        """The number of tokens at which texts are cut."""
+
+    def _describe(self, model: int, info: native.mbert_model_info) -> None:
+        """Notes what the subclass needs of the checkpoint, or refuses it before its weights are read."""
+        raise NotImplementedError
+
+    def _fill(self, function: Callable[..., int], args: native.mbert_text_args, out: Floats, progress: bool) -> Floats:
+        def call() -> None:
+            with self._lock:
+                function(self._engine, args, out.ctypes.data, out.size, self._stream)
+
+        if args.count > 1 or progress:
+            _run_interruptibly(call, args, progress)
+        else:
+            call()
+        return out
+
+    def close(self) -> None:
+        """Frees the memory and the threads now, instead of when this is collected."""
+        with self._lock:
+            self._close()
+
+    def __enter__(self: Engine) -> Engine:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError(f"{type(self).__name__} objects cannot be copied or pickled; create one in each process")
+
+
+def text_args(
+    texts: Sequence[object], seconds: Sequence[object] | None = None, **fields: Any
+) -> native.mbert_text_args:
+    for prefix, some in [("", texts)] if seconds is None else [("", texts), ("second_", seconds)]:
+        encoded = [_utf8(f"{prefix}texts", index, text) for index, text in enumerate(some)]
+        fields[f"{prefix}texts"] = (ctypes.c_char_p * len(some))(*encoded)
+        fields[f"{prefix}lengths"] = (ctypes.c_uint64 * len(some))(*map(len, encoded))
+    return native.make(native.mbert_text_args, count=len(texts), **fields)
+
+
+def _utf8(name: str, index: int, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"{name}[{index}] is of type {type(text).__name__}; it must be a str")
+    # A lone surrogate goes through, for the library to name.
+    return text.encode(errors="surrogatepass")
+
+
+def _run_interruptibly(call: Callable[[], None], args: native.mbert_text_args, show_progress: bool) -> None:
+    """Runs `call` on another thread, since Python would swallow a Ctrl-C that it raised inside a C callback."""
+    stop = threading.Event()
+    with tqdm(total=args.count, unit="text", disable=not show_progress) as bar, ThreadPoolExecutor(1) as worker:
+
+        def report(_user: int | None, done: int, _total: int) -> int:
+            bar.update(done - bar.n)
+            return stop.is_set()
+
+        args.progress = native.ProgressCallback(report)
+        try:
+            worker.submit(call).result()
+        finally:
+            stop.set()

@@ -1,0 +1,133 @@
+//! The weights in f32, and the two kinds of layer that have any.
+
+use super::ROWS_PER_TASK;
+use crate::error::Result;
+use crate::mbert::Model;
+use crate::mbert::tensors::{Affine, LayerTensors};
+use crate::memory::{Arena, Buffer};
+use crate::ops::cpu::{Matrix, layer_norm, linear};
+use rayon::prelude::*;
+
+/// A norm's gain, or a matrix of `[in, out]`, the order that the products read fastest.
+pub struct Layer {
+    weight: Buffer<f32>,
+    /// Empty if there is none.
+    bias: Buffer<f32>,
+}
+
+pub struct LayerWeights {
+    pub attention_norm: Option<Layer>,
+    pub qkv: Layer,
+    pub attention_out: Layer,
+    pub mlp_norm: Layer,
+    pub mlp_in: Layer,
+    pub mlp_out: Layer,
+}
+
+pub struct Weights {
+    pub table: Buffer<f32>,
+    pub embedding_norm: Layer,
+    pub layers: Vec<LayerWeights>,
+    pub final_norm: Layer,
+    /// By task and step, as [`crate::mbert::head::Step::tensors`] lists them.
+    pub heads: [Vec<Vec<Layer>>; 2],
+}
+
+impl Weights {
+    pub fn carve(arena: &mut Arena, model: &Model) -> Self {
+        let tensors = &model.tensors;
+        let table = arena.take(tensors.table.outputs * tensors.table.inputs);
+        let mut take = |tensor: &Affine| Layer {
+            weight: arena.take(tensor.outputs * tensor.inputs),
+            bias: arena.take(if tensor.has_bias { tensor.outputs } else { 0 }),
+        };
+        let (embedding_norm, final_norm) = (take(&tensors.embedding_norm), take(&tensors.final_norm));
+        let heads = model.for_each_step(|step| step.tensors().into_iter().map(&mut take).collect());
+        let layer = |layer: &LayerTensors| LayerWeights {
+            attention_norm: layer.attention_norm.as_ref().map(&mut take),
+            qkv: take(&layer.qkv),
+            attention_out: take(&layer.attention_out),
+            mlp_norm: take(&layer.mlp_norm),
+            mlp_in: take(&layer.mlp_in),
+            mlp_out: take(&layer.mlp_out),
+        };
+        Self { table, embedding_norm, layers: tensors.layers.iter().map(layer).collect(), final_norm, heads }
+    }
+
+    /// # Safety
+    /// The buffers must be host memory that nothing else uses during the call.
+    pub unsafe fn load(&self, model: &Model) -> Result {
+        // SAFETY: the caller's promise; each buffer is borrowed once at a time.
+        let slice = |buffer: Buffer<f32>| unsafe { buffer.as_mut_slice() };
+        let tensors = &model.tensors;
+        tensors.table.read_in_pieces(|start, values| {
+            slice(self.table.part(start, values.len())).copy_from_slice(values);
+            Ok(())
+        })?;
+        let mut pairs = vec![(&self.embedding_norm, &tensors.embedding_norm), (&self.final_norm, &tensors.final_norm)];
+        for (own, layer) in self.layers.iter().zip(&tensors.layers) {
+            pairs.extend(own.attention_norm.iter().zip(&layer.attention_norm));
+            pairs.extend([(&own.qkv, &layer.qkv), (&own.attention_out, &layer.attention_out)]);
+            pairs.extend([
+                (&own.mlp_norm, &layer.mlp_norm),
+                (&own.mlp_in, &layer.mlp_in),
+                (&own.mlp_out, &layer.mlp_out),
+            ]);
+        }
+        let steps = model.heads().flat_map(|head| &head.steps);
+        pairs.extend(self.heads.iter().flatten().flatten().zip(steps.flat_map(|step| step.tensors())));
+        pairs.into_iter().try_for_each(|(layer, tensor)| {
+            let values = tensor.read()?;
+            transpose(slice(layer.weight), &values.weight, tensor.inputs);
+            slice(layer.bias).copy_from_slice(&values.bias[..layer.bias.len]);
+            Ok(())
+        })
+    }
+}
+
+fn transpose(out: &mut [f32], matrix: &[f32], columns: usize) {
+    const BAND: usize = 16;
+    let rows = matrix.len() / columns;
+    for (index, band) in matrix.chunks(BAND * columns).enumerate() {
+        for (column, out) in out.chunks_mut(rows).enumerate() {
+            out[index * BAND..]
+                .iter_mut()
+                .zip(band[column..].iter().step_by(columns))
+                .for_each(|(out, &value)| *out = value);
+        }
+    }
+}
+
+impl Layer {
+    /// out = x·weight + bias, or with `add`, out plus that.
+    ///
+    /// # Safety
+    /// The weights must be loaded, and nothing may write them.
+    pub unsafe fn multiply(&self, out: &mut [f32], x: Matrix, add: bool) {
+        // SAFETY: the caller's promise.
+        let (weight, bias) = unsafe { (self.weight.as_slice(), self.bias.as_slice()) };
+        linear(out, x, weight, add);
+        if !bias.is_empty() {
+            out.par_chunks_mut(bias.len()).with_min_len(ROWS_PER_TASK).for_each(|row| add_to(row, bias));
+        }
+    }
+
+    /// The LayerNorm of each row of `x`.
+    ///
+    /// # Safety
+    /// As for [`Self::multiply`].
+    pub unsafe fn normalise(&self, out: &mut [f32], x: &[f32], epsilon: f32) {
+        // SAFETY: the caller's promise.
+        let (gain, bias) = unsafe { (self.weight.as_slice(), self.bias.as_slice()) };
+        out.par_chunks_mut(gain.len()).zip(x.par_chunks(gain.len())).with_min_len(ROWS_PER_TASK).for_each(
+            |(out, row)| {
+                layer_norm(out, row, gain, epsilon);
+                add_to(out, bias);
+            },
+        );
+    }
+}
+
+pub fn add_to(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}

@@ -1,0 +1,150 @@
+//! The types that the operands of a product can have on CUDA, as kernels/common/operand_types.cuh knows them.
+
+use super::HalfType;
+use crate::cuda::params::Ptr;
+use crate::cuda::{Gpu, KernelSpec};
+use crate::device::Precision;
+use crate::error::Result;
+use crate::memory::try_zeroed;
+
+device_struct! {
+    /// Where kernels/ops/quantise.cuh puts rows of 8 bits. The default is for a kernel that makes none.
+    #[derive(Clone, Copy, Default)]
+    pub struct Quantised {
+        pub values: Ptr<u8>,
+        /// Each row's largest magnitude.
+        pub largest: Ptr<f32>,
+        /// For the first row of each strip, how many of its columns are done.
+        pub arrivals: Ptr<i32>,
+        /// Between rows of `values`.
+        pub stride: i64,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand {
+    /// Each product is made of three TF32 ones, which is as exact as f32.
+    F32,
+    Tf32,
+    Half(HalfType),
+    Int8,
+    Fp8,
+}
+
+impl Operand {
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::F32 => Precision::F32,
+            Self::Tf32 => Precision::Tf32,
+            Self::Half(half) => half.precision(),
+            Self::Int8 => Precision::Int8,
+            Self::Fp8 => Precision::Fp8,
+        }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.precision().bytes()
+    }
+
+    /// How many 16-bit elements, which is what loaders count, hold that many values.
+    pub fn elements(self, values: usize) -> usize {
+        values * self.bytes() / 2
+    }
+
+    /// A product's `k` in values, made up to whole lines of 128 bytes and to a width that a product can have.
+    pub fn padded(self, k: usize) -> usize {
+        k.next_multiple_of(if self.is_quantised() { 128 } else { 64 })
+    }
+
+    pub fn is_quantised(self) -> bool {
+        self.bytes() == 1
+    }
+
+    /// The type of the values beside such products that have no scale.
+    pub fn stored(self) -> Self {
+        if self.is_quantised() { Self::Half(HalfType::F16) } else { self }
+    }
+
+    /// The largest finite value.
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::F32 | Self::Tf32 => f32::MAX,
+            Self::Half(half) => half.largest(),
+            Self::Int8 => 127.0,
+            Self::Fp8 => 448.0,
+        }
+    }
+
+    pub fn check_runs_on(self, gpu: &Gpu) -> Result {
+        ensure!(
+            self != Self::Fp8 || gpu.has_fp8(),
+            Unsupported,
+            "precision is Fp8, which needs compute capability 8.9, but the GPU has {}.{}; use Int8",
+            gpu.capability / 10,
+            gpu.capability % 10
+        );
+        Ok(())
+    }
+
+    /// The nearest values of this type, as bytes. None may lie beyond [`Self::largest`].
+    pub fn round(self, values: &[f32]) -> Result<Vec<u8>> {
+        fn each<const SIZE: usize>(bytes: &mut [u8], values: &[f32], one: impl Fn(f32) -> [u8; SIZE]) {
+            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = one(value));
+        }
+        let mut bytes = try_zeroed(values.len() * self.bytes())?;
+        match self {
+            Self::F32 => each(&mut bytes, values, f32::to_le_bytes),
+            Self::Tf32 => each(&mut bytes, values, |value| ((value.to_bits() + 0x1000) & !0x1fff).to_le_bytes()),
+            Self::Half(half) => {
+                let pairs = bytes.as_chunks_mut().0.iter_mut().zip(half.round(values)?);
+                pairs.for_each(|(bytes, bits)| *bytes = bits.to_le_bytes());
+            }
+            Self::Int8 => each(&mut bytes, values, |value| (value.round_ties_even() as i8).to_le_bytes()),
+            Self::Fp8 => each(&mut bytes, values, |value| [round_to_fp8(value)]),
+        }
+        Ok(bytes)
+    }
+}
+
+/// To the nearest e4m3, ties to even.
+fn round_to_fp8(value: f32) -> u8 {
+    let bits = value.abs().to_bits();
+    let magnitude = match value.abs() < 1.0 / 64.0 {
+        true => (value.abs() * 512.0).round_ties_even() as u32,
+        false => ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3),
+    };
+    magnitude as u8 | u8::from(value.is_sign_negative()) << 7
+}
+
+impl KernelSpec {
+    pub fn with_operand(self, operand: Operand) -> Self {
+        match operand {
+            Operand::F32 => self.define("MMA_TF32", 1).define("SPLIT_TF32", 1),
+            Operand::Tf32 => self.define("MMA_TF32", 1),
+            Operand::Half(half) => self.with_half(half),
+            Operand::Int8 => self.define("MMA_INT8", 1),
+            Operand::Fp8 => self.define("FP8", 1),
+        }
+    }
+
+    /// For kernels/ops/quantise.cuh.
+    pub fn quantising_to(self, operand: Operand) -> Self {
+        self.define("QUANTISE_TO_FP8", u8::from(operand == Operand::Fp8)).using::<Quantised>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::round_to_fp8;
+    use crate::ops::widen_fp8;
+
+    #[test]
+    fn fp8_rounds_to_the_nearest_and_ties_to_even() {
+        for byte in (0..126).chain(128..254) {
+            let (low, high) = (widen_fp8(byte), widen_fp8(byte + 1));
+            let at = |share: f32| round_to_fp8(low + share * (high - low));
+            assert_eq!([0.49, 0.5, 0.51, 1.0].map(at), [byte, byte + byte % 2, byte + 1, byte + 1]);
+            assert_eq!(round_to_fp8(low), byte);
+        }
+    }
+}
