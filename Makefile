@@ -47,7 +47,13 @@ setup:
 test: setup lint test-rust
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 $(PYTEST)
 
-test-full: setup lint test-rust
+# Ray is large, and only one slow test needs it.
+build/ray-env/installed: tests/requirements-ray.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+test-full: setup lint test-rust build/ray-env/installed
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
 test-gpu: all $(READY)
