@@ -1,4 +1,4 @@
-"""The forward pass of ModernBERT's base shape in f16, from token ids to token embeddings."""
+"""The forward pass of ModernBERT's base shape, from token ids to token embeddings."""
 
 import copy
 import tempfile
@@ -6,11 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
+from sentence_transformers import SentenceTransformer
 from transformers import ModernBertConfig, ModernBertModel
 
+import inlay
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
+from inlay._text_engine import Floats
+from mbert_data import GRANITE, published, search_agreement, search_texts
 from mbert_peer import packed_forward
 from timing import PORTABLE, Row, Rows, checked_error, current_stream, graph_us
 
@@ -22,20 +26,23 @@ BATCHES = {
 }
 # Timed without the peer, to show that nothing depends on the round sizes above.
 NEIGHBOURS = {"65x500": [500] * 65, "4x8001": [8001] * 4, "1x37": [37]}
-TOLERANCE = 0.02
+EIGHT_BIT_BATCHES = ["64x512", "ragged", "1x32", "65x500"]
+CAPACITY = 40_000
+TOLERANCES = {"f16": 0.02, "bf16": 0.08, "f32": 2e-4, "tf32": 0.02, "int8": 0.2, "fp8": 0.2}
 
 
 class Engine:
     """One engine in PyTorch's memory, called through the C ABI."""
 
-    def __init__(self, folder: str, cleanup: ExitStack, **fields: int) -> None:
+    def __init__(self, folder: str, cleanup: ExitStack, precision: str, **fields: int) -> None:
         source = native.make(native.mbert_model_config, folder=folder, device=native.DEVICES["cuda"], load_tokenizer=0)
+        source.precision, self.precision = native.PRECISIONS[precision], precision
         model = lib.mbert_model_open(source)
         cleanup.callback(lib.mbert_model_destroy, model)
         self.weights = torch.empty(lib.mbert_model_weights_size(model), dtype=torch.uint8, device="cuda")
         lib.mbert_model_load(model, self.weights.data_ptr(), len(self.weights), None)
         runtime = create_runtime(None, cleanup)
-        config = native.make(native.mbert_config, model=model, runtime=runtime, max_tokens=40_000, **fields)
+        config = native.make(native.mbert_config, model=model, runtime=runtime, max_tokens=CAPACITY, **fields)
         self.workspace = torch.empty(lib.mbert_workspace_size(config), dtype=torch.uint8, device="cuda")
         self.handle = lib.mbert_create(config, self.workspace.data_ptr(), len(self.workspace))
         cleanup.callback(lib.mbert_destroy, self.handle)
@@ -46,20 +53,50 @@ class Engine:
         lib.mbert_forward(self.handle, args, current_stream())
 
 
-def measure(model: ModernBertModel, engines: dict[str, Engine], lengths: list[int], with_peer: bool) -> Row:
-    """One set of inputs suffices: the weights alone are six times the L2 cache."""
-    ids = torch.randint(model.config.vocab_size, [sum(lengths)], dtype=torch.int32, device="cuda")
-    offsets = torch.tensor([0, *lengths]).cumsum(0).cuda()
-    reference = torch.cat([model(sequence[None]).last_hidden_state[0] for sequence in ids.split(lengths)])
-    row: Row = {"tokens": len(ids)}
-    for name, engine in engines.items():
-        out = torch.full_like(reference, torch.nan)
-        row[f"{name}_us"] = graph_us([partial(engine.forward, ids, offsets, out)])
-        row["error" if name == "ours" else f"{name}_error"] = checked_error(out, reference, TOLERANCE)
-    if with_peer:
-        peer = partial(packed_forward(copy.deepcopy(model).half(), lengths), ids)
-        row |= {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), reference, TOLERANCE)}
-    return row
+class Work:
+    """One batch with its reference. One set of inputs suffices: the weights alone are several times the L2 cache."""
+
+    def __init__(self, model: ModernBertModel, lengths: list[int]) -> None:
+        self.model, self.lengths = model, lengths
+        self.ids = torch.randint(model.config.vocab_size, [sum(lengths)], dtype=torch.int32, device="cuda")
+        self.offsets = torch.tensor([0, *lengths]).cumsum(0).cuda()
+        self.reference = torch.cat([model(ids[None]).last_hidden_state[0] for ids in self.ids.split(lengths)])
+
+    def measure(self, **engines: Engine) -> Row:
+        row: Row = {"tokens": len(self.ids)}
+        for name, engine in engines.items():
+            out = torch.full_like(self.reference, torch.nan)
+            row[f"{name}_us"] = graph_us([partial(engine.forward, self.ids, self.offsets, out)])
+            error = checked_error(out, self.reference, TOLERANCES[engine.precision])
+            row["error" if name == "ours" else f"{name}_error"] = error
+        return row
+
+    def measure_peer(self) -> Row:
+        peer = partial(packed_forward(copy.deepcopy(self.model).half(), self.lengths), self.ids)
+        return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, TOLERANCES["f16"])}
+
+
+def costs(engine: Engine, granite: Floats) -> Row:
+    """What a precision takes in memory, and what it does to searches with real weights."""
+    with inlay.Encoder(published(GRANITE), "cuda", engine.precision) as encoder:
+        cosine, shared = search_agreement(encoder.encode(search_texts()), granite)
+    return {
+        "precision": engine.precision,
+        "weights_bytes": len(engine.weights),
+        "workspace_bytes_per_token": len(engine.workspace) // CAPACITY,
+        "least_cosine": cosine,
+        "shared_of_top_10": shared,
+    }
+
+
+def precision_rows(folder: str, precision: str, works: dict[str, Work], granite: Floats) -> Rows:
+    names = list(works) if precision == "f16" else EIGHT_BIT_BATCHES if "8" in precision else ["64x512"]
+    with ExitStack() as cleanup:
+        ours = Engine(folder, cleanup, precision)
+        portable = {"portable": Engine(folder, cleanup, precision, **PORTABLE)} if precision in ("f16", "int8") else {}
+        yield names[0], works[names[0]].measure(ours=ours, **portable) | costs(ours, granite)
+        for name in names[1:]:
+            yield name, works[name].measure(ours=ours)
 
 
 def rows(with_peer: bool) -> Rows:
@@ -67,10 +104,14 @@ def rows(with_peer: bool) -> Rows:
         model = ModernBertModel(ModernBertConfig()).eval()
     for tensor in model.parameters():
         tensor.copy_((tensor.normal_(std=0.02) + (tensor.ndim == 1)).half())
-    with ExitStack() as cleanup:
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    granite = SentenceTransformer(str(published(GRANITE)), device="cuda", model_kwargs={"dtype": torch.float32})
+    granite_vectors = granite.encode(search_texts())
+    works = {name: Work(model, lengths) for name, lengths in (BATCHES | NEIGHBOURS).items()}
+    peers = {name: works[name].measure_peer() for name in BATCHES if with_peer}
+    with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        ours, portable = Engine(folder, cleanup), Engine(folder, cleanup, **PORTABLE)
-        for name, lengths in (BATCHES | NEIGHBOURS).items():
-            engines = {"ours": ours, "portable": portable} if name == "64x512" else {"ours": ours}
-            yield f"mbert-{name}", measure(model, engines, lengths, with_peer and name in BATCHES)
+        for precision in TOLERANCES:
+            for name, row in precision_rows(folder, precision, works, granite_vectors):
+                # The peer is in f16, which is no match for f32.
+                peer = {} if "32" in precision else peers.get(name, {})
+                yield f"mbert-{name}" if precision == "f16" else f"mbert-{precision}-{name}", row | peer

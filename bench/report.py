@@ -35,7 +35,25 @@ def table(rows: Results) -> str:
             "Peer's error": f"{row['peer_error']:.1e}" if "peer_error" in row else "",
         }
 
-    lines = [cells(name, row) for name, row in rows.items()]
+    return markdown([cells(name, row) for name, row in rows.items()])
+
+
+def precision_table(rows: Results) -> str:
+    def cells(row: dict[str, Any]) -> dict[str, str]:
+        return {
+            "Precision": row["precision"],
+            "Speed": f"{rows['mbert-64x512']['ours_us'] / row['ours_us']:.2f}",
+            "Weights, MiB": f"{row['weights_bytes'] / 2**20:.0f}",
+            "Workspace, KiB a token": f"{row['workspace_bytes_per_token'] / 1024:.1f}",
+            "1 − least cosine": f"{1 - row['least_cosine']:.1e}",
+            "Shared of the top 10": f"{row['shared_of_top_10']:.2f}",
+        }
+
+    chosen = [row for row in rows.values() if "least_cosine" in row]
+    return markdown([cells(row) for row in sorted(chosen, key=lambda row: -row["least_cosine"])])
+
+
+def markdown(lines: list[dict[str, str]]) -> str:
     titles = [title for title in lines[0] if any(line[title] for line in lines)]
     grid = [titles, ["---", *["--:"] * (len(titles) - 1)], *([line[title] for title in titles] for line in lines)]
     return "".join(f"| {' | '.join(line)} |\n" for line in grid)
@@ -46,7 +64,8 @@ def page() -> str:
 
     def fill(match: re.Match[str]) -> str:
         rows = {name: row for name, row in read(match[2]).items() if name.startswith(match[3])}
-        return f"{match[1]}\n{table(rows)}<!-- end -->"
+        made = precision_table(read(match[2])) if match[3] == "precisions" else table(rows)
+        return f"{match[1]}\n{made}<!-- end -->"
 
     return re.sub(r"(<!-- (\w+) (\S+) -->).*?<!-- end -->", fill, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
 
