@@ -18,6 +18,8 @@ mod mamba3;
 mod mbert;
 mod memory;
 mod ops;
+mod partial_file;
 mod runtime;
 mod ssd;
 mod threads;
+mod unloading;

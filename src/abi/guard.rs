@@ -3,6 +3,7 @@
 use super::convert::{Growable, read_struct};
 use super::handles::{self, Handle};
 use crate::error::{Error, Result, Status};
+use crate::unloading::Lease;
 use std::cell::RefCell;
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -33,7 +34,13 @@ fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
     if !cfg!(test) {
         SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| ())));
     }
-    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+    // It lasts until the error's text is freed.
+    let mut lease = None;
+    let leased = || {
+        lease = Some(Lease::for_call()?);
+        body()
+    };
+    let result = catch_unwind(AssertUnwindSafe(leased)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
         Err(error!(Internal, "internal error: {}; please report it", text.unwrap_or("a panic")))
     });

@@ -1,6 +1,7 @@
 //! Handles are numbers that are never reused, not addresses. A stale or foreign one is looked up, never followed.
 
 use crate::error::Result;
+use crate::unloading::Lease;
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -15,6 +16,7 @@ struct Entry {
     kind: &'static str,
     value: Arc<dyn Any + Send + Sync>,
     in_use: bool,
+    _lease: Lease,
 }
 
 struct Table {
@@ -50,7 +52,7 @@ pub fn insert<H: Handle>(value: H::Value) -> *mut H {
     let mut table = table();
     let id = table.next_id;
     table.next_id += 16;
-    table.entries.push(Entry { id, kind: H::NAME, value: Arc::new(value), in_use: false });
+    table.entries.push(Entry { id, kind: H::NAME, value: Arc::new(value), in_use: false, _lease: Lease::for_handle() });
     std::ptr::without_provenance_mut(id)
 }
 

@@ -4,6 +4,7 @@
 //! each tensor's bytes. The note `inlay_sha256` is the digest of that text.
 
 use crate::error::{Error, Result};
+use crate::partial_file::partial_file;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -128,11 +129,7 @@ pub fn write<T: Format>(
 pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> Result) -> Result {
     let failed = |cause| unwritable(&path.display(), cause);
     let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let mut partial = tempfile::Builder::new()
-        .prefix(".inlay-")
-        .suffix(".partial")
-        .make_in(folder, |path| File::create_new(path))
-        .map_err(failed)?;
+    let mut partial = partial_file(folder).map_err(failed)?;
     fill(partial.as_file_mut())?;
     partial.as_file().sync_all().map_err(failed)?;
     partial.persist(path).map_err(|cause| failed(cause.error))?;

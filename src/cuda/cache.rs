@@ -1,11 +1,22 @@
 //! The kernel cache on disk. An entry is a cubin followed by a SHA-256 of its key and itself, in a file named
 //! after the key. Entries appear by rename, so a reader sees a whole one or none; anything else reads as a miss.
 
+use crate::partial_file::partial_file;
 use sha2::{Digest, Sha256};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 const LARGEST_ENTRY: u64 = 64 << 20;
+
+pub fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    std::fs::create_dir_all(folder)?;
+    partial_file(folder)
+}
+
+pub fn count_entries(folder: &Path) -> usize {
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    files.filter(|file| file.path().extension().is_some_and(|extension| extension == "cubin")).count()
+}
 
 pub struct Entry {
     key: [u8; 32],
@@ -29,10 +40,7 @@ impl Entry {
     }
 
     pub fn write(&self, cubin: &[u8]) -> std::io::Result<()> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
-        std::fs::create_dir_all(folder)?;
-        // Ordinary permissions instead of a temporary file's, so that a filled cache can be shipped or shared.
-        let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+        let mut file = new_file(self.path.parent().unwrap_or(Path::new(".")))?;
         file.write_all(cubin)?;
         file.write_all(&self.seal(cubin))?;
         file.persist(&self.path)?;

@@ -1,0 +1,17 @@
+//! A file that gets its name only once it is whole.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::Path;
+use tempfile::{NamedTempFile, TempPath};
+
+/// A new `.inlay-*.partial` in the folder, which is deleted unless it is persisted. Its permissions are the ordinary ones.
+///
+/// tempfile's own names would ask for the current thread. That leaves a destructor on the host's thread, which crashes
+/// when the thread ends after the library was unloaded.
+pub fn partial_file(folder: &Path) -> io::Result<NamedTempFile> {
+    let name = format!(".inlay-{:016x}.partial", RandomState::new().hash_one(std::process::id()));
+    let path = std::path::absolute(folder.join(name))?;
+    Ok(NamedTempFile::from_parts(File::create_new(&path)?, TempPath::try_from_path(path)?))
+}
