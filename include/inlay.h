@@ -78,6 +78,20 @@ typedef enum inlay_fault {
   INLAY_FAULT_NON_FINITE = 4,
 } inlay_fault;
 
+// The bits that `inlay_diagnose` returns. The CPU device needs none of these.
+typedef enum inlay_missing {
+  // An NVIDIA driver of version 525 or later.
+  INLAY_MISSING_DRIVER = 1,
+  // A GPU of compute capability 8.0 or later.
+  INLAY_MISSING_GPU = 2,
+  // An NVRTC for the driver and every such GPU. Only kernels that are not in the cache need it.
+  INLAY_MISSING_NVRTC = 4,
+  // cuBLASLt. Only Mamba-3 needs it.
+  INLAY_MISSING_CUBLASLT = 8,
+  // A kernel cache that can be written. Without one, every create compiles what is not in the cache.
+  INLAY_MISSING_CACHE = 16,
+} inlay_missing;
+
 // How much a log message matters.
 typedef enum inlay_log_level {
   // The call went on, but slower or with less than was asked.
@@ -531,7 +545,7 @@ typedef struct inlay_runtime_config {
   // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
   // `inlay` in the user's cache folder.
   const char *cache_dir;
-  // Folders in which to look for NVRTC first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+  // Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
   const char *library_path;
   // Default: NULL, for no log.
   inlay_log_callback log;
@@ -1276,6 +1290,10 @@ int32_t ssb_engine_destroy(struct ssb_engine *engine);
 // product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
 size_t ssb_workspace_size(int batch, int seq_len);
 
+// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
+// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
+int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_len, int32_t compute_capability);
+
 // An engine for exactly this size. It holds no weights, and its workspace is scratch.
 void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
 
@@ -1434,6 +1452,15 @@ struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *co
 
 // Engines made with it keep working, but calls that start afterwards no longer log.
 int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
+
+// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
+// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+//
+// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
+// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
+int32_t inlay_diagnose(const struct inlay_runtime *runtime,
+                       char *report,
+                       size_t size);
 
 void m3_args_init(struct m3_args *args, size_t struct_size);
 

@@ -51,8 +51,7 @@ impl Placement {
         let (gpu, mut kernels) = (context.gpu.within(self.limits)?, Kernels::default());
         let plan = plan(&mut kernels, &gpu);
         kernels.load(&context, &Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu })?;
-        let path = if gpu.has_hopper_path() { "Hopper" } else { "portable" };
-        self.runtime.log(LogLevel::Info, &format!("using the {path} kernels for {}", gpu.architecture()));
+        self.runtime.log(LogLevel::Info, &format!("using the {} kernels for {}", gpu.path_name(), gpu.architecture()));
         Ok(Program { plan, context, kernels })
     }
 

@@ -1,9 +1,10 @@
 """Inlay runs modern models inside this process. This package is a thin client of the C library."""
 
 from ._device import Gpu, gpus
+from ._doctor import Diagnosis, diagnose
 from ._encoder import Encoder
 from ._native import InlayError, Status, lib
 from ._reranker import Reranker
 
 __version__: str = lib.inlay_version().decode()
-__all__ = ["Encoder", "Gpu", "InlayError", "Reranker", "Status", "__version__", "gpus"]
+__all__ = ["Diagnosis", "Encoder", "Gpu", "InlayError", "Reranker", "Status", "__version__", "diagnose", "gpus"]

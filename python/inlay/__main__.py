@@ -1,27 +1,80 @@
 """Inlay's commands."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
+
+from . import __version__, _doctor, _native, _precompile
+
+
+def _run_doctor(_options: argparse.Namespace) -> None:
+    diagnosis = _doctor.diagnose()
+    print(f"Inlay {__version__}: {_native.PATH}\n{diagnosis.report}\n{_doctor.verdict(diagnosis.missing)}")
+    sys.exit(bool(diagnosis.missing))
+
+
+def _run_precompile(options: argparse.Namespace) -> None:
+    cache = options.cache.expanduser()
+    for line in _precompile.precompile(options.engine, dict(options.settings), options.capabilities, cache):
+        print(line, flush=True)
+
+
+def _run_convert(options: argparse.Namespace) -> None:
+    try:
+        from ._convert import convert
+    except ImportError as error:
+        sys.exit(f"error: {error}; run `pip install torch safetensors`")
+    for path in convert(options.folder.expanduser()):
+        print(f"Wrote {path}")
+
+
+def _setting(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, value
+
+
+def _capabilities(text: str) -> list[int]:
+    parts = [re.fullmatch(r"(?:sm_)?(\d\d?)\.?(\d)a?", part.strip()) for part in re.split("[,;]", text)]
+    if not all(parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of compute capabilities, such as 86,89,120")
+    return [int(part[1] + part[2]) for part in parts if part]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m inlay", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    converter = commands.add_parser(
-        "convert",
-        help="write a model.safetensors beside each pytorch_model.bin of a checkpoint; needs PyTorch and safetensors",
+
+    purpose = "show the driver, GPUs, libraries and cache that are found; fails if CUDA lacks anything"
+    commands.add_parser("doctor", help=purpose, description=purpose).set_defaults(run=_run_doctor)
+
+    purpose = "fill a kernel cache for one engine; needs NVRTC but no GPU"
+    command = commands.add_parser("precompile", help=purpose, description=purpose)
+    command.set_defaults(run=_run_precompile)
+    command.add_argument("engine", choices=_precompile.ENGINES)
+    command.add_argument(
+        "settings",
+        nargs="*",
+        type=_setting,
+        metavar="NAME=VALUE",
+        help="fields of the engine's config, of its model's config and of m3_shape; model= names a checkpoint",
     )
-    converter.add_argument("folder", type=Path)
+    command.add_argument("--cache", type=Path, required=True, metavar="FOLDER")
+    command.add_argument(
+        "--for", dest="capabilities", type=_capabilities, required=True, metavar="86,89", help="compute capabilities"
+    )
+
+    purpose = "write a model.safetensors beside each pytorch_model.bin of a checkpoint; needs PyTorch and safetensors"
+    command = commands.add_parser("convert", help=purpose, description=purpose)
+    command.set_defaults(run=_run_convert)
+    command.add_argument("folder", type=Path)
+
     options = parser.parse_args()
     try:
-        from ._convert import convert
-
-        for path in convert(options.folder.expanduser()):
-            print(f"Wrote {path}")
-    except ImportError as error:
-        sys.exit(f"error: {error}; run `pip install torch safetensors`")
-    except (OSError, ValueError) as error:
+        options.run(options)
+    except (OSError, ValueError, _native.InlayError) as error:
         sys.exit(f"error: {error}")
 
 

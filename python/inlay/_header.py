@@ -22,6 +22,7 @@ POOLINGS = {"cls": 1, "mean": 2, "max": 3, "mean_sqrt_len_tokens": 4, "weightedm
 WEIGHT_FORMATS = {"half": 0, "fp8": 1, "fp8_per_row": 2}
 ACTIVATIONS = {"heavy_tail": 1, "softplus": 2}
 NO_DECAY = {"nothing": 0, "dt_bias_and_d": 1, "all_vectors": 2}
+MISSING = {"driver": 1, "gpu": 2, "nvrtc": 4, "cublaslt": 8, "cache": 16}
 LOG_WARNING = 1
 ALIGNMENT = 256
 
@@ -441,6 +442,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "inlay_runtime_config_init": [None, POINTER(inlay_runtime_config), c_size_t],
     "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
     "inlay_runtime_destroy": [c_int32, c_void_p],
+    "inlay_diagnose": [c_int32, c_void_p, c_void_p, c_size_t],
     "inlay_gpu_count": [c_int32],
     "inlay_gpu_get_info": [c_int32, c_int32, POINTER(inlay_gpu_info), c_size_t],
     "inlay_device_config_init": [None, POINTER(inlay_device_config), c_size_t],
@@ -468,6 +470,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     **_engine("ssb_engine", ssb_config, ssb_engine_forward=ssb_forward_args),
     "ssb_workspace_size": [c_size_t, c_int32, c_int32],
+    "ssb_precompile": [c_int32, c_void_p, c_int32, c_int32, c_int32],
     "ssb_create": [c_void_p, c_int32, c_int32, c_void_p, c_size_t],
     "ssb_destroy": [c_int32, c_void_p],
     "ssb_prepare": [c_int32, *[c_void_p] * 12, c_int32, *[c_void_p] * 6],

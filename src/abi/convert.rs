@@ -171,7 +171,7 @@ macro_rules! placement {
     ($config:ident, $target:expr) => {
         $crate::executor::Placement {
             target: $target,
-            runtime: $crate::abi::library::runtime_or_default($config.runtime)?,
+            runtime: $crate::abi::library::runtime_or_default("config.runtime", $config.runtime)?,
             max_threads: in_range("config.max_threads", $config.max_threads, 1, i32::MAX as usize)?,
             limits: $crate::cuda::Limits {
                 portable: $crate::abi::convert::flag("config.portable", $config.portable)?,

@@ -1,12 +1,12 @@
-//! The seven exports of the Flux DLL, on the same engine as `ssb_engine_`.
+//! The seven exports of the Flux DLL, and a way to compile for them, on the same engine as `ssb_engine_`.
 #![allow(clippy::too_many_arguments)]
 
 use super::convert::{self, buffer};
 use super::flux::{LARGEST_BATCH, MOST_TOKENS, WeightFormat, linear};
 use super::guard::{self, guard, guard_keeping_error, guard_status};
 use super::handles::{self, Handle};
-use super::library::runtime_or_default;
-use crate::cuda::{ContextChoice, Limits};
+use super::library::{inlay_runtime, runtime_or_default};
+use crate::cuda::{ContextChoice, Gpu, Limits};
 use crate::device::Target;
 use crate::error::{Result, in_range};
 use crate::executor::Placement;
@@ -31,14 +31,14 @@ impl Handle for DllEngine {
     const NAME: &'static str = "engine of ssb_create";
 }
 
-fn settings(batch: c_int, seq_len: c_int) -> Result<Settings> {
+fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Result<Settings> {
     let batch = in_range("batch", batch, 1, LARGEST_BATCH)?;
     Ok(Settings {
         max_tokens: batch * in_range("seq_len", seq_len, 1, MOST_TOKENS / batch)?,
         max_batch: batch,
         placement: Placement {
             target: Target::Cuda(ContextChoice::CurrentOrPrimary(0)),
-            runtime: runtime_or_default(null())?,
+            runtime: runtime_or_default("runtime", runtime)?,
             max_threads: 16,
             limits: Limits { portable: false, shared_bytes: usize::MAX },
         },
@@ -123,7 +123,19 @@ impl Call<'_> {
 /// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
 #[unsafe(no_mangle)]
 pub extern "C" fn ssb_workspace_size(batch: c_int, seq_len: c_int) -> usize {
-    guard_keeping_error(0, || Ok(workspace_size(&settings(batch, seq_len)?)))
+    guard_keeping_error(0, || Ok(workspace_size(&settings(null(), batch, seq_len)?)))
+}
+
+/// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
+/// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn ssb_precompile(
+    runtime: *const inlay_runtime,
+    batch: c_int,
+    seq_len: c_int,
+    compute_capability: i32,
+) -> i32 {
+    guard_status(|| settings(runtime, batch, seq_len)?.precompile(Gpu::of_capability(compute_capability)?))
 }
 
 /// An engine for exactly this size. It holds no weights, and its workspace is scratch.
@@ -135,7 +147,7 @@ pub unsafe extern "C" fn ssb_create(
     workspace_buf_size: usize,
 ) -> *mut c_void {
     guard(null_mut(), || {
-        let settings = settings(batch, seq_len)?;
+        let settings = settings(null(), batch, seq_len)?;
         let needed = workspace_size(&settings);
         ensure!(
             workspace_buf_size >= needed,

@@ -1,9 +1,10 @@
-//! `inlay_`: the version, errors and the runtime handle.
+//! `inlay_`: the version, errors, the runtime handle and its diagnosis.
 
-use super::convert::{Growable, init, optional_text, read_struct};
-use super::guard::{self, guard, guard_status};
+use super::convert::{self, Growable, init, optional_text, read_struct};
+use super::guard::{self, guard, guard_status, write_c_string};
 use super::handles::{self, Handle};
-use crate::error::Result;
+use crate::cuda::Diagnosis;
+use crate::error::{Result, in_range};
 use crate::runtime::{Log, Runtime};
 use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -59,7 +60,7 @@ pub struct inlay_runtime_config {
     /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
     /// `inlay` in the user's cache folder.
     pub cache_dir: *const c_char,
-    /// Folders in which to look for NVRTC first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+    /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
     pub library_path: *const c_char,
     /// Default: NULL, for no log.
     pub log: inlay_log_callback,
@@ -104,11 +105,24 @@ pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
     })
 }
 
-/// The runtime that a config names, or a default one.
-pub fn runtime_or_default(runtime: *const inlay_runtime) -> Result<Arc<Runtime>> {
-    if runtime.is_null() {
-        Ok(Runtime::new(None, None, None).into())
-    } else {
-        handles::share("config.runtime", runtime)
-    }
+/// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
+/// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+///
+/// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
+/// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn inlay_diagnose(runtime: *const inlay_runtime, report: *mut c_char, size: usize) -> i32 {
+    guard(-1, || {
+        let runtime = runtime_or_default("runtime", runtime)?;
+        let report = convert::buffer("report", report.cast::<u8>(), in_range("size", size as u64, 1, 1 << 30)?, 1)?;
+        let diagnosis = Diagnosis::of(&runtime);
+        // SAFETY: the calling rules; the pointer was checked.
+        write_c_string(unsafe { report.as_mut_slice() }, &diagnosis.report);
+        Ok(diagnosis.missing as i32)
+    })
+}
+
+/// The runtime that a call names, or a default one.
+pub fn runtime_or_default(name: &str, runtime: *const inlay_runtime) -> Result<Arc<Runtime>> {
+    if runtime.is_null() { Ok(Runtime::new(None, None, None).into()) } else { handles::share(name, runtime) }
 }

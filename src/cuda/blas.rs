@@ -115,6 +115,11 @@ fn check(action: &str, code: c_int) -> Result {
     Ok(())
 }
 
+/// Where a copy of at most CUDA `newest_major` is.
+pub(super) fn find(runtime: &Runtime, newest_major: i32) -> Result<String> {
+    Ok(libraries::open(&WANTED, runtime, newest_major, bind)?.1)
+}
+
 pub struct Blas {
     functions: Functions,
     handle: usize,

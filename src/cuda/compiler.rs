@@ -47,7 +47,8 @@ impl Compiler<'_> {
         if specs.is_empty() {
             return Ok(Vec::new());
         }
-        let (nvrtc, flags) = (Nvrtc::open(self.runtime, newest_major, self.gpu.capability)?, self.flags());
+        let ((nvrtc, place), flags) = (Nvrtc::find(self.runtime, newest_major, self.gpu.capability)?, self.flags());
+        self.runtime.log(LogLevel::Info, &format!("using {place}"));
         let compile = |spec: &&KernelSpec| nvrtc.compile(&spec.sources(), &flags);
         let results: Vec<_> =
             self.pool.install(|| specs.par_iter().with_max_len(1).map(compile).collect::<Result<_>>())?;

@@ -71,6 +71,10 @@ impl Gpu {
         self.capability == 90 && self.shared_bytes >= 227 << 10
     }
 
+    pub fn path_name(&self) -> &'static str {
+        if self.has_hopper_path() { "Hopper" } else { "portable" }
+    }
+
     pub fn has_fp8(&self) -> bool {
         self.capability >= 89
     }

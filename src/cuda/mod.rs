@@ -9,6 +9,7 @@ pub mod blas;
 mod cache;
 mod compiler;
 mod context;
+mod diagnosis;
 mod gpu;
 #[macro_use]
 mod kernel;
@@ -20,6 +21,7 @@ mod transfer;
 
 pub use compiler::Compiler;
 pub use context::{Context, ContextChoice, Entered, Stream};
+pub use diagnosis::Diagnosis;
 pub use gpu::{Gpu, GpuFacts, Limits, gpu_count};
 pub use kernel::{Kernel, Kernels, Launcher};
 pub use spec::KernelSpec;

@@ -2,7 +2,7 @@
 
 use super::libraries::{self, Wanted, symbol};
 use crate::error::Result;
-use crate::runtime::{LogLevel, Runtime};
+use crate::runtime::Runtime;
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_void};
 
@@ -35,11 +35,9 @@ pub struct Compiled {
 
 impl Nvrtc {
     /// Finds an NVRTC of at most CUDA `newest_major` that knows the compute capability.
-    pub fn open(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<Self> {
-        let (nvrtc, place) =
-            libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))?;
-        runtime.log(LogLevel::Info, &format!("using {place}"));
-        Ok(nvrtc)
+    /// Returns it with a description of where it was.
+    pub fn find(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<(Self, String)> {
+        libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))
     }
 
     fn bind(library: &Library, capability: u32) -> std::result::Result<Self, String> {

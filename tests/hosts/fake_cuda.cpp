@@ -1,0 +1,267 @@
+// Stands in for the CUDA driver and cuBLASLt, so that the host's side of the CUDA device can be tested without a GPU.
+// It runs no kernel. It refuses what the driver would (a wrong context, too much shared memory, allocating or waiting
+// in a capture), counts every live object as used memory, and names on stderr what is left at exit.
+//
+// FAKE_CUDA_GPUS lists the compute capabilities, such as "90 75", and FAKE_CUDA_VERSION is such as 13000.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+#include <vector>
+
+namespace {
+
+constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201, BAD_HANDLE = 400;
+constexpr int IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
+
+struct Object {
+    std::string kind;
+    void* context;
+    size_t size;
+    // Of a module's kernel.
+    unsigned shared_bytes = 48 << 10;
+    bool capturing = false;
+};
+
+struct Driver {
+    std::recursive_mutex mutex;
+    std::map<char*, Object> objects;
+    std::vector<int> gpus;
+    int calls_until_failure = 0, captures = 0, retains = 0;
+    char primary = 0;
+
+    Driver() {
+        std::istringstream list(std::getenv("FAKE_CUDA_GPUS"));
+        for (int capability; list >> capability;) gpus.push_back(capability);
+    }
+    ~Driver() {
+        for (const auto& [_, object] : objects) std::fprintf(stderr, "a %s is left\n", object.kind.c_str());
+        if (retains != 0) std::fprintf(stderr, "the primary context is retained %d times\n", retains);
+    }
+} driver;
+
+thread_local void* stack[16];
+thread_local int depth, capture_mode;
+
+void* current() { return depth ? stack[depth - 1] : nullptr; }
+bool fails() { return driver.calls_until_failure > 0 && --driver.calls_until_failure == 0; }
+unsigned most_shared_bytes(int capability) { return (capability == 80 ? 163 : capability == 90 ? 227 : 99) << 10; }
+
+int make(void** handle, const char* kind, size_t size = 1) {
+    char* memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
+    if (!memory) return NO_MEMORY;
+    driver.objects[memory] = {kind, current(), size};
+    return *handle = memory, OK;
+}
+
+Object* find(void* handle, const char* kind) {
+    const auto found = driver.objects.find(static_cast<char*>(handle));
+    return found != driver.objects.end() && found->second.kind == kind ? &found->second : nullptr;
+}
+
+int destroy(void* handle, const char* kind) {
+    const std::lock_guard lock(driver.mutex);
+    if (!find(handle, kind)) return std::fprintf(stderr, "no such %s\n", kind), BAD_HANDLE;
+    return driver.objects.erase(static_cast<char*>(handle)), std::free(handle), OK;
+}
+
+// The allocation of the current context in which an address lies.
+const std::pair<char* const, Object>* allocation(void* address, size_t size) {
+    auto found = driver.objects.upper_bound(static_cast<char*>(address));
+    if (found == driver.objects.begin() || (--found)->second.kind != "buffer") return nullptr;
+    const bool within = static_cast<char*>(address) + size <= found->first + found->second.size;
+    return within && found->second.context == current() ? &*found : nullptr;
+}
+
+bool is_usable(void* stream) {
+    const Object* object = find(stream, "stream");
+    return object ? object->context == current() : reinterpret_cast<uintptr_t>(stream) <= 2;
+}
+
+bool is_capturing(void* stream) { return find(stream, "stream") && find(stream, "stream")->capturing; }
+
+}  // namespace
+
+#define REQUIRE(condition, code) \
+    if (!(condition)) return code
+#define LOCKED const std::lock_guard lock(driver.mutex)
+#define IN_CONTEXT                  \
+    LOCKED;                         \
+    REQUIRE(current(), BAD_CONTEXT); \
+    REQUIRE(!fails(), NO_MEMORY)
+#define SLOW    \
+    IN_CONTEXT; \
+    REQUIRE(driver.captures == 0 || capture_mode == RELAXED, IN_CAPTURE)
+#define ON_STREAM \
+    IN_CONTEXT;   \
+    REQUIRE(is_usable(stream), BAD_HANDLE)
+#define BLAS_MAKE(handle) \
+    LOCKED;               \
+    return fails() ? BLAS_NO_MEMORY : make(handle, "cuBLASLt object")
+
+extern "C" {
+
+// Makes that call from now fail; 0 for none. Returns how far off the failure that was asked for before still was.
+int fake_cuda_fail_at(int call) {
+    LOCKED;
+    return std::swap(call, driver.calls_until_failure), call;
+}
+
+int cuInit(unsigned) { return driver.gpus.empty() ? NO_DEVICE : OK; }
+int cuDriverGetVersion(int* version) { return *version = std::atoi(std::getenv("FAKE_CUDA_VERSION")), OK; }
+int cuGetErrorString(int, const char** text) { return *text = "refused by the stand-in", OK; }
+int cuDeviceGetCount(int* count) { return *count = driver.gpus.size(), OK; }
+int cuDeviceGet(int* device, int index) { return *device = index, OK; }
+int cuDeviceGetName(char* name, int size, int device) { return std::snprintf(name, size, "Stand-in %d", device), OK; }
+int cuDeviceTotalMem_v2(size_t* size, int) { return *size = size_t{8} << 30, OK; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+    const int capability = driver.gpus[device];
+    const std::map<int, int> values = {
+        {16, 132}, {75, capability / 10}, {76, capability % 10}, {97, most_shared_bytes(capability)}};
+    return *value = values.at(attribute), OK;
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int) {
+    LOCKED;
+    return ++driver.retains, *context = &driver.primary, OK;
+}
+int cuDevicePrimaryCtxRelease_v2(int) {
+    LOCKED;
+    return --driver.retains, OK;
+}
+int cuCtxPushCurrent_v2(void* context) {
+    LOCKED;
+    REQUIRE(depth < 16 && (context == &driver.primary ? driver.retains > 0 : !!find(context, "context")), BAD_CONTEXT);
+    return stack[depth++] = context, OK;
+}
+int cuCtxPopCurrent_v2(void** context) { return depth ? (*context = stack[--depth], OK) : BAD_CONTEXT; }
+int cuCtxSetCurrent(void* context) { return depth -= depth > 0, cuCtxPushCurrent_v2(context); }
+int cuCtxCreate_v2(void** context, unsigned, int) {
+    LOCKED;
+    return make(context, "context"), cuCtxPushCurrent_v2(*context);
+}
+int cuCtxDestroy_v2(void* context) { return destroy(context, "context"); }
+int cuCtxGetCurrent(void** context) { return *context = current(), OK; }
+int cuCtxGetDevice(int* device) { return *device = 0, current() ? OK : BAD_CONTEXT; }
+int cuCtxGetLimit(size_t*, int) { return BAD_VALUE; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), OK; }
+
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+    LOCKED;
+    *free = *total = size_t{8} << 30;
+    for (const auto& [_, object] : driver.objects) *free -= object.size;
+    return OK;
+}
+int cuMemAlloc_v2(void** memory, size_t size) {
+    SLOW;
+    return make(memory, "buffer", size);
+}
+int cuMemFree_v2(void* memory) { return destroy(memory, "buffer"); }
+int cuPointerGetAttributes(unsigned, int*, uint64_t** values, void* address) {
+    IN_CONTEXT;
+    const auto* found = allocation(address, 1);
+    *values[0] = found ? reinterpret_cast<uintptr_t>(found->first) : 0, *values[1] = found ? found->second.size : 0;
+    return *values[2] = found ? reinterpret_cast<uintptr_t>(address) : 0, OK;
+}
+int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t size, void* stream) {
+    ON_STREAM;
+    return size == 0 || allocation(target, size) ? (std::memcpy(target, source, size), OK) : BAD_VALUE;
+}
+int cuMemcpyDtoHAsync_v2(void* target, void* source, size_t size, void* stream) {
+    ON_STREAM;
+    return size == 0 || allocation(source, size) ? (std::memset(target, 0, size), OK) : BAD_VALUE;
+}
+int cuMemsetD32Async(void* target, unsigned, size_t count, void* stream) {
+    ON_STREAM;
+    return count == 0 || allocation(target, 4 * count) ? OK : BAD_VALUE;
+}
+
+int cuStreamCreate(void** stream, unsigned) {
+    IN_CONTEXT;
+    return make(stream, "stream");
+}
+int cuStreamDestroy_v2(void* stream) { return destroy(stream, "stream"); }
+int cuStreamSynchronize(void* stream) {
+    SLOW;
+    return !is_usable(stream) ? BAD_HANDLE : is_capturing(stream) ? IN_CAPTURE : OK;
+}
+int cuStreamIsCapturing(void* stream, int* status) {
+    ON_STREAM;
+    return *status = is_capturing(stream), OK;
+}
+int cuStreamBeginCapture_v2(void* stream, int) {
+    ON_STREAM;
+    return find(stream, "stream")->capturing = true, ++driver.captures, OK;
+}
+int cuStreamEndCapture(void* stream, void** graph) {
+    ON_STREAM;
+    return find(stream, "stream")->capturing = false, --driver.captures, make(graph, "graph");
+}
+int cuGraphInstantiateWithFlags(void** executable, void*, uint64_t) {
+    IN_CONTEXT;
+    return make(executable, "executable graph");
+}
+int cuGraphLaunch(void* executable, void* stream) {
+    ON_STREAM;
+    return find(executable, "executable graph") ? OK : BAD_HANDLE;
+}
+int cuGraphDestroy(void* graph) { return destroy(graph, "graph"); }
+int cuGraphExecDestroy(void* executable) { return destroy(executable, "executable graph"); }
+
+// A module stands for its one kernel.
+int cuModuleLoadData(void** module, const char* image) {
+    SLOW;
+    return std::memcmp(image, "\177ELF", 4) == 0 ? make(module, "module") : BAD_IMAGE;
+}
+int cuModuleUnload(void* module) { return destroy(module, "module"); }
+int cuModuleGetFunction(void** function, void* module, const char*) {
+    IN_CONTEXT;
+    return *function = module, OK;
+}
+int cuFuncSetAttribute(void* function, int, unsigned bytes) {
+    IN_CONTEXT;
+    return find(function, "module")->shared_bytes = bytes, bytes <= most_shared_bytes(driver.gpus[0]) ? OK : BAD_VALUE;
+}
+
+struct Launch {
+    unsigned grid[3], block[3], shared_bytes;
+    void* stream;
+};
+int cuLaunchKernelEx(const Launch* launch, void* function, void**, void**) {
+    void* stream = launch->stream;
+    ON_STREAM;
+    const Object* module = find(function, "module");
+    REQUIRE(module && module->context == current(), BAD_HANDLE);
+    const bool fits = launch->grid[0] > 0 && launch->grid[1] - 1 < 65535 && launch->block[0] - 1 < 1024;
+    return fits && launch->shared_bytes <= module->shared_bytes ? OK : BAD_VALUE;
+}
+int cuTensorMapEncodeTiled(void*, int, unsigned rank, uintptr_t address, uint64_t*, uint64_t* strides, unsigned* box) {
+    for (unsigned axis = 0; axis < rank; ++axis)
+        REQUIRE(box[axis] <= 256 && (axis ? strides[axis - 1] : address) % 16 == 0, BAD_VALUE);
+    return OK;
+}
+
+int cublasLtCreate(void** handle) { BLAS_MAKE(handle); }
+int cublasLtMatmulDescCreate(void** operation) { BLAS_MAKE(operation); }
+int cublasLtMatrixLayoutCreate(void** layout) { BLAS_MAKE(layout); }
+int cublasLtMatmulPreferenceCreate(void** preference) { BLAS_MAKE(preference); }
+int cublasLtDestroy(void* handle) { return destroy(handle, "cuBLASLt object"); }
+int cublasLtMatmulDescDestroy(void* operation) { return cublasLtDestroy(operation); }
+int cublasLtMatrixLayoutDestroy(void* layout) { return cublasLtDestroy(layout); }
+int cublasLtMatmulPreferenceDestroy(void* preference) { return cublasLtDestroy(preference); }
+int cublasLtMatmulDescSetAttribute() { return OK; }
+int cublasLtMatmulPreferenceSetAttribute() { return OK; }
+int cublasLtMatmulAlgoConfigGetAttribute() { return OK; }
+int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* count) {
+    return *count = 1, OK;
+}
+int cublasLtMatmul(void*, void*, void*, void* a, void*, void* b, void*, void*, void*, void*, void* out, void*, void*,
+                   void*, size_t, void* stream) {
+    ON_STREAM;
+    return allocation(a, 1) && allocation(b, 1) && allocation(out, 1) ? OK : BAD_VALUE;
+}
+}

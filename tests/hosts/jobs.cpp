@@ -1,0 +1,274 @@
+#include "jobs.hpp"
+
+#include <cstring>
+#include <filesystem>
+#include <inlay.hpp>
+#include <random>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace {
+
+using inlay::check;
+using inlay::defaults;
+using inlay::Handle;
+using inlay::own;
+
+constexpr int TOKENS = 40;
+
+class Base : public Job {
+   protected:
+    explicit Base(const Place& place) : place_(place) {
+        const auto config = placed<inlay_device_config>();
+        device_ = own(check(inlay_device_create(&config)));
+        stream_ = check(inlay::create_stream(device_.get()));
+        fresh_ = static_cast<uint8_t*>(upload(std::string(8, 0)));
+    }
+
+    template <class Config>
+    Config placed() const {
+        auto config = defaults<Config>();
+        config.device = place_.context ? INLAY_DEVICE_CUDA : INLAY_DEVICE_CPU, config.context = place_.context;
+        return config;
+    }
+
+    template <class Config, class Engine>
+    Handle<Engine> start(Config config, size_t (*size_of)(const Config*),
+                         Engine* (*create)(const Config*, void*, size_t)) {
+        config.max_tokens = TOKENS, config.max_threads = 2;
+        const size_t size = check(size_of(&config));
+        return own(check(create(&config, allocate(size), size)));
+    }
+
+    void* allocate(size_t size) { return check(inlay_alloc(device_.get(), size)); }
+
+    void* upload(std::string_view bytes) {
+        void* memory = allocate(bytes.size());
+        check(inlay_copy_to_device(device_.get(), memory, bytes.data(), bytes.size(), stream()));
+        return memory;
+    }
+
+    // Of 4 bytes each for f32, and 2 for bf16.
+    float* random(size_t count, size_t width, float low = -1, float high = 1) {
+        std::string bytes(count * width, 0);
+        for (size_t i = 0; i < count; ++i) {
+            const float value = std::uniform_real_distribution(low, high)(generator_);
+            std::memcpy(&bytes[i * width], reinterpret_cast<const char*>(&value + 1) - width, width);
+        }
+        return static_cast<float*>(upload(bytes));
+    }
+
+    float* output(size_t size) { return static_cast<float*>(upload(std::string(size, 0))); }
+
+    uint64_t digest(const void* results, size_t size) {
+        std::string bytes(size, 0);
+        check(inlay_copy_to_host(device_.get(), bytes.data(), results, size, stream()));
+        return digest(bytes);
+    }
+
+    static uint64_t digest(std::string_view bytes) {
+        return bytes.find_first_not_of('\0') == bytes.npos ? 0 : std::hash<std::string_view>()(bytes);
+    }
+
+    void* stream() const { return stream_.get(); }
+
+    // As `has_state`, it starts sequences from zero.
+    const uint8_t* fresh_;
+
+   private:
+    Place place_;
+    std::minstd_rand generator_;
+    Handle<inlay_device> device_;
+    inlay::Stream stream_;
+};
+
+class ModernBert : public Base {
+    Handle<mbert_engine> engine_;
+    mbert_model_info info_;
+
+   public:
+    explicit ModernBert(const Place& place) : Base(place) {
+        auto model_config = placed<mbert_model_config>();
+        model_config.folder = place.checkpoint;
+        const auto model = own(check(mbert_model_open(&model_config)));
+        check(mbert_model_get_info(model.get(), &info_, sizeof info_));
+        const size_t size = check(mbert_model_weights_size(model.get()));
+        check(mbert_model_load(model.get(), allocate(size), size, stream()));
+        auto config = defaults<mbert_config>();
+        config.model = model.get();
+        engine_ = start(config, mbert_workspace_size, mbert_create);
+    }
+
+    uint64_t run() override {
+        const char* texts[] = {"The tide follows the Moon.", "Größe: 12 km"};
+        auto args = defaults<mbert_text_args>();
+        args.texts = texts, args.count = 2;
+        std::vector<float> vectors(2 * info_.dimension);
+        check(mbert_embed(engine_.get(), &args, vectors.data(), vectors.size(), stream()));
+        return digest({reinterpret_cast<const char*>(vectors.data()), vectors.size() * sizeof(float)});
+    }
+};
+
+class Flux : public Base {
+    static constexpr int HIDDEN = 128, MLP = 128;
+    Handle<ssb_engine> engine_;
+    ssb_forward_args args_ = defaults<ssb_forward_args>();
+
+   public:
+    explicit Flux(const Place& place) : Base(place) {
+        auto config = placed<ssb_config>();
+        config.heads = 1, config.mlp_size = MLP;
+        engine_ = start(config, ssb_engine_workspace_size, ssb_engine_create);
+        args_.modulation_weight = args_.linear1_weight = args_.linear2_weight =
+            random((3 * HIDDEN + MLP) * HIDDEN, 2, -0.1f, 0.1f);
+        args_.modulation_bias = args_.linear1_bias = args_.linear2_bias = random(3 * HIDDEN + MLP, 2);
+        args_.query_norm = args_.key_norm = args_.vec = random(HIDDEN, 2);
+        args_.length = TOKENS, args_.positions = random(TOKENS * 128, 4), args_.x = random(TOKENS * HIDDEN, 2);
+        args_.out = output(TOKENS * HIDDEN * 2);
+    }
+
+    uint64_t run() override {
+        check(ssb_engine_forward(engine_.get(), &args_, stream()));
+        return digest(args_.out, TOKENS * HIDDEN * 2);
+    }
+};
+
+class DeltaNet : public Base {
+    static constexpr int HEADS = 2, SIZE = 64, VALUES = HEADS * SIZE, CHANNELS = 2 * SIZE + VALUES;
+    Handle<gdn_verify_engine> engine_;
+    gdn_args args_ = defaults<gdn_args>();
+
+   public:
+    explicit DeltaNet(const Place& place) : Base(place) {
+        auto config = placed<gdn_verify_config>();
+        config.key_heads = 1, config.value_heads = HEADS, config.key_size = config.value_size = SIZE;
+        engine_ = start(config, gdn_verify_workspace_size, gdn_verify_create);
+        args_.qkv = args_.z = args_.a = args_.b = args_.conv_weight = args_.norm_weight = random(TOKENS * CHANNELS, 2);
+        args_.qkv_stride = args_.z_stride = args_.a_stride = args_.b_stride = CHANNELS;
+        args_.sequences = 1, args_.a_log = args_.dt_bias = random(HEADS, 4, -2, -1);
+        args_.states = allocate(VALUES * SIZE * 4), args_.conv_states = allocate(CHANNELS * 3 * 2);
+        args_.out = output(TOKENS * VALUES * 2);
+    }
+
+    uint64_t run() override {
+        args_.tokens = TOKENS, args_.has_state = fresh_;
+        check(gdn_prefill(engine_.get(), &args_, stream()));
+        args_.tokens = 1, args_.has_state = nullptr;
+        check(gdn_decode(engine_.get(), &args_, stream()));
+        return digest(args_.out, TOKENS * VALUES * 2);
+    }
+};
+
+class Mamba2 : public Base {
+    static constexpr int HEADS = 2, WIDTH = HEADS * 64, STATE = 128;
+    Handle<ssd_engine> engine_;
+    ssd_args args_ = defaults<ssd_args>();
+
+   public:
+    explicit Mamba2(const Place& place) : Base(place) {
+        auto config = placed<ssd_config>();
+        config.heads = HEADS;
+        engine_ = start(config, ssd_workspace_size, ssd_create);
+        args_.x = random(TOKENS * WIDTH, 2), args_.b = args_.c = random(TOKENS * STATE, 2);
+        args_.sequences = 1, args_.dt = random(TOKENS * HEADS, 2), args_.a = random(HEADS, 4);
+        args_.states = allocate(WIDTH * STATE * 4), args_.out = output(TOKENS * WIDTH * 2);
+    }
+
+    uint64_t run() override {
+        args_.tokens = TOKENS, args_.has_state = fresh_;
+        check(ssd_prefill(engine_.get(), &args_, stream()));
+        args_.tokens = 1, args_.has_state = nullptr;
+        check(ssd_decode(engine_.get(), &args_, stream()));
+        return digest(args_.out, TOKENS * WIDTH * 2);
+    }
+};
+
+class Mamba3Base : public Base {
+   protected:
+    static constexpr int HIDDEN = 32;
+    Handle<m3_model> model_;
+    m3_model_info info_;
+
+    explicit Mamba3Base(const Place& place) : Base(place) {
+        auto shape = defaults<m3_shape>();
+        shape.hidden_size = HIDDEN, shape.head_size = shape.state_size = 16;
+        auto config = placed<m3_model_config>();
+        config.shape = &shape;
+        model_ = own(check(m3_model_open(&config)));
+        check(m3_model_get_info(model_.get(), &info_, sizeof info_));
+    }
+};
+
+class Mamba3 : public Mamba3Base {
+    Handle<m3_engine> engine_;
+    m3_args args_ = defaults<m3_args>();
+
+   public:
+    explicit Mamba3(const Place& place) : Mamba3Base(place) {
+        const size_t size = check(m3_model_weights_size(model_.get()));
+        check(m3_model_load(model_.get(), allocate(size), size, stream()));
+        auto config = defaults<m3_engine_config>();
+        config.model = model_.get(), config.max_sequences = 1;
+        engine_ = start(config, m3_engine_workspace_size, m3_engine_create);
+        args_.sequences = 1, args_.features = random(TOKENS * HIDDEN, 4), args_.hidden = output(TOKENS * HIDDEN * 4);
+        args_.states = static_cast<float*>(allocate(info_.slot_size));
+    }
+
+    uint64_t run() override {
+        args_.tokens = TOKENS, args_.has_state = fresh_;
+        check(m3_prefill(engine_.get(), &args_, stream()));
+        args_.tokens = 1, args_.has_state = nullptr;
+        check(m3_step(engine_.get(), &args_, stream()));
+        return digest(args_.hidden, TOKENS * HIDDEN * 4);
+    }
+};
+
+class Mamba3Training : public Mamba3Base {
+    Handle<m3_trainer> trainer_;
+    m3_forward_args forward_ = defaults<m3_forward_args>();
+    m3_backward_args backward_ = defaults<m3_backward_args>();
+    // Unless it is empty, each step is saved there and resumed.
+    std::string path_;
+
+   public:
+    Mamba3Training(const Place& place, std::string path) : Mamba3Base(place), path_(path) {
+        auto config = defaults<m3_trainer_config>();
+        config.model = model_.get(), config.max_tokens = TOKENS, config.max_sequences = 1;
+        config.parameters = allocate(config.parameters_size = check(m3_trainer_parameters_size(&config)));
+        config.activations = allocate(config.activations_size = check(m3_trainer_activations_size(&config)));
+        config.gradients = output(config.gradients_size = check(m3_trainer_gradients_size(&config)));
+        trainer_ = start(config, m3_trainer_workspace_size, m3_trainer_create);
+        forward_.sequences = 1, forward_.tokens = TOKENS, forward_.features = random(TOKENS * HIDDEN, 4);
+        backward_.target_values = random(TOKENS * HIDDEN, 4), backward_.feature_gradient = output(TOKENS * HIDDEN * 4);
+    }
+
+    // The second step's gradient depends on the first one's update.
+    uint64_t run() override {
+        const auto update = defaults<m3_update_args>();
+        check(m3_trainer_initialize(trainer_.get(), stream()));
+        for (int step = 0; step < 2; ++step) {
+            check(m3_trainer_forward(trainer_.get(), &forward_, stream()));
+            check(m3_trainer_backward(trainer_.get(), &backward_, stream()));
+            check(m3_trainer_update(trainer_.get(), &update, stream()));
+            if (path_.empty()) continue;
+            check(m3_trainer_save(trainer_.get(), path_.c_str(), 0, stream()));
+            check(m3_trainer_resume(trainer_.get(), path_.c_str(), stream()));
+        }
+        return digest(backward_.feature_gradient, TOKENS * HIDDEN * 4);
+    }
+};
+
+}  // namespace
+
+Job* create_job(const char* family, const Place& place) {
+    const std::string_view name = family;
+    if (name == "mbert") return new ModernBert(place);
+    if (name == "flux") return new Flux(place);
+    if (name == "gdn") return new DeltaNet(place);
+    if (name == "ssd") return new Mamba2(place);
+    if (name == "m3") return new Mamba3(place);
+    if (name == "m3-trainer") return new Mamba3Training(place, "");
+    if (name == "m3-saves") return new Mamba3Training(place, std::filesystem::temp_directory_path() / "saved");
+    throw std::invalid_argument("there is no such family");
+}
