@@ -5,25 +5,39 @@ TOOLS ?= .venv/bin/
 BUILD ?= 1
 MODEL ?= ibm-granite/granite-embedding-small-english-r2
 
-LIBRARY_DIR := $(CURDIR)/target/release
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+MAJOR := $(firstword $(subst ., ,$(VERSION)))
+SONAME := libinlay.so.$(MAJOR)
+BUILT := $(CURDIR)/target/release/libinlay.so
+export INLAY_LIBRARY ?= $(BUILT)
+LIBRARY := $(if $(filter 1,$(BUILD)),$(BUILT),$(INLAY_LIBRARY))
 DEMO_ENV := $(CURDIR)/build/demo-env
 READY := $(if $(TOOLS),.venv/installed)
-C_SOURCES := kernels/*/* examples_c/* tests/*.c
-export INLAY_LIBRARY ?= $(LIBRARY_DIR)/libinlay.so
+C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
+	! -path include/inlay.h)
 
-.PHONY: all header demo setup test test-full test-gpu test-rust lint format bench clean
+.PHONY: all header abi demo setup test test-full test-gpu test-rust lint format bench clean
 
+# A program that links the library asks for it by its soname.
 all:
 ifeq ($(BUILD),1)
 	cargo build --release --locked
+	ln -sf libinlay.so target/release/$(SONAME)
 endif
+
+include packaging/install.mk
 
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
 
+# Records what the header has gained as released.
+abi:
+	$(PYTHON) packaging/abi.py include/inlay.h packaging/abi.txt --record
+
 build/%: examples_c/%.c $(wildcard examples_c/*.h) include/inlay.h | all
 	mkdir -p build
-	$(CC) -std=c99 -O2 -Iinclude $< -o $@ -L$(LIBRARY_DIR) -linlay -lm -ldl -Wl,-rpath,$(LIBRARY_DIR)
+	ln -sfr "$(LIBRARY)" build/$(SONAME)
+	$(CC) -std=c99 -O2 -Iinclude $< -o $@ build/$(SONAME) -lm -ldl -Wl,-rpath,'$$ORIGIN'
 
 # Where there is a GPU, NVRTC 12 serves every supported driver.
 $(DEMO_ENV)/installed:

@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from inlay import InlayError
+from inlay import InlayError, __version__
 from inlay import _native as native
 from inlay._device import library_path
 
 ROOT = Path(__file__).parent.parent
 LIBRARY = Path(native.PATH).resolve()
-STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{ROOT / 'include'}"]
+SONAME = f"libinlay.so.{__version__.split('.')[0]}"
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+STRICT = [*WARNINGS, f"-I{ROOT / 'include'}"]
 
 
 def cases(backends):
@@ -40,12 +42,24 @@ def child_environment(**changes):
     return {name: str(value) for name, value in environment.items() if value is not None}
 
 
-def run(*command, timeout=600, **environment):
-    """Runs a program that must succeed and write nothing to stderr. Returns its stdout."""
-    environment = child_environment(**environment)
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, timeout=timeout)
-    assert (done.returncode, done.stderr) == (0, ""), done.stdout[-4000:] + done.stderr[-4000:]
+def attempt(*command, timeout=600, cwd=None, **environment):
+    """Runs a program that may fail."""
+    options = {"env": child_environment(**environment), "timeout": timeout, "cwd": cwd}
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+
+
+def run(*command, silent=True, **options):
+    """Runs a program that must succeed and, if `silent`, write nothing to stderr. Returns its stdout."""
+    done = attempt(*command, **options)
+    assert done.returncode == 0 and not (silent and done.stderr), (
+        f"exit status {done.returncode}\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
+    )
     return done.stdout
+
+
+def require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}: see `make debian-packages`")
 
 
 def run_python(code, *arguments, **environment):
@@ -71,8 +85,16 @@ def assert_no_warning_and_few_spills(messages, most_bytes=64):
     return [message.split()[1] for message in compiled]
 
 
+def link_flags(folder):
+    """Links the library under test through `folder`, since a copied library has no link of its soname beside it."""
+    link = folder / SONAME
+    link.unlink(missing_ok=True)
+    link.symlink_to(LIBRARY)
+    return [link, f"-Wl,-rpath,{folder}"]
+
+
 def build_c(source, folder, link=True):
     program = folder / source.stem
-    libraries = [f"-L{LIBRARY.parent}", "-linlay", "-lm", "-ldl", f"-Wl,-rpath,{LIBRARY.parent}"] if link else ["-ldl"]
+    libraries = [*link_flags(folder), "-lm", "-ldl"] if link else ["-ldl"]
     run("cc", "-std=c99", *STRICT, source, "-o", program, *libraries)
     return program

@@ -8,7 +8,7 @@ import pytest
 import host
 import inlay
 from inlay import _native as native
-from support import LIBRARY, ROOT, STRICT, build_c, run
+from support import LIBRARY, ROOT, SONAME, STRICT, build_c, run
 
 HEADER = re.sub(r"//.*|/\*[\s\S]*?\*/", "", (ROOT / "include/inlay.h").read_text())
 FUNCTIONS = dict(re.findall(r"\b((?:inlay|mbert|ssb|gdn|ssd|m3)_\w+)\(([^)]*)\);", HEADER))
@@ -32,7 +32,7 @@ def test_ctypes_signatures_have_the_headers_arity():
 
 def test_library_has_a_soname_and_links_no_cuda():
     dynamic = run("readelf", "-d", LIBRARY)
-    assert "soname: [libinlay.so]" in dynamic
+    assert f"soname: [{SONAME}]" in dynamic
     assert not re.search("cuda|nvrtc|cublas", dynamic)
 
 
