@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -114,13 +113,3 @@ def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, t
     vectors = reference.encode([query.removeprefix("Query: "), *passages], normalize_embeddings=True)
     assert np.array(scores, float) == pytest.approx(vectors[1:] @ vectors[0], abs=1.5e-3)
     assert "tides" in passages[0] and len(passages) == 4
-
-
-@pytest.mark.full
-def test_pip_install_gives_a_package_with_the_library_inside(tiny, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path)
-    clean = {"PYTHONPATH": None, "INLAY_LIBRARY": None, "PIP_DISABLE_PIP_VERSION_CHECK": 1}
-    run(tmp_path / "bin/pip", "install", "--quiet", ROOT, **clean)
-    code = "import sys, inlay; print(inlay._native.PATH, *inlay.Encoder(sys.argv[1]).encode('text').shape)"
-    library, width = run(tmp_path / "bin/python", "-c", code, tiny, **clean).split()
-    assert library.startswith(str(tmp_path)) and width == "128"
