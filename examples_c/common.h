@@ -1,14 +1,44 @@
-// What the examples share: stopping on an error, choosing a device, and random buffers on it.
+// What the examples share: stopping on an error, UTF-8 arguments, choosing a device, and random buffers on it.
 #pragma once
 #include <inlay.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <windows.h>
+#endif
 
 static inline void check(int ok) {
     if (ok) return;
     fprintf(stderr, "error: %s\n", inlay_last_error() ? inlay_last_error() : "out of memory");
     exit(1);
+}
+
+// Inlay's strings are UTF-8. On Windows, main's arguments are in the ANSI code page, which lacks most characters.
+static inline void use_utf8(int* argc, char*** argv) {
+#ifdef _WIN32
+    wchar_t** wide = CommandLineToArgvW(GetCommandLineW(), argc);
+    check(wide != NULL && (*argv = calloc(*argc + 1, sizeof **argv)) != NULL);
+    for (int i = 0; i < *argc; ++i) {
+        const int size = WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, NULL, 0, NULL, NULL);
+        check(((*argv)[i] = malloc(size)) != NULL);
+        WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, (*argv)[i], size, NULL, NULL);
+    }
+    LocalFree(wide);
+    SetConsoleOutputCP(CP_UTF8);
+#else
+    (void)argc, (void)argv;
+#endif
+}
+
+static inline FILE* open_to_read(const char* utf8_path) {
+#ifdef _WIN32
+    static wchar_t wide[32768];
+    MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, wide, sizeof wide / sizeof *wide);
+    return _wfopen(wide, L"rb");
+#else
+    return fopen(utf8_path, "rb");
+#endif
 }
 
 static inline int32_t choose_device(int cpu_only) {

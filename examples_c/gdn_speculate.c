@@ -4,8 +4,12 @@
 //   gdn_speculate [--cpu]
 #include "common.h"
 
-enum { KEY_HEADS = 2, HEADS = 6, SIZE = 128, WINDOW = 4, TOKENS = 50 };
-enum { VALUES = HEADS * SIZE, CHANNELS = 2 * KEY_HEADS * SIZE + VALUES, STATE = HEADS * SIZE * SIZE };
+enum { KEY_HEADS = 2, HEADS = 6, HEAD_SIZE = 128, WINDOW = 4, TOKENS = 50 };
+enum {
+    VALUES = HEADS * HEAD_SIZE,
+    CHANNELS = 2 * KEY_HEADS * HEAD_SIZE + VALUES,
+    STATE = HEADS * HEAD_SIZE * HEAD_SIZE
+};
 // A token's projections: q, k and v, then z, a and b, and padding to a multiple of 8.
 enum { ROW = CHANNELS + VALUES + 16 };
 
@@ -32,7 +36,7 @@ int main(int argc, char** argv) {
     gdn_args_init(&plain, sizeof plain);
     plain.sequences = 1;
     plain.conv_weight = upload_random(device, CHANNELS * 4, 2, -1, 1);
-    plain.norm_weight = upload_random(device, SIZE, 2, 0.5f, 1.5f);
+    plain.norm_weight = upload_random(device, HEAD_SIZE, 2, 0.5f, 1.5f);
     plain.a_log = upload_random(device, HEADS, 4, -1, 1), plain.dt_bias = upload_random(device, HEADS, 4, -5, -2);
     plain.out = allocate(device, WINDOW * VALUES * 2);
     plain.states = zeros(device, STATE * 4), plain.conv_states = zeros(device, CHANNELS * 3 * 2);

@@ -1,7 +1,9 @@
 // Work that is captured once and replayed. A host with a CUDA toolkit would call the runtime for this; these examples
 // ask the driver. On the CPU, a replay just does the work.
 #pragma once
+#ifndef _WIN32
 #include <dlfcn.h>
+#endif
 
 #include "common.h"
 
@@ -14,8 +16,13 @@ typedef struct {
 
 static inline void* driver_function(const char* name) {
     static void* driver;
+#ifdef _WIN32
+    if (!driver) driver = LoadLibraryA("nvcuda.dll");
+    return (void*)GetProcAddress(driver, name);
+#else
     if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW);
     return dlsym(driver, name);
+#endif
 }
 
 static inline void check_driver(int code) {

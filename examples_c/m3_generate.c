@@ -6,6 +6,7 @@
 enum { NEW_TOKENS = 32 };
 
 int main(int argc, char** argv) {
+    use_utf8(&argc, &argv);
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0, length = argc - 2 - cpu_only;
     if (length < 1) return fprintf(stderr, "usage: m3_generate [--cpu] CHECKPOINT TOKEN_ID...\n"), 2;
     int32_t prompt[length], tokens[NEW_TOKENS];

@@ -22,6 +22,7 @@ static int by_falling_score(const void* a, const void* b) {
 }
 
 int main(int argc, char** argv) {
+    use_utf8(&argc, &argv);
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
     argc -= cpu_only, argv += cpu_only;
     if (argc < 2) {

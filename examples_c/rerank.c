@@ -4,6 +4,7 @@
 #include "common.h"
 
 int main(int argc, char** argv) {
+    use_utf8(&argc, &argv);
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
     argc -= cpu_only, argv += cpu_only;
     if (argc < 4) {
