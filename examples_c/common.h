@@ -82,14 +82,19 @@ static inline float from_bf16(uint16_t bits) {
     return value;
 }
 
+// 24 bits, the same on every platform. rand() has only 15 on Windows.
+static inline uint32_t next_random(void) {
+    static uint32_t state = 1;
+    state = state * 1664525u + 1013904223u;
+    return state >> 8;
+}
+
 // `count` values from `low` to `high`, of `width` bytes each: 4 for f32, and 2 for bf16, which is its upper half.
 static inline void* upload_random(inlay_device* device, size_t count, size_t width, float low, float high) {
-    static uint32_t state = 1;
     char* values = malloc(count * width);
     check(values != NULL);
     for (size_t i = 0; i < count; ++i) {
-        state = state * 1664525u + 1013904223u;
-        const float value = low + (high - low) * (float)(state >> 8) / (1 << 24);
+        const float value = low + (high - low) * (float)next_random() / (1 << 24);
         memcpy(values + i * width, (const char*)&value + sizeof value - width, width);
     }
     void* memory = upload(device, values, count * width);

@@ -54,7 +54,7 @@ int main(int argc, char** argv) {
     for (int done = 0; done < TOKENS; ++steps) {
         // The draft has this many tokens right, and the rest of the window is wrong. A real host learns the count
         // after the verify, from the model's logits, and can leave it on the device.
-        int32_t right = 1 + rand() % WINDOW;
+        int32_t right = 1 + next_random() % WINDOW;
         if (right > TOKENS - done) right = TOKENS - done;
         check(inlay_copy_to_device(device, window, text[done], right * sizeof text[0], NULL) == 0);
         set_inputs(&speculative, window, WINDOW);

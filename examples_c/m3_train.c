@@ -71,7 +71,7 @@ int main(int argc, char** argv) {
 
     for (int index = 0; index < STEPS; ++index) {
         for (int first = 0; first < TOKENS; first += LENGTH) {
-            const uint8_t* window = text + rand() % (size - LENGTH);
+            const uint8_t* window = text + next_random() % (size - LENGTH);
             for (int i = 0; i < LENGTH; ++i)
                 batch.inputs[first + i] = window[i], batch.targets[first + i] = window[i + 1];
         }
