@@ -77,7 +77,7 @@ def test_cmake_checks_the_version(moved, tmp_path):
     assert answers == [f"-- [{request}] {int(request in served)}" for request in served + refused]
 
 
-def test_the_readmes_commands(tmp_path):
+def test_the_readmes_commands(tmp_path, pytestconfig):
     require("pkg-config")
     home, project = tmp_path / "home", write_project(tmp_path / "project")
     granite = checkpoints.published(checkpoints.GRANITE)
@@ -87,9 +87,9 @@ def test_the_readmes_commands(tmp_path):
         return run("sh", "-ec", commands, cwd=folder, **CLEAN, **changes)
 
     follow("make install", ROOT, HOME=home, BUILD=0)
-    if "INLAY_TEST_MODELS" in os.environ:
-        (project / "granite").symlink_to(granite)
-    else:
+    if pytestconfig.getoption("--full") and "INLAY_TEST_MODELS" not in os.environ:
         follow("hf download", silent=False)
+    else:
+        (project / "granite").symlink_to(granite)
     assert_embeds(follow("pkg-config", HOME=home), granite)
     assert_embeds(follow("cmake --build", HOME=home), granite)
