@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from tqdm.auto import tqdm
 
 from . import _native as native
 from ._device import Device, create_runtime
@@ -88,7 +87,8 @@ class TextEngine:
             with self._lock:
                 function(self._engine, args, out.ctypes.data, out.size, self._stream)
 
-        if args.count > 1 or progress:
+        # Ctrl-C reaches only the main thread.
+        if progress or (args.count > 1 and threading.current_thread() is threading.main_thread()):
             _run_interruptibly(call, args, progress)
         else:
             call()
@@ -128,6 +128,8 @@ def _utf8(name: str, index: int, text: object) -> bytes:
 
 def _run_interruptibly(call: Callable[[], None], args: native.mbert_text_args, show_progress: bool) -> None:
     """Runs `call` on another thread, since Python would swallow a Ctrl-C that it raised inside a C callback."""
+    from tqdm.auto import tqdm  # a host's own Python, such as Blender's, may lack it
+
     stop = threading.Event()
     with tqdm(total=args.count, unit="text", disable=not show_progress) as bar, ThreadPoolExecutor(1) as worker:
 
