@@ -231,7 +231,7 @@ def thousands():
     panel = yield from search("something to sit on")
     first = time.perf_counter() - start
     assert panel.objects[0] == "OakChair"
-    clock, processor = map(max, zip(*user.turns, strict=True))
+    clock, processor = map(sorted, zip(*user.turns, strict=True))
 
     embedded, lib = [], user.module("inlay").lib
     embed = lib.mbert_embed
@@ -239,10 +239,10 @@ def thousands():
     start = time.perf_counter()
     assert (yield from search("keeps food cold")).objects[0] == "Refrigerator"
     print(f"first search {first:.1f} s, next {time.perf_counter() - start:.2f} s")
-    print(f"longest stall {clock * 1e3:.0f} ms; longest turn on the processor {processor * 1e3:.0f} ms")
+    print(f"longest stall {clock[-1] * 1e3:.0f} ms; longest turn on the processor {processor[-1] * 1e3:.0f} ms")
     assert embedded == [1]
-    # The clock also counts what else the machine is doing.
-    assert processor < 0.05 and clock < 0.5
+    # The clock also counts what else the machine is doing, and one turn may hold a garbage collection.
+    assert clock[-1] < 0.5 and processor[-2] < 0.02
 
 
 def disable_while_busy():
