@@ -15,12 +15,14 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 import inlay  # noqa: E402
 from host import BACKENDS, CPU, CUDA, MORE_PRECISIONS  # noqa: E402
 from labs import any_lab, lab  # noqa: E402, F401
+from native_hosts import place, programs  # noqa: E402, F401
 from recurrent import bench, every  # noqa: E402, F401
 from support import cases  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")
+    parser.addoption("--soak", action="store_true", help="also run the ten-minute soak")
     parser.addoption("--require-gpu", action="store_true", help="stop instead of skipping when there is no GPU")
 
 
@@ -36,6 +38,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="slow: make test-full"))
+        elif item.get_closest_marker("soak") and not config.getoption("--soak"):
+            item.add_marker(pytest.mark.skip(reason="ten minutes: make soak"))
 
 
 @pytest.fixture(scope="session", params=cases(BACKENDS))
