@@ -44,6 +44,8 @@ def wheel(tmp_path_factory):
     """Built from the sdist, which must therefore hold all that the build needs."""
     require("cargo")
     folder = tmp_path_factory.mktemp("dist")
+    # An sdist's files carry an old date, so cargo would take an earlier build for theirs.
+    run("cargo", "clean", "--quiet", "--release", "--package", "inlay-gpu", cwd=ROOT, **USER)
     run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder, cwd=ROOT, silent=False, **USER)
     (sdist,) = folder.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
