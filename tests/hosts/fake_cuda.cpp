@@ -114,6 +114,8 @@ int fake_cuda_fail_at(int call) {
 int cuInit(unsigned) { return driver.gpus.empty() ? NO_DEVICE : OK; }
 int cuDriverGetVersion(int* version) { return *version = std::atoi(std::getenv("FAKE_CUDA_VERSION")), OK; }
 int cuGetErrorString(int, const char** text) { return *text = "refused by the stand-in", OK; }
+// NVRTC asks for the driver's own cache.
+int cuGetExportTable() { return BAD_VALUE; }
 int cuDeviceGetCount(int* count) { return *count = driver.gpus.size(), OK; }
 int cuDeviceGet(int* device, int index) { return *device = index, OK; }
 int cuDeviceGetName(char* name, int size, int device) { return std::snprintf(name, size, "Stand-in %d", device), OK; }

@@ -148,8 +148,6 @@ void faults() {
 }  // namespace
 
 int main(int argc, char** argv) try {
-    // Left to adapt, malloc keeps several megabytes in each of its arenas, which would hide as much growth.
-    mallopt(M_TRIM_THRESHOLD, 128 << 10);
     const driver::Object context = std::string(argv[2]) == "cuda" ? driver::create_context() : nullptr;
     library_path = argv[1], place = {context.get(), argv[3]}, families.assign(argv + 6, argv + argc);
     load();

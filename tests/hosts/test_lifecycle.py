@@ -10,13 +10,16 @@ from support import run
 pytestmark = pytest.mark.xdist_group("native hosts")
 
 FAMILIES = ["mbert", "flux", "gdn", "ssd", "m3", "m3-trainer"]
+# Otherwise malloc keeps megabytes in its caches and arenas, which would hide as much growth.
+EXACT_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072"
 
 
 @pytest.fixture
 def wear(programs, tiny, tmp_path):
     def wear(place, mode, count, families=FAMILIES):
         command = [*programs.lifecycle, place.device, tiny, mode, count, *families]
-        lines = list(map(json.loads, run(*command, timeout=900, TMPDIR=tmp_path, **place.environment).splitlines()))
+        output = run(*command, timeout=900, TMPDIR=tmp_path, GLIBC_TUNABLES=EXACT_MALLOC, **place.environment)
+        lines = list(map(json.loads, output.splitlines()))
         assert lines[: len(families)] == [{"family": name, "wrote": place.computes} for name in families]
         return lines[len(families) :]
 
@@ -24,22 +27,22 @@ def wear(programs, tiny, tmp_path):
 
 
 def assert_flat(first, *later):
-    """malloc's own caches hold a little more or less from one moment to the next."""
+    """The heap may differ by what the thread pool has yet to collect, and resident memory by the depth of stacks."""
     for figures in later:
         growth = {name: figures[name] - first[name] for name in first if name != "at"}
         print(figures["at"], growth)
-        assert growth.pop("heap") <= 128 << 10 and growth.pop("resident") <= 4 << 20
+        assert growth.pop("heap") <= 64 << 10 and growth.pop("resident") <= 4 << 20
         assert max(growth.values()) <= 0
 
 
 @pytest.mark.alone
-def test_a_thousand_creates_and_destroys(wear, place):
-    assert_flat(*wear(place, "cycles", 1000))
+def test_creates_and_destroys_leave_nothing(wear, place, pytestconfig):
+    assert_flat(*wear(place, "cycles", 1000 if pytestconfig.getoption("--full") else 50))
 
 
 @pytest.mark.alone
-def test_a_hundred_loads_and_unloads(wear, place):
-    assert_flat(*wear(place, "reloads", 100, [*FAMILIES, "m3-saves"]))
+def test_loads_and_unloads_leave_nothing(wear, place, pytestconfig):
+    assert_flat(*wear(place, "reloads", 100 if pytestconfig.getoption("--full") else 20, [*FAMILIES, "m3-saves"]))
 
 
 def test_eight_threads_give_the_bits_of_one(wear, place):
