@@ -3,7 +3,7 @@
 use crate::cuda::Stream;
 use crate::device::Device;
 use crate::error::{Result, in_range};
-use crate::memory::ALIGNMENT;
+use crate::memory::{ALIGNMENT, LARGEST_BUFFER};
 use std::alloc::Layout;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -26,8 +26,8 @@ impl Allocator {
     }
 
     pub fn allocate(&self, size: usize) -> Result<usize> {
-        let layout =
-            Layout::from_size_align(in_range("size", size as u64, 1, 1 << 46)?, ALIGNMENT).expect("a bounded size");
+        let layout = Layout::from_size_align(in_range("size", size as u64, 1, LARGEST_BUFFER)?, ALIGNMENT)
+            .expect("a bounded size");
         let address = match &self.device {
             // SAFETY: the size is not zero.
             Device::Cpu => unsafe { std::alloc::alloc(layout) }.expose_provenance(),

@@ -3,7 +3,7 @@
 use crate::cuda::{ContextChoice, Stream};
 use crate::device::{DeviceKind, Precision, Target};
 use crate::error::{Result, in_range};
-use crate::memory::{ALIGNMENT, Buffer, Uses, check_disjoint};
+use crate::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
 use crate::ops::HalfType;
 use std::ffi::{CStr, c_char, c_void};
 
@@ -42,8 +42,9 @@ pub unsafe fn write_struct<T: Growable>(name: &str, target: *mut T, size: usize,
 
 /// The body of every `*_init` export.
 pub unsafe fn init<T: Growable>(target: *mut T, size: usize) {
+    let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
     // SAFETY: the host has `size` bytes at `target`.
-    super::guard::guard((), || unsafe { write_struct("the struct to fill", target, size, &T::DEFAULT) });
+    super::guard::guard((), || unsafe { write_struct(&format!("the {name} to fill"), target, size, &T::DEFAULT) });
 }
 
 /// Reads as much as the host's struct has. The fields beyond keep their defaults.
@@ -92,6 +93,12 @@ pub fn buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) ->
         "{name} at {address:#x} cannot hold {len} values"
     );
     Ok(Buffer::new(address, len))
+}
+
+/// A number of bytes that only the host can vouch for. A negative number that was cast is still caught.
+pub fn byte_count(name: impl std::fmt::Display, count: u64) -> Result<usize> {
+    ensure!(count <= LARGEST_BUFFER as u64, InvalidArgument, "{name} is {count}; it must be at most {LARGEST_BUFFER}");
+    Ok(count as usize)
 }
 
 pub fn optional_buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Option<Buffer<T>>> {
@@ -219,6 +226,7 @@ pub fn stream(stream: *mut c_void) -> Stream {
 
 /// The target and the source of a copy.
 pub fn copy(target: *mut c_void, source: *const c_void, size: usize) -> Result<(Buffer<u8>, Buffer<u8>)> {
+    let size = byte_count("size", size as u64)?;
     let (target, source) = (buffer("target", target.cast(), size, 1)?, buffer("source", source.cast(), size, 1)?);
     check_disjoint(&[("source", source), ("target", target)])?;
     Ok((target, source))

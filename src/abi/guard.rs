@@ -79,7 +79,7 @@ pub unsafe fn compute_value<H: Handle, A: Growable, T>(
 ) -> T {
     // SAFETY: the caller's promise.
     let read = || unsafe { read_struct("args", args) };
-    guard(failure, || handles::exclusively("engine", engine, |engine| body(engine, &read()?)))
+    guard(failure, || handles::exclusively(H::ARGUMENT, engine, |engine| body(engine, &read()?)))
 }
 
 /// Writes as many whole characters as fit, and a NUL.

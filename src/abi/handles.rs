@@ -8,6 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub trait Handle {
     type Value: Any + Send + Sync;
     const NAME: &'static str;
+    /// What compute calls call it.
+    const ARGUMENT: &'static str = "engine";
 }
 
 struct Entry {

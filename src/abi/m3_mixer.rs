@@ -25,6 +25,7 @@ pub struct m3_mixer;
 impl Handle for m3_mixer {
     type Value = Mixer;
     const NAME: &'static str = "m3_mixer";
+    const ARGUMENT: &'static str = "mixer";
 }
 
 #[repr(C)]

@@ -393,6 +393,7 @@ pub unsafe extern "C" fn m3_state_load(
     guard_status(|| {
         let model = handles::share("model", model)?;
         let slot = convert::buffer("slot", slot, model.shape.slot(), 16)?;
+        let size = convert::byte_count("size", size as u64)?;
         // SAFETY: the calling rules; sizes and alignments were checked.
         unsafe {
             model.load_state(slot, convert::buffer("bytes", bytes.cast(), size, 1)?.as_slice(), convert::stream(stream))

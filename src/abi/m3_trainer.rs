@@ -18,6 +18,7 @@ pub struct m3_trainer;
 impl Handle for m3_trainer {
     type Value = Trainer;
     const NAME: &'static str = "m3_trainer";
+    const ARGUMENT: &'static str = "trainer";
 }
 
 /// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which lasts

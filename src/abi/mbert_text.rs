@@ -91,8 +91,10 @@ unsafe fn list<'a>(
         let mut texts = try_with_capacity(count)?;
         for (index, &pointer) in pointers.iter().enumerate() {
             ensure!(!pointer.is_null(), InvalidArgument, "{name}[{index}] is NULL; pass \"\" for an empty text");
-            let length =
-                lengths.map_or_else(|| CStr::from_ptr(pointer).count_bytes(), |lengths| lengths[index] as usize);
+            let length = match lengths {
+                Some(lengths) => convert::byte_count(format_args!("{lengths_name}[{index}]"), lengths[index])?,
+                None => CStr::from_ptr(pointer).count_bytes(),
+            };
             let bytes = convert::buffer("a text", pointer.cast::<u8>(), length, 1)?;
             check_disjoint(&[("a text", bytes), ("the result", results)])?;
             texts.push(convert::utf8(format_args!("{name}[{index}]"), bytes.as_slice())?);
