@@ -1,5 +1,6 @@
 //! A checkpoint's small files.
 
+use super::room;
 use crate::error::{Error, Result};
 use serde::de::DeserializeOwned;
 use std::fs::File;
@@ -13,6 +14,10 @@ const LARGEST_JSON: u64 = 16 << 20;
 
 pub(super) fn unreadable(path: &Path, cause: std::io::Error) -> Error {
     error!(BadFile, "cannot read {}: {cause}", path.display())
+}
+
+pub(super) fn malformed(path: &Path, cause: &dyn std::fmt::Display) -> Error {
+    error!(BadFile, "{} is malformed: {cause}", path.display())
 }
 
 /// Opens a regular file, following symbolic links, and gives its length. A pipe would block the host.
@@ -34,11 +39,11 @@ pub(super) fn read_text(path: &Path, limit: Option<u64>) -> Result<String> {
 
 /// Errors name the field that is wrong.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let malformed = |cause: &dyn std::fmt::Display| error!(BadFile, "{} is malformed: {cause}", path.display());
+    let text = read_text(path, Some(LARGEST_JSON))?;
+    room::check(&path.display(), text.as_bytes(), 0)?;
     // By way of a `Value`, in which the last of two equal keys wins, as it does in Python.
-    let value: serde_json::Value =
-        serde_json::from_str(&read_text(path, Some(LARGEST_JSON))?).map_err(|cause| malformed(&cause))?;
-    serde_path_to_error::deserialize(value).map_err(|cause| malformed(&cause))
+    let value: serde_json::Value = serde_json::from_str(&text).map_err(|cause| malformed(path, &cause))?;
+    serde_path_to_error::deserialize(value).map_err(|cause| malformed(path, &cause))
 }
 
 /// `None` when there is no such file. A dangling link, as a broken download leaves, is an error.

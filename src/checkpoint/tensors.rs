@@ -1,6 +1,7 @@
 //! Safetensors files. They are read, not mapped: a mapped file that shrinks would kill the host with SIGBUS.
 
 use super::files::{inside, open, read_json, unreadable};
+use super::room;
 use crate::error::Result;
 use crate::memory::try_zeroed;
 use half::{bf16, f16};
@@ -54,6 +55,7 @@ impl Shard {
         }
         let mut header = try_zeroed(header_length as usize)?;
         file.read_exact(&mut header).map_err(|cause| unreadable(&path, cause))?;
+        room::check(&path.display(), &header, 0)?;
         let metadata: Metadata =
             serde_json::from_slice(&header).map_err(|cause| damaged(format!("has a malformed header ({cause})")))?;
         let expected = (8 + header_length).saturating_add(metadata.data_len() as u64);

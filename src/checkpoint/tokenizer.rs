@@ -1,7 +1,9 @@
 //! Text to token ids through `tokenizer.json`, reading no more of a text than its truncation keeps.
 
-use super::files::read_text;
-use crate::error::Result;
+use super::files::{malformed, read_text};
+use super::tokenizer_limits;
+use crate::error::{Error, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
@@ -10,6 +12,8 @@ use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams,
 const UNSETTLED_TOKENS: usize = 64;
 /// A first guess that suffices for ordinary text.
 const BYTES_PER_TOKEN: usize = 6;
+/// Published tokenizers put two to four special tokens around a text.
+const MOST_FRAMING: usize = 256;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -42,23 +46,32 @@ impl Tokenizer {
 
     /// The file's own padding and truncation are switched off.
     pub fn open(path: &Path, lower_case: bool) -> Result<Self> {
-        let malformed = |cause: &dyn std::fmt::Display| error!(BadFile, "{} is malformed: {cause}", path.display());
         let text = read_text(path, None)?;
-        // The tokenizers crate panics on some inconsistent files.
-        let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
-        let mut inner = parsed.map_err(|_| malformed(&"its parts disagree"))?.map_err(|cause| malformed(&cause))?;
-        inner.with_padding(None).with_truncation(None).map_err(|cause| malformed(&cause))?;
-        if lower_case {
-            let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned()).collect();
-            inner.with_normalizer(Some(Sequence::new(steps))).map_err(|cause| malformed(&cause))?;
-        }
+        tokenizer_limits::check(path, &text)?;
+        let inner = caught(|| {
+            let mut inner: tokenizers::Tokenizer = text.parse()?;
+            inner.with_padding(None).with_truncation(None)?;
+            if lower_case {
+                let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned()).collect();
+                inner.with_normalizer(Some(Sequence::new(steps)))?;
+            }
+            Ok(inner)
+        })
+        .map_err(|cause| malformed(path, &cause))?;
         let framing = |pair| inner.get_post_processor().map_or(0, |framing| framing.added_tokens(pair));
+        let most = framing(false).max(framing(true));
+        ensure!(
+            most <= MOST_FRAMING,
+            Unsupported,
+            "{} puts {most} special tokens around a text, and the limit is {MOST_FRAMING}; use another copy",
+            path.display()
+        );
         Ok(Self { framing: framing(false), pair_framing: framing(true), inner })
     }
 
     /// The ids of `prompt` followed by `text`, cut on the right to `max_length` with the framing kept.
     /// Call this inside an engine's thread pool. An error is the end of a sentence about the text.
-    pub fn encode(&self, prompt: &str, text: &str, max_length: usize) -> std::result::Result<Vec<i32>, String> {
+    pub fn encode(&self, prompt: &str, text: &str, max_length: usize) -> Result<Vec<i32>> {
         Ok(self.tokens(prompt, (text, None), max_length, false)?.ids)
     }
 
@@ -69,7 +82,7 @@ impl Tokenizer {
         (text, second): (&str, Option<&str>),
         max_length: usize,
         with_spans: bool,
-    ) -> std::result::Result<Tokens, String> {
+    ) -> Result<Tokens> {
         let kept = max_length.saturating_sub(if second.is_some() { self.pair_framing } else { self.framing });
         let limit = Self::byte_limit(max_length);
         let enough = |prompt, text| {
@@ -79,12 +92,12 @@ impl Tokenizer {
                 if prefix.is_whole || prefix.encoding.len() >= kept + UNSETTLED_TOKENS {
                     return Ok(prefix);
                 }
-                if bytes >= limit {
-                    return Err(format!(
-                        "has only {} tokens in its first {limit} bytes; shorten it",
-                        prefix.encoding.len()
-                    ));
-                }
+                ensure!(
+                    bytes < limit,
+                    InvalidArgument,
+                    "has only {} tokens in its first {limit} bytes; shorten it",
+                    prefix.encoding.len()
+                );
                 bytes = (4 * bytes).min(limit);
             }
         };
@@ -101,22 +114,29 @@ impl Tokenizer {
                 *prefix = self.prefix(prompt, text, (4 * prefix.bytes).min(limit), with_spans)?;
             }
         }
-        self.frame(first.encoding, other.map(|other| other.encoding), kept, with_spans.then_some(prompt.len()))
+        let tokens =
+            self.frame(first.encoding, other.map(|other| other.encoding), kept, with_spans.then_some(prompt.len()))?;
+        if tokens.ids.len() > max_length {
+            return Err(faulty(&format_args!("its post_processor gives {} tokens of {max_length}", tokens.ids.len())));
+        }
+        Ok(tokens)
     }
 
     /// How many tokens a text starts with because of this prompt: its own and the framing before them.
-    pub fn prompt_tokens(&self, prompt: &str, max_length: usize) -> std::result::Result<usize, String> {
+    pub fn prompt_tokens(&self, prompt: &str, max_length: usize) -> Result<usize> {
         let ids = self.encode("", prompt, max_length)?;
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
         let is_special = |&id: &i32| added.get(&(id as u32)).is_some_and(|token| token.special);
         Ok(ids.len() - usize::from(ids.last().is_some_and(is_special)))
     }
 
-    fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> std::result::Result<Prefix, String> {
+    fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> Result<Prefix> {
         let joined = [prompt, &text[..text.floor_char_boundary(bytes)]].concat();
         let encoding =
-            if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) };
-        Ok(Prefix { encoding: encoding.map_err(failed)?, bytes, is_whole: bytes >= text.len() })
+            attempt(
+                || if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) },
+            )?;
+        Ok(Prefix { encoding, bytes, is_whole: bytes >= text.len() })
     }
 
     /// Cuts to `kept` tokens and adds the framing. With `prompt_bytes`, also gives the spans.
@@ -126,13 +146,13 @@ impl Tokenizer {
         mut second: Option<Encoding>,
         kept: usize,
         prompt_bytes: Option<usize>,
-    ) -> std::result::Result<Tokens, String> {
+    ) -> Result<Tokens> {
         let rule = TruncationParams { max_length: kept, direction: TruncationDirection::Right, ..Default::default() };
-        (first, second) = truncate_encodings(first, second, &rule).map_err(failed)?;
+        (first, second) = attempt(|| truncate_encodings(first, second, &rule))?;
         for encoding in [Some(&mut first), second.as_mut()].into_iter().flatten() {
             encoding.take_overflowing();
         }
-        let framed = self.inner.post_process(first, second, true).map_err(failed)?;
+        let framed = attempt(|| self.inner.post_process(first, second, true))?;
         let spans = prompt_bytes.map_or(vec![], |prompt| {
             let span = |(&(start, end), which): (&(usize, usize), Option<usize>)| {
                 [start, end].map(|byte| byte.saturating_sub(if which == Some(1) { 0 } else { prompt }) as i64)
@@ -154,6 +174,16 @@ impl Prefix {
     }
 }
 
-fn failed(cause: tokenizers::Error) -> String {
-    format!("cannot be tokenised: {cause}")
+fn faulty(cause: &dyn std::fmt::Display) -> Error {
+    error!(BadFile, "cannot be tokenised by tokenizer.json ({cause}); use another copy of that")
+}
+
+/// The tokenizers crate panics on some inconsistent files.
+fn caught<T>(step: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_unwind(AssertUnwindSafe(step)).unwrap_or_else(|_| Err("its parts disagree".into()))
+}
+
+/// Some faults of a file show only on some texts.
+fn attempt<T>(step: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
+    caught(step).map_err(|cause| faulty(&cause))
 }

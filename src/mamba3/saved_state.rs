@@ -1,6 +1,7 @@
 //! One sequence's state as bytes that any device can load.
 
 use super::{Model, Shape};
+use crate::checkpoint::room;
 use crate::checkpoint::sealed::{self, Checksum, Format, Label};
 use crate::cuda::Stream;
 use crate::error::Result;
@@ -63,8 +64,12 @@ impl Model {
         device.check_can_wait(stream)?;
         device.check_buffers(&[("slot", slot.bytes())], stream)?;
         let damaged = |why: &dyn std::fmt::Display| {
-            error!(BadFile, "{SOURCE} is damaged ({why}); pass all that m3_state_save wrote")
+            let size = bytes.len();
+            error!(BadFile, "{SOURCE} is damaged ({why}), or its size is not {size}; pass all that m3_state_save wrote")
         };
+        let text =
+            bytes.split_first_chunk().and_then(|(length, rest)| rest.get(..u64::from_le_bytes(*length) as usize));
+        room::check(&SOURCE, text.unwrap_or_default(), 0)?;
         let (_, header) = SafeTensors::read_metadata(bytes).map_err(|cause| damaged(&cause))?;
         let label = Label::<SavedState>::read(SOURCE, |key| header.metadata().as_ref()?.get(key).map(String::as_str))?;
         let label = label.ok_or_else(|| damaged(&"it has no label"))?;

@@ -3,7 +3,7 @@
 use super::{Engine, Forward, Output, Summary, Task};
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::error::{Fault, Result, in_range};
+use crate::error::{Error, Fault, Result, in_range};
 use crate::memory::try_with_capacity;
 use crate::ops::packing::Batch;
 use crate::runtime::LogLevel;
@@ -103,7 +103,7 @@ impl<'a> Texts<'a> {
                 .threads
                 .pool()?
                 .install(count)
-                .map_err(|cause| error!(InvalidArgument, "the prompt {cause}"))?;
+                .map_err(|cause| Error { message: format!("the prompt {cause}"), ..cause })?;
         }
         let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets: vec![0] };
         let mut next = 0;
@@ -190,6 +190,6 @@ impl<'a> Texts<'a> {
     fn encode(&self, index: usize, with_spans: bool) -> Result<Tokens> {
         let tokens = self.tokenizer.tokens(self.prompt, self.texts[index], self.max_length, with_spans);
         let pair = if self.texts[index].1.is_some() { " or its second text" } else { "" };
-        tokens.map_err(|cause| error!(InvalidArgument, "texts[{index}]{pair} {cause}"))
+        tokens.map_err(|cause| Error { message: format!("texts[{index}]{pair} {cause}"), ..cause })
     }
 }
