@@ -30,6 +30,26 @@ pub struct SavedProgress {
     pub clean_steps: i32,
 }
 
+impl SavedProgress {
+    /// The counts must have room to grow, and AdamW raises its betas to the power of `steps`.
+    pub fn check(self, path: &Path) -> Result<Self> {
+        let counts = [
+            ("steps", self.steps, i64::MAX / 2),
+            ("skipped_steps", self.skipped_steps, i64::MAX / 2),
+            ("clean_steps", self.clean_steps.into(), (i32::MAX - 1).into()),
+        ];
+        for (name, count, most) in counts {
+            ensure!(
+                (0..=most).contains(&count),
+                BadFile,
+                "{} has {name} as {count}, which must be from 0 to {most}; resume from another file",
+                path.display()
+            );
+        }
+        Ok(self)
+    }
+}
+
 impl Format for Saved {
     const NAME: &'static str = "mamba3-model";
     const VERSION: u32 = 1;

@@ -71,18 +71,33 @@ impl Trainer {
     pub fn resume(&self, path: &Path, stream: Stream) -> Result {
         let checkpoint = Checkpoint::open(path)?;
         self.model.shape.check_same(&checkpoint.shape, &path.display().to_string())?;
-        ensure!(
-            checkpoint.progress().is_some(),
-            BadFile,
-            "{} has no optimiser state to resume; open it as a model and call m3_trainer_initialize",
-            path.display()
-        );
+        let progress = checkpoint.progress().ok_or_else(|| {
+            error!(
+                BadFile,
+                "{} has no optimiser state to resume; open it as a model and call m3_trainer_initialize",
+                path.display()
+            )
+        })?;
         let read = |take: Take| {
             self.stored(PREFIXES.len()).try_for_each(|(which, tensor)| {
-                checkpoint.read(PREFIXES[which], tensor, |first, values| take(which, tensor, first, values))
+                let mut negative = false;
+                checkpoint.read(PREFIXES[which], tensor, |first, values| {
+                    negative |= which == 2 && values.iter().any(|&value| value < 0.0);
+                    take(which, tensor, first, values)
+                })?;
+                // An update takes the root of the second moment.
+                ensure!(
+                    !negative,
+                    BadFile,
+                    "{}{} in {} has a negative value; resume from another file",
+                    PREFIXES[which],
+                    tensor.name,
+                    path.display()
+                );
+                Ok(())
             })
         };
-        self.replace(read, checkpoint.progress(), stream)
+        self.replace(read, Some(progress.check(path)?), stream)
     }
 
     /// Every tensor of the first `kinds` of weights and moments.
