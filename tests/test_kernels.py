@@ -161,9 +161,23 @@ def test_two_cold_processes_share_a_cache(tiny, tmp_path):
 
 def test_an_unwritable_cache_cannot_be_filled(tiny, caplog):
     # Not even root can write here. An engine only warns: see tests/mbert/test_cuda.py.
+    caplog.set_level(logging.INFO, "inlay")
     with refused(Status.BAD_FILE, "cannot write to the kernel cache /proc/inlay"):
         precompile(tiny, "/proc/inlay", 80, max_tokens=16)
-    assert "cannot write /proc/inlay/" in caplog.text
+    assert not compiled(caplog.messages)
+
+
+def test_a_pipe_in_an_entrys_place_is_replaced_and_a_folder_is_named(tiny, tmp_path):
+    in_child(tiny, tmp_path)
+    pipe, folder, *_ = sorted(tmp_path.iterdir())
+    good = pipe.read_bytes()
+    for path, replace in [(pipe, os.mkfifo), (folder, os.mkdir)]:
+        path.unlink()
+        replace(path)
+    *_, warning, error = in_child(tiny, tmp_path, timeout=120)
+    assert warning.startswith(f"cannot write {folder}")
+    assert error.startswith(f"BAD_FILE: cannot write to the kernel cache {tmp_path}")
+    assert pipe.read_bytes() == good
 
 
 def test_missing_nvrtc_lists_what_was_tried(tiny, tmp_path):

@@ -12,6 +12,13 @@ pub struct Entry {
     pub path: PathBuf,
 }
 
+/// A file in the cache that is removed unless it becomes an entry.
+pub fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    std::fs::create_dir_all(folder)?;
+    // Ordinary permissions instead of a temporary file's, so that a filled cache can be shipped or shared.
+    tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))
+}
+
 impl Entry {
     /// The key covers `inputs` and nothing about the compiler, so that a hit needs no NVRTC.
     pub fn new<'a>(folder: &Path, kernel: &str, inputs: impl Iterator<Item = &'a str>) -> Self {
@@ -22,6 +29,8 @@ impl Entry {
     }
 
     pub fn read(&self) -> Option<Vec<u8>> {
+        // Opening a pipe would block the host.
+        self.path.metadata().ok().filter(|facts| facts.is_file() && facts.len() <= LARGEST_ENTRY)?;
         let mut bytes = Vec::new();
         std::fs::File::open(&self.path).ok()?.take(LARGEST_ENTRY).read_to_end(&mut bytes).ok()?;
         let seal = bytes.split_off(bytes.len().checked_sub(32)?);
@@ -29,10 +38,7 @@ impl Entry {
     }
 
     pub fn write(&self, cubin: &[u8]) -> std::io::Result<()> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
-        std::fs::create_dir_all(folder)?;
-        // Ordinary permissions instead of a temporary file's, so that a filled cache can be shipped or shared.
-        let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+        let mut file = new_file(self.path.parent().unwrap_or(Path::new(".")))?;
         file.write_all(cubin)?;
         file.write_all(&self.seal(cubin))?;
         file.persist(&self.path)?;

@@ -1,6 +1,6 @@
 //! From kernel specs to cubins: out of the cache where possible, else through NVRTC. Needs no GPU.
 
-use super::cache::Entry;
+use super::cache::{self, Entry};
 use super::nvrtc::Nvrtc;
 use super::{Gpu, KernelSpec};
 use crate::error::Result;
@@ -21,10 +21,18 @@ impl Compiler<'_> {
         };
         self.check_fit(specs)?;
         let missing: Vec<_> = specs.iter().copied().filter(|spec| self.cached(spec).is_none()).collect();
+        let unwritable = |cause: &dyn std::fmt::Display| {
+            error!(BadFile, "cannot write to the kernel cache {} ({cause}); choose another cache_dir", folder.display())
+        };
+        if !missing.is_empty() {
+            // Before the slow part.
+            cache::new_file(folder).map_err(|cause| unwritable(&cause))?;
+        }
         self.compile(&missing, i32::MAX)?;
-        let stored = missing.iter().all(|spec| self.cached(spec).is_some());
-        ensure!(stored, BadFile, "cannot write to the kernel cache {}; choose another cache_dir", folder.display());
-        Ok(())
+        match missing.iter().find(|spec| self.cached(spec).is_none()) {
+            Some(spec) => Err(unwritable(&format_args!("{} was not stored", spec.name))),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn check_fit(&self, specs: &[&KernelSpec]) -> Result {
