@@ -27,6 +27,20 @@ _SCHEMES = {
 _STORED = {torch.float32, torch.float16, torch.bfloat16, FP8, torch.float8_e5m2}
 
 
+def _object(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is not a JSON object; download the checkpoint again")
+    return value
+
+
+def _parse(name: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    return _object(name, value)
+
+
 class _Reader:
     def __init__(
         self,
@@ -37,7 +51,8 @@ class _Reader:
         dtype: torch.dtype,
     ) -> None:
         self.names, self.get, self.device, self.dtype = names, get, device, dtype
-        self.layers: dict[str, Any] = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+        formats = _parse("_quantization_metadata", metadata.get("_quantization_metadata", "{}"))
+        self.layers = _object("layers in _quantization_metadata", formats.get("layers", {}))
 
     def weights(self, index: int) -> Weights:
         for prefix in _PREFIXES:
@@ -65,8 +80,10 @@ class _Reader:
     def part(self, prefix: str, module: str) -> tuple[Linear, bool]:
         """A linear as stored, with a scale, and whether it may be multiplied in FP8."""
         settings = self.layers.get(module) or self.layers.get(prefix + module) or {}
+        settings = _object(f"{module} in _quantization_metadata", settings)
         if own := self.find(prefix + module, "comfy_quant"):
-            settings = json.loads(bytes(self.get(own).tolist()))
+            text = self.get(own)
+            settings = _parse(own, bytes(text.flatten().tolist()) if text.dtype == torch.uint8 else b"")
         if (form := settings.get("format", "float8_e4m3fn")) not in ("float8_e4m3fn", "float8_e5m2"):
             raise ValueError(
                 f"{module} has the format {form!r}, which is not supported; use a 16-bit or FP8 checkpoint"
@@ -78,6 +95,9 @@ class _Reader:
         if weight.ndim != 2 or len(scale) not in (1, len(weight)):
             found = f"{len(scale)} scales for a weight of {list(weight.shape)}"
             raise ValueError(f"{module} has {found}; it must have one, or one for each row of a matrix")
+        if bias.shape != weight.shape[:1]:
+            found = f"a bias of {list(bias.shape)} for a weight of {list(weight.shape)}"
+            raise ValueError(f"{module} has {found}; it must have one value for each row")
         marker = prefix + "scaled_fp8"
         widened = settings.get("full_precision_matrix_mult") or (marker in self.names and self.get(marker).numel() == 2)
         return Linear(weight, bias.to(self.dtype), scale), weight.dtype == FP8 and not widened
@@ -85,6 +105,8 @@ class _Reader:
     def linear(self, prefix: str, modules: list[str]) -> Linear:
         """Stacked matrices keep their own scales, as scales of rows, so nothing is quantised twice."""
         parts, in_fp8 = zip(*(self.part(prefix, module) for module in modules), strict=True)
+        if len(widths := {part.weight.shape[1] for part in parts}) > 1:
+            raise ValueError(f"{', '.join(modules)} have {sorted(widths)} columns; use tensors of one checkpoint")
         bias = torch.cat([part.bias for part in parts])
         if not all(in_fp8):
             return Linear(torch.cat([part.dequantised().to(self.dtype) for part in parts]), bias)
@@ -119,6 +141,9 @@ def load(
     metadata: dict[str, str] = {}
     with ExitStack() as opened:
         for name in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+            # Opening a pipe would block.
+            if os.path.lexists(name) and not name.is_file():
+                raise ValueError(f"{name} is not a regular file; give a safetensors file or the transformer's folder")
             try:
                 file = opened.enter_context(safe_open(name, "pt"))
             except SafetensorError as cause:
