@@ -28,12 +28,18 @@ pub fn guard_keeping_error<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T
     run(failure, body, false)
 }
 
-fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
+fn before_the_first_call() {
     // The hook belongs to this library's own copy of std. The default one would write to stderr.
-    static SILENCE: std::sync::Once = std::sync::Once::new();
     if !cfg!(test) {
-        SILENCE.call_once(|| std::panic::set_hook(Box::new(|_| ())));
+        std::panic::set_hook(Box::new(|_| ()));
     }
+    #[cfg(target_os = "linux")]
+    handles::prepare_for_forks();
+}
+
+fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
+    static FIRST: std::sync::Once = std::sync::Once::new();
+    FIRST.call_once(before_the_first_call);
     // It lasts until the error's text is freed.
     let mut lease = None;
     let leased = || {

@@ -34,6 +34,26 @@ fn table() -> MutexGuard<'static, Table> {
     TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// A forked child must not inherit the table while another thread has it. Call it once.
+#[cfg(target_os = "linux")]
+pub fn prepare_for_forks() {
+    use std::{cell::Cell, mem::ManuallyDrop};
+    thread_local! {
+        // Without a destructor, which would keep the library loaded.
+        static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Table>>>> = const { Cell::new(None) };
+    }
+    extern "C" fn lock() {
+        HELD.set(Some(ManuallyDrop::new(table())));
+    }
+    extern "C" fn unlock() {
+        drop(HELD.take().map(ManuallyDrop::into_inner));
+    }
+    // The table's holder allocates, so the table is locked before the heap. Handlers run in reverse order.
+    crate::unloading::heap::prepare_for_forks();
+    // SAFETY: the handlers are functions of this library.
+    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+}
+
 impl Table {
     /// The place and value of a live handle that no call has to itself.
     fn find<H: Handle>(&self, name: &str, handle: *const H) -> Result<(usize, Arc<H::Value>)> {

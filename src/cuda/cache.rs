@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 const LARGEST_ENTRY: u64 = 64 << 20;
 
+/// A file in the cache that is removed unless it becomes an entry.
 pub fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     std::fs::create_dir_all(folder)?;
     partial_file(folder)
@@ -21,13 +22,6 @@ pub fn count_entries(folder: &Path) -> usize {
 pub struct Entry {
     key: [u8; 32],
     pub path: PathBuf,
-}
-
-/// A file in the cache that is removed unless it becomes an entry.
-pub fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
-    std::fs::create_dir_all(folder)?;
-    // Ordinary permissions instead of a temporary file's, so that a filled cache can be shipped or shared.
-    tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))
 }
 
 impl Entry {

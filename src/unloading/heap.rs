@@ -59,19 +59,16 @@ impl List {
     }
 }
 
-/// A forked child must not inherit a lock that another thread held. Unloading removes the handlers.
-fn prepare_for_forks() {
+/// A forked child must not inherit a lock that another thread held. Call it once. Unloading removes the handlers.
+pub fn prepare_for_forks() {
     extern "C" fn lock_all() {
         HEAP.0.iter().for_each(List::lock);
     }
     extern "C" fn unlock_all() {
         HEAP.0.iter().for_each(List::unlock);
     }
-    static DONE: AtomicBool = AtomicBool::new(false);
-    if !DONE.load(Ordering::Relaxed) && !DONE.swap(true, Ordering::Relaxed) {
-        // SAFETY: the handlers are functions of this library.
-        unsafe { libc::pthread_atfork(Some(lock_all), Some(unlock_all), Some(unlock_all)) };
-    }
+    // SAFETY: the handlers are functions of this library.
+    unsafe { libc::pthread_atfork(Some(lock_all), Some(unlock_all), Some(unlock_all)) };
 }
 
 /// The layout of a whole block, and where the caller's bytes start in it.
@@ -141,7 +138,6 @@ impl Heap {
     }
 
     fn new_block(&self, layout: Layout, allocate: impl FnOnce(Layout) -> *mut u8) -> *mut u8 {
-        prepare_for_forks();
         // SAFETY: the block is new, and has room for its link.
         with_link(layout).map_or(null_mut(), |(whole, start)| unsafe { self.enlist(allocate(whole), start) })
     }

@@ -4,7 +4,7 @@
 //! plugin would lose as much each time. So on Linux every block is on a list, and what is left at the end is freed.
 
 #[cfg(target_os = "linux")]
-mod heap;
+pub mod heap;
 
 use crate::error::Result;
 use std::sync::atomic::{AtomicUsize, Ordering};

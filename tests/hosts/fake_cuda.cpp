@@ -15,7 +15,8 @@
 
 namespace {
 
-constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201, BAD_HANDLE = 400;
+constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201,
+              BAD_HANDLE = 400;
 constexpr int IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
 
 struct Object {
@@ -89,8 +90,8 @@ bool is_capturing(void* stream) { return find(stream, "stream") && find(stream, 
 #define REQUIRE(condition, code) \
     if (!(condition)) return code
 #define LOCKED const std::lock_guard lock(driver.mutex)
-#define IN_CONTEXT                  \
-    LOCKED;                         \
+#define IN_CONTEXT                   \
+    LOCKED;                          \
     REQUIRE(current(), BAD_CONTEXT); \
     REQUIRE(!fails(), NO_MEMORY)
 #define SLOW    \

@@ -65,7 +65,9 @@ def test_memory_stays_flat_in_a_soak(wear, device, seconds):
 @pytest.mark.full
 @pytest.mark.parametrize("capability", ["86", "90"])
 def test_any_driver_call_may_fail(wear, programs, capability):
-    place = Place("cuda", programs.fake_cuda(capability), computes=False)
+    # From a filled cache and without NVRTC, whose own memory would count as growth.
+    wear(Place("cuda", programs.fake_cuda(capability), computes=False), "threads", 0)
+    place = Place("cuda", programs.fake_cuda(capability, nvrtc=False), computes=False)
     before, *counts, after = wear(place, "faults", 0)
     assert len(counts) == len(FAMILIES) and all(count["refused"] > 30 for count in counts)
     assert_flat(before, after)
