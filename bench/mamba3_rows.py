@@ -9,6 +9,7 @@ from torch import Tensor
 
 import mamba3_peer as peer
 import mamba3_reference as reference
+from floors import BYTES_PER_US
 from inlay import mamba3
 from inlay.mamba3 import Batch, Shape
 from recurrent_rows import copies, numbers, portable, rotation_us
@@ -17,8 +18,6 @@ from timing import Row, Rows, checked_error, graph_us
 TOLERANCE = 0.02
 # The authors' layer on PyPI has the softplus activation.
 MIXER = Shape(2048, a_activation="softplus")
-# What an H100 copies.
-BYTES_PER_US = 3.0e6
 
 
 def random_mixer() -> tuple[mamba3.Mixer, reference.Weights]:

@@ -8,6 +8,8 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from floors import floor_us
+
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/performance.md"
 Results = dict[str, dict[str, Any]]
@@ -35,7 +37,7 @@ def table(rows: Results) -> str:
             "Peer's error": f"{row['peer_error']:.1e}" if "peer_error" in row else "",
         }
 
-    return markdown([cells(name, row) for name, row in rows.items()])
+    return markdown([cells(name, row) for name, row in rows.items()]) if rows else "No figures are recorded.\n"
 
 
 def precision_table(rows: Results) -> str:
@@ -71,15 +73,34 @@ def page() -> str:
 
 
 def draw(rows: Results, path: Path) -> None:
-    ratios = {name: row["peer_us"] / row["ours_us"] for name, row in rows.items() if "peer_us" in row}
-    figure = Figure((7, 0.9 + 0.32 * len(ratios)), layout="constrained")
+    rows = {name: row for name, row in rows.items() if "peer_us" in row}
+    peers = [row["peer_us"] / row["ours_us"] for row in rows.values()]
+    floors = [floor_us(name, row) / row["ours_us"] for name, row in rows.items()]
+    figure = Figure((8, 1.3 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2a7f9e"), fmt="%.2f", padding=3)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.margins(x=0.08)
-    axes.set_xlabel("The peer's time over Inlay's, on an H100")
+    axes.hlines(list(rows), floors, [max(peer, 1) for peer in peers], color="#d0d0d0", zorder=0)
+    for label, ratios, color, marker, side in [
+        ("The floor", floors, "#666666", "|", -1),
+        ("Inlay", [1.0] * len(rows), "#2a7f9e", "o", 0),
+        ("The peer", peers, "#c8622b", "s", 1),
+    ]:
+        axes.scatter(ratios, list(rows), color=color, marker=marker, label=label)
+        for place, ratio in enumerate(ratios if side else []):
+            axes.annotate(
+                f"{ratio:.2f}",
+                (ratio, place),
+                (17 * side, 0),
+                textcoords="offset points",
+                ha="center",
+                va="center",
+                size=8,
+            )
+    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10]
+    axes.set(xscale="log", xlabel="Time over Inlay's, on an H100", ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "inlay"}):
         figure.savefig(path, metadata={"Date": None})
 
