@@ -11,12 +11,13 @@ SONAME := libinlay.so.$(MAJOR)
 BUILT := $(CURDIR)/target/release/libinlay.so
 export INLAY_LIBRARY ?= $(BUILT)
 LIBRARY := $(if $(filter 1,$(BUILD)),$(BUILT),$(INLAY_LIBRARY))
+LINK := build/$(SONAME) -ldl -Wl,-rpath,'$$ORIGIN'
 DEMO_ENV := $(CURDIR)/build/demo-env
 READY := $(if $(TOOLS),.venv/installed)
 C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
 	! -path include/inlay.h)
 
-.PHONY: all header abi demo setup test test-full test-gpu test-rust lint format bench clean
+.PHONY: all header abi demo plugin blender setup test test-full test-gpu test-rust soak lint format bench clean
 
 # A program that links the library asks for it by its soname.
 all:
@@ -34,10 +35,18 @@ header:
 abi:
 	$(PYTHON) packaging/abi.py include/inlay.h packaging/abi.txt --record
 
-build/%: examples_c/%.c $(wildcard examples_c/*.h) include/inlay.h | all
+.PHONY: link
+link: all
 	mkdir -p build
 	ln -sfr "$(LIBRARY)" build/$(SONAME)
-	$(CC) -std=c99 -O2 -Iinclude $< -o $@ build/$(SONAME) -lm -ldl -Wl,-rpath,'$$ORIGIN'
+
+build/%: examples_c/%.c $(wildcard examples_c/*.h) include/inlay.h | link
+	$(CC) -std=c99 -O2 -Iinclude $< -o $@ $(LINK) -lm
+
+plugin: link
+	$(CXX) -std=c++17 -O2 examples_c/plugin/game.cpp -o build/game -ldl
+	$(CXX) -std=c++17 -O2 -Iinclude examples_c/plugin/plugin.cpp -o build/plugin.so -shared -fPIC -pthread $(LINK) \
+		-Wl,--version-script=examples_c/plugin/exports.map
 
 # Where there is a GPU, NVRTC 12 serves every supported driver.
 $(DEMO_ENV)/installed:
@@ -47,6 +56,9 @@ $(DEMO_ENV)/installed:
 
 demo: build/rank $(DEMO_ENV)/installed
 	folder=$$($(DEMO_ENV)/bin/python python/inlay/_hub.py "$(MODEL)") && VIRTUAL_ENV=$(DEMO_ENV) build/rank "$$folder"
+
+blender: all $(READY)
+	PYTHONPATH=python $(TOOLS)python blender/package.py build/inlay_search.zip --model "$(MODEL)"
 
 .venv/installed: tests/requirements.txt
 	$(PYTHON) -m venv .venv
@@ -70,8 +82,13 @@ build/ray-env/installed: tests/requirements-ray.txt
 test-full: setup lint test-rust build/ray-env/installed
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
+# The tests that measure the GPU's free memory share it with no other.
 test-gpu: all $(READY)
-	$(TOOLS)pytest --full --require-gpu -m gpu $(PYTEST)
+	$(TOOLS)pytest --full --require-gpu -m "gpu and not alone" $(PYTEST)
+	$(TOOLS)pytest --full --require-gpu -m "gpu and alone" $(PYTEST) -n 0
+
+soak: all $(READY)
+	$(TOOLS)pytest --full --soak -m soak -s $(PYTEST)
 
 test-rust:
 	cargo test --release --locked

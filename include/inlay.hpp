@@ -71,8 +71,8 @@ struct Destroy {
     void operator()(m3_trainer* handle) const noexcept { m3_trainer_destroy(handle); }
 };
 
-// Declare a device before its memory, and memory before the engines that use it, so that they end in the opposite order.
-// Wait for an engine's queued work before it ends. Like any call, a destroy replaces the thread's last error.
+// Declare a device before its memory, and memory before the engines that use it, so that they end in the opposite
+// order. Wait for an engine's queued work before it ends. Like any call, a destroy replaces the thread's last error.
 template <class Type>
 using Handle = std::unique_ptr<Type, Destroy>;
 

@@ -55,6 +55,7 @@ def test_python_constants_match_the_header():
         return {name.lower(): int(value) for name, value in re.findall(rf"\b{prefix}_(\w+) = (\d+)", HEADER)}
 
     assert constants("INLAY_STATUS") == {status.name.lower(): status.value for status in inlay.Status}
+    assert constants("INLAY_MISSING") == native.MISSING
     assert constants("INLAY_DEVICE") == native.DEVICES
     assert constants("INLAY_PRECISION") == {"default": 0, **native.PRECISIONS}
     assert constants("SSB_WEIGHT_FORMAT") == native.WEIGHT_FORMATS

@@ -41,7 +41,8 @@ INLINE void prepare_steps(const ScanParams& p, const Run& run, int head) {
 // No scan will write them.
 INLINE void clear_skipped_rows(const Mix& p, int first) {
     const int own = first + lane_id();
-    for (u32 left = __ballot_sync(FULL_WARP, own < p.roster.tokens && !row_is_live(p.roster, own)); left; left &= left - 1) {
+    for (u32 left = __ballot_sync(FULL_WARP, own < p.roster.tokens && !row_is_live(p.roster, own)); left;
+         left &= left - 1) {
         Real* row = p.gated + i64(first + __ffs(left) - 1) * INNER;
         for (int column = 8 * threadIdx.x; column < INNER; column += 8 * THREADS) write_eight(row + column, {});
     }

@@ -167,7 +167,7 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
             if (turning) {
                 if (lane % 4 == 0) p.partials.angles[slot_of(chunk) * RATES + pair] = angle;
                 next_angle = angle, angle = find(stage, angle);
- turn(k);
+                turn(k);
             }
             const float total = stage.steps[min(seat.length - chunk * CHUNK, CHUNK) - 1].y;
             UNROLL for (int i = 0; i < 8; ++i) {
@@ -242,14 +242,17 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         }
         if (turning) {
             float d_turn[8], earlier[8], d_rate[8], d_delta[8];
-            UNROLL for (int i = 0; i < 8; ++i) d_turn[i] = torque(get(k, i), get(dk, i)) + torque(get(q, i), get(dq, i));
+            UNROLL for (int i = 0; i < 8; ++i) d_turn[i] =
+                torque(get(k, i), get(dk, i)) + torque(get(q, i), get(dq, i));
             sum_earlier(earlier, d_turn, 0);
             first_torque += total_torque;
             UNROLL for (int i = 0; i < 8; ++i) {
                 const float d_angle = first_torque - earlier[i];
-                d_rate[i] = d_angle * stage.steps[own_token(i)].x, d_delta[i] = d_angle * stage.rates.of[own_token(i)][pair];
+                d_rate[i] = d_angle * stage.steps[own_token(i)].x,
+                d_delta[i] = d_angle * stage.rates.of[own_token(i)][pair];
             }
-            reinterpret_cast<Operand*>(p.partials.rates)[(slot_of(chunk) * TURNING + strip) * 32 + lane] = operand(d_rate);
+            reinterpret_cast<Operand*>(p.partials.rates)[(slot_of(chunk) * TURNING + strip) * 32 + lane] =
+                operand(d_rate);
             sums.w = sum_over_pairs(d_delta);
         }
         UNROLL for (int i = 0; i < 8; ++i) {
@@ -257,7 +260,8 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
             set(dk, i, get(dk, i) + get(q, i) * own), set(dq, i, get(dq, i) + get(k, i) * own);
         }
         if (turning) {
-            UNROLL for (int i = 0; i < 8; ++i) set(dk, i, turned_back(get(dk, i), turns[i])), set(dq, i, turned_back(get(dq, i), turns[i]));
+            UNROLL for (int i = 0; i < 8; ++i) set(dk, i, turned_back(get(dk, i), turns[i])),
+                set(dq, i, turned_back(get(dq, i), turns[i]));
         }
         UNROLL for (int i = 0; i < 8; ++i) k_total = k_total + get(dk, i), q_total = q_total + get(dq, i);
         Operand* keys = reinterpret_cast<Operand*>(p.partials.keys) + (slot_of(chunk) * 2 * STRIPS + strip) * 64 + lane;

@@ -72,6 +72,7 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
     elif native.m3_shape in kinds:
         if unused := sorted(set(settings) & set(_settable(native.m3_shape)) - {"a_activation"}):
             raise ValueError(f"{unused[0]} is given, but the model has a shape of its own; give only one of the two")
+    kind: Kind
     if native.mbert_model_config in kinds:
         if checkpoint is None:
             raise ValueError("the engine needs model=FOLDER, or a name on the hub")
@@ -80,7 +81,10 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
     elif native.m3_model_config in kinds:
         kind, family = native.m3_model_config, "m3"
         fields |= _values(kind, settings)
-        fields |= {"a_activation": None} if checkpoint is None else {"path": checkpoint_folder(checkpoint)}
+        if checkpoint is None:
+            fields["a_activation"] = None
+        else:
+            fields["path"] = checkpoint_folder(checkpoint)
     else:
         return fields
     model = getattr(lib, f"{family}_model_open")(native.make(kind, **fields))
@@ -111,4 +115,6 @@ def precompile(engine: str, settings: Mapping[str, str], capabilities: Sequence[
             messages.clear()
             getattr(lib, f"{prefix}_precompile")(*arguments, capability)
             count = sum(message.startswith("compiled ") for message in messages)
-            yield f"sm_{capability}: " + (f"compiled {count} kernels, {messages[0]}" if count else "already in the cache")
+            yield f"sm_{capability}: " + (
+                f"compiled {count} kernels, {messages[0]}" if count else "already in the cache"
+            )

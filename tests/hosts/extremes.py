@@ -19,6 +19,7 @@ VALID = {
     # The platform
     "inlay_device_destroy": "device=NULL",
     "inlay_runtime_create": "cache_dir=NULL library_path=NULL log=NULL log_user=NULL",
+    "inlay_diagnose": "runtime=NULL",
     "inlay_free": "memory=NULL",
     "inlay_copy_.*": "size=0 stream=NULL",
     "inlay_stream_(wait|destroy)": "stream=NULL",

@@ -15,14 +15,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from mutations import mutate
-from watch import announce, finish
 
 from host import Host
 from inlay import InlayError, Status
 from inlay import _native as native
 from inlay._device import Device
 from inlay._native import lib, make
+from mutations import mutate
+from watch import announce, finish
 
 # Beyond what the process has before it reads anything.
 MEMORY_CAP = 512 << 20

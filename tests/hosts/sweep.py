@@ -9,13 +9,13 @@ from ctypes import c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
 from pathlib import Path
 
 import numpy as np
-from extremes import is_valid
-from watch import announce
 
+from extremes import is_valid
 from host import Buffer
 from inlay import Status, gpus
 from inlay import _native as native
 from inlay._device import Device
+from watch import announce
 
 _HEADER = re.sub(r"//.*|/\*[\s\S]*?\*/", "", (Path(__file__).parents[2] / "include/inlay.h").read_text())
 # The names of each export's parameters.

@@ -6,14 +6,14 @@ import struct
 import sys
 from pathlib import Path
 
-import originals
 import pytest
-from mutations import Safetensors
-from watch import results_in
 
+import originals
 from checkpoints import edit_json
 from inlay import Status
+from mutations import Safetensors
 from support import run
+from watch import results_in
 
 # The reader of each original, and how many mutations a short run makes.
 RUNS = {

@@ -7,14 +7,14 @@ import ctypes.util
 import sys
 from pathlib import Path
 
-import originals
 import pytest
-from sweep import EXPORTS
-from watch import results_in
 
+import originals
 from inlay import Status
 from support import run
+from sweep import EXPORTS
 from test_kernels import NO_NVRTC
+from watch import results_in
 
 PRECOMPILES = {name for name in EXPORTS if name.endswith("_precompile")}
 # An engine on a model needs its weights first, so it is the model's load that meets the missing driver.

@@ -1,10 +1,56 @@
-"""Valgrind finds no error and no lost byte in the C and C++ examples."""
+"""The C examples and the plugin under Valgrind, on the CPU device: no bad access, and no block left at the end."""
+
+import re
+import shutil
 
 import pytest
+from transformers import ModernBertForSequenceClassification
 
 import checkpoints
-import mamba3_reference as reference
-from inlay.mamba3 import Shape
+import originals
 from support import ROOT, build_c, require, run
 
 pytestmark = pytest.mark.full
+
+# Valgrind emulates each fused multiply-add, so the long examples run with less of the same work.
+LESS = {
+    "flux_block": {"TEXT": 1, "SIDE": 1},
+    "gdn_speculate": {"TOKENS": 12},
+    "m3_agents": {"AGENTS": 50, "FRAMES": 12},
+    "m3_train": {"STEPS": 3, "SAMPLED": 8},
+    "ssd_generate": {"PROMPT": 40, "TOKENS": 44},
+}
+
+
+def assert_clean(*command):
+    require("valgrind")
+    leaks = ["--leak-check=full", "--show-leak-kinds=all", "--errors-for-leak-kinds=all"]
+    assert run("valgrind", "--quiet", "--error-exitcode=9", *leaks, *command)
+
+
+def arguments(name, folder):
+    if name == "m3_train":
+        return [ROOT / "tests/mbert/passages.txt", folder / "trained.safetensors"]
+    if name == "m3_generate":
+        originals.official(folder)
+        return [folder, 3, 1, 4]
+    if name in ("rank", "rerank"):
+        checkpoints.save_small(folder, kind=ModernBertForSequenceClassification, num_labels=1)
+        return [folder, "Why are there tides?", "The Moon pulls on the oceans.", "Größe: 12 km"]
+    return []
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "examples_c").glob("*.c")))
+def test_an_example(name, tmp_path):
+    source = shutil.copytree(ROOT / "examples_c", tmp_path / "sources") / f"{name}.c"
+    text = source.read_text()
+    for constant, value in LESS.get(name, {}).items():
+        text, count = re.subn(rf"\b{constant} = \d+", f"{constant} = {value}", text)
+        assert count == 1, constant
+    source.write_text(text)
+    (tmp_path / "model").mkdir()
+    assert_clean(build_c(source, tmp_path), "--cpu", *arguments(name, tmp_path / "model"))
+
+
+def test_the_plugin(programs, tiny):
+    assert_clean(*programs.game, tiny, "--cpu")

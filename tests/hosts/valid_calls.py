@@ -7,12 +7,12 @@ import ctypes
 import sys
 
 import numpy as np
-from sweep import EXPORTS, Sweep
-from watch import finish
 
 from host import text_args
 from inlay import _native as native
 from inlay._native import lib
+from sweep import EXPORTS, Sweep
+from watch import finish
 
 # A batch of two sequences, in pools of four slots.
 SEQUENCES, SLOTS = 2, 4
@@ -28,7 +28,9 @@ def platform(s):
 
     log = native.LogCallback(lambda *_: None)
     config = s.make("inlay_runtime_config", cache_dir="cache", library_path="libraries", log=log, log_user=1)
-    s.call("inlay_runtime_destroy", s.create("inlay_runtime_create", config))
+    runtime, report = s.create("inlay_runtime_create", config), np.zeros(4096, np.uint8)
+    s.call("inlay_diagnose", runtime, report, report.size)
+    s.call("inlay_runtime_destroy", runtime)
 
     device = s.create("inlay_device_create", s.make("inlay_device_config", device=s.kind))
     s.call("inlay_device_context", device)
@@ -121,6 +123,7 @@ def flux_dll(s):
     """These run only on CUDA. Without it there is no engine, and no need for the 270 MB of weights."""
     tokens, hidden, mlp = 4, 3072, 12288
     size = s.call("ssb_workspace_size", 1, tokens)
+    s.call("ssb_precompile", None, 1, tokens, 80, may_fail=not s.on_gpu)
     engine = s.create("ssb_create", 1, tokens, s.memory(size), size, may_fail=not s.on_gpu)
     halves = {
         **dict.fromkeys(["d_x", "d_q", "d_k", "d_v", "d_attn", "d_out"], tokens * hidden),
