@@ -127,7 +127,7 @@ void soak(int seconds) {
 
 // Has fake_cuda.cpp fail its first call, then its second, and so on, until the job needs no more calls than that.
 void faults() {
-    measure("warm");
+    cycles(16), measure("warm");
     for (const auto& family : families) {
         int refused = 0;
         for (int call = 1, left = 0; left == 0; ++call) {

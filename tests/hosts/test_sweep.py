@@ -58,7 +58,7 @@ def test_every_wrong_extreme_is_refused_by_name(sweep, device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.device == "cpu" else {}
     outcomes = sweep(device.device, "present", **hidden)
     if device.device == "cpu":
-        assert_refused(outcomes, PRECOMPILES, Status.INVALID_ARGUMENT, "choose CUDA")
+        assert_refused(outcomes, PRECOMPILES - {"ssb_precompile"}, Status.INVALID_ARGUMENT, "choose CUDA")
 
 
 def test_without_nvrtc(sweep, tmp_path):

@@ -22,9 +22,9 @@ LESS = {
 }
 
 
-def assert_clean(*command):
+def assert_clean(*command, kinds="all"):
     require("valgrind")
-    leaks = ["--leak-check=full", "--show-leak-kinds=all", "--errors-for-leak-kinds=all"]
+    leaks = ["--leak-check=full", f"--show-leak-kinds={kinds}", f"--errors-for-leak-kinds={kinds}"]
     assert run("valgrind", "--quiet", "--error-exitcode=9", *leaks, *command)
 
 
@@ -53,4 +53,5 @@ def test_an_example(name, tmp_path):
 
 
 def test_the_plugin(programs, tiny):
-    assert_clean(*programs.game, tiny, "--cpu")
+    # The loader keeps libstdc++, which the plugin brought in, so blocks of those two stay reachable.
+    assert_clean(*programs.game, tiny, "--cpu", kinds="definite,indirect,possible")

@@ -56,10 +56,9 @@ impl Encoder {
     /// All buffers must be disjoint host memory that nothing else writes during the call.
     pub unsafe fn forward(&self, architecture: &Architecture, call: &Forward) -> Result {
         // SAFETY: the caller's promise; each buffer is borrowed once.
-        let (ids, offsets, status, token_embeddings) = unsafe {
-            let token_embeddings = call.token_embeddings.map(|out| out.as_mut_slice());
+        let (ids, offsets, status) = unsafe {
             let status = call.batch.status.map(|status| &mut status.as_mut_slice()[0]);
-            (call.token_ids.as_slice(), call.batch.offsets.as_slice(), status, token_embeddings)
+            (call.token_ids.as_slice(), call.batch.offsets.as_slice(), status)
         };
         let (mut sequences, mut rows, mut faults) = (try_with_capacity(call.batch.sequences())?, 0, 0);
         for (index, span) in call.batch.spans(offsets).enumerate() {
@@ -79,7 +78,9 @@ impl Encoder {
         // SAFETY: the caller's promise.
         let embeddings = unsafe { self.encode(architecture, ids, &sequences, rows) };
         let mut finite = embeddings.iter().all(|value| value.is_finite());
-        if let Some(out) = token_embeddings {
+        if let Some(out) = call.token_embeddings {
+            // SAFETY: the caller's promise.
+            let out = unsafe { out.as_mut_slice() };
             for sequence in &sequences {
                 let own = &embeddings[sequence.rows.start * hidden..sequence.rows.end * hidden];
                 out[sequence.tokens.start * hidden..][..own.len()].copy_from_slice(own);
