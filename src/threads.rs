@@ -66,7 +66,11 @@ mod os {
     pub fn spawn(worker: ThreadBuilder) -> io::Result<Thread> {
         extern "C" fn run(worker: *mut c_void) -> *mut c_void {
             // SAFETY: `spawn` hands this thread the only pointer to the box.
-            unsafe { Box::from_raw(worker.cast::<ThreadBuilder>()) }.run();
+            let worker = unsafe { Box::from_raw(worker.cast::<ThreadBuilder>()) };
+            #[cfg(target_os = "linux")]
+            crate::unloading::spares::during(|| worker.run());
+            #[cfg(not(target_os = "linux"))]
+            worker.run();
             ptr::null_mut()
         }
         let worker = Box::into_raw(Box::new(worker));

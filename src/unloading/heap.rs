@@ -1,5 +1,6 @@
 //! The system's allocator, with each block on a list.
 
+use super::spares;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::UnsafeCell;
 use std::ptr::null_mut;
@@ -24,7 +25,7 @@ struct Link {
 
 #[repr(align(128))]
 struct List {
-    /// With a mutex, which takes two atomic operations, tokenising is a third slower.
+    /// A mutex would take two atomic operations instead of one.
     taken: AtomicBool,
     first: UnsafeCell<*mut Link>,
 }
@@ -73,7 +74,8 @@ pub fn prepare_for_forks() {
 
 /// The layout of a whole block, and where the caller's bytes start in it.
 fn with_link(layout: Layout) -> Option<(Layout, usize)> {
-    Layout::new::<Link>().extend(layout).ok()
+    let (whole, start) = Layout::new::<Link>().align_to(spares::STEP).and_then(|link| link.extend(layout)).ok()?;
+    Some((whole.pad_to_align(), start))
 }
 
 impl Heap {
@@ -147,28 +149,39 @@ impl Heap {
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: a block with a link is never empty.
-        self.new_block(layout, |whole| unsafe { System.alloc(whole) })
+        spares::take(layout).unwrap_or_else(|| self.new_block(layout, |whole| unsafe { System.alloc(whole) }))
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the same.
+        if let Some(bytes) = spares::take(layout) {
+            // SAFETY: a spare block has at least the layout's size.
+            unsafe { bytes.write_bytes(0, layout.size()) };
+            return bytes;
+        }
+        // SAFETY: a block with a link is never empty.
         self.new_block(layout, |whole| unsafe { System.alloc_zeroed(whole) })
     }
 
     unsafe fn dealloc(&self, bytes: *mut u8, layout: Layout) {
         // SAFETY: the trait's rules.
         unsafe {
-            let (block, whole, _) = self.delist(bytes, layout);
-            System.dealloc(block, whole);
+            if !spares::keep(bytes, layout) {
+                let (block, whole, _) = self.delist(bytes, layout);
+                System.dealloc(block, whole);
+            }
         }
     }
 
     unsafe fn realloc(&self, bytes: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        let Some((grown, _)) = Layout::from_size_align(size, layout.align()).ok().and_then(with_link) else {
-            return null_mut();
-        };
+        let Ok(wanted) = Layout::from_size_align(size, layout.align()) else { return null_mut() };
+        let Some((grown, _)) = with_link(wanted) else { return null_mut() };
         // SAFETY: the trait's rules. A block that cannot grow stays as it is, and goes back on its list.
         unsafe {
+            if let Some(spare) = spares::take(wanted) {
+                spare.copy_from_nonoverlapping(bytes, size.min(layout.size()));
+                self.dealloc(bytes, layout);
+                return spare;
+            }
             let (block, whole, start) = self.delist(bytes, layout);
             let moved = System.realloc(block, whole, grown.size());
             if moved.is_null() {

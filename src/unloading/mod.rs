@@ -5,6 +5,8 @@
 
 #[cfg(target_os = "linux")]
 pub mod heap;
+#[cfg(target_os = "linux")]
+pub mod spares;
 
 use crate::error::Result;
 use std::sync::atomic::{AtomicUsize, Ordering};
