@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,10 @@ def give_gpu_memory_back(request):
     if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2 << 30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def no_gradients_and_no_surprises():
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Inlay")
+        yield

@@ -15,6 +15,7 @@ from inlay._native import lib
 
 BAD_INDEX, BAD_OFFSET, NON_FINITE = 1, 2, 4
 GUARD_BYTE = 0xA5
+PORTABLE = {"portable": 1, "max_shared_bytes": 83 << 10}
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class Host(ExitStack):
             lib.mbert_model_load(self.model, self.weights.address, self.weights.size, None)
             self.weights.check_guards()
             if backend.portable:
-                config = {"portable": 1, "max_shared_bytes": 83 << 10, **config}
+                config = PORTABLE | config
             runtime = create_runtime(cache_dir, cleanup)
             self.config = native.make(native.mbert_config, model=self.model, runtime=runtime, **config)
             self.workspace = Buffer(self.device, lib.mbert_workspace_size(self.config))

@@ -87,3 +87,7 @@ def logits_through_a_cache(model, ids, mask, pieces):
         result = model(ids[:, start:end], attention_mask=seen, use_cache=True, **{name: cache})
         logits, cache = [*logits, result.logits], result[name]
     return torch.cat(logits, 1)[mask.bool()]
+
+
+def decode_all(layer, pool, inputs):
+    return torch.stack([layer.decode(pool, *(part[:, t] for part in inputs)) for t in range(inputs[0].shape[1])], 1)

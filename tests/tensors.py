@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
-from host import GUARD_BYTE
+from host import GUARD_BYTE, PORTABLE
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
@@ -47,7 +47,7 @@ class Engine(ExitStack):
         super().__init__()
         self.memory = Memory(backend.device)
         if backend.portable:
-            fields = {"portable": 1, "max_shared_bytes": 83 << 10, **fields}
+            fields = PORTABLE | fields
         runtime = create_runtime(None, self)
         place = {} if "model" in fields else {"device": native.DEVICES[backend.device]}
         self.config = native.make(kind, runtime=runtime, **place, **fields)

@@ -1,7 +1,6 @@
 """Small transformers models with their recurrent layers swapped for ours."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -23,12 +22,7 @@ MODELS = {
     ),
 }
 
-
-@pytest.fixture(autouse=True)
-def no_gradients_and_no_surprises():
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Inlay")
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients_and_no_surprises")
 
 
 def small_model(name, device, dtype):

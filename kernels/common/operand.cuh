@@ -9,10 +9,7 @@
 struct TwoTf32 {
     u32 high, low;
 
-    INLINE TwoTf32(float x) {
-        high = (__float_as_uint(x) + 0x1000) & 0xffffe000u;
-        low = __float_as_uint(x - __uint_as_float(high));
-    }
+    INLINE TwoTf32(float x) : high(tf32_head(__float_as_uint(x))), low(tf32_rest(__float_as_uint(x))) {}
 };
 
 // d[0..4] += a (16 × 16) · b (16 × 8), to f32's accuracy. Tensor cores round their sums toward zero, so d stays out of

@@ -1,7 +1,7 @@
 //! `ssb_engine_`: the whole single-stream block of FLUX.1.
 
 use super::convert::{self, Growable, init, read_struct};
-use super::guard::{guard, guard_status};
+use super::guard::{compute, guard, guard_status};
 use super::handles::{self, Handle};
 use super::library::inlay_runtime;
 use crate::cuda::Gpu;
@@ -222,10 +222,9 @@ pub unsafe extern "C" fn ssb_engine_forward(
     args: *const ssb_forward_args,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        handles::exclusively("engine", engine, |engine| {
-            // SAFETY: the calling rules.
-            let args = unsafe { read_struct("args", args) }?;
+    // SAFETY: the calling rules; counts and alignments are checked, and this call has the engine to itself.
+    unsafe {
+        compute(engine, args, |engine, args| {
             let (Settings { shape, max_tokens, max_batch, .. }, mut uses) = (&engine.settings, engine.uses());
             let batch = in_range(
                 "args.batch, which config.max_batch and max_tokens bound,",
@@ -280,10 +279,9 @@ pub unsafe extern "C" fn ssb_engine_forward(
             let linear2 = linear!(shape.linear2(), linear2_format, linear2_weight, linear2_scale, linear2_bias);
             let out =
                 uses.overwrite("args.out", convert::buffer("args.out", args.out.cast(), values, 16)?, &["args.x"]);
-            // SAFETY: the calling rules; counts and alignments were checked, and this call has the engine to itself.
-            unsafe { engine.forward(&uses, &input, &linear2, out, convert::stream(stream)) }
+            engine.forward(&uses, &input, &linear2, out, convert::stream(stream))
         })
-    })
+    }
 }
 
 /// Its queued work must be done and its graphs gone.

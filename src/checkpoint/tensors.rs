@@ -135,7 +135,7 @@ impl TensorFile {
         ensure!(
             info.shape == shape,
             BadFile,
-            "{name} in {path} has shape {:?}, but config.json implies {shape:?}; use files of one checkpoint",
+            "{name} in {path} has shape {:?}, but the model's config implies {shape:?}; use files of one checkpoint",
             info.shape
         );
         ensure!(
@@ -180,7 +180,7 @@ impl TensorFile {
         shard.and_then(|shard| Some((shard, shard.metadata.info(name)?))).ok_or_else(|| {
             error!(
                 BadFile,
-                "{} has no tensor {name}, which config.json implies; use files of one checkpoint",
+                "{} has no tensor {name}, which the model's config implies; use files of one checkpoint",
                 shard.map_or(&self.path, |shard| &shard.path).display()
             )
         })

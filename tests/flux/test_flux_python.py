@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 
 import pytest
 import torch
@@ -17,12 +16,7 @@ from tensors import error, same_bits
 FP8 = torch.float8_e4m3fn
 LINEARS = {"modulation": "modulation.lin", "linear1": "linear1", "linear2": "linear2"}
 
-
-@pytest.fixture(autouse=True)
-def no_gradients_and_no_surprises():
-    with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Inlay")
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients_and_no_surprises")
 
 
 def small(form="half"):

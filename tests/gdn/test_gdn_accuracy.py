@@ -9,7 +9,7 @@ from inlay import _native as native
 from inlay import gdn
 from inlay._native import make
 from inlay.gdn import Batch, Pool
-from recurrent import assert_close, same_states
+from recurrent import assert_close, decode_all, same_states
 from recurrent_reference import convolve, delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
 from tensors import Engine, error, same_bits
 
@@ -37,10 +37,6 @@ def with_hazard(hazard, layer, inputs):
         b.fill_(0.5)
     qkv[..., keys:] *= {"tiny": 1e-2, "large": 300}.get(hazard, 1)
     return layer
-
-
-def decode_all(layer, pool, inputs):
-    return torch.stack([layer.decode(pool, *(part[:, t] for part in inputs)) for t in range(inputs[0].shape[1])], 1)
 
 
 @pytest.mark.parametrize("hazard", HAZARDS)

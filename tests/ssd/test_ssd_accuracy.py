@@ -10,7 +10,7 @@ from inlay import _native as native
 from inlay import ssd
 from inlay._native import lib
 from inlay.ssd import Batch
-from recurrent import Bench, assert_close, same_states
+from recurrent import Bench, assert_close, decode_all, same_states
 from recurrent_reference import normal, ssd_inputs, ssd_layer, ssd_reference
 from support import ROOT, build_c, run
 from tensors import Engine, error, same_bits
@@ -27,10 +27,6 @@ SMALL = {"heads": 6, "head_size": 32, "state_size": 48, "groups": 2}
 
 def shaped(shape):
     return dict(zip(SMALL, shape, strict=True))
-
-
-def decode_all(layer, pool, inputs):
-    return torch.stack([layer.decode(pool, *(part[:, t] for part in inputs)) for t in range(inputs[0].shape[1])], 1)
 
 
 def check_lengths(bench, layer, lengths):
