@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::ptr::null_mut;
 
 /// The heap rounds sizes and alignments up to this, so the blocks of a class can stand in for each other.
-pub const STEP: usize = 16;
+pub(super) const STEP: usize = 16;
 const CLASSES: usize = 16;
 /// Of each class: about 1 MiB in all.
 const MOST: usize = 512;
