@@ -3,6 +3,7 @@
 // in a capture), counts every live object as used memory, and names on stderr what is left at exit.
 //
 // FAKE_CUDA_GPUS lists the compute capabilities, such as "90 75", and FAKE_CUDA_VERSION is such as 13000.
+#include <algorithm>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -56,7 +57,7 @@ int make(void** handle, const char* kind, size_t size = 1) {
     char* memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
     if (!memory) return NO_MEMORY;
     driver.objects[memory] = {kind, current(), size};
-    return *handle = memory, OK;
+    return *handle = std::memset(memory, 0, size), OK;
 }
 
 Object* find(void* handle, const char* kind) {
@@ -176,11 +177,11 @@ int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t size, void* st
 }
 int cuMemcpyDtoHAsync_v2(void* target, void* source, size_t size, void* stream) {
     ON_STREAM;
-    return size == 0 || allocation(source, size) ? (std::memset(target, 0, size), OK) : BAD_VALUE;
+    return size == 0 || allocation(source, size) ? (std::memcpy(target, source, size), OK) : BAD_VALUE;
 }
-int cuMemsetD32Async(void* target, unsigned, size_t count, void* stream) {
+int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void* stream) {
     ON_STREAM;
-    return count == 0 || allocation(target, 4 * count) ? OK : BAD_VALUE;
+    return count == 0 || allocation(target, 4 * count) ? (std::fill_n(target, count, value), OK) : BAD_VALUE;
 }
 
 int cuStreamCreate(void** stream, unsigned) {

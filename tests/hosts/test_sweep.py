@@ -61,6 +61,12 @@ def test_every_wrong_extreme_is_refused_by_name(sweep, device):
         assert_refused(outcomes, PRECOMPILES - {"ssb_precompile"}, Status.INVALID_ARGUMENT, "choose CUDA")
 
 
+@pytest.mark.full
+@pytest.mark.xdist_group("native hosts")
+def test_the_same_on_cuda_with_a_stand_in_driver(sweep, programs):
+    sweep("cuda", "present", **programs.fake_cuda())
+
+
 def test_without_nvrtc(sweep, tmp_path):
     if list(Path("/usr/local/cuda").glob("lib*/libnvrtc.so.*")) or ctypes.util.find_library("nvrtc"):
         pytest.skip("NVRTC is installed system-wide")

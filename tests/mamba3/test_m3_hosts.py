@@ -63,15 +63,19 @@ def compile_all(shape, precision, cache, capability, **config):
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120, 121])
 def test_every_kernel_compiles(tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
-    compile_all(dataclasses.replace(SHAPES["language"], head_size=16, state_size=16), "bf16", tmp_path, capability)
+    # Without the output norm the scan gates by itself, which the official shape's test compiles.
+    shape = dataclasses.replace(SHAPES["language"], head_size=16, state_size=16, output_norm=True)
+    compile_all(shape, "bf16", tmp_path, capability)
     names = {re.sub(r"(?<=few_rows).*", "", name) for name in assert_no_warning_and_few_spills(caplog.messages)}
     assert len(names) == 26
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("f16", marks=pytest.mark.full)])
-def test_the_official_shape_compiles_for_hopper(tmp_path, caplog, precision):
+@pytest.mark.parametrize(
+    ("precision", "capability"), [("bf16", 90), ("bf16", 86), pytest.param("f16", 90, marks=pytest.mark.full)]
+)
+def test_the_official_shape_compiles(tmp_path, caplog, precision, capability):
     caplog.set_level(logging.INFO, "inlay")
-    compile_all(reference.official_shape(2048, 24), precision, tmp_path, 90)
+    compile_all(reference.official_shape(2048, 24), precision, tmp_path, capability)
     assert "m3_scan_keys" in assert_no_warning_and_few_spills(caplog.messages)
 
 
