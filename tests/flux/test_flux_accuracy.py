@@ -14,6 +14,9 @@ from inlay._native import WEIGHT_FORMATS
 from inlay.flux import Linear
 from tensors import error, same_bits
 
+# Their references take gigabytes each, so parallel workers run them one at a time.
+LARGE = pytest.mark.xdist_group("large blocks")
+
 
 def add_hazards(x):
     """Outliers as FLUX.1-dev has them, in a few channels of a few tokens, and a row of zeros."""
@@ -37,7 +40,9 @@ def test_a_small_shape_at_every_size(backend, form):
             checked(block, add_hazards(x), vec, positions)
 
 
-@pytest.mark.parametrize(("heads", "mlp"), [(1, 128), (3, 1536), pytest.param(64, 32768, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("heads", "mlp"), [(1, 128), (3, 1536), pytest.param(64, 32768, marks=[pytest.mark.full, LARGE])]
+)
 @pytest.mark.parametrize("form", ["half", "fp8"])
 def test_other_shapes(device, heads, mlp, form):
     with Block(device, weights_for(device.device, torch.bfloat16, form, heads, mlp), max_tokens=140) as block:
@@ -130,6 +135,7 @@ def test_flux_1_on_the_cpu(form, batch, length):
 
 @pytest.mark.gpu
 @pytest.mark.full
+@LARGE
 @pytest.mark.parametrize("form", WEIGHT_FORMATS)
 @pytest.mark.parametrize(
     "path", [Backend("cuda", "bf16"), Backend("cuda", "f16"), Backend("cuda", "bf16", True)], ids=str
