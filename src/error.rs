@@ -69,7 +69,7 @@ macro_rules! ensure {
 }
 
 /// Checks that an integer argument lies in `low..=high`.
-pub fn in_range(name: &str, value: impl Into<i128>, low: usize, high: usize) -> Result<usize> {
+pub fn in_range(name: impl std::fmt::Display, value: impl Into<i128>, low: usize, high: usize) -> Result<usize> {
     let value = value.into();
     usize::try_from(value)
         .ok()

@@ -6,6 +6,7 @@ use crate::error::{Result, in_range};
 use crate::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
 use crate::ops::HalfType;
 use std::ffi::{CStr, c_char, c_void};
+use std::fmt::Display;
 
 const LARGEST_STRUCT: usize = 4096;
 
@@ -17,7 +18,7 @@ pub unsafe trait Growable: Sized {
     const DEFAULT: Self;
 }
 
-fn check_struct<T>(name: &str, pointer: *const T, size: impl FnOnce() -> u64) -> Result<usize> {
+fn check_struct<T>(name: impl Display, pointer: *const T, size: impl FnOnce() -> u64) -> Result<usize> {
     ensure!(!pointer.is_null(), InvalidArgument, "{name} is NULL; pass a struct");
     let size = size();
     ensure!(
@@ -29,7 +30,7 @@ fn check_struct<T>(name: &str, pointer: *const T, size: impl FnOnce() -> u64) ->
 }
 
 /// Writes the first `size` bytes of `value`, padded with zeros, and sets `struct_size`.
-pub unsafe fn write_struct<T: Growable>(name: &str, target: *mut T, size: usize, value: &T) -> Result {
+pub unsafe fn write_struct<T: Growable>(name: impl Display, target: *mut T, size: usize, value: &T) -> Result {
     let size = check_struct(name, target, || size as u64)?;
     // SAFETY: the host has `size` bytes at `target`, and a growable struct is plain bytes.
     unsafe {
@@ -42,9 +43,9 @@ pub unsafe fn write_struct<T: Growable>(name: &str, target: *mut T, size: usize,
 
 /// The body of every `*_init` export.
 pub unsafe fn init<T: Growable>(target: *mut T, size: usize) {
-    let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+    let name = std::any::type_name::<T>().rsplit(':').next().unwrap_or_default();
     // SAFETY: the host has `size` bytes at `target`.
-    super::guard::guard((), || unsafe { write_struct(&format!("the {name} to fill"), target, size, &T::DEFAULT) });
+    super::guard::guard((), || unsafe { write_struct(format_args!("the {name} to fill"), target, size, &T::DEFAULT) });
 }
 
 /// Reads as much as the host's struct has. The fields beyond keep their defaults.
@@ -96,9 +97,8 @@ pub fn buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) ->
 }
 
 /// A number of bytes that only the host can vouch for. A negative number that was cast is still caught.
-pub fn byte_count(name: impl std::fmt::Display, count: u64) -> Result<usize> {
-    ensure!(count <= LARGEST_BUFFER as u64, InvalidArgument, "{name} is {count}; it must be at most {LARGEST_BUFFER}");
-    Ok(count as usize)
+pub fn byte_count(name: impl Display, count: u64) -> Result<usize> {
+    in_range(name, count, 0, LARGEST_BUFFER)
 }
 
 pub fn optional_buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Option<Buffer<T>>> {
