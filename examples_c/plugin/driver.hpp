@@ -10,11 +10,15 @@
 
 namespace driver {
 
+// Not inline, whose static would be a unique symbol that keeps a plugin loaded. The driver is never closed.
+static void* find(const char* name) {
+    static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+    return library ? dlsym(library, name) : nullptr;
+}
+
 template <class... Arguments>
 int try_call(const char* name, Arguments... arguments) {
-    void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NODELETE);
-    void* function = library ? dlsym(library, name) : nullptr;
-    if (library) dlclose(library);
+    void* function = find(name);
     return function ? reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) : -1;
 }
 
