@@ -73,10 +73,17 @@ class Base : public Job {
 
     void* stream() const { return stream_.get(); }
 
-    // As `has_state`, it starts sequences from zero.
-    const uint8_t* fresh_;
+    template <class Engine, class Args, class Call>
+    void prefill_and_step(Engine* engine, Args args, Call prefill, Call step) {
+        args.tokens = TOKENS, args.has_state = fresh_;
+        check(prefill(engine, &args, stream()));
+        args.tokens = 1, args.has_state = nullptr;
+        check(step(engine, &args, stream()));
+    }
 
    private:
+    // As `has_state`, it starts sequences from zero.
+    const uint8_t* fresh_;
     Place place_;
     std::minstd_rand generator_;
     Handle<inlay_device> device_;
@@ -152,10 +159,7 @@ class DeltaNet : public Base {
     }
 
     uint64_t run() override {
-        args_.tokens = TOKENS, args_.has_state = fresh_;
-        check(gdn_prefill(engine_.get(), &args_, stream()));
-        args_.tokens = 1, args_.has_state = nullptr;
-        check(gdn_decode(engine_.get(), &args_, stream()));
+        prefill_and_step(engine_.get(), args_, gdn_prefill, gdn_decode);
         return digest(args_.out, TOKENS * VALUES * 2);
     }
 };
@@ -176,10 +180,7 @@ class Mamba2 : public Base {
     }
 
     uint64_t run() override {
-        args_.tokens = TOKENS, args_.has_state = fresh_;
-        check(ssd_prefill(engine_.get(), &args_, stream()));
-        args_.tokens = 1, args_.has_state = nullptr;
-        check(ssd_decode(engine_.get(), &args_, stream()));
+        prefill_and_step(engine_.get(), args_, ssd_prefill, ssd_decode);
         return digest(args_.out, TOKENS * WIDTH * 2);
     }
 };
@@ -216,10 +217,7 @@ class Mamba3 : public Mamba3Base {
     }
 
     uint64_t run() override {
-        args_.tokens = TOKENS, args_.has_state = fresh_;
-        check(m3_prefill(engine_.get(), &args_, stream()));
-        args_.tokens = 1, args_.has_state = nullptr;
-        check(m3_step(engine_.get(), &args_, stream()));
+        prefill_and_step(engine_.get(), args_, m3_prefill, m3_step);
         return digest(args_.hidden, TOKENS * HIDDEN * 4);
     }
 };

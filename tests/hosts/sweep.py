@@ -109,9 +109,8 @@ class Sweep(ExitStack):
         kinds = map(_plain, native.SIGNATURES[name][1:])
         cells = [self._cell(kind, argument) for kind, argument in zip(kinds, arguments, strict=True)]
         variations = list(self._variations(name, cells))
-        ends = {}
+        ends, before = {}, self._contents()
         for valid in (False, True):
-            before = self._contents()
             for path, cell, word in variations:
                 if is_valid(name, path, word) != valid:
                     continue

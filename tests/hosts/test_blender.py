@@ -17,7 +17,7 @@ from inlay_search.items import Asset, SceneObject, describe_asset, describe_obje
 from inlay_search.libraries import Libraries
 from inlay_search.ranking import ROWS, Ranker, Settings
 from inlay_search.worker import Worker
-from support import ROOT, run
+from support import ROOT, require, run
 
 HERE = Path(__file__).parent
 
@@ -114,7 +114,8 @@ with open(sys.argv[-1], "w") as answers, open({str(log)!r}, "a") as log:
 
 
 def need(program):
-    return shutil.which(program) or pytest.skip(f"{program} is not on the PATH")
+    require(program)
+    return shutil.which(program)
 
 
 @pytest.fixture(scope="module")
