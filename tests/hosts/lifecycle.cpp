@@ -96,11 +96,13 @@ void cycles(int count) {
     });
 }
 
-// On the main thread, whose thread-locals could pin the library.
+// On the main thread, whose thread-locals could pin the library. It starts and ends unloaded, so that a measurement
+// sees only what the library left behind.
 void reloads(int count) {
     for (int cycle = 0; cycle < count; ++cycle) {
-        unload(), load();
+        load();
         for (const auto& family : families) run(family, *create(family));
+        unload();
     }
 }
 
@@ -158,7 +160,7 @@ int main(int argc, char** argv) try {
     const std::string mode = argv[4];
     const int count = std::stoi(argv[5]);
     if (mode == "cycles") measure_growth(count, cycles);
-    if (mode == "reloads") measure_growth(count, reloads);
+    if (mode == "reloads") unload(), measure_growth(count, reloads), load();
     if (mode == "threads") threads(count);
     if (mode == "soak") soak(count);
     if (mode == "faults") faults();

@@ -26,23 +26,27 @@ def wear(programs, tiny, tmp_path):
     return wear
 
 
-def assert_flat(first, *later):
+def assert_flat(first, *later, heap=64 << 10):
     """The heap may differ by what the thread pool has yet to collect, and resident memory by the depth of stacks."""
     for figures in later:
         growth = {name: figures[name] - first[name] for name in first if name != "at"}
         print(figures["at"], growth)
-        assert growth.pop("heap") <= 64 << 10 and growth.pop("resident") <= 4 << 20
+        assert growth.pop("heap") <= heap and growth.pop("resident") <= 4 << 20
         assert max(growth.values()) <= 0
 
 
 @pytest.mark.alone
 def test_creates_and_destroys_leave_nothing(wear, place, pytestconfig):
+    # The tokenizer's static regex keeps 84 KB of scratch for each of the first nine threads that use it. Which worker
+    # takes a text is chance, so only a warm-up of nine cycles is sure to have made them all.
     assert_flat(*wear(place, "cycles", 1000 if pytestconfig.getoption("--full") else 50))
 
 
 @pytest.mark.alone
 def test_loads_and_unloads_leave_nothing(wear, place, pytestconfig):
-    assert_flat(*wear(place, "reloads", 100 if pytestconfig.getoption("--full") else 20, [*FAMILIES, "m3-saves"]))
+    figures = wear(place, "reloads", 100 if pytestconfig.getoption("--full") else 20, [*FAMILIES, "m3-saves"])
+    # With the library gone, only a driver can still hold anything.
+    assert_flat(*figures, **({"heap": 4 << 10} if place.device == "cpu" else {}))
 
 
 def test_eight_threads_give_the_bits_of_one(wear, place):
