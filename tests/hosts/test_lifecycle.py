@@ -11,7 +11,7 @@ pytestmark = pytest.mark.xdist_group("native hosts")
 
 FAMILIES = ["mbert", "flux", "gdn", "ssd", "m3", "m3-trainer"]
 # Otherwise malloc keeps megabytes in its caches and arenas, which would hide as much growth.
-EXACT_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072"
+EXACT_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072:glibc.malloc.arena_max=1"
 
 
 @pytest.fixture
