@@ -9,6 +9,8 @@ use std::mem::ManuallyDrop;
 
 /// NVRTC recurses deeply, and the CPU attention keeps its tiles on the stack.
 const STACK_BYTES: usize = 16 << 20;
+/// What a host's debugger and profiler show. Linux keeps 15 bytes.
+const NAME: &std::ffi::CStr = c"inlay-worker";
 
 pub struct Threads {
     pool: ManuallyDrop<ThreadPool>,
@@ -68,7 +70,11 @@ mod os {
             // SAFETY: `spawn` hands this thread the only pointer to the box.
             let worker = unsafe { Box::from_raw(worker.cast::<ThreadBuilder>()) };
             #[cfg(target_os = "linux")]
-            crate::unloading::spares::during(|| worker.run());
+            {
+                // SAFETY: the name ends in a NUL, and the thread is this one.
+                unsafe { libc::pthread_setname_np(libc::pthread_self(), super::NAME.as_ptr()) };
+                crate::unloading::spares::during(|| worker.run());
+            }
             #[cfg(not(target_os = "linux"))]
             worker.run();
             ptr::null_mut()
@@ -98,12 +104,12 @@ mod os {
 
 #[cfg(not(unix))]
 mod os {
-    use super::{STACK_BYTES, ThreadBuilder};
+    use super::{NAME, STACK_BYTES, ThreadBuilder};
 
     pub type Thread = std::thread::JoinHandle<()>;
 
     pub fn spawn(worker: ThreadBuilder) -> std::io::Result<Thread> {
-        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(|| worker.run())
+        std::thread::Builder::new().name(NAME.to_string_lossy().into()).stack_size(STACK_BYTES).spawn(|| worker.run())
     }
 
     pub fn join(thread: Thread) {
