@@ -70,12 +70,10 @@ mod os {
             // SAFETY: `spawn` hands this thread the only pointer to the box.
             let worker = unsafe { Box::from_raw(worker.cast::<ThreadBuilder>()) };
             #[cfg(target_os = "linux")]
-            {
-                // SAFETY: the name ends in a NUL, and the thread is this one.
-                unsafe { libc::pthread_setname_np(libc::pthread_self(), super::NAME.as_ptr()) };
-                crate::unloading::spares::during(|| worker.run());
-            }
-            #[cfg(not(target_os = "linux"))]
+            // SAFETY: the name ends in a NUL, and the thread is this one.
+            unsafe {
+                libc::pthread_setname_np(libc::pthread_self(), super::NAME.as_ptr())
+            };
             worker.run();
             ptr::null_mut()
         }

@@ -7,6 +7,7 @@ use crate::error::{Error, Fault, Result, in_range};
 use crate::memory::try_with_capacity;
 use crate::ops::packing::Batch;
 use crate::runtime::LogLevel;
+use crate::unloading::keep_spare_blocks;
 use rayon::prelude::*;
 
 /// How many texts are tokenised together, while the device works on those before them.
@@ -174,7 +175,9 @@ impl<'a> Texts<'a> {
         for start in (0..self.count()).step_by(CHUNK) {
             let (chunk, mut next) = (start..self.count().min(start + CHUNK), Ok(Vec::new()));
             self.engine.threads.pool()?.in_place_scope(|scope| {
-                scope.spawn(|_| next = chunk.into_par_iter().map(|index| self.encode(index, with_spans)).collect());
+                let tokens =
+                    chunk.into_par_iter().map_init(keep_spare_blocks, |_, index| self.encode(index, with_spans));
+                scope.spawn(|_| next = tokens.collect());
                 ready.drain(..).try_for_each(&mut take)
             })?;
             ready = next?;

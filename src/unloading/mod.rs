@@ -6,10 +6,16 @@
 #[cfg(target_os = "linux")]
 pub mod heap;
 #[cfg(target_os = "linux")]
-pub mod spares;
+mod spares;
 
 use crate::error::Result;
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// Makes this thread's small allocations cheaper, until the result is dropped.
+pub fn keep_spare_blocks() -> impl Sized {
+    #[cfg(target_os = "linux")]
+    spares::Room::new()
+}
 
 /// The number of leases, plus `CLOSED` once the statics are gone.
 static STATE: AtomicUsize = AtomicUsize::new(0);

@@ -1,8 +1,9 @@
-//! Small blocks that a worker thread has freed and will want again. They stay on the heap's lists meanwhile, which
+//! Small blocks that a tokenising thread has freed and will want again. They stay on the heap's lists meanwhile, which
 //! saves two locks for each of the tokenizer's many short strings.
 
 use std::alloc::Layout;
 use std::cell::Cell;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 /// The heap rounds sizes and alignments up to this, so the blocks of a class can stand in for each other.
@@ -18,7 +19,7 @@ struct Pile {
 }
 
 thread_local! {
-    // Without a destructor, which would keep the library loaded. So a host's threads have no room.
+    // Without a destructor, which would keep the library loaded. `Room` empties them instead.
     static PILES: [Pile; CLASSES] = const { [const { Pile { top: Cell::new(null_mut()), room: Cell::new(0) } }; CLASSES] };
 }
 
@@ -53,21 +54,31 @@ pub unsafe fn keep(bytes: *mut u8, layout: Layout) -> bool {
     class(layout).and_then(|class| PILES.with(|piles| keep_on(&piles[class]))).is_some()
 }
 
-/// Runs `work` with room for spare blocks, and frees them afterwards.
-pub fn during(work: impl FnOnce()) {
-    PILES.with(|piles| {
-        piles.iter().for_each(|pile| pile.room.set(MOST));
-        work();
-        for (class, pile) in piles.iter().enumerate() {
-            let layout = Layout::from_size_align((class + 1) * STEP, STEP).expect("it is small");
-            while let Some(bytes) = take(layout) {
+/// While it lives, its thread keeps spare blocks. It should be short-lived, because a thread that frees what others
+/// allocated goes on collecting until its piles are full.
+pub struct Room(PhantomData<*mut u8>);
+
+impl Room {
+    pub fn new() -> Self {
+        PILES.with(|piles| piles.iter().for_each(|pile| pile.room.set(MOST)));
+        Self(PhantomData)
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        PILES.with(|piles| {
+            for (class, pile) in piles.iter().enumerate() {
+                let layout = Layout::from_size_align((class + 1) * STEP, STEP).expect("it is small");
+                while let Some(bytes) = take(layout) {
+                    pile.room.set(0);
+                    // SAFETY: the block is the heap's, which treats all layouts of a class alike.
+                    unsafe { std::alloc::dealloc(bytes, layout) };
+                }
                 pile.room.set(0);
-                // SAFETY: the block is the heap's, which treats all layouts of a class alike.
-                unsafe { std::alloc::dealloc(bytes, layout) };
             }
-            pile.room.set(0);
-        }
-    });
+        });
+    }
 }
 
 #[cfg(test)]
@@ -76,15 +87,15 @@ mod tests {
 
     #[test]
     fn a_block_comes_back_within_its_class_and_none_stays() {
-        during(|| {
-            let first = vec![7u8; 17];
-            let address = first.as_ptr().addr();
-            drop(std::hint::black_box(first));
-            let (larger, zeroed) = std::hint::black_box((vec![0u8; 33], vec![0u8; 32]));
-            assert!(larger.as_ptr().addr() != address && zeroed.as_ptr().addr() == address && zeroed == [0; 32]);
-            drop(std::hint::black_box(vec![vec![1u8; 8]; 2 * MOST]));
-            PILES.with(|piles| assert_eq!(piles[0].room.get(), 0));
-        });
+        let room = Room::new();
+        let first = vec![7u8; 17];
+        let address = first.as_ptr().addr();
+        drop(std::hint::black_box(first));
+        let (larger, zeroed) = std::hint::black_box((vec![0u8; 33], vec![0u8; 32]));
+        assert!(larger.as_ptr().addr() != address && zeroed.as_ptr().addr() == address && zeroed == [0; 32]);
+        drop(std::hint::black_box(vec![vec![1u8; 8]; 2 * MOST]));
+        PILES.with(|piles| assert_eq!(piles[0].room.get(), 0));
+        drop((larger, room, zeroed));
         PILES.with(|piles| assert!(piles.iter().all(|pile| pile.top.get().is_null() && pile.room.get() == 0)));
     }
 }

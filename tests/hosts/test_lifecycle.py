@@ -26,12 +26,13 @@ def wear(programs, tiny, tmp_path):
     return wear
 
 
-def assert_flat(first, *later, heap=64 << 10):
-    """The heap may differ by what the thread pool has yet to collect, and resident memory by the depth of stacks."""
+def assert_flat(first, *later, exact=False):
+    """Resident memory may differ by the depth of stacks. Unless `exact`, the heap may differ by what a driver holds
+    and by what ended threads have left for the thread pool to collect."""
     for figures in later:
         growth = {name: figures[name] - first[name] for name in first if name != "at"}
         print(figures["at"], growth)
-        assert growth.pop("heap") <= heap and growth.pop("resident") <= 4 << 20
+        assert growth.pop("heap") <= (4 if exact else 64) << 10 and growth.pop("resident") <= 4 << 20
         assert max(growth.values()) <= 0
 
 
@@ -46,7 +47,7 @@ def test_creates_and_destroys_leave_nothing(wear, place, pytestconfig):
 def test_loads_and_unloads_leave_nothing(wear, place, pytestconfig):
     figures = wear(place, "reloads", 100 if pytestconfig.getoption("--full") else 20, [*FAMILIES, "m3-saves"])
     # With the library gone, only a driver can still hold anything.
-    assert_flat(*figures, **({"heap": 4 << 10} if place.device == "cpu" else {}))
+    assert_flat(*figures, exact=place.device == "cpu")
 
 
 def test_eight_threads_give_the_bits_of_one(wear, place):
@@ -63,7 +64,7 @@ def test_eight_threads_give_the_bits_of_one(wear, place):
     ],
 )
 def test_memory_stays_flat_in_a_soak(wear, device, seconds):
-    assert_flat(*wear(Place(device), "soak", seconds))
+    assert_flat(*wear(Place(device), "soak", seconds), exact=device == "cpu")
 
 
 @pytest.mark.full
