@@ -4,20 +4,21 @@ import ctypes
 import dataclasses
 import logging
 import re
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import torch
 
 import mamba3_reference as reference
+import triton_peers
 from inlay import _native as native
 from inlay import mamba3
 from inlay._native import lib
 from inlay.mamba3 import Shape
 from labs import SHAPES
 from support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
-from tensors import error, precompile
+from tensors import precompile
 from timing import PORTABLE
 
 
@@ -97,18 +98,9 @@ def test_compute_sanitizer_is_clean(tool, case):
 
 @pytest.mark.gpu
 def test_the_authors_layer_agrees_to_its_own_precision():
-    import mamba3_peer
-    import triton_peers
-
+    """In a process of its own: transformers would find the peers too, and tune their kernels for minutes."""
     if not (triton_peers.FOLDER / "mamba_ssm").is_dir():
         pytest.skip("mamba-ssm is not installed: make build/peers")
-    shape = Shape(2048, a_activation="softplus")
-    weights = reference.under("backbone.layers.0.mixer.", reference.random_weights(shape, "cuda"))
-    mixer, inputs = mamba3.Mixer(shape).cuda(), torch.randn(8, 2048, 2048, device="cuda").bfloat16()
-    mixer.load_state_dict(weights)
-    with torch.no_grad():
-        ours, theirs = mixer(inputs)[0][:1], mamba3_peer.layer(shape, weights)(inputs)[:1]
-        exact = reference.mixer(
-            shape, reference.in_float64(weights, "cuda"), inputs[:1].double(), scan=reference.by_block
-        )[0]
-    assert error(theirs, exact) <= 0.02 and error(ours, theirs) <= 1.5 * error(theirs, exact)
+    output = run(sys.executable, Path(__file__).with_name("authors_layer_run.py"), silent=False)
+    their_error, distance = map(float, output.split()[-2:])
+    assert their_error <= 0.02 and distance <= 1.5 * their_error
