@@ -29,9 +29,11 @@ def wear(programs, tiny, tmp_path):
 def assert_flat(first, *later, exact=False):
     """Resident memory may differ by the depth of stacks. Unless `exact`, the heap may differ by what a driver holds
     and by what ended threads have left for the thread pool to collect."""
-    for figures in later:
-        growth = {name: figures[name] - first[name] for name in first if name != "at"}
-        print(figures["at"], growth)
+    growths = {
+        figures["at"]: {name: figures[name] - first[name] for name in first if name != "at"} for figures in later
+    }
+    print(*growths.items(), sep="\n")
+    for growth in growths.values():
         assert growth.pop("heap") <= (4 if exact else 64) << 10 and growth.pop("resident") <= 4 << 20
         assert max(growth.values()) <= 0
 
