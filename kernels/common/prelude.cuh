@@ -115,6 +115,9 @@ INLINE void store_eight(void* to, uint4 words) {
                  "r"(words.w));
 }
 
+INLINE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 INLINE void spread(float4 low, float4 high, float (&v)[8]) {
     v[0] = low.x, v[1] = low.y, v[2] = low.z, v[3] = low.w, v[4] = high.x, v[5] = high.y, v[6] = high.z, v[7] = high.w;
 }

@@ -75,6 +75,3 @@ INLINE void set_pair(float* values, int index, float2 pair) { reinterpret_cast<f
 __host__ __device__ constexpr int power_of_two_from(int least) {
     return least <= 1 ? 1 : 2 * power_of_two_from((least + 1) / 2);
 }
-
-INLINE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -89,18 +89,34 @@ struct TokenStrip {
         }
     }
 
-    // Goes back through those columns, and calls take(token, column, words) for this lane's runs of eight channels.
-    template <class Tile, class Take>
-    INLINE void transpose(Tile& tile, int warp, Take take) const {
+    // Back into those columns.
+    template <class Tile>
+    INLINE void store(Tile& tile, int warp) const {
         const int lane = lane_id();
         __syncwarp();
+#if WGMMA_SCAN
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const uint4 words = pack<IO_BF16>(reinterpret_cast<const float (&)[8]>(v[8 * half]));
+            const u32 row = shared_address(&tile.chunk(16 * half + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                         "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                         : "memory");
+        }
+#else
         UNROLL for (int i = 0; i < CHUNK / 4; ++i) {
             u32 word = pack<IO_BF16>(v[2 * i], v[2 * i + 1]);
             asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
             reinterpret_cast<u32*>(&tile.chunk(i / 2 * 8 + lane / 4, 2 * warp + i % 2))[lane % 4] = word;
         }
+#endif
+    }
+
+    // Goes through those columns, and calls take(token, column, words) for this lane's runs of eight channels.
+    template <class Tile, class Take>
+    INLINE void transpose(Tile& tile, int warp, Take take) const {
+        store(tile, warp);
         __syncwarp();
-        const int token = lane / 2, half = lane % 2;
+        const int token = lane_id() / 2, half = lane_id() % 2;
         const uint4 early = tile.chunk(token, 2 * warp + half), late = tile.chunk(token + 16, 2 * warp + half);
         take(token, 16 * warp + 8 * half, early), take(token + 16, 16 * warp + 8 * half, late);
     }

@@ -21,7 +21,7 @@ struct Steps {
     INLINE uint2 load(const Scan& p, int position) const {
         return make_uint2(dt[position * stride], dt[position * stride + p.dt_is_f32]);
     }
-    INLINE void prefetch(int position) const { asm volatile("prefetch.global.L2 [%0];" ::"l"(dt + position * stride)); }
+    INLINE void prefetch(int position) const { prefetch_line(dt + position * stride); }
 
     // Δ. The comparisons keep a NaN.
     INLINE float delta(const Scan& p, uint2 bits) const {

@@ -8,6 +8,9 @@
 // STAGES chunks filled, the last makes Δ and c two chunks ahead, and the others each make a block of mix one chunk
 // ahead. So nothing but x, B, C, dt and y touches memory. `out` may be x.
 //
+// A block that has its multiprocessor to itself is as slow as its busiest warp. With MOVERS, four further helpers take
+// over the copies, and the stores of y. The arithmetic is the same.
+//
 // Where there are few heads, a long sequence is cut into at most SEGMENTS segments, by its own length alone. A launch
 // with FIRST_PASS then scans the first segment in full, and of the others but the last only finds what they add to the
 // state. In the second launch, each starts from the sum of those before it. Only the first pass reads the stored state,
@@ -15,7 +18,7 @@
 #include "ops/chunk.cuh"
 #include "ssd/layer.cuh"
 
-constexpr int CARRIERS = 2 * SLICE, HELPERS = 128, SLICES = HEADS * HEAD / SLICE;
+constexpr int CARRIERS = 2 * SLICE, COPIERS = 128, HELPERS = COPIERS * (1 + MOVERS), SLICES = HEADS * HEAD / SLICE;
 static_assert(THREADS == CARRIERS + HELPERS && LEAST_SEGMENT % CHUNK == 0, "whole warps and chunks");
 
 // How many chunks ahead dt is brought into L2.
@@ -54,21 +57,56 @@ struct Segment {
     }
 };
 
+// Where a block's y goes, through the gate if there is one.
+struct Output {
+    Half* out;
+    const Half* z;
+    int end;
+
+    INLINE Output(const Scan& p, const Place& place, const Segment& segment, int column)
+        : out(at(p.out, place, 0, column)), z(at(p.z, place, 0, column)), end(segment.end) {}
+
+    INLINE void store(const Scan& p, int position, int channel, uint4 words) const {
+        if (position >= end) return;
+        if (p.z.base) {
+            float v[8], gate[8];
+            unpack(words, v), unpack(load_constant(z + position * p.z.token_stride + channel), gate);
+            UNROLL for (int i = 0; i < 8; ++i) v[i] *= silu(gate[i]);
+            words = pack(v);
+        }
+        store_eight(out + position * p.out.token_stride + channel, words);
+    }
+};
+
 INLINE void next_chunk() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
 INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segment& segment, int column, int warp) {
     const int chunks = ceil_div(segment.end - segment.first, CHUNK), head = column / HEAD, lane = lane_id();
-    const u32 thread = threadIdx.x - CARRIERS;
+    const u32 thread = threadIdx.x - (THREADS - COPIERS);
+    const bool copies = !MOVERS || warp >= 4;
     const int group = head / GROUP_HEADS * STATE;
     const Half *x = at(p.x, place, 0, column), *b = at(p.b, place, 0, group), *c = at(p.c, place, 0, group);
+    const Output output(p, place, segment, column);
+    // A mover takes y from just the places that it then copies the next x into.
+    const auto store = [&](int index) {
+        static_assert(!MOVERS || SLICE == 64, "one panel");
+        if (!copies || index < 0 || !segment.has_output) return;
+        UNROLL for (int base = 0; base < CHUNK; base += COPIERS / 8) {
+            const int token = base + thread / 8;
+            const uint4 words = shared.stages[index % STAGES].x.chunk(token, thread % 8);
+            output.store(p, segment.first + index * CHUNK + token, thread % 8 * 8, words);
+        }
+    };
     const auto copy = [&](int index) {
+        if (!copies) return;
+        if (MOVERS) store(index - STAGES);
         const int position = segment.first + index * CHUNK, rows = segment.end - position;
         if (rows > 0) {
             Stage& stage = shared.stages[index % STAGES];
-            stage.x.copy_from<HELPERS>(thread, x + position * p.x.token_stride, p.x.token_stride, rows);
-            stage.b.copy_from<HELPERS>(thread, b + position * p.b.token_stride, p.b.token_stride, rows);
+            stage.x.copy_from<COPIERS>(thread, x + position * p.x.token_stride, p.x.token_stride, rows);
+            stage.b.copy_from<COPIERS>(thread, b + position * p.b.token_stride, p.b.token_stride, rows);
             if (segment.has_output)
-                stage.c.copy_from<HELPERS>(thread, c + position * p.c.token_stride, p.c.token_stride, rows);
+                stage.c.copy_from<COPIERS>(thread, c + position * p.c.token_stride, p.c.token_stride, rows);
         }
         commit_copies();
     };
@@ -95,14 +133,14 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
     NO_UNROLL for (int index = 0; index < chunks; ++index) {
         // Waiting may take all copies with it, so the new ones start last, where the ring is long enough.
         if (STAGES == 2) copy(index);
-        wait_for_chunks<STAGES == 2 ? 0 : STAGES - 3>();
+        if (copies) wait_for_chunks<STAGES == 2 ? 0 : STAGES - 3>();
         asm volatile("bar.sync 2, %0;" ::"n"(HELPERS) : "memory");
         if (STAGES > 2) copy(index + STAGES - 2);
         if (warp == 3) {
             make_decays(index + 1, dt);
             dt = steps.load(p, position_of(index + 2));
             steps.prefetch(position_of(index + DT_AHEAD));
-        } else if (segment.has_output) {
+        } else if (warp < 3 && segment.has_output) {
             const Decays& decays = shared.decays[index % 3];
             float dots[8];
             Triangle::dots(dots, warp, shared.stages[index % STAGES].c, shared.stages[index % STAGES].b);
@@ -112,6 +150,7 @@ INLINE void help(const Scan& p, Shared& shared, const Place& place, const Segmen
         }
         next_chunk();
     }
+    if (MOVERS) next_chunk(), store(chunks - 2), store(chunks - 1);
 }
 
 INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, const Segment& segment, int column,
@@ -139,8 +178,7 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
     }
 
     const float skip[2] = {skip_weight(p, own + lane / 4), skip_weight(p, own + lane / 4 + 8)};
-    Half* out = at(p.out, place, 0, column);
-    const Half* z = at(p.z, place, 0, column);
+    const Output output(p, place, segment, column);
     float total_decay = 1;
     NO_UNROLL for (int index = 0, position = segment.first; position < segment.end; ++index, position += CHUNK) {
         Stage& stage = shared.stages[index % STAGES];
@@ -157,19 +195,13 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
         x.scale(decays.to_end);
         total_decay *= decays.from_start[CHUNK - 1];
         const auto store = [&](int token, int channel, uint4 words) {
-            if (position + token >= segment.end) return;
-            if (p.z.base) {
-                float v[8], gate[8];
-                unpack(words, v), unpack(load_constant(z + (position + token) * p.z.token_stride + channel), gate);
-                UNROLL for (int i = 0; i < 8; ++i) v[i] *= silu(gate[i]);
-                words = pack(v);
-            }
-            store_eight(out + (position + token) * p.out.token_stride + channel, words);
+            output.store(p, position + token, channel, words);
         };
         state.absorb(decays.from_start[CHUNK - 1], x, stage.b, [&] {
-            if (segment.has_output) y.transpose(stage.x, warp, store);
+            if (segment.has_output) MOVERS ? y.store(stage.x, warp) : y.transpose(stage.x, warp, store);
         });
     }
+    if (MOVERS) next_chunk();
 
     if (FIRST_PASS && SEGMENTS > 1 && segment.end < place.length) {
         Summary& summary = summary_of(segment.first);
@@ -185,7 +217,7 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
     }
 }
 
-KERNEL(STATE <= 128 && SLICE <= 64 ? 2 : 1)(const __grid_constant__ ScanParams p) {
+KERNEL(STATE <= 128 && SLICE <= 64 && !MOVERS ? 2 : 1)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
     const int column = blockIdx.x % SLICES * SLICE, index = blockIdx.x / SLICES % p.segments + !FIRST_PASS,
               warp = warp_id();
@@ -194,12 +226,12 @@ KERNEL(STATE <= 128 && SLICE <= 64 ? 2 : 1)(const __grid_constant__ ScanParams p
     const Segment segment(place, index);
     if (index > 0 && (FIRST_PASS ? segment.end == place.length : segment.first >= place.length)) return;
     if (warp < CARRIERS / 32) {
-#if WGMMA_SCAN && STATE <= 128
+#if WGMMA_SCAN && STATE <= 128 && !MOVERS
         take_registers<160>();
 #endif
         carry(p, shared_memory<Shared>(), place, segment, column, warp);
     } else {
-#if WGMMA_SCAN && STATE <= 128
+#if WGMMA_SCAN && STATE <= 128 && !MOVERS
         keep_registers<96>();
 #endif
         help(p.scan, shared_memory<Shared>(), place, segment, column, warp - CARRIERS / 32);

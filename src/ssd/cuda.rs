@@ -87,6 +87,8 @@ pub struct Plan {
     cutter: Cutter,
     conv: CausalConv,
     first_pass: Kernel,
+    /// Takes its place where no two blocks need share a multiprocessor.
+    roomy_pass: Option<Kernel>,
     second_pass: Option<Kernel>,
     decode: Kernel,
     norm: Kernel,
@@ -108,9 +110,12 @@ impl Plan {
         };
         let stage = 2 * tile_bytes(layer.state) + tile_bytes(division.slice);
         let stages = (gpu.shared_bytes.saturating_sub(FACTORS_BYTES) / stage).clamp(2, 4);
-        let pass = |name, first: bool| {
-            spec(name, "ssd/scan.cu", 2 * division.slice + 128, stages * stage + FACTORS_BYTES)
-                .define("WGMMA_SCAN", u8::from(wgmma_scan(gpu, division.slice, layer.state)))
+        let wgmma = wgmma_scan(gpu, division.slice, layer.state);
+        let pass = |name, first: bool, movers: bool| {
+            let helpers = if movers { 256 } else { 128 };
+            spec(name, "ssd/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
+                .define("WGMMA_SCAN", u8::from(wgmma))
+                .define("MOVERS", u8::from(movers))
                 .define("STAGES", stages)
                 .define("SEGMENTS", division.segments)
                 .define("LEAST_SEGMENT", division.least_segment)
@@ -123,8 +128,10 @@ impl Plan {
             layer: *layer,
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &layer.formats),
-            first_pass: kernels.add(pass("ssd_scan", true)),
-            second_pass: (division.segments > 1).then(|| kernels.add(pass("ssd_scan_segments", false))),
+            first_pass: kernels.add(pass("ssd_scan", true, false)),
+            // A larger state leaves no registers for the movers.
+            roomy_pass: (wgmma && layer.state <= 128).then(|| kernels.add(pass("ssd_scan_roomy", true, true))),
+            second_pass: (division.segments > 1).then(|| kernels.add(pass("ssd_scan_segments", false, false))),
             decode: kernels.add(spec("ssd_decode", "ssd/decode.cu", 4 * division.slice, 0)),
             norm: kernels.add(
                 norm.define("NORM_WIDTH", norm_width)
@@ -160,7 +167,8 @@ impl Plan {
             } else {
                 // The first pass leaves out a sequence's last segment, unless that is its only one, and the second its first.
                 let later = length.div_ceil(division.least_segment).clamp(1, division.segments) - 1;
-                for (pass, segments) in [(Some(self.first_pass), later.max(1)), (self.second_pass, later)] {
+                let roomy = self.roomy_pass.filter(|_| blocks * later.max(1) <= launcher.multiprocessors());
+                for (pass, segments) in [(roomy.or(Some(self.first_pass)), later.max(1)), (self.second_pass, later)] {
                     let params = ScanParams { scan, summaries: workspace.summaries.into(), segments: segments as i32 };
                     if call.conv.is_some() || has_norm {
                         launcher.spread_next();

@@ -134,6 +134,17 @@ def test_pieces_slots_and_neighbours(every, state_type):
     assert_close(torch.cat([*outs, decode_all(layer, pieces, [part[-1] for part in split])], 1), pieces, expected)
 
 
+@pytest.mark.parametrize("state_size", [64, 128])
+@pytest.mark.parametrize("gate", [False, True])
+def test_a_batch_that_fills_the_gpu_gives_the_bits_of_a_sequence_alone(bench, state_size, gate):
+    layer = ssd_layer(bench.device, **shaped((4, 64, state_size, 1)))
+    inputs, start = ssd_inputs(layer, bench.dtype, 40, 170)[: 4 + gate], bench.pool(layer, 40)
+    pool, alone = bench.copy(start), bench.copy(start[-1:])
+    out, own = layer.prefill(pool, *inputs), [part[-1:] for part in inputs]
+    assert same_bits(layer.prefill(alone, *own), out[-1:]) and same_states(alone, pool[-1:])
+    assert_close(out[-1:], alone, ssd_reference(layer, start[-1:], *own))
+
+
 def test_a_time_major_batch_gives_the_same_bits(bench):
     layer = ssd_layer(bench.device, whole=bench.dtype, **SMALL)
     inputs, pools = (
