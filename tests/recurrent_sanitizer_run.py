@@ -18,8 +18,8 @@ if sys.argv[1] == "gdn":
     window, inputs = Batch(numbers(0, 4, 4, 7), status=status), gdn_inputs(layer, 7)
     for options in ({}, {}, {"snapshots": [side, None, None, layer.new_pool(3)]}, {}):
         layer.verify(pool, *inputs, window, **options).commit(numbers(4, 0, 5), defer=True)
-    # Enough sequences for a head to stay on one multiprocessor.
-    layer.verify(layer.new_pool(32, replay=True), *gdn_inputs(layer, 32, 2))
+    # Enough sequences for a head to stay on one multiprocessor, and for some to be prefetched.
+    layer.verify(layer.new_pool(140, replay=True), *gdn_inputs(layer, 140, 2))
     out = layer.prefill(pool, *gdn_inputs(layer, 600), ragged)
     layer.decode(pool, *gdn_inputs(layer, 3))
 else:
@@ -33,5 +33,7 @@ else:
         with path:
             out = layer.prefill(pool, *ssd_inputs(layer, torch.bfloat16, 600), ragged)
         layer.decode(pool, *ssd_inputs(layer, torch.bfloat16, 3))
+    # Enough sequences for blocks to share a multiprocessor.
+    layer.prefill(layer.new_pool(140), *ssd_inputs(layer, torch.bfloat16, 140, 40))
 assert int(status) == 3 and out.cpu()[71:].isfinite().all()
 print("done")

@@ -84,13 +84,13 @@ INLINE void meet_cluster() {
             : "memory");
 }
 
-// Stores to the twin of `target` in the cluster's first block, and counts the bytes on the twin of `done`.
-INLINE void send_to_first_block(float4& target, float4 v, Barrier& done) {
+// Stores to the twin of `target` in block `rank` of the cluster, and counts the bytes on the twin of `done`.
+INLINE void send_to_block(u32 rank, float4& target, float4 v, Barrier& done) {
     asm volatile(
-        "{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, 0; mapa.shared::cluster.u32 counter, %1, 0;\n"
+        "{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, %6; mapa.shared::cluster.u32 counter, %1, %6;\n"
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%2, %3, %4, %5}, [counter]; }" ::"r"(
             shared_address(&target)),
-        "r"(shared_address(&done)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+        "r"(shared_address(&done)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(rank)
         : "memory");
 }
 

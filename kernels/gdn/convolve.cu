@@ -1,7 +1,8 @@
 // The convolution's snapshots and new state for a window of tokens, and with RESULTS also its results.
 //
-// In a verify, gdn/step.cu computes the results, in several blocks for each head of q and k. So the state can only be
-// written afterwards, here; the loads overlap that kernel. The grid is sequences by groups of heads.
+// In a verify, gdn/step.cu computes the results, in several blocks for each head of q and k. Unless they form a
+// cluster, the state can only be written afterwards, here; the loads overlap that kernel. The grid is sequences by
+// groups of heads.
 #include "gdn/head_conv.cuh"
 
 template <bool PACKED>

@@ -5,7 +5,7 @@
 #pragma once
 #include "gdn/layer.cuh"
 
-static_assert(THREADS * CLUSTER == 2 * VALUE && (CLUSTER == 1 || !CLAMP_NORM), "a warp for each 16 values");
+static_assert(THREADS * SPLIT == 2 * VALUE && (SPLIT == 1 || !CLAMP_NORM), "a warp for each 16 values");
 
 struct HeadState {
     static constexpr int SQUARES = KEY / 32, KEY_LANE_STEP = KEYS_INNERMOST ? 1 : 4;
@@ -14,7 +14,7 @@ struct HeadState {
 
     static INLINE int first_key() { return lane_id() / KEY_LANE_STEP % 8 * 4; }
     static INLINE int first_value() {
-        return (blockIdx.x % CLUSTER * THREADS + threadIdx.x) / 32 * 16 +
+        return (blockIdx.x % SPLIT * THREADS + threadIdx.x) / 32 * 16 +
                (KEYS_INNERMOST ? lane_id() / 8 : lane_id() % 4) * 4;
     }
 

@@ -6,8 +6,9 @@
 //
 // With `flush`, it only applies the records.
 //
-// A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, a CLUSTER of two blocks
-// splits a head's values, and the first gathers o for the norm. The arithmetic is the same.
+// A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, two blocks SPLIT a head's
+// values, and the first gathers o for the norm. The arithmetic is the same. Where their CLUSTER holds all the blocks
+// of a key head, it knows when the convolution's old state has been read, and with `stores_conv_states` replaces it.
 #include "common/mma.cuh"
 #include "common/tma.cuh"
 #include "gdn/head_conv.cuh"
@@ -35,8 +36,7 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
 INLINE void convolve(const StepParams& p, const Place& place, int value_head, HeadConv<PACKED_POOL>& head,
                      Staged& staged) {
     const int part = head.part;
-    const bool recording =
-        p.records && !p.advance && blockIdx.x % CLUSTER == 0 && (part == 2 || value_head % RATIO == 0);
+    const bool recording = p.records && !p.advance && blockIdx.x % SPLIT == 0 && (part == 2 || value_head % RATIO == 0);
     NO_UNROLL for (int t = 0; t < place.length; ++t) {
         head.move_to(p.conv, place, t);
         float* row = part == 0 ? staged.q[t] : part == 1 ? staged.k[t] : staged.v[t];
@@ -49,23 +49,35 @@ INLINE void convolve(const StepParams& p, const Place& place, int value_head, He
     }
 }
 
+// With so few blocks on a multiprocessor, memory would idle while they all compute. So each brings into L2 what the
+// block AHEAD places later will load, expecting as many pending records there as it has tokens itself.
+INLINE void prefetch_for_later_block(const StepParams& p, int length) {
+    const int later = blockIdx.x + AHEAD, sequence = later / HEADS, head = later % HEADS;
+    if (later >= gridDim.x) return;
+    const int slot = p.slots.sources ? p.slots.sources[sequence] : sequence;
+    if (u32(slot) >= p.slots.slot_count) return;
+    constexpr int BYTES = KEY * VALUE * STATE_BYTES, COUNTS_BYTES = sizeof(Records::Head) - WINDOW * sizeof(Record);
+    prefetch_to_l2(p.states + slot * p.state_stride * STATE_BYTES + head * BYTES, BYTES);
+    if (p.records) prefetch_to_l2(&records_of(p.records, slot).heads[head], COUNTS_BYTES + length * sizeof(Record));
+}
+
 // A second block fits where the state takes at most half of the registers.
 constexpr int BLOCKS_PER_SM = KEY * VALUE <= 128 * 128 ? 2 : 1;
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
-    if constexpr (CLUSTER > 1) {
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_conv_states) {
+    if constexpr (SPLIT > 1) {
         // The slot may still change, in which case this only wastes a prefetch.
-        const int sequence = blockIdx.x / CLUSTER / HEADS,
+        const int sequence = blockIdx.x / SPLIT / HEADS,
                   slot = p.slots.sources ? __ldcv(p.slots.sources + sequence) : sequence;
-        constexpr int BYTES = KEY * VALUE * STATE_BYTES / CLUSTER;
-        const u8* own = p.states + slot * p.state_stride * STATE_BYTES + blockIdx.x % (CLUSTER * HEADS) * BYTES;
+        constexpr int BYTES = KEY * VALUE * STATE_BYTES / SPLIT;
+        const u8* own = p.states + slot * p.state_stride * STATE_BYTES + blockIdx.x % (SPLIT * HEADS) * BYTES;
         if (threadIdx.x == 0 && u32(slot) < p.slots.slot_count && !p.flush) prefetch_to_l2(own, BYTES);
     }
     wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
-    const bool leader = blockIdx.x % CLUSTER == 0;
-    const int head = blockIdx.x / CLUSTER % HEADS, warp = warp_id();
-    const Window place(p.slots, p.snapshots, blockIdx.x / CLUSTER / HEADS);
+    const bool leader = blockIdx.x % SPLIT == 0;
+    const int head = blockIdx.x / SPLIT % HEADS, warp = warp_id();
+    const Window place(p.slots, p.snapshots, blockIdx.x / SPLIT / HEADS);
     const bool skipped = !place.live || (p.flush && place.fresh);
     Records::Head* records = p.records && !skipped ? &records_of(p.records, place.source).heads[head] : nullptr;
     if (skipped) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
@@ -81,6 +93,9 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
     __syncwarp();
     u32 pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
+    if constexpr (AHEAD > 0 && SPLIT == 1) {
+        if (threadIdx.x == THREADS / 2 && !p.flush) prefetch_for_later_block(p, length);
+    }
     __syncwarp();
     if (convolves(warp)) convolve(p, place, head, conv, staged);
     for (int part = warp + THREADS / 32; THREADS < 96 && convolves(part); part += THREADS / 32) {
@@ -106,7 +121,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
         const float limited = p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha;
         if (lane_id() < length) staged.gates[lane_id()] = make_float2(limited, gates.y);
-        if constexpr (CLUSTER > 1) {
+        if constexpr (SPLIT > 1) {
             if (lane_id() == 0) staged.gathered.init(1);
         }
         commit_copies();
@@ -117,9 +132,11 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
     asm volatile("" ::"r"(pending) : "memory");
     __syncthreads();
     // Past this, both blocks have read the old records, which either may then replace.
-    if constexpr (CLUSTER > 1) {
+    if constexpr (SPLIT > 1) {
         if (threadIdx.x == 0) staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
         meet_cluster();
+        if (stores_conv_states && leader && (warp == 2 || (warp < 2 && head % RATIO == 0)))
+            conv.store(p.conv.pool, destination_of(p.conv.pool, place));
     }
 
     const int own = HeadState::first_value() / 4;
@@ -149,8 +166,8 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
         const float4 o = state.times(staged.q[t]) * rsqrtf(KEY);
         __syncwarp();
         if (writer && leader) value = o;
-        if constexpr (CLUSTER > 1) {
-            if (writer && !leader) send_to_first_block(value, o, staged.gathered);
+        if constexpr (SPLIT > 1) {
+            if (writer && !leader) send_to_block(blockIdx.x % CLUSTER - 1, value, o, staged.gathered);
         }
         state.settle(staged.scratch);
         if (snapshot >= 0) state.store(p.snapshots.states[t], snapshot * p.snapshots.state_stride, head);
@@ -167,7 +184,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p) {
 
     if (!leader) return;
     __syncthreads();
-    if constexpr (CLUSTER > 1) staged.gathered.wait(0);
+    if constexpr (SPLIT > 1) staged.gathered.wait(0);
     NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
         HeadRow o, weight, z;
         o.load(staged.v[t]), weight.load(staged.norm_weight), z.load(staged.z[t]);

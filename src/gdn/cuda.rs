@@ -1,4 +1,4 @@
-//! Gated DeltaNet on CUDA. A window takes one kernel, and a second where it writes convolution states.
+//! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second where it writes convolution states.
 //! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
 
 use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
@@ -16,6 +16,9 @@ use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile
 /// One head each.
 const CONVOLVE_WARPS: usize = 2;
 const COMMIT_THREADS: usize = 256;
+/// How many values of state ahead the step prefetches: about half of what a Hopper GPU's registers hold at once.
+/// Other GPUs may not have the L2 cache for it.
+const PREFETCHED_VALUES: usize = 9 << 18;
 /// Of `Factors` in kernels/gdn/chunk.cuh.
 const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 2 * CHUNK * size_of::<f32>();
 
@@ -85,6 +88,8 @@ pub struct Plan {
     step: [Kernel; 2],
     /// For a batch that leaves half of the GPU idle.
     split_step: Option<[Kernel; 2]>,
+    /// Whether its clusters take a key head each, and so can store the convolution's state.
+    clusters_key_heads: bool,
     commit: Kernel,
     cutter: Cutter,
     conv: CausalConv,
@@ -127,8 +132,13 @@ impl Plan {
         // Three stages cover the memory's latency, and leave room for a second block.
         let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
         let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage + TILE_ALIGNMENT);
-        let step = |name, blocks| {
-            let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(blocks);
+        let ahead = if gpu.has_hopper_path() { PREFETCHED_VALUES / (key * value) } else { 0 };
+        // A cluster has at most eight blocks, and each needs a warp for q, one for k and one for v.
+        let ratio = layer.heads / layer.key_heads;
+        let clusters_key_heads = ratio <= 4 && value >= 96;
+        let step = |name, blocks, cluster| {
+            let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(cluster);
+            let spec = spec.define("SPLIT", blocks).define("AHEAD", ahead);
             [false, true].map(|packed| spec.clone().define("PACKED_POOL", packed).using::<StepParams>())
         };
         let convolve = |name, results: bool, packed: bool| {
@@ -139,9 +149,11 @@ impl Plan {
             layer: *layer,
             convolve: kernels.add(convolve("gdn_convolve", true, false)),
             store_conv_states: [false, true].map(|packed| kernels.add(convolve("gdn_conv_states", false, packed))),
-            step: step("gdn_step", 1).map(|spec| kernels.add(spec)),
-            split_step: (gpu.has_hopper_path() && !layer.clamp_norm)
-                .then(|| step("gdn_split_step", 2).map(|spec| kernels.add(spec))),
+            step: step("gdn_step", 1, 1).map(|spec| kernels.add(spec)),
+            split_step: (gpu.has_hopper_path() && !layer.clamp_norm).then(|| {
+                step("gdn_split_step", 2, if clusters_key_heads { 2 * ratio } else { 2 }).map(|spec| kernels.add(spec))
+            }),
+            clusters_key_heads,
             commit: kernels
                 .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
             cutter: Cutter::new(kernels),
@@ -164,13 +176,20 @@ impl Plan {
         unsafe { self.by_head(launcher, self.convolve, params) }
     }
 
-    /// Follows the step, which has read the old states.
-    pub unsafe fn store_conv_states(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
-        if params.advance == 0 && params.snapshots.taken == 0 {
-            return Ok(());
+    pub unsafe fn window(&self, launcher: &mut Launcher, step: &StepParams, convolve: &ConvolveParams) -> Result {
+        let (advance, snapshots) = (convolve.advance != 0, convolve.snapshots.taken != 0);
+        // The step keeps only the last token's convolution window, and has none for an empty sequence.
+        let has_tokens = step.slots.offsets.is_null() && step.slots.length > 0;
+        let in_step =
+            self.clusters_key_heads && self.split(launcher, step).is_some() && advance && !snapshots && has_tokens;
+        // SAFETY: the caller's promise. The second kernel follows the step, which has read the old states.
+        unsafe {
+            self.launch_step(launcher, step, in_step)?;
+            if in_step || !(advance || snapshots) {
+                return Ok(());
+            }
+            self.by_head(launcher, self.store_conv_states[convolve.conv.pool.is_packed as usize], convolve)
         }
-        // SAFETY: the caller's promise.
-        unsafe { self.by_head(launcher, self.store_conv_states[params.conv.pool.is_packed as usize], params) }
     }
 
     unsafe fn by_head(&self, launcher: &mut Launcher, kernel: Kernel, params: &ConvolveParams) -> Result {
@@ -180,14 +199,21 @@ impl Plan {
         unsafe { launcher.launch_with(kernel, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
     }
 
+    fn split(&self, launcher: &Launcher, params: &StepParams) -> Option<[Kernel; 2]> {
+        self.split_step.filter(|_| 2 * params.slots.sequences as usize * self.layer.heads <= launcher.multiprocessors())
+    }
+
     pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
-        let heads = params.slots.sequences as usize * self.layer.heads;
-        let (kernel, blocks) = match self.split_step {
-            Some(split) if 2 * heads <= launcher.multiprocessors() => (split, 2 * heads),
-            _ => (self.step, heads),
-        };
         // SAFETY: the caller's promise.
-        unsafe { launcher.launch(kernel[params.conv.pool.is_packed as usize], blocks, arguments!(params)) }
+        unsafe { self.launch_step(launcher, params, false) }
+    }
+
+    unsafe fn launch_step(&self, launcher: &mut Launcher, params: &StepParams, stores_conv_states: bool) -> Result {
+        let heads = params.slots.sequences as usize * self.layer.heads;
+        let (kernels, blocks) = self.split(launcher, params).map_or((self.step, heads), |split| (split, 2 * heads));
+        let (kernel, stores) = (kernels[params.conv.pool.is_packed as usize], i32::from(stores_conv_states));
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch(kernel, blocks, arguments!(params, &stores)) }
     }
 
     pub unsafe fn commit(&self, launcher: &mut Launcher, params: &CommitParams) -> Result {

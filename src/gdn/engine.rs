@@ -60,8 +60,7 @@ impl Engine {
             };
             self.executor.run(uses, stream, cpu, |plan, launcher| {
                 launcher.start_early();
-                plan.step(launcher, call)?;
-                plan.store_conv_states(launcher, &convolve)
+                plan.window(launcher, call, &convolve)
             })
         }
     }

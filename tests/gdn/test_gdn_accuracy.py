@@ -57,6 +57,7 @@ OTHERS = [
     {"heads": (3, 3), "sizes": (96, 192), "width": 8, "beta_scale": 2.0, "limit_alpha": True},
     {"heads": (1, 2), "sizes": (256, 128), "keys_innermost": True, "max_window": 16},
     {"heads": (1, 2), "sizes": (128, 256), "max_window": 16},
+    {"heads": (2, 8), "sizes": (128, 256), "max_window": 16},
 ]
 
 
