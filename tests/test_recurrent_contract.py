@@ -233,9 +233,8 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
     shape = {"key_heads": 16, "value_heads": 48} if family == "gdn" else {"heads": 24}
     precompile(*ENGINES[family], tmp_path, capability, **shape)
-    assert (
-        len(assert_no_warning_and_few_spills(caplog.messages)) == {"gdn": 11 + 2 * (capability == 90), "ssd": 6}[family]
-    )
+    counts = {"gdn": 13, "ssd": 7} if capability == 90 else {"gdn": 11, "ssd": 6}
+    assert len(assert_no_warning_and_few_spills(caplog.messages)) == counts[family]
 
 
 @pytest.mark.full
