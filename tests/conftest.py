@@ -74,6 +74,16 @@ def tiny(small):
     return small["head32"]
 
 
+@pytest.fixture(scope="session", params=["random", "published"])
+def granite(request, tmp_path_factory):
+    """For what holds whatever the weights are, and so also runs where the published ones cannot be had."""
+    import checkpoints
+
+    if request.param == "published":
+        return checkpoints.published_or_skip(checkpoints.GRANITE)
+    return checkpoints.save_like_granite(tmp_path_factory.mktemp("random"))
+
+
 @pytest.fixture(autouse=True)
 def give_gpu_memory_back(request):
     """Parallel workers share the GPU."""

@@ -1,11 +1,11 @@
 """The manual's snippets run, its links lead somewhere, and its figures are the recorded ones."""
 
-import os
 import re
 
 import pytest
 
 import report
+from checkpoints import GRANITE, require_hub
 from floors import floor_us
 from support import ROOT
 
@@ -17,18 +17,40 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
+def snippets(page):
+    """A snippet that stands alone ends by printing what its comment says."""
+    found = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return [snippet for snippet in found if re.search(r"print\(.*\)  # .*\n$", snippet)]
+
+
+def check(snippet, capsys):
+    capsys.readouterr()
+    exec(snippet, {})
+    assert capsys.readouterr().out == snippet.rpartition("  # ")[2]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_snippets(page, capsys):
     text = page.read_text(encoding="utf-8")
     for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)", text):
         assert (page.parent / target).exists(), target
         assert not heading or heading in anchors(page.parent / target), f"{target}#{heading}"
-    # A snippet that stands alone ends by printing what its comment says.
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        expected = re.search(r"print\(.*\)  # (.*)\n$", snippet)
-        if expected and not ("granite" in snippet and "INLAY_TEST_MODELS" in os.environ):
-            exec(snippet, {})
-            assert capsys.readouterr().out == expected[1] + "\n"
+    for snippet in snippets(page):
+        if GRANITE not in snippet:
+            check(snippet, capsys)
+
+
+def test_snippets_that_fetch_granite(capsys):
+    require_hub(GRANITE)
+    found = [snippet for page in PAGES for snippet in snippets(page) if GRANITE in snippet]
+    assert found
+    for snippet in found:
+        check(snippet, capsys)
+
+
+def test_the_readmes_snippet_with_a_folder(granite, capsys):
+    (snippet,) = snippets(ROOT / "README.md")
+    check(snippet.replace(GRANITE, str(granite)), capsys)
 
 
 def test_the_tables_are_made_from_the_results():

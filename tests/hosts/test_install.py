@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-import checkpoints
 import inlay
 from packages import CLEAN, assert_embeds, cmake_build, make, pkg_config, snippet, write_project
 from support import ROOT, SONAME, WARNINGS, attempt, require, run
@@ -77,17 +76,17 @@ def test_cmake_checks_the_version(moved, tmp_path):
     assert answers == [f"-- [{request}] {int(request in served)}" for request in served + refused]
 
 
-def test_the_readmes_commands(tmp_path, pytestconfig):
+def test_the_readmes_commands(granite, tmp_path, request):
     require("pkg-config")
     home, project = tmp_path / "home", write_project(tmp_path / "project")
-    granite = checkpoints.published(checkpoints.GRANITE)
+    from_the_hub = request.node.callspec.params["granite"] == "published" and "INLAY_TEST_MODELS" not in os.environ
 
     def follow(word, folder=project, **changes):
         commands = snippet("README.md", "sh", word)
         return run("sh", "-ec", commands, cwd=folder, **CLEAN, **changes)
 
     follow("make install", ROOT, HOME=home, BUILD=0)
-    if pytestconfig.getoption("--full") and "INLAY_TEST_MODELS" not in os.environ:
+    if from_the_hub and request.config.getoption("--full"):
         follow("hf download", silent=False)
     else:
         (project / "granite").symlink_to(granite)

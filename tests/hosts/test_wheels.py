@@ -1,6 +1,5 @@
 """Each way of installing the Python package, into a clean environment."""
 
-import os
 import shutil
 import sys
 import tarfile
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import inlay
+from checkpoints import GRANITE, require_hub
 from host import relative_error
 from packages import CLEAN, snippet
 from support import ROOT, require, run
@@ -68,9 +68,9 @@ def test_installing_from_git(tiny, tmp_path):
     assert_embeds_from_its_own_library(environment_with(tmp_path, "--no-cache-dir", f"git+{ROOT.as_uri()}"), tiny)
 
 
-@pytest.mark.skipif("INLAY_TEST_MODELS" in os.environ, reason="needs the hub")
 def test_the_readmes_python_commands(tmp_path):
     require("cargo")
+    require_hub(GRANITE)
     run(sys.executable, "-m", "venv", tmp_path)
     commands = f'. "{tmp_path}/bin/activate"\n{snippet("README.md", "sh", "pip install .")}'
     # In the checkout, the library is already built.

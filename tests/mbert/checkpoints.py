@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import struct
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import pytest
 import safetensors.torch
 import tokenizers
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
-from mbert_data import GRANITE, published  # noqa: F401
+import mbert_data
+from mbert_data import GRANITE  # noqa: F401
 
 BASE = "answerdotai/ModernBERT-base"
 VOCABULARY = 512
@@ -37,11 +40,24 @@ SHAPES = {
 PUBLISHED_WIDTHS = [(256, 4, 384), (384, 6, 576), (384, 6, 1152), (512, 8, 768), (1024, 16, 2624), (1792, 28, 3840)]
 
 
+@functools.cache
+def _folder_or_reason(name):
+    try:
+        folder = mbert_data.published(name)
+    except LocalEntryNotFoundError:
+        return f"the hub does not serve {name} to this machine"
+    return folder if folder.exists() else f"INLAY_TEST_MODELS has no {name}"
+
+
 def published_or_skip(name):
-    folder = published(name)
-    if not folder.exists():
-        pytest.skip(f"INLAY_TEST_MODELS has no {name}")
-    return folder
+    found = _folder_or_reason(name)
+    return found if isinstance(found, Path) else pytest.skip(found)
+
+
+def require_hub(name):
+    if "INLAY_TEST_MODELS" in os.environ:
+        pytest.skip("needs the hub")
+    published_or_skip(name)
 
 
 @functools.cache
@@ -140,6 +156,13 @@ def save_sentence(
         str(folder), create_model_card=False
     )
     return Path(folder)
+
+
+def save_like_granite(folder):
+    """Granite's widths, length, precision and pooling, with fewer layers, random weights and the small vocabulary."""
+    widths = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
+    encoder = save_small(folder / "encoder", dtype=torch.bfloat16, max_position_embeddings=8192, **widths)
+    return save_sentence(folder / "granite", encoder, "cls")
 
 
 def edit_json(path, remove=(), **changes):

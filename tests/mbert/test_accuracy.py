@@ -159,7 +159,7 @@ def real_ids(folder, lengths):
 
 @pytest.mark.parametrize("longest", [512, pytest.param(8192, marks=pytest.mark.full)])
 def test_granite(any_precision, longest, record_property):
-    folder = checkpoints.published(checkpoints.GRANITE)
+    folder = checkpoints.published_or_skip(checkpoints.GRANITE)
     with Host(folder, any_precision, max_tokens=longest + 512) as host:
         assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, longest]), record_property)
 

@@ -1,6 +1,5 @@
-"""The Python package and the C example, on the real granite checkpoint."""
+"""The Python package and the C example."""
 
-import os
 import pickle
 import signal
 import threading
@@ -19,11 +18,6 @@ from support import ROOT, build_c, refused, run, run_python
 
 
 @pytest.fixture(scope="module")
-def granite():
-    return checkpoints.published(GRANITE)
-
-
-@pytest.fixture(scope="module")
 def reference(granite):
     return checkpoints.sentence_oracle(granite)
 
@@ -39,8 +33,9 @@ def test_encode_equals_sentence_transformers(device, granite, reference):
         assert relative_error(encoder.encode(texts[0], prompt="a ", normalize=True), unit) <= device.tolerance
 
 
-@pytest.mark.skipif("INLAY_TEST_MODELS" in os.environ, reason="needs the hub")
-def test_a_hub_name_is_fetched(reference):
+def test_a_hub_name_is_fetched():
+    checkpoints.require_hub(GRANITE)
+    reference = checkpoints.sentence_oracle(checkpoints.published_or_skip(GRANITE))
     assert relative_error(inlay.Encoder(GRANITE).encode(["text"]), reference.encode(["text"])) <= 2e-4
 
 
@@ -105,11 +100,12 @@ assert "torch" not in sys.modules
     assert relative_error(np.array(printed.split(), float), inlay.Encoder(tiny).encode("some text")) <= 0.02
 
 
-def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, tmp_path):
+def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, tmp_path, request):
     program = build_c(ROOT / "examples_c/rank.c", tmp_path)
     chosen, query, *hits = run(program, *["--cpu"] * (device.device == "cpu"), granite).splitlines()
     assert chosen.startswith(f"Device: {device.device.upper()}")
     scores, passages = zip(*(hit.split("  ") for hit in hits), strict=True)
     vectors = reference.encode([query.removeprefix("Query: "), *passages], normalize_embeddings=True)
     assert np.array(scores, float) == pytest.approx(vectors[1:] @ vectors[0], abs=1.5e-3)
-    assert "tides" in passages[0] and len(passages) == 4
+    assert len(passages) == 4 and list(scores) == sorted(scores, key=float, reverse=True)
+    assert "tides" in passages[0] or request.node.callspec.params["granite"] == "random"

@@ -143,8 +143,8 @@ def test_offsets_beyond_32_bits(tmp_path, path):
 
 
 @pytest.mark.full
-def test_create_is_quick(tmp_path, record_property):
-    with Host(checkpoints.published(checkpoints.GRANITE), CUDA, max_tokens=16384) as host:
+def test_create_is_quick(granite, tmp_path, record_property):
+    with Host(granite, CUDA, max_tokens=16384) as host:
         config = make(native.inlay_runtime_config, cache_dir=str(tmp_path))
         host.config.runtime, host.config.max_threads = lib.inlay_runtime_create(config), 2
         for limit in (20, 1):

@@ -46,7 +46,7 @@ def test_8_bit_layers_take_at_most_55_percent_of_16_bits(tmp_path, name, hidden,
 @pytest.mark.gpu
 @pytest.mark.full
 def test_searches_agree_with_fp32_on_real_weights(record_property):
-    folder, texts = checkpoints.published(checkpoints.GRANITE), search_texts()
+    folder, texts = checkpoints.published_or_skip(checkpoints.GRANITE), search_texts()
     reference = checkpoints.sentence_oracle(folder).encode(texts)
     for name, least in {"f32": 0.9999999, "tf32": 0.99999, "int8": 0.997, "fp8": 0.997}.items():
         with inlay.Encoder(folder, "cuda", name) as encoder:

@@ -25,47 +25,49 @@ def host(device, tiny):
 
 
 @pytest.fixture(scope="module")
-def granite():
-    with Host(checkpoints.published(checkpoints.GRANITE), max_tokens=8192) as host:
+def reader(granite):
+    with Host(granite, max_tokens=8192) as host:
         yield host
 
 
 @pytest.mark.parametrize("max_length", [2, 3, 20, 300, 8192])
-def test_ids_are_those_of_tokenising_the_whole_text(granite, max_length):
+def test_ids_are_those_of_tokenising_the_whole_text(granite, reader, max_length):
     pieces = [*PASSAGES, *AWKWARD_TEXTS, " " * 300, "-" * 700, "é" * 99, "\n" * 50, "x" * 500]
     generator = random.Random(max_length)
     texts = AWKWARD_TEXTS + ["".join(generator.choices(pieces, k=2 ** (count % 11))) for count in range(33)]
-    tokenizer = AutoTokenizer.from_pretrained(checkpoints.published(checkpoints.GRANITE))
+    tokenizer = AutoTokenizer.from_pretrained(granite)
     expected = tokenizer(["so: " + text for text in texts], truncation=True, max_length=max_length).input_ids
-    assert granite.tokenize(texts, prompt="so: ", max_length=max_length) == expected
+    assert reader.tokenize(texts, prompt="so: ", max_length=max_length) == expected
 
 
 @pytest.mark.parametrize("max_length", [3, 50, 51, 300])
-def test_pairs_are_cut_as_whole_texts_would_be(granite, max_length):
+def test_pairs_are_cut_as_whole_texts_would_be(granite, reader, max_length):
     generator = random.Random(max_length)
     firsts, seconds = (
         [" ".join(generator.choices(PASSAGES, k=generator.choice([0, 1, 9, 24, 25]))) for _ in range(40)] for _ in "ab"
     )
-    tokenizer = AutoTokenizer.from_pretrained(checkpoints.published(checkpoints.GRANITE))
+    tokenizer = AutoTokenizer.from_pretrained(granite)
     expected = tokenizer(["so: " + text for text in firsts], seconds, truncation=True, max_length=max_length).input_ids
-    assert granite.tokenize(firsts, seconds, prompt="so: ", max_length=max_length) == expected
+    assert reader.tokenize(firsts, seconds, prompt="so: ", max_length=max_length) == expected
 
 
-def test_a_pair_of_100_mb_texts_is_cut_within_seconds(granite):
+def test_a_pair_of_100_mb_texts_is_cut_within_seconds(reader):
     text = PASSAGES[0].encode() * (100_000_000 // len(PASSAGES[0]))
     args, start = text_args([text], [text]), time.perf_counter()
-    assert lib.mbert_tokenize(granite.engine, args, None, 0, None) == 8192
+    assert lib.mbert_tokenize(reader.engine, args, None, 0, None) == 8192
     assert time.perf_counter() - start < 5
 
 
 @pytest.mark.parametrize("unit", [PASSAGES[0], "a", " ", "\n", "-", "東京", "e\u0301", "[MASK]"])
-def test_a_100_mb_text_is_cut_or_refused_within_a_second(granite, unit):
+def test_a_100_mb_text_is_cut_or_refused_within_a_second(reader, unit, request):
+    # Only what has very long tokens may be refused. The small vocabulary has one of 200 spaces.
+    sparse = {"published": "-\n", "random": " "}[request.node.callspec.params["granite"]]
     text = unit.encode() * (100_000_000 // len(unit.encode()))
     args, start = text_args([text]), time.perf_counter()
     try:
-        assert lib.mbert_tokenize(granite.engine, args, None, 0, None) == 8192
+        assert lib.mbert_tokenize(reader.engine, args, None, 0, None) == 8192
     except native.InlayError as error:
-        assert unit in "-\n" and "texts[0] has only" in str(error)
+        assert unit in sparse and "texts[0] has only" in str(error)
     assert time.perf_counter() - start < 1
 
 
