@@ -726,7 +726,7 @@ typedef struct m3_mixer_config {
 } m3_mixer_config;
 
 // One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and aligned
-// to 16 bytes. The two matrices have the config's precision, and their gradients are f32.
+// to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
 typedef struct m3_mixer_weights {
   uint64_t struct_size;
   // `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
@@ -783,6 +783,9 @@ typedef struct m3_mixer_args {
   const float *final_state_gradients;
   // Receives the same for the state that each sequence started from, or NULL.
   float *initial_state_gradients;
+  // With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That spares
+  // a host that wants them so a clear and a conversion. Default: 0.
+  int64_t replace_matrix_gradients;
 } m3_mixer_args;
 
 // Give either `path` or `shape`.

@@ -79,6 +79,16 @@ INLINE void start_steps(float4 (&steps)[CHUNK], const ScanParams& p, int head, i
 INLINE int piece_of_block() { return (u64(blockIdx.y) * gridDim.x + blockIdx.x) / gridDim.y; }
 INLINE int job_of_block() { return (u64(blockIdx.y) * gridDim.x + blockIdx.x) % gridDim.y; }
 
+// For a whole block: of the `index`-th CHUNK rows, clears those outside every sequence, which no scan will write.
+INLINE void clear_skipped_rows(const Roster& roster, int index, Real* rows, int width) {
+    const int first = index * CHUNK, own = first + lane_id();
+    for (u32 left = __ballot_sync(FULL_WARP, own < roster.tokens && !row_is_live(roster, own)); left;
+         left &= left - 1) {
+        Real* row = rows + i64(first + __ffs(left) - 1) * width;
+        for (int column = 8 * threadIdx.x; column < width; column += 8 * THREADS) write_eight(row + column, {});
+    }
+}
+
 // The weight of the carried x and k in a sequence's first step.
 INLINE float entry_weight(const Mix& p, const Seat& seat, int head) {
     return Step(p.projected + i64(seat.start) * ROW, head, p.weights.dt_bias[head]).earlier_weight();

@@ -1,20 +1,14 @@
 // Turns the gradient of the gated result into that of y, in place, and gives those of z and of the output norm's gain.
-// A block takes every gridDim.x-th row. It clears the projection's gradient where no later kernel will write it.
+// A block takes every gridDim.x-th row.
 #include "mamba3/gate.cuh"
 
 KERNEL(1)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
-    const int index = blockIdx.y * THREADS + threadIdx.x;
-    GateLane lane(index);
+    GateLane lane(blockIdx.y * THREADS + threadIdx.x);
     float d_gain[8] = {};
     for (i64 row = blockIdx.x; row < p.mix.roster.tokens; row += gridDim.x) {
         Real *d_projected = p.gradients.projected + row * ROW, *d_gated = p.gradients.gated + row * INNER + lane.column;
-        if (!row_is_live(p.mix.roster, row)) {
-            for (int column = 8 * index; column < ROW; column += 8 * gridDim.y * THREADS)
-                write_eight(d_projected + column, {});
-            continue;
-        }
-        if (index == 0) write_eight(d_projected + ROW - 8, {});
+        if (!row_is_live(p.mix.roster, row)) continue;
         float d[8] = {}, dz[8], along = 0;
         if (lane.exists) read_eight(d_gated, d);
         lane.load(p.mix.scanned + row * INNER, p.mix.projected + row * ROW, p.mix.weights.norm, true);

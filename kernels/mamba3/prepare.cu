@@ -38,21 +38,11 @@ INLINE void prepare_steps(const ScanParams& p, const Run& run, int head) {
     if (token < run.count) steps[run.row(token)] = make_float4(step.delta, sum, step.own_weight(), merged);
 }
 
-// No scan will write them.
-INLINE void clear_skipped_rows(const Mix& p, int first) {
-    const int own = first + lane_id();
-    for (u32 left = __ballot_sync(FULL_WARP, own < p.roster.tokens && !row_is_live(p.roster, own)); left;
-         left &= left - 1) {
-        Real* row = p.gated + i64(first + __ffs(left) - 1) * INNER;
-        for (int column = 8 * threadIdx.x; column < INNER; column += 8 * THREADS) write_eight(row + column, {});
-    }
-}
-
 KERNEL(KEYS <= 128 ? 4 : 2)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
     const Run run(p.mix.roster, piece_of_block());
     const int job = job_of_block();
-    if (job == GROUPS) clear_skipped_rows(p.mix, run.piece * CHUNK);
+    if (job == GROUPS) clear_skipped_rows(p.mix.roster, run.piece, p.mix.gated, INNER);
     if (run.count == 0) return;
     if (job < GROUPS) return prepare_keys(p, run, job);
     if (job == GROUPS) {

@@ -59,7 +59,12 @@ INLINE void keys_backward(const ScanParams& p, const Run& run, int group, int si
     d_gain[threadIdx.x] = total;
 }
 
+// Also clears what has no gradient: the rows' padding, and rows outside every sequence.
 INLINE void rates_backward(const ScanParams& p, const Run& run) {
+    static_assert(LANES == 8, "a lane for each column that can be padding");
+    const int token = threadIdx.x / LANES, padding = THETA_AT + ANGLES + threadIdx.x % LANES;
+    if (token < run.count && padding < ROW) p.gradients.projected[run.row(token) * ROW + padding] = {};
+    clear_skipped_rows(p.mix.roster, run.piece, p.gradients.projected, ROW);
     NO_UNROLL for (int slot = threadIdx.x; slot < TURNING * 32 && run.count > 0; slot += THREADS) {
         float sums[8];
         sum_over_heads(sums, p.partials.rates, i64(run.piece) * HEADS * TURNING * 32 + slot, TURNING * 32, HEADS);

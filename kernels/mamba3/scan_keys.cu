@@ -2,40 +2,21 @@
 // (mamba3/chunked.cuh has the terms). It is the scan with keys in the place of channels: a warp carries a strip of keys
 // over all channels, and so has both keys of a pair in one lane.
 //
-// A first sweep finds the state S that each chunk starts from. The second goes backwards with U, the gradient of the
-// state after the chunk. With G[t][i] = dy_t·x_i:
+// One sweep goes forwards with the state S, and one BACK with U, the gradient of the state after the chunk. With
+// G[t][i] = dy_t·x_i and T[t][i] = exp(c_t − c_i)·s_i·G[t][i]:
 //
-//   dq_t = exp(c_t)·Sᵀ·dy_t + Σ_{i<t} exp(c_t − c_i)·s_i·G[t][i]·k_i + γ_t·G[t][t]·k_t
-//   dk_i = s_i·(exp(c_last − c_i)·Uᵀ·x_i + Σ_{t>i} exp(c_t − c_i)·G[t][i]·q_t) + γ_i·G[i][i]·q_i
-//   U    = exp(c_last)·U + (exp(c)·q)ᵀ·dy
+//   dq_t = exp(c_t)·Sᵀ·dy_t             + Σ_{i<t} T[t][i]·k_i + γ_t·G[t][t]·k_t     S gains (exp(c_last − c)·s·k)ᵀ·x
+//   dk_i = exp(c_last − c_i)·s_i·Uᵀ·x_i + Σ_{t>i} T[t][i]·q_t + γ_i·G[i][i]·q_i     U gains (exp(c)·q)ᵀ·dy
 //
-// The gradients of a token's log-decay and turn are sums over all later tokens, whose terms mostly cancel. So each
-// chunk starts them afresh from S and the new U, which hold the same sums without that loss of precision.
-#include "mamba3/chunked.cuh"
+// So the sweeps mirror each other: one of k and q writes to the state, and the other reads it and gets its gradient.
+//
+// The gradients of a token's log-decay and turn are sums over all later tokens, whose terms mostly cancel. Those within
+// a chunk cancel exactly, since both sweeps round T, k and q alike. Those between chunks leave a rounding error, so the
+// last chunk, and every ANCHOR_SPACING-th before it, starts the sums afresh from S and U, which hold the same.
+#include "mamba3/key_stage.cuh"
 
-constexpr int WARPS = THREADS / 32, OPERANDS = CHANNELS / 16;
-static_assert(STRIPS == PARTS * WARPS, "a strip for each warp");
-
-struct Stage {
-    OperandRows<CHANNELS> x, dy;
-    PaddedTile<CHUNK, 16 * WARPS> k, q;
-    RateTile<RATES> rates;
-    float4 steps[CHUNK];
-};
-
-struct Shared {
-    Stage stages[STAGES];
-    TriangleOf<false> earlier;
-    TriangleOf<true> later;
-    // exp(c), exp(c_last − c) and G[t][t].
-    float from_start[CHUNK], to_end[CHUNK], own[CHUNK];
-    // Over each warp's keys, for each token: the gradients of s and c, q·k, and the angles' share of the gradient of Δ.
-    float4 sums[WARPS][CHUNK];
-    // The gradient of the first token's log-decay.
-    float anchors[WARPS];
-};
-
-using State = StateStrip<CHANNELS>;
+// The gradient of s is found times s, and is only ever used times s or less.
+constexpr float LEAST_WEIGHT = 1e-30f;
 
 INLINE float torque(const State& value, const State& gradient) {
     float sum = 0;
@@ -58,254 +39,235 @@ INLINE float sum_over_pairs(float (&v)[8]) {
     return v[0];
 }
 
-// Calls visit(value, the pair's key 0 or 1, channel) for this lane's part of the head's state.
-template <class Visit>
-INLINE void each_value(State& state, int pair, Visit visit) {
-    state.each([&](float& value, int row, int channel) {
-        if (2 * pair < STATE && (CHANNELS == HEAD || channel < HEAD)) visit(value, row / 8, channel);
-    });
-}
-
-INLINE void make_triangles(Shared& shared, const Stage& stage, int warp) {
-    NO_UNROLL for (int job = warp; job < 6; job += WARPS) {
+template <bool BACK>
+INLINE void make_triangle(TriangleOf<BACK>& triangle, Shared& shared, const Stage& stage, int warp) {
+    NO_UNROLL for (int block = WARPS - 1 - warp; block < 3; block += WARPS) {
         float dots[8];
-        if (job < 3) {
-            shared.earlier.dots(dots, job, stage.dy, stage.x);
-            shared.earlier.set(job, [&](int i, int token, int other) {
-                if (token == other) shared.own[token] = dots[i];
-                const float4 step = stage.steps[other];
-                return token == other ? 0 : dots[i] * decay_between(step.y, stage.steps[token].y) * step.w;
-            });
-        } else {
-            shared.later.dots(dots, job - 3, stage.x, stage.dy);
-            shared.later.set(job - 3, [&](int i, int token, int other) {
-                return token == other ? 0 : dots[i] * decay_between(stage.steps[token].y, stage.steps[other].y);
-            });
+        triangle.dots(dots, block, BACK ? stage.x : stage.dy, BACK ? stage.dy : stage.x);
+        triangle.set(block, [&](int i, int token, int other) {
+            const float4 early = stage.steps[BACK ? token : other];
+            return token == other ? 0 : dots[i] * decay_between(early.y, stage.steps[BACK ? other : token].y) * early.w;
+        });
+        if (block == 1) continue;
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const int token = triangle.row(block, 6 * half), across = token - triangle.column(block, 6 * half);
+            const float own = across ? dots[6 * half + 1] : dots[6 * half], weighted = own * stage.steps[token].z;
+            shared.diagonal[lane_id()][block + half] =
+                round_pair(across == 0 ? weighted : 0, across == 1 ? weighted : 0);
+            if (!BACK && u32(across) < 2) shared.own[token] = own;
         }
     }
+}
+
+// For the scribe, once all warps have left a chunk. Going forwards it leaves s, the gradient of γ and q·dq, and `total`
+// is the gradient of D. Going back it leaves those of s, γ, the log-decay and Δ, and `total` is the third's at token 0.
+template <bool BACK>
+INLINE void finish_tokens(const ScanParams& p, const Lane& at, int chunk, Shared& shared) {
+    float& total = shared.totals[lane_id()];
+    const float4 kept = shared.kept[lane_id()];
+    float2 sums = {};
+    UNROLL for (int warp = 0; warp < WARPS; ++warp) sums = sums + shared.sums[warp][lane_id()];
+    float4 found = make_float4(kept.x, kept.y * sums.y, sums.x, 0);
+    if (BACK) {
+        const float d_sum = kept.z - sums.x, through = running_sum(d_sum);
+        total += __shfl_sync(FULL_WARP, through, 31);
+        if (at.is_anchor(chunk)) total = lanes_sum<32>(lane_id() < WARPS ? shared.anchors[lane_id()] : 0);
+        found = make_float4(kept.x > LEAST_WEIGHT ? __fdividef(sums.x, kept.x) : 0, kept.y, total - (through - d_sum),
+                            sums.y);
+    } else {
+        total += kept.y;
+    }
+    if (lane_id() < at.count(chunk)) at.found(p, chunk)[lane_id()] = found;
+}
+
+// Takes `state` through the sequence. Going forwards, `angle` is the pair's at the start. Going back, `end_torque` is
+// the gradient of the angle after the last token, were the final state to turn with it, and gains that of the last k.
+template <bool BACK>
+INLINE void sweep(const ScanParams& p, const Lane& at, State& state, float angle, float& end_torque) {
+    Shared& shared = shared_memory<Shared>();
+    auto& triangle = *reinterpret_cast<TriangleOf<BACK>*>(&shared.earlier);
+    const int lane = lane_id(), chunks = at.chunks();
+    const auto chunk_of = [&](int round) { return BACK ? chunks - 1 - round : round; };
+    const auto copy = [&](int round) {
+        if (round < chunks) start_chunk<BACK>(p, at, chunk_of(round), shared, shared.stages[round % STAGES]);
+    };
+    copy(0);
+    float2 d_bias = {};
+    float first_torque = 0;
+    if (at.warp == SCRIBE) shared.totals[lane] = 0;
+
+    NO_UNROLL for (int round = 0; round < chunks; ++round) {
+        const int chunk = chunk_of(round), count = at.count(chunk);
+        Stage& stage = shared.stages[round % STAGES];
+        wait_for_copies<0>();
+        const auto barrier = [] { publish_tiles(), __syncthreads(); };
+        BACK ? barrier() : undo_gate(p, at, chunk, shared, stage, barrier);
+        if (STAGES > 1) copy(round + 1);
+        if (at.is_anchor(chunk)) {
+            Operand* stored = at.stored_state(p.partials, chunk);
+            UNROLL for (int i = 0; i < OPERANDS; ++i) {
+                if (BACK) prefetch_line(stored + 32 * i);
+                if (!BACK) stored[32 * i] = operand(state.v + 8 * i);
+            }
+        }
+        TokenStrip reads[1], &gradient = reads[0];
+        state.read(reads, BACK ? &stage.x : &stage.dy);
+        if (at.warp == SCRIBE) {
+            if (round > 0) finish_tokens<BACK>(p, at, chunk_of(round - 1), shared);
+            shared.from_start[lane] = expf(stage.steps[min(lane, count - 1)].y);
+            shared.to_end[lane] = decay_between(stage.steps[lane].y, stage.steps[count - 1].y) * stage.steps[lane].w;
+        }
+        make_triangle(triangle, shared, stage, at.warp);
+
+        const auto key_at = [&](bool is_k, int i) {
+            return biased(own_pair_of(is_k ? stage.k : stage.q, i, threadIdx.x / 4),
+                          shared.biases[!is_k][threadIdx.x / 4]);
+        };
+        TokenStrip writer;
+        UNROLL for (int i = 0; i < 8; ++i) set(writer, i, key_at(!BACK, i));
+        float2 turns[8];
+        if (at.turns()) {
+            float rates[8];
+            UNROLL for (int i = 0; i < 8; ++i) rates[i] = stage.rates.of[own_token(i)][at.pair];
+            if (!BACK && lane % 4 == 0) p.partials.angles[at.slot(chunk) * RATES + at.pair] = angle;
+            angle = find_turns(turns, rates, stage.steps, BACK ? stage.pairs[threadIdx.x / 4].x : angle);
+            UNROLL for (int i = 0; i < 8; ++i) set(writer, i, turned(get(writer, i), turns[i]));
+        }
+        __syncthreads();
+
+        if (at.warp == SCRIBE)
+            shared.kept[lane] = BACK ? stage.found[lane] : make_float4(stage.steps[lane].w, shared.own[lane], 0, 0);
+        gradient.scale(BACK ? shared.to_end : shared.from_start);
+        gradient.add(writer, triangle);
+        const Operand writers[2] = {operand(writer.v), operand(writer.v + 8)};
+        writer.scale(BACK ? shared.from_start : shared.to_end);
+        state.absorb(shared.from_start[CHUNK - 1], writer, BACK ? stage.dy : stage.x, [] {});
+
+        const bool anchors = BACK && at.is_anchor(chunk);
+        if (anchors) {
+            State s;
+            float anchor = 0;
+            UNROLL for (int i = 0; i < OPERANDS; ++i)
+                values_of(at.stored_state(p.partials, chunk)[32 * i], s.v + 8 * i);
+            UNROLL for (int i = 0; i < CHANNELS / 2; ++i) anchor = fmaf(s.v[i], state.v[i], anchor);
+            anchor = lanes_sum<32>(anchor);
+            if (lane == 0) shared.anchors[at.warp] = anchor;
+            if (at.turns()) first_torque = -torque(s, state);
+        }
+
+        TokenStrip reader;
+        UNROLL for (int i = 0; i < 8; ++i) set(reader, i, key_at(BACK, i));
+        if (at.turns()) UNROLL for (int i = 0; i < 8; ++i) set(reader, i, turned(get(reader, i), turns[i]));
+        float along[8];
+        UNROLL for (int i = 0; i < 8; ++i) {
+            set(reader, i, values_of(round_pair(get(reader, i).x, get(reader, i).y)));
+            along[i] = dot(get(reader, i), get(gradient, i));
+        }
+        float2 sums = {sum_over_pairs(along), 0};
+        if (!BACK) {
+            values_of(writers[0], writer.v), values_of(writers[1], writer.v + 8);
+            UNROLL for (int i = 0; i < 8; ++i) along[i] = dot(get(reader, i), get(writer, i));
+            sums.y = sum_over_pairs(along);
+        }
+        if (BACK && round == 0 && p.gradients.to) {
+            const HeadState<const float> d_to(p.gradients.to + at.sequence * p.mix.slot_stride, at.head);
+            const float2 given = 2 * at.pair < STATE ? pair_of(d_to.k, at.pair) : float2{};
+            float own = 0;
+            UNROLL for (int i = 0; i < 8; ++i) {
+                if (own_token(i) == count - 1)
+                    set(gradient, i, get(gradient, i) + given), own = torque(get(reader, i), given);
+            }
+            end_torque += lanes_sum<4>(own);
+        }
+        if (at.turns()) {
+            float d_turn[8], whole = 0;
+            UNROLL for (int i = 0; i < 8; ++i) whole += d_turn[i] = torque(get(reader, i), get(gradient, i));
+            whole = lanes_sum<4>(whole);
+            if (BACK) {
+                float earlier[8];
+                if (!anchors) first_torque += whole + stage.pairs[threadIdx.x / 4].y;
+                values_of(stage.torques[at.warp][lane], earlier);
+                UNROLL for (int i = 0; i < 8; ++i) d_turn[i] += earlier[i];
+                sum_earlier(earlier, d_turn, 0);
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    const float d_angle = first_torque + end_torque - earlier[i];
+                    d_turn[i] = d_angle * stage.steps[own_token(i)].x;
+                    along[i] = d_angle * stage.rates.of[own_token(i)][at.pair];
+                }
+                sums.y = sum_over_pairs(along);
+            } else if (lane % 4 == 0) {
+                p.partials.torques[at.slot(chunk) * RATES + at.pair] = whole;
+            }
+            *at.d_rates(p.partials, chunk) = operand(d_turn);
+        }
+        shared.sums[at.warp][own_token(lane / 4)] = sums;
+
+        const Operand diagonal = reinterpret_cast<const Operand*>(shared.diagonal)[lane];
+        mma(gradient.v, writers[0], diagonal.x, {}), mma(gradient.v + 4, writers[0], {}, diagonal.y);
+        mma(gradient.v + 8, writers[1], diagonal.z, {}), mma(gradient.v + 12, writers[1], {}, diagonal.w);
+        if (at.turns()) UNROLL for (int i = 0; i < 8; ++i) set(gradient, i, turned_back(get(gradient, i), turns[i]));
+        UNROLL for (int i = 0; i < 8; ++i) d_bias = d_bias + get(gradient, i);
+        Operand* d_keys = reinterpret_cast<Operand*>(p.partials.keys) +
+                          ((at.slot(chunk) * 2 + !BACK) * STRIPS + at.strip) * 64 + lane;
+        d_keys[0] = operand(gradient.v), d_keys[32] = operand(gradient.v + 8);
+        if (STAGES == 1) __syncthreads(), copy(round + 1);
+    }
+
+    __syncthreads();
+    if (at.warp == SCRIBE) {
+        if (chunks > 0) finish_tokens<BACK>(p, at, chunk_of(chunks - 1), shared);
+        const float d_skip = lanes_sum<32>(shared.totals[lane]);
+        if (!BACK && at.part == 0 && lane == 0) p.partials.d[at.own_head()] = d_skip;
+    }
+    d_bias = make_float2(lanes_sum<4>(d_bias.x), lanes_sum<4>(d_bias.y));
+    if (lane % 4 == 0 && 2 * at.pair < STATE)
+        set_pair((BACK ? p.partials.b_bias : p.partials.c_bias) + at.own_head() * STATE, at.pair, d_bias);
 }
 
 KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
-    Shared& shared = shared_memory<Shared>();
     const Mix& mix = p.mix;
-    const int part = blockIdx.x % PARTS, head = blockIdx.x / PARTS % HEADS, sequence = blockIdx.x / PARTS / HEADS;
-    const int warp = warp_id(), lane = lane_id(), strip = part * WARPS + warp, pair = 8 * strip + lane / 4;
-    const bool turning = strip < TURNING;
-    const Seat seat = seat_of(mix.roster, sequence);
-    const int chunks = ceil_div(seat.length, CHUNK);
-    const float *before = state_before(mix, seat),
-                *outgoing = p.gradients.to ? p.gradients.to + sequence * mix.slot_stride : nullptr;
-    const HeadState<const float> from(before, head), d_to(outgoing, head);
-    const float2 k_bias = bias_of(mix.weights.b_bias, head, pair), q_bias = bias_of(mix.weights.c_bias, head, pair);
-
-    // The sweeps' rounds are numbered on from 0 to twice the chunks.
-    const auto chunk_of = [&](int round) { return round < chunks ? round : 2 * chunks - 1 - round; };
-    const auto copy = [&](int round) {
-        if (round == 2 * chunks) return;
-        Stage& stage = shared.stages[round % STAGES];
-        const i64 row = seat.start + chunk_of(round) * CHUNK;
-        const int count = seat.length - chunk_of(round) * CHUNK;
-        const Real* keys = p.prepared.keys + row * KEY_ROW + head / GROUP_HEADS * KEYS + 16 * WARPS * part;
-        start_steps(stage.steps, p, head, row, count);
-        start_tile<16 * WARPS>(stage.k, keys, KEY_ROW, count);
-        start_tile<HEAD>(stage.x, mix.projected + row * ROW + X_AT + head * HEAD, ROW, count);
-        if (part * WARPS < TURNING) {
-            start_rows<CHUNK, RATES / 4>(p.prepared.rates + row * RATES, RATES, count,
-                                         [&](int token, int chunk) { return stage.rates.address(token, chunk); });
-        }
-        if (round >= chunks) {
-            start_tile<16 * WARPS>(stage.q, keys + GROUPS * KEYS, KEY_ROW, count);
-            start_tile<HEAD>(stage.dy, p.gradients.gated + row * INNER + head * HEAD, INNER, count);
-        }
-        commit_copies();
-    };
-    const auto wait = [&](int round) -> Stage& {
-        wait_for_chunks<0>();
-        __syncthreads();
-        return shared.stages[round % STAGES];
-    };
-    // Numbers this head's partial results for a chunk.
-    const auto slot_of = [&](int chunk) { return i64(first_piece(seat, sequence) + chunk) * HEADS + head; };
-    const auto states_of = [&](int chunk) {
-        return reinterpret_cast<Operand*>(p.partials.states) + (slot_of(chunk) * STRIPS + strip) * OPERANDS * 32 + lane;
-    };
-    float2 turns[8];
-    const auto find = [&](const Stage& stage, float angle) {
-        float rates[8];
-        UNROLL for (int i = 0; i < 8; ++i) rates[i] = stage.rates.of[own_token(i)][pair];
-        return find_turns(turns, rates, stage.steps, angle);
-    };
-    const auto load_keys = [&](TokenStrip& keys, PaddedTile<CHUNK, 16 * WARPS>& tile, float2 bias) {
-        UNROLL for (int i = 0; i < 8; ++i) set(keys, i, biased(own_pair_of(tile, i, 8 * warp + lane / 4), bias));
-    };
-    const auto turn = [&](TokenStrip& keys) {
-        UNROLL for (int i = 0; i < 8; ++i) set(keys, i, turned(get(keys, i), turns[i]));
-    };
-    copy(0);
-
-    State u = {};
-    // The gradient of the angle after the last token, were the final state to turn with it, and where the second
-    // sweep's next chunk starts.
-    float total_torque = 0, next_angle = 0;
-    const float weight = before && chunks > 0 ? entry_weight(mix, seat, head) : 0;
-    {
+    const Lane at(mix.roster);
+    const int pair = at.pair;
+    const float* before = at.chunks() > 0 ? state_before(mix, at.seat) : nullptr;
+    const HeadState<const float> from(before, at.head);
+    if (lane_id() % 4 < 2) {
+        const float* biases = lane_id() % 2 ? mix.weights.c_bias : mix.weights.b_bias;
+        shared_memory<Shared>().biases[lane_id() % 2][threadIdx.x / 4] = bias_of(biases, at.head, pair);
+    }
+    const auto entering = [&] {
         State s = {};
-        float angle = before && pair < ANGLES ? from.angle[pair] : 0;
-        if (before) {
-            each_value(s, pair, [&](float& value, int key, int channel) {
-                value =
-                    fmaf(weight * from.v[channel], from.k[2 * pair + key], from.s[channel * STATE + 2 * pair + key]);
-            });
-        }
-        NO_UNROLL for (int chunk = 0; chunk < chunks; ++chunk) {
-            Stage& stage = wait(chunk);
-            if (STAGES > 1) copy(chunk + 1);
-            UNROLL for (int i = 0; i < OPERANDS; ++i) states_of(chunk)[32 * i] = operand(s.v + 8 * i);
-            TokenStrip k;
-            load_keys(k, stage.k, k_bias);
-            if (turning) {
-                if (lane % 4 == 0) p.partials.angles[slot_of(chunk) * RATES + pair] = angle;
-                next_angle = angle, angle = find(stage, angle);
-                turn(k);
-            }
-            const float total = stage.steps[min(seat.length - chunk * CHUNK, CHUNK) - 1].y;
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const float4 step = stage.steps[own_token(i)];
-                set(k, i, get(k, i) * (decay_between(step.y, total) * step.w));
-            }
-            s.absorb(expf(total), k, stage.x, [] {});
-            if (STAGES == 1) __syncthreads(), copy(chunk + 1);
-        }
-        if (outgoing) {
-            each_value(u, pair,
-                       [&](float& value, int key, int channel) { value = d_to.s[channel * STATE + 2 * pair + key]; });
-            total_torque = torque(s, u) + (pair < ANGLES ? d_to.angle[pair] : 0);
-        }
+        if (!before) return s;
+        const float weight = entry_weight(mix, at.seat, at.head);
+        at.each_value(s, [&](float& value, int key, int channel) {
+            value = fmaf(weight * from.v[channel], from.k[2 * pair + key], from.s[channel * STATE + 2 * pair + key]);
+        });
+        return s;
+    };
+
+    State s = entering(), u = {};
+    float end_torque = 0;
+    sweep<false>(p, at, s, before && pair < ANGLES ? from.angle[pair] : 0, end_torque);
+    if (p.gradients.to) {
+        const HeadState<const float> d_to(p.gradients.to + at.sequence * mix.slot_stride, at.head);
+        at.each_value(u, [&](float& value, int key, int channel) { value = d_to.s[channel * STATE + 2 * pair + key]; });
+        end_torque = torque(s, u) + (pair < ANGLES ? d_to.angle[pair] : 0);
     }
+    sweep<true>(p, at, u, 0, end_torque);
+    if (at.chunks() == 0) return;
 
-    float2 k_total = {}, q_total = {};
-    float skip_total = 0, first_torque = 0;
-    NO_UNROLL for (int chunk = chunks - 1; chunk >= 0; --chunk) {
-        const int round = 2 * chunks - 1 - chunk, last = seat.length - 1 - chunk * CHUNK, count = min(last + 1, CHUNK);
-        Stage& stage = wait(round);
-        // These go ahead of the next chunk's copies, or they would have to wait for them.
-        Operand stored[OPERANDS];
-        UNROLL for (int i = 0; i < OPERANDS; ++i) stored[i] = states_of(chunk)[32 * i];
-        const float angle = next_angle;
-        if (turning && chunk > 0) next_angle = p.partials.angles[slot_of(chunk - 1) * RATES + pair];
-        if (STAGES > 1) copy(round + 1);
-        if (warp == WARPS - 1) {
-            shared.from_start[lane] = expf(stage.steps[min(lane, count - 1)].y);
-            shared.to_end[lane] = decay_between(stage.steps[lane].y, stage.steps[count - 1].y);
-        }
-        make_triangles(shared, stage, warp);
-        TokenStrip k, q, k_reads[1], q_reads[1], &dk = k_reads[0], &dq = q_reads[0];
-        load_keys(k, stage.k, k_bias), load_keys(q, stage.q, q_bias);
-        if (turning) find(stage, angle), turn(k), turn(q);
-        u.read(k_reads, &stage.x);
-        __syncthreads();
-
-        dk.scale(shared.to_end);
-        dk.add(q, shared.later);
-        TokenStrip decayed = q;
-        decayed.scale(shared.from_start);
-        u.absorb(shared.from_start[CHUNK - 1], decayed, stage.dy, [] {});
-        {
-            State s;
-            float anchor = 0;
-            UNROLL for (int i = 0; i < OPERANDS; ++i) values_of(stored[i], s.v + 8 * i);
-            UNROLL for (int i = 0; i < CHANNELS / 2; ++i) anchor = fmaf(s.v[i], u.v[i], anchor);
-            anchor = lanes_sum<32>(anchor);
-            if (lane == 0) shared.anchors[warp] = anchor;
-            if (turning) first_torque = -torque(s, u);
-            s.read(q_reads, &stage.dy);
-        }
-        dq.scale(shared.from_start);
-        dq.add(k, shared.earlier);
-
-        float d_merged[8], d_sum[8], dots[8];
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const float merged = stage.steps[own_token(i)].w;
-            d_merged[i] = dot(get(k, i), get(dk, i)), dots[i] = dot(get(k, i), get(q, i));
-            d_sum[i] = dot(get(q, i), get(dq, i)) - merged * d_merged[i];
-            set(dk, i, get(dk, i) * merged);
-        }
-        float4 sums = make_float4(sum_over_pairs(d_merged), sum_over_pairs(d_sum), sum_over_pairs(dots), 0);
-        if (outgoing && last < CHUNK) {
-            const float2 given = 2 * pair < STATE ? pair_of(d_to.k, pair) : float2{};
-            float end_torque = 0;
-            UNROLL for (int i = 0; i < 8; ++i) {
-                if (own_token(i) == last) set(dk, i, get(dk, i) + given), end_torque = torque(get(k, i), given);
-            }
-            total_torque += lanes_sum<4>(end_torque);
-        }
-        if (turning) {
-            float d_turn[8], earlier[8], d_rate[8], d_delta[8];
-            UNROLL for (int i = 0; i < 8; ++i) d_turn[i] =
-                torque(get(k, i), get(dk, i)) + torque(get(q, i), get(dq, i));
-            sum_earlier(earlier, d_turn, 0);
-            first_torque += total_torque;
-            UNROLL for (int i = 0; i < 8; ++i) {
-                const float d_angle = first_torque - earlier[i];
-                d_rate[i] = d_angle * stage.steps[own_token(i)].x,
-                d_delta[i] = d_angle * stage.rates.of[own_token(i)][pair];
-            }
-            reinterpret_cast<Operand*>(p.partials.rates)[(slot_of(chunk) * TURNING + strip) * 32 + lane] =
-                operand(d_rate);
-            sums.w = sum_over_pairs(d_delta);
-        }
-        UNROLL for (int i = 0; i < 8; ++i) {
-            const float own = stage.steps[own_token(i)].z * shared.own[own_token(i)];
-            set(dk, i, get(dk, i) + get(q, i) * own), set(dq, i, get(dq, i) + get(k, i) * own);
-        }
-        if (turning) {
-            UNROLL for (int i = 0; i < 8; ++i) set(dk, i, turned_back(get(dk, i), turns[i])),
-                set(dq, i, turned_back(get(dq, i), turns[i]));
-        }
-        UNROLL for (int i = 0; i < 8; ++i) k_total = k_total + get(dk, i), q_total = q_total + get(dq, i);
-        Operand* keys = reinterpret_cast<Operand*>(p.partials.keys) + (slot_of(chunk) * 2 * STRIPS + strip) * 64 + lane;
-        keys[0] = operand(dk.v), keys[32] = operand(dk.v + 8);
-        keys[64 * STRIPS] = operand(dq.v), keys[64 * STRIPS + 32] = operand(dq.v + 8);
-        shared.sums[warp][own_token(lane / 4)] = sums;
-        __syncthreads();
-
-        if (STAGES == 1) copy(round + 1);
-        if (warp > 0) continue;
-        float4 total = {};
-        float anchor = 0;
-        UNROLL for (int other = 0; other < WARPS; ++other) total = total + shared.sums[other][lane],
-                                                           anchor += shared.anchors[other];
-        const float d_log_decay = anchor - (running_sum(total.y) - total.y);
-        float4* steps = reinterpret_cast<float4*>(p.partials.steps) + i64(head * PARTS + part) * mix.roster.tokens;
-        if (lane < count)
-            steps[seat.start + chunk * CHUNK + lane] =
-                make_float4(total.x, total.z * shared.own[lane], d_log_decay, total.w);
-        skip_total += shared.own[lane];
-    }
-
-    const i64 own_head = i64(sequence) * HEADS + head;
-    k_total = make_float2(lanes_sum<4>(k_total.x), lanes_sum<4>(k_total.y));
-    q_total = make_float2(lanes_sum<4>(q_total.x), lanes_sum<4>(q_total.y));
-    skip_total = lanes_sum<32>(skip_total);
-    const bool writes = lane % 4 == 0 && 2 * pair < STATE;
-    if (writes)
-        set_pair(p.partials.b_bias + own_head * STATE, pair, k_total),
-            set_pair(p.partials.c_bias + own_head * STATE, pair, q_total);
-    if (part == 0 && threadIdx.x == 0) p.partials.d[own_head] = skip_total;
-    if (chunks == 0) return;
-
-    // The carried x and k entered the state with `weight`.
+    // The carried x and k entered the state with a weight.
+    const bool writes = lane_id() % 4 == 0 && 2 * pair < STATE;
     float2 carried = {};
     if (before)
-        each_value(u, pair, [&](float value, int key, int channel) {
-            (key ? carried.y : carried.x) += value * from.v[channel];
-        });
+        at.each_value(
+            u, [&](float value, int key, int channel) { (key ? carried.y : carried.x) += value * from.v[channel]; });
     carried = make_float2(lanes_sum<4>(carried.x), lanes_sum<4>(carried.y));
     const float d_weight = lanes_sum<32>(before && writes ? dot(carried, pair_of(from.k, pair)) : 0);
-    if (lane == 0) p.partials.entry[own_head * STRIPS + strip] = d_weight;
-    if (!p.gradients.from || !writes) return;
-    const HeadState<float> d_from(p.gradients.from + sequence * mix.slot_stride, head);
-    set_pair(d_from.k, pair, make_float2(weight * carried.x, weight * carried.y));
-    if (pair < ANGLES) d_from.angle[pair] = first_torque;
+    if (lane_id() == 0) p.partials.entry[at.own_head() * STRIPS + at.strip] = d_weight;
+    if (!p.gradients.from) return;
+    const float d_angle = end_torque - torque(entering(), u);
+    const HeadState<float> d_from(p.gradients.from + at.sequence * mix.slot_stride, at.head);
+    if (writes) set_pair(d_from.k, pair, carried * entry_weight(mix, at.seat, at.head));
+    if (writes && pair < ANGLES) d_from.angle[pair] = d_angle;
 }

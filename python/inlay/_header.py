@@ -342,6 +342,7 @@ class m3_mixer_args(ctypes.Structure):
         activations_size=c_uint64,
         **_all(c_void_p, "output_gradient input_gradient weight_gradients final_state_gradients"),
         initial_state_gradients=c_void_p,
+        replace_matrix_gradients=c_int64,
     )
 
 

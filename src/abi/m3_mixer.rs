@@ -68,7 +68,7 @@ unsafe impl Growable for m3_mixer_config {
 }
 
 /// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and aligned
-/// to 16 bytes. The two matrices have the config's precision, and their gradients are f32.
+/// to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
 #[repr(C)]
 pub struct m3_mixer_weights {
     pub struct_size: u64,
@@ -133,6 +133,9 @@ pub struct m3_mixer_args {
     pub final_state_gradients: *const f32,
     /// Receives the same for the state that each sequence started from, or NULL.
     pub initial_state_gradients: *mut f32,
+    /// With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That spares
+    /// a host that wants them so a clear and a conversion. Default: 0.
+    pub replace_matrix_gradients: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -180,6 +183,7 @@ unsafe fn check_weights(
     setup: &Setup,
     weights: *const m3_mixer_weights,
     gradients: bool,
+    matrix_value_bytes: usize,
 ) -> Result<MixerParameters> {
     let [name, fields @ ..] =
         if gradients { weight_names!("args.weight_gradients") } else { weight_names!("args.weights") };
@@ -190,8 +194,7 @@ unsafe fn check_weights(
         InvalidArgument,
         "{name}.norm is set, but shape.output_norm is 0; set both or neither"
     );
-    let (column_bytes, heads, keys) =
-        (shape.hidden_size * if gradients { 4 } else { setup.precision.bytes() }, shape.heads(), shape.state_size);
+    let (column_bytes, heads, keys) = (shape.hidden_size * matrix_value_bytes, shape.heads(), shape.state_size);
     let pointers =
         [w.in_proj.cast(), w.out_proj.cast(), w.dt_bias, w.d, w.b_norm, w.c_norm, w.b_bias, w.c_bias, w.norm];
     let small =
@@ -237,7 +240,7 @@ unsafe fn check_call(mixer: &Mixer, args: &m3_mixer_args, method: Method) -> Res
     let call = MixerCall {
         slots,
         // SAFETY: the calling rules.
-        weights: unsafe { check_weights(&mut uses, setup, args.weights, false) }?,
+        weights: unsafe { check_weights(&mut uses, setup, args.weights, false, setup.precision.bytes()) }?,
         input: uses.input("args.input", args.input, bytes, 16)?.into(),
         states: States { from, to: Ptr::default() },
         activations: keeps.then(kept).transpose()?.map(|buffer| uses.write("args.activations", buffer)),
@@ -395,10 +398,13 @@ pub unsafe extern "C" fn m3_mixer_backward(
             );
             let ((mut uses, call, bytes), setup) = (check_call(mixer, args, Method::Chunked)?, mixer.setup());
             let values = call.slots.sequences as usize * setup.shape.slot();
+            let replaces_matrices = convert::flag("args.replace_matrix_gradients", args.replace_matrix_gradients)?;
+            let value_bytes = if replaces_matrices { setup.precision.bytes() } else { size_of::<f32>() };
             let gradients = MixerGradients {
                 output: uses.input("args.output_gradient", args.output_gradient, bytes, 16)?.into(),
                 input: uses.optional_output("args.input_gradient", args.input_gradient.cast::<Real>(), bytes, 16)?,
-                weights: check_weights(&mut uses, setup, args.weight_gradients, true)?,
+                weights: check_weights(&mut uses, setup, args.weight_gradients, true, value_bytes)?,
+                replaces_matrices,
                 states: check_state_gradients(
                     &mut uses,
                     values,

@@ -11,6 +11,7 @@ use crate::cuda::params::{Ptr, Real};
 use crate::error::Result;
 use crate::executor::Placement;
 use crate::memory::{Arena, Buffer, Uses};
+use crate::ops::product::{Product, Role};
 use crate::ops::slots::Slots;
 
 pub struct MixerSettings {
@@ -57,6 +58,8 @@ pub struct MixerGradients {
     /// May be null.
     pub input: Ptr<Real>,
     pub weights: MixerParameters,
+    /// Whether those of the matrices are written in their own precision, instead of being added to in f32.
+    pub replaces_matrices: bool,
     pub states: StateGradients,
 }
 
@@ -133,6 +136,15 @@ impl Mixer {
         unsafe { self.runner.run(uses, &Vec::from_iter(ops.into_iter().flatten()), stream) }
     }
 
+    /// A product of no rows is skipped, but its result is zeros.
+    fn replacing(&self, product: Product) -> Op {
+        let bytes = product.linear.outputs * product.linear.inputs * self.setup().precision.bytes();
+        match product.rows {
+            0 => Op::Clear(product.out.cast().buffer(0, bytes / size_of::<f32>())),
+            _ => Op::Product(Product { role: Role::RoundedWeightGradient, added: Ptr::default(), ..product }),
+        }
+    }
+
     /// # Safety
     /// As for [`Runner::run`]. The call must have activations.
     pub unsafe fn backward(&self, uses: &Uses, call: &MixerCall, gradients: &MixerGradients, stream: Stream) -> Result {
@@ -143,6 +155,12 @@ impl Mixer {
             [call.weights, gradients.weights],
             rows,
         );
+        let rest = rest.map(|op| match op {
+            Op::Product(product) if gradients.replaces_matrices && product.role == Role::WeightGradient => {
+                self.replacing(product)
+            }
+            other => other,
+        });
         // SAFETY: the caller's promise.
         unsafe { self.runner.run(uses, &Vec::from_iter([Op::Admit(admit)].into_iter().chain(rest)), stream) }
     }

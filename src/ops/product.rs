@@ -39,6 +39,8 @@ pub enum Role {
     FeatureGradient,
     /// The gradient of w, in f32, from that of y, and x.
     WeightGradient,
+    /// The same in the operands' precision.
+    RoundedWeightGradient,
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +65,7 @@ impl Linear {
             Role::InputGradient => (y, w, x, false),
             Role::FeatureGradient => (y, w, Layout { stride: self.inputs, ..x }, true),
             Role::WeightGradient => (transposed(y), x, w, true),
+            Role::RoundedWeightGradient => (transposed(y), x, w, false),
         };
         Geometry { left, right, out, wide }
     }

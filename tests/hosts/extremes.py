@@ -71,6 +71,7 @@ VALID = {
     "m3_mixer_(.*_size|precompile|create)": "backward=0 tokens=0",
     "m3_mixer_(step|burn_in|prefill|backward)": f"{_POOLS} initial_states=NULL final_states=NULL",
     "m3_mixer_(step|burn_in)": "activations_size=*",
+    "m3_mixer_(step|burn_in|prefill)": "replace_matrix_gradients=*",
     "m3_mixer_prefill": "activations=NULL activations_size=max,half",
     "m3_mixer_backward": "activations_size=max,half output=NULL input_gradient=NULL *_state_gradients=NULL",
     "m3_trainer_(.*_size|precompile|create)": """

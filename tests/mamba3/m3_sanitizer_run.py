@@ -75,7 +75,10 @@ with ExitStack() as cleanup:
     workspace = Buffer(device, lib.m3_trainer_workspace_size(config))
     trainer = lib.m3_trainer_create(config, workspace.address, workspace.size)
     lib.m3_trainer_initialize(trainer, None)
-    for batch in ({"sequences": 5, "tokens": 15}, ragged | {"offsets": put([0, 35, 35, 34, 40, 41]), "tokens": 70}):
+    for batch in (
+        {"sequences": 5, "tokens": 15},
+        ragged | {"offsets": put([0, 131, 131, 130, 136, 137]), "tokens": 170},
+    ):
         states = {"initial_states": zeros(5 * slot), "final_states": zeros(5 * slot)}
         gradients = {"initial_state_gradients": zeros(5 * slot), "final_state_gradients": zeros(5 * slot)}
         lib.m3_trainer_forward(trainer, native.make(native.m3_forward_args, **inputs, **states, **batch), None)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import mamba3_reference as reference
 from inlay.mamba3 import Batch, Shape
 from labs import SHAPES, assert_follows, mixer_reference, model_reference, packed_reference
 from tensors import error, same_bits
@@ -126,8 +127,8 @@ def test_rows_outside_the_sequences_count_for_nothing(any_lab):
     )
 
 
-def check_mixer(lab, shape, lengths, carried):
-    (mixer, weights), tokens, count = lab.mixer(shape), sum(lengths), len(lengths)
+def check_mixer(lab, shape, lengths, carried, weights=None):
+    (mixer, weights), tokens, count = lab.mixer(shape, weights), sum(lengths), len(lengths)
     inputs, d_outputs = (lab.inputs(shape, tokens).to(lab.dtype) for _ in range(2))
     leaves, d_final = (
         {"inputs": inputs, **({"states": lab.states(shape, count)} if carried else {})},
@@ -158,6 +159,44 @@ def test_the_autograd_function_at_every_size(any_lab, head, state):
 def test_short_windows(any_lab, head, state, carried, lengths):
     """CUDA goes back through up to four tokens one by one."""
     check_mixer(any_lab, Shape(32, 1, 6 * head, head, state, 2, 0.5 if head == 16 else 1), lengths, carried)
+
+
+@pytest.mark.parametrize(("head", "state"), [(64, 128), (16, 16), (8, 256)])
+def test_slow_and_fast_heads_between_anchors(any_lab, head, state):
+    """CUDA restarts its long sums at every fourth chunk from the end. The first head's Δ is zero in f32."""
+    shape = Shape(40, 1, 4 * head, head, state)
+    weights = reference.random_weights(shape) | {"backbone.layers.0.mixer.dt_bias": torch.tensor([-200.0, -6, -3, -1])}
+    check_mixer(any_lab, shape, [127, 290, 129], carried=True, weights=weights)
+
+
+def mixer_gradients(mixer, inputs, given, offsets):
+    leaves = with_gradients({"inputs": inputs.clone()})
+    outputs = mixer(leaves["inputs"], offsets=offsets)[0]
+    return gradients_of((outputs.float() * given).sum(), **leaves, **dict(mixer.named_parameters()))
+
+
+def test_the_mixers_rows_outside_the_sequences_have_no_gradient(any_lab):
+    lab, shape = any_lab, Shape(40, 1, 192)
+    mixer, inputs, given = lab.mixer(shape)[0], lab.inputs(shape, 90).to(lab.dtype), lab.inputs(shape, 90)
+    whole = mixer_gradients(mixer, inputs, given, lab.numbers(3, 20, 60))
+    inner = mixer_gradients(mixer, inputs[3:60], given[3:60], lab.numbers(0, 17, 57))
+    assert not whole["inputs"][:3].any() and not whole["inputs"][60:].any()
+    assert_gradients(lab, whole | {"inputs": whole["inputs"][3:60]}, inner)
+
+
+@pytest.mark.parametrize("tokens", [0, 70])
+def test_matrices_in_the_products_type_get_gradients_in_it(any_lab, monkeypatch, tokens):
+    """They overwrite what their memory held, where others are added to zeros."""
+    lab, shape = any_lab, Shape(40, 1, 192)
+    mixer, inputs, given = lab.mixer(shape)[0], lab.inputs(shape, tokens).to(lab.dtype), lab.inputs(shape, tokens)
+    added = mixer_gradients(mixer.double(), inputs, given, lab.numbers(0, tokens))
+    mixer.in_proj.to(lab.dtype), mixer.out_proj.to(lab.dtype)
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))
+    replaced = mixer_gradients(mixer, inputs, given, lab.numbers(0, tokens))
+    for name in ("in_proj.weight", "out_proj.weight"):
+        distance = (replaced.pop(name) - added[name]).norm()
+        assert distance <= 4 * torch.finfo(lab.dtype).eps * added[name].norm()
+    assert all(same_bits(gradient, added[name]) for name, gradient in replaced.items())
 
 
 @pytest.mark.full

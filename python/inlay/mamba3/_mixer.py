@@ -99,7 +99,7 @@ class MixerFunction(torch.autograd.Function):
         call.dense("output", outputs, call.row, inputs.dtype)
         activations = call.new_activations() if any(ctx.needs_input_grad) else None
         call.run(lib.m3_mixer_prefill, activations)
-        ctx.shape = shape
+        ctx.shape, ctx.rounds = shape, all(matrix.dtype == inputs.dtype for matrix in weights[:2])
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(offsets, inputs, states, activations, *converted)
         return outputs, final
@@ -110,12 +110,15 @@ class MixerFunction(torch.autograd.Function):
         offsets, inputs, states, activations, *weights = ctx.saved_tensors
         call = _Call(ctx.shape, inputs, Batch(offsets), weights)
         pool = [call.fields["sequences"], ctx.shape.slot_values]
-        sizes = [4 * math.ceil(weight.numel() / 4) for weight in weights]
+        replaced = [torch.empty_like(matrix) for matrix in weights[:2] if ctx.rounds]
+        added = weights[len(replaced) :]
+        sizes = [4 * math.ceil(weight.numel() / 4) for weight in added]
         flat = inputs.new_zeros(sum(sizes), dtype=torch.float32).split(sizes)
-        gradients = [part[: weight.numel()].view(weight.shape) for part, weight in zip(flat, weights, strict=True)]
+        gradients = replaced + [part[: own.numel()].view(own.shape) for part, own in zip(flat, added, strict=True)]
         d_inputs = inputs.new_empty(call.row) if ctx.needs_input_grad[2] else None
         d_states = inputs.new_zeros(pool, dtype=torch.float32) if ctx.needs_input_grad[3] else None
-        call.weights("weight_gradients", gradients, torch.float32)
+        call.weights("weight_gradients", gradients, gradients[0].dtype)
+        call.fields["replace_matrix_gradients"] = ctx.rounds
         call.parameter("initial_states", states, pool, torch.float32)
         call.parameter(
             "output_gradient", torch.zeros_like(inputs) if d_outputs is None else d_outputs, call.row, inputs.dtype

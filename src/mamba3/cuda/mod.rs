@@ -153,7 +153,8 @@ impl Plan {
                 _ if !setup.trains => &[],
                 Part::Head => &[Role::Forward, Role::InputGradient, Role::WeightGradient],
                 Part::Input => &[Role::FeatureGradient, Role::WeightGradient],
-                _ => &[Role::InputGradient, Role::WeightGradient],
+                _ if whole => &[Role::InputGradient, Role::WeightGradient],
+                _ => &[Role::InputGradient, Role::WeightGradient, Role::RoundedWeightGradient],
             };
             let (linear, rows) =
                 if part == Part::Head { (setup.loss_head(), setup.loss_rows()) } else { (linear, rows) };

@@ -24,6 +24,8 @@ const ENOUGH_WARPS: usize = 12;
 const MOST_SEGMENT_WARPS: usize = 2048;
 const MOST_SEGMENTS: usize = 32;
 const LEAST_SEGMENT: usize = 4 * CHUNK;
+/// Of this many chunks, kernels/mamba3/scan_keys.cu stores the state of one.
+const ANCHOR_SPACING: usize = 4;
 
 device_struct! {
     #[derive(Clone, Copy)]
@@ -38,10 +40,12 @@ device_struct! {
     /// What the backward kernels leave for later ones.
     #[derive(Clone, Copy, Default)]
     struct Partials {
-        /// For each piece and head, in the order of the lanes that have them: its state and angles at the start, and the
-        /// gradients of its keys and rates.
+        /// For each anchor and head, the state at its start.
         states: Ptr<Real>,
+        /// For each piece and head, in the order of the lanes that have them: its angles at the start, the torques on
+        /// its q, and the gradients of its keys and rates.
         angles: Ptr<f32>,
+        torques: Ptr<f32>,
         keys: Ptr<Real>,
         rates: Ptr<Real>,
         /// Four gradients for each head, part of its keys, and token.
@@ -138,9 +142,11 @@ impl Scratch {
         };
         let summaries = (MOST_SEGMENT_WARPS / (sizes.channels / 16)).min(sequences * heads * (tokens / LEAST_SEGMENT));
         let (summaries, pieces) = (arena.take(summaries * sizes.summary()).into(), most_pieces(tokens, sequences));
+        let anchors = most_pieces(tokens / ANCHOR_SPACING, sequences);
         let partials = setup.trains.then(|| Partials {
-            states: arena.take(pieces * heads * sizes.keys * sizes.channels * sizes.value_bytes).into(),
+            states: arena.take(anchors * heads * sizes.keys * sizes.channels * sizes.value_bytes).into(),
             angles: arena.take(pieces * heads * sizes.rates).into(),
+            torques: arena.take(pieces * heads * sizes.rates).into(),
             keys: arena.take(pieces * heads * 2 * sizes.keys * CHUNK * sizes.value_bytes).into(),
             rates: arena.take(pieces * heads * sizes.rates * CHUNK * sizes.value_bytes).into(),
             steps: arena.take(4 * heads * sizes.parts() * tokens).into(),
@@ -169,7 +175,8 @@ impl Scratch {
 }
 
 struct BackwardKernels {
-    gate: Kernel,
+    /// `None` where the next one does its work.
+    gate: Option<Kernel>,
     keys: Kernel,
     reverse: Kernel,
     /// Takes the place of those two for short windows, where heads are small.
@@ -227,14 +234,26 @@ impl Plan {
         };
         let backward = setup.trains.then(|| {
             let own = keys / sizes.parts();
-            let stage = 2 * sizes.tile_bytes(channels) + 2 * sizes.tile_bytes(own) + sizes.rate_bytes() + steps_bytes;
-            let bytes = [stage, 2 * sizes.triangle_bytes() + (own / 16 + 1) * steps_bytes];
+            let is_small = channels <= 32 && keys <= 64;
+            // One block must have the whole head, and threads enough for its channels.
+            let gates = value_bytes == 2 && !setup.shape.output_norm && !is_small && own == keys && keys >= channels;
+            let torque_bytes = CHUNK * sizes.rates.min(own / 2) * value_bytes + 4 * own;
+            let tiles = 2 * (sizes.tile_bytes(channels) + sizes.tile_bytes(own));
+            let gate_bytes = if gates { 2 * CHUNK * channels * value_bytes } else { 0 };
+            // The diagonal is a fourth block of the triangle.
+            let bytes = [
+                tiles + sizes.rate_bytes() + 2 * steps_bytes + torque_bytes,
+                sizes.triangle_bytes() / 3 * 4 + 3 * steps_bytes + 24 * own + gate_bytes,
+            ];
+            // With wgmma, heads of 64 channels leave room for twice the warps.
+            let registers = if wgmma && channels == 64 { 128 } else { 255 };
+            let scan_keys = staged("scan_keys", "mamba3/scan_keys.cu", 2 * own, bytes, registers);
             let fold = KernelSpec::new("m3_fold", "mamba3/fold.cu", FOLD_THREADS, FOLD_THREADS * size_of::<f32>());
             BackwardKernels {
-                gate: kernels.add(spec("gate_backward", "mamba3/gate_backward.cu", GATE_THREADS, 0)),
-                keys: kernels.add(staged("scan_keys", "mamba3/scan_keys.cu", 2 * own, bytes, 255)),
+                gate: (!gates).then(|| kernels.add(spec("gate_backward", "mamba3/gate_backward.cu", GATE_THREADS, 0))),
+                keys: kernels.add(scan_keys.define("GATES", u8::from(gates)).define("ANCHOR_SPACING", ANCHOR_SPACING)),
                 reverse: kernels.add(scan("scan_reverse", true)),
-                steps: (channels <= 32 && keys <= 64).then(|| {
+                steps: is_small.then(|| {
                     let spec = spec(
                         "steps_backward",
                         "mamba3/steps_backward.cu",
@@ -338,12 +357,10 @@ impl Plan {
                 PREPARE_THREADS,
                 arguments!(&params),
             )?;
-            launcher.launch_with(
-                kernels.gate,
-                [runs, self.setup.gate_lanes().div_ceil(GATE_THREADS)],
-                GATE_THREADS,
-                arguments!(&params),
-            )?;
+            if let Some(gate) = kernels.gate {
+                let blocks = [runs, self.setup.gate_lanes().div_ceil(GATE_THREADS)];
+                launcher.launch_with(gate, blocks, GATE_THREADS, arguments!(&params))?;
+            }
             if let Some(steps) = kernels.steps.filter(|_| mix.roster.longest as usize <= SHORT_WINDOW) {
                 let lanes = sequences * heads * (keys / 2).next_power_of_two();
                 launcher.launch(steps, lanes.div_ceil(STEPS_THREADS), arguments!(&params))?;
