@@ -75,11 +75,16 @@ def tiny(small):
 
 
 @pytest.fixture(scope="session", params=["random", "published"])
-def granite(request, tmp_path_factory):
+def granite_weights(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def granite(granite_weights, tmp_path_factory):
     """For what holds whatever the weights are, and so also runs where the published ones cannot be had."""
     import checkpoints
 
-    if request.param == "published":
+    if granite_weights == "published":
         return checkpoints.published_or_skip(checkpoints.GRANITE)
     return checkpoints.save_like_granite(tmp_path_factory.mktemp("random"))
 

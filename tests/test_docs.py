@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import packages
 import report
 from checkpoints import GRANITE, require_hub
 from floors import floor_us
@@ -49,8 +50,7 @@ def test_snippets_that_fetch_granite(capsys):
 
 
 def test_the_readmes_snippet_with_a_folder(granite, capsys):
-    (snippet,) = snippets(ROOT / "README.md")
-    check(snippet.replace(GRANITE, str(granite)), capsys)
+    check(packages.snippet("README.md", "python", "Encoder").replace(GRANITE, str(granite)), capsys)
 
 
 def test_the_tables_are_made_from_the_results():

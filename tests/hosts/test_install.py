@@ -76,17 +76,17 @@ def test_cmake_checks_the_version(moved, tmp_path):
     assert answers == [f"-- [{request}] {int(request in served)}" for request in served + refused]
 
 
-def test_the_readmes_commands(granite, tmp_path, request):
+def test_the_readmes_commands(granite, granite_weights, tmp_path, pytestconfig):
     require("pkg-config")
     home, project = tmp_path / "home", write_project(tmp_path / "project")
-    from_the_hub = request.node.callspec.params["granite"] == "published" and "INLAY_TEST_MODELS" not in os.environ
+    from_the_hub = granite_weights == "published" and "INLAY_TEST_MODELS" not in os.environ
 
     def follow(word, folder=project, **changes):
         commands = snippet("README.md", "sh", word)
         return run("sh", "-ec", commands, cwd=folder, **CLEAN, **changes)
 
     follow("make install", ROOT, HOME=home, BUILD=0)
-    if from_the_hub and request.config.getoption("--full"):
+    if from_the_hub and pytestconfig.getoption("--full"):
         follow("hf download", silent=False)
     else:
         (project / "granite").symlink_to(granite)

@@ -100,7 +100,7 @@ assert "torch" not in sys.modules
     assert relative_error(np.array(printed.split(), float), inlay.Encoder(tiny).encode("some text")) <= 0.02
 
 
-def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, tmp_path, request):
+def test_the_c_example_ranks_as_the_reference_does(device, granite, granite_weights, reference, tmp_path):
     program = build_c(ROOT / "examples_c/rank.c", tmp_path)
     chosen, query, *hits = run(program, *["--cpu"] * (device.device == "cpu"), granite).splitlines()
     assert chosen.startswith(f"Device: {device.device.upper()}")
@@ -108,4 +108,4 @@ def test_the_c_example_ranks_as_the_reference_does(device, granite, reference, t
     vectors = reference.encode([query.removeprefix("Query: "), *passages], normalize_embeddings=True)
     assert np.array(scores, float) == pytest.approx(vectors[1:] @ vectors[0], abs=1.5e-3)
     assert len(passages) == 4 and list(scores) == sorted(scores, key=float, reverse=True)
-    assert "tides" in passages[0] or request.node.callspec.params["granite"] == "random"
+    assert "tides" in passages[0] or granite_weights == "random"

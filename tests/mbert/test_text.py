@@ -59,9 +59,9 @@ def test_a_pair_of_100_mb_texts_is_cut_within_seconds(reader):
 
 
 @pytest.mark.parametrize("unit", [PASSAGES[0], "a", " ", "\n", "-", "東京", "e\u0301", "[MASK]"])
-def test_a_100_mb_text_is_cut_or_refused_within_a_second(reader, unit, request):
+def test_a_100_mb_text_is_cut_or_refused_within_a_second(reader, granite_weights, unit):
     # Only what has very long tokens may be refused. The small vocabulary has one of 200 spaces.
-    sparse = {"published": "-\n", "random": " "}[request.node.callspec.params["granite"]]
+    sparse = {"published": "-\n", "random": " "}[granite_weights]
     text = unit.encode() * (100_000_000 // len(unit.encode()))
     args, start = text_args([text]), time.perf_counter()
     try:
