@@ -90,6 +90,12 @@ impl Device {
         Ok(())
     }
 
+    /// For a call that fills or reads one of the host's buffers, and waits for that.
+    pub fn check_copy(&self, name: &str, buffer: Buffer<u8>, stream: Stream) -> Result {
+        self.check_can_wait(stream)?;
+        self.check_buffers(&[(name, buffer)], stream)
+    }
+
     pub fn wait(&self, stream: Stream) -> Result {
         self.check_can_wait(stream)?;
         match self {

@@ -27,7 +27,12 @@ INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E
 INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
 
-INLINE float silu_slope(float x) { return sigmoid(x) * fmaf(x, 1 - sigmoid(x), 1); }
+// Turns `d` from the gradient of value·silu(gate) into that of the value, and returns that of the gate.
+INLINE float gate_backward(float& d, float value, float gate) {
+    const float open = sigmoid(gate), d_gate = value * (d * (open * fmaf(gate, 1 - open, 1)));
+    d *= gate * open;
+    return d_gate;
+}
 
 // The tanh form of GELU, through 0.5·(1 + tanh(u)) = sigmoid(2·u), which keeps its precision for negative x.
 INLINE float gelu_tanh(float x) {

@@ -33,7 +33,6 @@ INLINE float f32_operand(float x) {
 }
 
 INLINE void store_values(Half* to, const float (&v)[8]) { store_eight(to, pack(v)); }
-INLINE void store_values(Half* to, float4 v) { *reinterpret_cast<uint2*>(to) = {pack(v.x, v.y), pack(v.z, v.w)}; }
 
 INLINE void store_values(float* to, float4 v) {
     const auto bits = [](float x) { return __float_as_uint(f32_operand(x)); };
@@ -42,14 +41,6 @@ INLINE void store_values(float* to, float4 v) {
 
 INLINE void store_values(float* to, const float (&v)[8]) {
     store_values(to, make_float4(v[0], v[1], v[2], v[3])), store_values(to + 4, make_float4(v[4], v[5], v[6], v[7]));
-}
-
-INLINE float4 load_values(const float* from) { return *reinterpret_cast<const float4*>(from); }
-
-INLINE float4 load_values(const Half* from) {
-    const uint2 words = *reinterpret_cast<const uint2*>(from);
-    const float2 low = unpack(words.x), high = unpack(words.y);
-    return make_float4(low.x, low.y, high.x, high.y);
 }
 
 // Ends a product: integer sums become floats.

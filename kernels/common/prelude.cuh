@@ -67,6 +67,11 @@ INLINE u32 pack(float low, float high) {
 }
 
 template <bool IS_BF16 = HALF_IS_BF16>
+INLINE uint2 pack(float4 v) {
+    return make_uint2(pack<IS_BF16>(v.x, v.y), pack<IS_BF16>(v.z, v.w));
+}
+
+template <bool IS_BF16 = HALF_IS_BF16>
 INLINE uint4 pack(const float (&v)[8]) {
     return make_uint4(pack<IS_BF16>(v[0], v[1]), pack<IS_BF16>(v[2], v[3]), pack<IS_BF16>(v[4], v[5]),
                       pack<IS_BF16>(v[6], v[7]));
@@ -96,6 +101,12 @@ INLINE float2 unpack(u32 word) {
 }
 
 template <bool IS_BF16 = HALF_IS_BF16>
+INLINE float4 unpack(uint2 words) {
+    const float2 low = unpack<IS_BF16>(words.x), high = unpack<IS_BF16>(words.y);
+    return make_float4(low.x, low.y, high.x, high.y);
+}
+
+template <bool IS_BF16 = HALF_IS_BF16>
 INLINE void unpack(uint4 words, float (&v)[8]) {
     const u32 word[4] = {words.x, words.y, words.z, words.w};
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -103,6 +114,11 @@ INLINE void unpack(uint4 words, float (&v)[8]) {
         v[2 * i] = pair.x, v[2 * i + 1] = pair.y;
     }
 }
+
+// Four values, aligned to their whole size.
+INLINE float4 load_values(const float* from) { return *reinterpret_cast<const float4*>(from); }
+INLINE float4 load_values(const Half* from) { return unpack(*reinterpret_cast<const uint2*>(from)); }
+INLINE void store_values(Half* to, float4 v) { *reinterpret_cast<uint2*>(to) = pack(v); }
 
 // Sixteen aligned bytes. `load_eight` reads through L2 and so sees what the previous kernel wrote. `load_constant`
 // is for what no kernel of this call writes.

@@ -4,7 +4,6 @@
 #include "ops/slots.cuh"
 
 constexpr int RATIO = HEADS / KEY_HEADS, CHANNELS = 2 * KEY_HEADS * KEY + HEADS * VALUE;
-constexpr float LEAST_ALPHA = 1e-6f;
 
 // (g, β) from the projections, or the two values that the host gives in their place.
 INLINE float2 load_gates(const Gates& p, const Place& place, int position, int head) {
@@ -23,17 +22,9 @@ struct HeadRow {
 
     static INLINE int column(int i) { return 128 * i + 4 * lane_id(); }
 
-    INLINE void load(const float* row) {
-        UNROLL for (int i = 0; i < FOURS; ++i) four[i] =
-            column(i) < VALUE ? *reinterpret_cast<const float4*>(row + column(i)) : float4{};
-    }
-
-    INLINE void load(const Half* row) {
-        UNROLL for (int i = 0; i < FOURS; ++i) {
-            const uint2 words = column(i) < VALUE ? *reinterpret_cast<const uint2*>(row + column(i)) : uint2{};
-            const float2 low = unpack(words.x), high = unpack(words.y);
-            four[i] = make_float4(low.x, low.y, high.x, high.y);
-        }
+    template <class Value>
+    INLINE void load(const Value* row) {
+        UNROLL for (int i = 0; i < FOURS; ++i) four[i] = column(i) < VALUE ? load_values(row + column(i)) : float4{};
     }
 
     // out = this / sqrt(mean(this²) + epsilon)·weight·activation(z). Returns whether the row was finite.
@@ -47,9 +38,9 @@ struct HeadRow {
         };
         UNROLL for (int i = 0; i < FOURS; ++i) {
             const float4 o = four[i], w = weight.four[i], gate = z.four[i];
-            const uint2 words = make_uint2(pack(one(o.x, w.x, gate.x), one(o.y, w.y, gate.y)),
-                                           pack(one(o.z, w.z, gate.z), one(o.w, w.w, gate.w)));
-            if (column(i) < VALUE) *reinterpret_cast<uint2*>(out + column(i)) = words;
+            const float4 normed = {one(o.x, w.x, gate.x), one(o.y, w.y, gate.y), one(o.z, w.z, gate.z),
+                                   one(o.w, w.w, gate.w)};
+            if (column(i) < VALUE) store_values(out + column(i), normed);
         }
         return is_finite(squares);
     }

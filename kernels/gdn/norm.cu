@@ -3,7 +3,7 @@
 
 constexpr int EACH = CHUNK / (THREADS / 32);
 
-KERNEL(1)(const __grid_constant__ NormParams p) {
+KERNEL(1)(const __grid_constant__ GatedNorm p) {
     wait_for_previous_kernel();
     const Piece piece = locate_piece(p.slots, p.pieces, blockIdx.x / HEADS);
     const int first = warp_id() * EACH, column = blockIdx.x % HEADS * VALUE;

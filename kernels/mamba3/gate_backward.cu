@@ -13,8 +13,7 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
         if (lane.exists) read_eight(d_gated, d);
         lane.load(p.mix.scanned + row * INNER, p.mix.projected + row * ROW, p.mix.weights.norm, true);
         UNROLL for (int i = 0; i < 8; ++i) {
-            dz[i] = d[i] * lane.y[i] * lane.gain[i] * silu_slope(lane.z[i]);
-            d[i] *= silu(lane.z[i]);
+            dz[i] = gate_backward(d[i], lane.y[i] * lane.gain[i], lane.z[i]);
             d_gain[i] = fmaf(d[i], lane.y[i], d_gain[i]);
             d[i] *= lane.gain[i];
             along = fmaf(d[i], lane.y[i], along);

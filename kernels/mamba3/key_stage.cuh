@@ -155,8 +155,8 @@ INLINE void undo_gate(const ScanParams& p, const Lane& at, int chunk, Shared& sh
     each_copied(at.count(chunk), [&](int pass, u32 token, u32 eight) {
         float d[8], y[8], z[8];
         unpack(stage.dy.chunk(token, eight), d), unpack(shared.y[token][eight], y), unpack(shared.z[token][eight], z);
-        UNROLL for (int i = 0; i < 8; ++i) y[i] *= d[i] * silu_slope(z[i]), d[i] *= z[i] * sigmoid(z[i]);
-        stage.dy.chunk(token, eight) = dy[pass] = pack(d), dz[pass] = pack(y);
+        UNROLL for (int i = 0; i < 8; ++i) z[i] = gate_backward(d[i], y[i], z[i]);
+        stage.dy.chunk(token, eight) = dy[pass] = pack(d), dz[pass] = pack(z);
     });
     barrier();
     each_copied(at.count(chunk), [&](int pass, u32 token, u32 eight) {

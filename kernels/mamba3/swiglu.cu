@@ -13,6 +13,6 @@ KERNEL(1)(const __grid_constant__ Swiglu p) {
         return write_eight(p.out + index, out);
     }
     read_eight(p.out + index, out);
-    UNROLL for (int i = 0; i < 8; ++i) value[i] *= out[i] * silu_slope(gate[i]), out[i] *= silu(gate[i]);
-    write_eight(p.d_hidden + source, out), write_eight(p.d_hidden + source + MLP, value);
+    UNROLL for (int i = 0; i < 8; ++i) gate[i] = gate_backward(out[i], value[i], gate[i]);
+    write_eight(p.d_hidden + source, out), write_eight(p.d_hidden + source + MLP, gate);
 }

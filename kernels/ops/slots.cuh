@@ -113,17 +113,14 @@ INLINE void store_pair(u8* pool, i64 index, float first, float second) {
 // A state passes through once in each step, so these ask L2 not to keep it.
 INLINE float4 load_four(const u8* pool, i64 index) {
     if (STATE_BYTES == 4) return __ldcs(reinterpret_cast<const float4*>(pool + 4 * index));
-    const uint2 words = __ldcs(reinterpret_cast<const uint2*>(pool + 2 * index));
-    const float2 low = unpack<STATE_BF16>(words.x), high = unpack<STATE_BF16>(words.y);
-    return make_float4(low.x, low.y, high.x, high.y);
+    return unpack<STATE_BF16>(__ldcs(reinterpret_cast<const uint2*>(pool + 2 * index)));
 }
 
 INLINE void store_four(u8* pool, i64 index, float4 v) {
     if (STATE_BYTES == 4) {
         __stcs(reinterpret_cast<float4*>(pool + 4 * index), v);
     } else {
-        __stcs(reinterpret_cast<uint2*>(pool + 2 * index),
-               make_uint2(pack<STATE_BF16>(v.x, v.y), pack<STATE_BF16>(v.z, v.w)));
+        __stcs(reinterpret_cast<uint2*>(pool + 2 * index), pack<STATE_BF16>(v));
     }
 }
 

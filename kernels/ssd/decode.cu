@@ -5,12 +5,6 @@
 constexpr int ROWS = 2, FOURS = ceil_div(STATE, 32), SLICES = HEADS * HEAD / SLICE;
 static_assert(THREADS * ROWS == 8 * SLICE, "eight lanes for each channel");
 
-INLINE float4 load_four(const Half* from) {
-    const uint2 words = *reinterpret_cast<const uint2*>(from);
-    const float2 low = unpack(words.x), high = unpack(words.y);
-    return make_float4(low.x, low.y, high.x, high.y);
-}
-
 KERNEL(STATE <= 128 && SLICE <= 64 ? 3 : 1)(const __grid_constant__ Scan p) {
     wait_for_previous_kernel();
     const Place place = locate(p.slots, blockIdx.x / SLICES);
@@ -32,8 +26,8 @@ KERNEL(STATE <= 128 && SLICE <= 64 ? 3 : 1)(const __grid_constant__ Scan p) {
     const Half *b = at(p.b, place, 0, group), *c = at(p.c, place, 0, group);
     float4 keys[FOURS], queries[FOURS];
     UNROLL for (int i = 0; i < FOURS; ++i) {
-        keys[i] = exists(i) ? load_four(b + 32 * i) : float4{},
-        queries[i] = exists(i) ? load_four(c + 32 * i) : float4{};
+        keys[i] = exists(i) ? load_values(b + 32 * i) : float4{},
+        queries[i] = exists(i) ? load_values(c + 32 * i) : float4{};
     }
     const float2 pair = unpack(*reinterpret_cast<const u32*>(at(p.x, place, 0, channel)));
     const float2 gates = p.z.base ? unpack(*reinterpret_cast<const u32*>(at(p.z, place, 0, channel))) : float2{};

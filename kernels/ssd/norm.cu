@@ -3,7 +3,7 @@
 #include "ops/block_row.cuh"
 #include "ops/slots.cuh"
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ NormParams p) {
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GatedNorm p) {
     wait_for_previous_kernel();
     constexpr int NORMS = HEADS * HEAD / NORM_WIDTH;
     const int tokens = min(p.slots.length, CHUNK), token = blockIdx.x / NORMS % tokens,

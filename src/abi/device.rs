@@ -149,8 +149,7 @@ pub unsafe extern "C" fn inlay_copy_to_device(
     guard_status(|| {
         let (device, stream) = (&handles::share("device", device)?.device, convert::stream(stream));
         let (target, source) = convert::copy(target, source, size)?;
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("target", target)], stream)?;
+        device.check_copy("target", target, stream)?;
         // SAFETY: the calling rules; the two buffers do not overlap.
         unsafe { device.write(target, source.as_slice(), stream) }
     })
@@ -168,8 +167,7 @@ pub unsafe extern "C" fn inlay_copy_to_host(
     guard_status(|| {
         let (device, stream) = (&handles::share("device", device)?.device, convert::stream(stream));
         let (target, source) = convert::copy(target, source, size)?;
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("source", source)], stream)?;
+        device.check_copy("source", source, stream)?;
         // SAFETY: the calling rules; the two buffers do not overlap.
         unsafe { device.read(source, target.as_mut_slice(), stream) }
     })

@@ -12,8 +12,8 @@ use crate::cuda::Gpu;
 use crate::cuda::params::{Ptr, Real};
 use crate::error::{Result, in_range};
 use crate::mamba3::{
-    Method, Mixer, MixerCall, MixerGradients, MixerParameters, MixerSettings, MixerWeights, Setup, Shape,
-    StateGradients, States,
+    MatrixGradients, Method, Mixer, MixerCall, MixerGradients, MixerParameters, MixerSettings, MixerWeights, Setup,
+    Shape, StateGradients, States,
 };
 use crate::memory::Uses;
 use std::ffi::c_void;
@@ -398,13 +398,16 @@ pub unsafe extern "C" fn m3_mixer_backward(
             );
             let ((mut uses, call, bytes), setup) = (check_call(mixer, args, Method::Chunked)?, mixer.setup());
             let values = call.slots.sequences as usize * setup.shape.slot();
-            let replaces_matrices = convert::flag("args.replace_matrix_gradients", args.replace_matrix_gradients)?;
-            let value_bytes = if replaces_matrices { setup.precision.bytes() } else { size_of::<f32>() };
+            let (matrices, value_bytes) =
+                match convert::flag("args.replace_matrix_gradients", args.replace_matrix_gradients)? {
+                    true => (MatrixGradients::Written(setup.precision), setup.precision.bytes()),
+                    false => (MatrixGradients::Added, size_of::<f32>()),
+                };
             let gradients = MixerGradients {
                 output: uses.input("args.output_gradient", args.output_gradient, bytes, 16)?.into(),
                 input: uses.optional_output("args.input_gradient", args.input_gradient.cast::<Real>(), bytes, 16)?,
                 weights: check_weights(&mut uses, setup, args.weight_gradients, true, value_bytes)?,
-                replaces_matrices,
+                matrices,
                 states: check_state_gradients(
                     &mut uses,
                     values,

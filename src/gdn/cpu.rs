@@ -2,7 +2,7 @@
 //!
 //! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LONGEST_WINDOW};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
 use crate::device::Precision;
@@ -13,7 +13,6 @@ use crate::ops::slots::Slots;
 use rayon::prelude::*;
 
 const LARGEST_SIZE: usize = 256;
-const LEAST_ALPHA: f32 = 1e-6;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {

@@ -1,7 +1,7 @@
 //! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second where it writes convolution states.
 //! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
@@ -10,7 +10,7 @@ use crate::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
-use crate::ops::pieces::{Cutter, Pieces, most_pieces};
+use crate::ops::pieces::{Cutter, GatedNorm, Pieces, most_pieces};
 use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
 
 /// One head each.
@@ -42,17 +42,6 @@ device_struct! {
         states: Ptr<u8>,
         state_stride: i64,
         records: Ptr<u8>,
-    }
-}
-
-device_struct! {
-    struct NormParams {
-        slots: Slots,
-        pieces: Pieces,
-        out: View,
-        z: View,
-        weight: Ptr<Half>,
-        epsilon: f32,
     }
 }
 
@@ -117,6 +106,7 @@ impl Plan {
                 .define("SIGMOID_GATE", layer.sigmoid_gate)
                 .define("CLAMP_NORM", layer.clamp_norm)
                 .define("LARGEST_NORM", LARGEST_NORM)
+                .define_float("LEAST_ALPHA", LEAST_ALPHA)
                 .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
                 .define("RECORDS_BYTES", layer.records_bytes())
                 .define("PREPARED_BYTES", prepared_bytes(layer))
@@ -167,7 +157,7 @@ impl Plan {
                     .using::<ScanParams>(),
             ),
             slice,
-            norm: kernels.add(spec("gdn_norm", "gdn/norm.cu", formats.half, 256, 0).using::<NormParams>()),
+            norm: kernels.add(spec("gdn_norm", "gdn/norm.cu", formats.half, 256, 0).using::<GatedNorm>()),
         }
     }
 
@@ -238,7 +228,7 @@ impl Plan {
             self.conv.launch(launcher, slots, (pieces, count), step.conv, qkv)?;
             let rule = Rule { slots, states, state_stride, qkv, normalise: true, gates, out };
             self.chunks(launcher, workspace, (pieces, count), &rule, records)?;
-            let norm = NormParams { slots, pieces, out, z, weight: step.norm_weight, epsilon: step.epsilon };
+            let norm = GatedNorm { slots, pieces, out, z, weight: step.norm_weight, epsilon: step.epsilon };
             launcher.launch(self.norm, count * self.layer.heads, arguments!(&norm))
         }
     }

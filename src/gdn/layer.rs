@@ -9,6 +9,8 @@ pub(crate) const LONGEST_WINDOW: usize = 16;
 pub(super) const INVERSE_L2_EPSILON: u32 = 1_000_000;
 /// Where the optional clamp holds a head's Frobenius norm.
 pub(super) const LARGEST_NORM: u32 = 1000;
+/// How far the optional limit keeps a decay from 0 and from 1.
+pub(super) const LEAST_ALPHA: f32 = 1e-6;
 
 #[derive(Clone, Copy)]
 pub struct Layer {

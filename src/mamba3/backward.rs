@@ -7,6 +7,7 @@ use super::ops::{
 };
 use super::parameters::{Part, Weights};
 use crate::cuda::params::{Ptr, Real};
+use crate::device::Precision;
 use crate::memory::Arena;
 use crate::ops::product::{Linear, Product, Role, padded};
 
@@ -33,16 +34,34 @@ pub struct StateGradients {
     pub last: Ptr<f32>,
 }
 
-/// The gradients of a linear layer's weights, which are added to `d_w`, and of its input, unless `d_x` is null.
+/// What becomes of the gradients of matrices.
+#[derive(Clone, Copy)]
+pub enum MatrixGradients {
+    /// In f32.
+    Added,
+    Written(Precision),
+}
+
+/// The gradients of a linear layer's weights and of its input, each unless its place is null.
 fn linear_backward(
     linear: Linear,
     rows: i32,
     [x, w, d_y]: [Ptr<Real>; 3],
     [d_x, d_w]: [Ptr<Real>; 2],
+    matrices: MatrixGradients,
 ) -> impl Iterator<Item = Op> {
-    let of_weights = Product { role: Role::WeightGradient, ..product(linear, rows, [d_y, x], d_w.cast(), d_w) };
-    let of_input = Product { role: Role::InputGradient, ..product(linear, rows, [d_y, w], Ptr::default(), d_x) };
-    [of_weights, of_input].into_iter().filter(|product| !product.out.is_null()).map(Op::Product)
+    let multiply =
+        |role, operands, added, out| Op::Product(Product { role, ..product(linear, rows, operands, added, out) });
+    let of_weights = match matrices {
+        MatrixGradients::Added => multiply(Role::WeightGradient, [d_y, x], d_w.cast(), d_w),
+        // A product of no rows would be skipped, but its result is zeros.
+        MatrixGradients::Written(precision) if rows == 0 => {
+            Op::Clear(d_w.cast().buffer(0, linear.outputs * linear.inputs * precision.bytes() / size_of::<f32>()))
+        }
+        MatrixGradients::Written(_) => multiply(Role::RoundedWeightGradient, [d_y, x], Ptr::default(), d_w),
+    };
+    let of_input = multiply(Role::InputGradient, [d_y, w], Ptr::default(), d_x);
+    [(d_w, of_weights), (d_x, of_input)].into_iter().filter(|(out, _)| !out.is_null()).map(|(_, op)| op)
 }
 
 /// The gradients of a mixer's inner results.
@@ -69,6 +88,7 @@ impl MixerScratch {
         (mix, states): (Mix, StateGradients),
         [weights, gradients]: [MixerParameters; 2],
         [input, d_output, d_input]: [Ptr<Real>; 3],
+        matrices: MatrixGradients,
     ) -> impl Iterator<Item = Op> {
         let (Self { projected, gated }, rows) = (*self, mix.roster.tokens);
         let inner = MixGradients { weights: gradients.small, projected, gated, from: states.initial, to: states.last };
@@ -77,6 +97,7 @@ impl MixerScratch {
             rows,
             [mix.gated, weights.out_proj, d_output],
             [gated, gradients.out_proj],
+            matrices,
         )
         .chain([Op::MixBackward(mix, inner)])
         .chain(linear_backward(
@@ -84,6 +105,7 @@ impl MixerScratch {
             rows,
             [input, weights.in_proj, projected],
             [d_input, gradients.in_proj],
+            matrices,
         ))
     }
 }
@@ -188,6 +210,7 @@ impl Backward<'_> {
                 rows,
                 [x, weights, scratch.d_logits],
                 [d_x, self.gradients.matrix(Part::Head, 0)],
+                MatrixGradients::Added,
             ));
         }
     }
@@ -213,6 +236,7 @@ impl Backward<'_> {
             rows,
             [x, self.pass.weights.matrix(part, layer), d_y],
             [d_x, self.gradients.matrix(part, layer)],
+            MatrixGradients::Added,
         )
     }
 
@@ -240,6 +264,7 @@ impl Backward<'_> {
             mix,
             parameters,
             [first.normed, scratch.operand, scratch.normed],
+            MatrixGradients::Added,
         ));
         // Without a projection, the features are the first residual.
         let ends = layer == 0 && shape.input_size == 0 && !self.features.is_null();

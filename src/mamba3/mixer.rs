@@ -1,6 +1,6 @@
 //! The mixer alone, on the host's own weights. It keeps nothing between calls, so one serves every layer of a model.
 
-use super::backward::{MixerScratch, StateGradients};
+use super::backward::{MatrixGradients, MixerScratch, StateGradients};
 use super::forward::{MixerBuffers, MixerParameters, States, product, project};
 use super::ops::{Admit, Enter, Method, Mix, Op, Roster};
 use super::parameters::Part;
@@ -11,7 +11,6 @@ use crate::cuda::params::{Ptr, Real};
 use crate::error::Result;
 use crate::executor::Placement;
 use crate::memory::{Arena, Buffer, Uses};
-use crate::ops::product::{Product, Role};
 use crate::ops::slots::Slots;
 
 pub struct MixerSettings {
@@ -58,8 +57,7 @@ pub struct MixerGradients {
     /// May be null.
     pub input: Ptr<Real>,
     pub weights: MixerParameters,
-    /// Whether those of the matrices are written in their own precision, instead of being added to in f32.
-    pub replaces_matrices: bool,
+    pub matrices: MatrixGradients,
     pub states: StateGradients,
 }
 
@@ -136,15 +134,6 @@ impl Mixer {
         unsafe { self.runner.run(uses, &Vec::from_iter(ops.into_iter().flatten()), stream) }
     }
 
-    /// A product of no rows is skipped, but its result is zeros.
-    fn replacing(&self, product: Product) -> Op {
-        let bytes = product.linear.outputs * product.linear.inputs * self.setup().precision.bytes();
-        match product.rows {
-            0 => Op::Clear(product.out.cast().buffer(0, bytes / size_of::<f32>())),
-            _ => Op::Product(Product { role: Role::RoundedWeightGradient, added: Ptr::default(), ..product }),
-        }
-    }
-
     /// # Safety
     /// As for [`Runner::run`]. The call must have activations.
     pub unsafe fn backward(&self, uses: &Uses, call: &MixerCall, gradients: &MixerGradients, stream: Stream) -> Result {
@@ -154,13 +143,8 @@ impl Mixer {
             (mix, gradients.states),
             [call.weights, gradients.weights],
             rows,
+            gradients.matrices,
         );
-        let rest = rest.map(|op| match op {
-            Op::Product(product) if gradients.replaces_matrices && product.role == Role::WeightGradient => {
-                self.replacing(product)
-            }
-            other => other,
-        });
         // SAFETY: the caller's promise.
         unsafe { self.runner.run(uses, &Vec::from_iter([Op::Admit(admit)].into_iter().chain(rest)), stream) }
     }

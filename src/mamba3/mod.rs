@@ -21,7 +21,7 @@ mod shape;
 mod trainer;
 mod trainer_file;
 
-pub use backward::{Objective, StateGradients};
+pub use backward::{MatrixGradients, Objective, StateGradients};
 pub use engine::{Engine, EngineSettings, Outputs};
 pub use forward::{Inputs, MixerParameters, States};
 pub use initial::Initial;

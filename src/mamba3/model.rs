@@ -143,8 +143,7 @@ impl Model {
             "model is already loaded; open another for a second copy"
         );
         let device = Device::open(self.target)?;
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("weights", buffer)], stream)?;
+        device.check_copy("weights", buffer, stream)?;
         let weights = self.carve(&mut Arena::at(buffer));
         let destination = Destination { device: &device, stream, weights, half: half_type(self.precision) };
         // SAFETY: the caller's promise; the pieces come from the layout that gave the size.

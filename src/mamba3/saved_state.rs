@@ -45,8 +45,7 @@ impl Model {
     /// `slot` must be one slot in the memory of the model's device.
     pub unsafe fn save_state(&self, slot: Buffer<f32>, bytes: &mut [u8], stream: Stream) -> Result {
         let (shape, device, mut values) = (self.shape, self.loaded()?.0, try_zeroed(slot.len)?);
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("slot", slot.bytes())], stream)?;
+        device.check_copy("slot", slot.bytes(), stream)?;
         // SAFETY: the caller's promise.
         unsafe { device.read(slot, &mut values, stream) }?;
         sealed::write(
@@ -61,8 +60,7 @@ impl Model {
     /// `slot` must be one slot in the memory of the model's device, which the call may write.
     pub unsafe fn load_state(&self, slot: Buffer<f32>, bytes: &[u8], stream: Stream) -> Result {
         let (shape, device, mut values) = (&self.shape, self.loaded()?.0, try_zeroed(slot.len)?);
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("slot", slot.bytes())], stream)?;
+        device.check_copy("slot", slot.bytes(), stream)?;
         let damaged = |why: &dyn std::fmt::Display| {
             let size = bytes.len();
             error!(BadFile, "{SOURCE} is damaged ({why}), or its size is not {size}; pass all that m3_state_save wrote")

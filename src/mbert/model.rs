@@ -130,8 +130,7 @@ impl Model {
             "model is already loaded; open another for a second copy"
         );
         let device = Device::open(self.target)?;
-        device.check_can_wait(stream)?;
-        device.check_buffers(&[("weights", weights)], stream)?;
+        device.check_copy("weights", weights, stream)?;
         if let (Some(operand), Device::Cuda(context)) = (self.operand, &device) {
             operand.check_runs_on(&context.gpu)?;
         }

@@ -1,8 +1,8 @@
 //! A recurrent family's sequences, cut into pieces of one chunk for the kernels that work on all at once.
 
 use super::packing::{self, PackParams, Tile, WorkList};
-use super::slots::{CHUNK, Formats, Slots};
-use crate::cuda::params::Ptr;
+use super::slots::{CHUNK, Formats, Slots, View};
+use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Kernel, Kernels, Launcher};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
@@ -13,6 +13,18 @@ device_struct! {
     pub struct Pieces {
         tiles: Ptr<Tile>,
         count: Ptr<i32>,
+    }
+}
+
+device_struct! {
+    /// The norm after a scan, in place.
+    pub struct GatedNorm {
+        pub slots: Slots,
+        pub pieces: Pieces,
+        pub out: View,
+        pub z: View,
+        pub weight: Ptr<Half>,
+        pub epsilon: f32,
     }
 }
 

@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;
-use crate::ops::pieces::{Cutter, Pieces};
-use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
+use crate::ops::pieces::{Cutter, GatedNorm};
+use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
 
 /// About as many blocks of the scan as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 256;
@@ -22,17 +22,6 @@ device_struct! {
         summaries: Ptr<f32>,
         /// How many this launch covers for each sequence.
         segments: i32,
-    }
-}
-
-device_struct! {
-    struct NormParams {
-        slots: Slots,
-        pieces: Pieces,
-        out: View,
-        z: View,
-        weight: Ptr<Half>,
-        epsilon: f32,
     }
 }
 
@@ -136,7 +125,7 @@ impl Plan {
             norm: kernels.add(
                 norm.define("NORM_WIDTH", norm_width)
                     .define("GATE_AFTER_NORM", layer.gate_after_norm)
-                    .using::<NormParams>(),
+                    .using::<GatedNorm>(),
             ),
         }
     }
@@ -177,7 +166,7 @@ impl Plan {
                 }
             }
             if has_norm {
-                let params = NormParams { slots, pieces, out, z, weight: call.norm_weight, epsilon: layer.epsilon };
+                let params = GatedNorm { slots, pieces, out, z, weight: call.norm_weight, epsilon: layer.epsilon };
                 launcher.launch(self.norm, count * length.min(CHUNK) * layer.norm_groups, arguments!(&params))?;
             }
         }
