@@ -181,7 +181,7 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Programmatic dependent launch: waits for the kernel before this one, then lets the next one start.
 // Since the signal follows the wait, at most two kernels overlap, and code above this call may read
-// whatever was written two or more kernels earlier. It must write nothing.
+// whatever was written two or more kernels earlier. It must write nothing that the previous kernel uses.
 INLINE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");

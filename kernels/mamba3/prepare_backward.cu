@@ -13,7 +13,8 @@ struct Shared {
 INLINE void sum_over_heads(float (&sums)[8], const Real* partials, i64 first, int stride, int heads) {
     const Operand* source = reinterpret_cast<const Operand*>(partials) + first;
     UNROLL for (int i = 0; i < 8; ++i) sums[i] = 0;
-    _Pragma("unroll 8") for (int head = 0; head < heads; ++head) {
+    // More loads in flight would only lengthen the queues in which the reverse scan waits too.
+    _Pragma("unroll 4") for (int head = 0; head < heads; ++head) {
         float v[8];
         values_of(source[head * stride], v);
         UNROLL for (int i = 0; i < 8; ++i) sums[i] += v[i];
@@ -107,8 +108,7 @@ INLINE float step_backward(const ScanParams& p, const Run& run, int head) {
     return d_dt;
 }
 
-KERNEL(2)(const __grid_constant__ ScanParams p) {
-    wait_for_previous_kernel();
+INLINE void do_job(const ScanParams& p) {
     const Run run(p.mix.roster, piece_of_block());
     const int job = job_of_block() - 2 * GROUPS - 1;
     if (job < -1) return keys_backward(p, run, job_of_block() / 2, job_of_block() % 2);
@@ -117,4 +117,12 @@ KERNEL(2)(const __grid_constant__ ScanParams p) {
         const float total = lanes_sum<32>(step_backward(p, run, head));
         if (lane_id() == 0) p.partials.dt_bias[i64(run.piece) * HEADS + head] = total;
     }
+}
+
+// The reverse scan writes nothing that this kernel reads or writes, and its last blocks leave most of the GPU idle. So
+// the two run side by side, and one block waits at the end, so that the next kernel follows both.
+KERNEL(2)(const __grid_constant__ ScanParams p) {
+    if (!p.follows_reverse) wait_for_previous_kernel();
+    do_job(p);
+    if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
 }

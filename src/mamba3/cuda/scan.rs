@@ -73,6 +73,8 @@ device_struct! {
         /// The most of a sequence, and whether this launch takes those after the first.
         segments: i32,
         later: i32,
+        /// Whether the launch before this one is the reverse scan.
+        follows_reverse: i32,
     }
 }
 
@@ -170,6 +172,7 @@ impl Scratch {
             summaries: self.summaries,
             segments: 1,
             later: 0,
+            follows_reverse: 0,
         }
     }
 }
@@ -361,7 +364,8 @@ impl Plan {
                 let blocks = [runs, self.setup.gate_lanes().div_ceil(GATE_THREADS)];
                 launcher.launch_with(gate, blocks, GATE_THREADS, arguments!(&params))?;
             }
-            if let Some(steps) = kernels.steps.filter(|_| mix.roster.longest as usize <= SHORT_WINDOW) {
+            let steps = kernels.steps.filter(|_| mix.roster.longest as usize <= SHORT_WINDOW);
+            if let Some(steps) = steps {
                 let lanes = sequences * heads * (keys / 2).next_power_of_two();
                 launcher.launch(steps, lanes.div_ceil(STEPS_THREADS), arguments!(&params))?;
             } else {
@@ -370,6 +374,7 @@ impl Plan {
                     launcher.launch(kernel, sequences * heads * parts, arguments!(&params))?;
                 }
             }
+            let params = ScanParams { follows_reverse: i32::from(steps.is_none() && sequences > 0), ..params };
             launcher.launch_with(kernels.prepare, pieces, PREPARE_THREADS, arguments!(&params))?;
             self.fold(launcher, &folds[..folds.len() - usize::from(!shape.output_norm)])
         }
