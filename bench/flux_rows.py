@@ -14,7 +14,8 @@ from inlay._native import lib
 from inlay._torch import Engines
 from inlay.flux import Linear, Weights
 from inlay.flux._block import arguments
-from timing import PORTABLE, Row, Rows, checked_error, current_stream, graph_us
+from portable_path import PORTABLE
+from timing import Row, Rows, checked_error, current_stream, graph_us
 
 LENGTHS = {"fp8": [4608, 1536], "bf16": [4608]}
 # Timed without the peer, to show that nothing depends on the round sizes above.

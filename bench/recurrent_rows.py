@@ -10,7 +10,8 @@ import torch
 
 from inlay._pools import Pool
 from inlay._torch import Engines
-from timing import PORTABLE, graph_us
+from portable_path import PORTABLE
+from timing import graph_us
 
 # Rotating through this much leaves nothing in the L2 cache for the next use.
 ROTATED_BYTES = 200 << 20

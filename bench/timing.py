@@ -10,8 +10,6 @@ REPLAYS = 15
 # The card slows down as it heats up and reaches its power limit, so each side starts after the same rest.
 REST_SECONDS = 0.5
 
-PORTABLE = {"portable": 1, "max_shared_bytes": 83 << 10}
-
 Row = dict[str, float | str]
 Rows = Iterator[tuple[str, Row]]
 

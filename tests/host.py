@@ -12,10 +12,10 @@ import numpy as np
 from inlay import _native as native
 from inlay._device import Device, create_runtime
 from inlay._native import lib
+from portable_path import PORTABLE
 
 BAD_INDEX, BAD_OFFSET, NON_FINITE = 1, 2, 4
 GUARD_BYTE = 0xA5
-PORTABLE = {"portable": 1, "max_shared_bytes": 83 << 10}
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 
 import torch
 
-from host import GUARD_BYTE, PORTABLE
+from host import GUARD_BYTE
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
+from portable_path import PORTABLE
 
 GUARD = 256
 

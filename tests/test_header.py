@@ -7,12 +7,9 @@ import pytest
 
 import host
 import inlay
+from header import EXPORTS, HEADER, STRUCTS
 from inlay import _native as native
 from support import LIBRARY, ROOT, SONAME, STRICT, build_c, run
-
-HEADER = re.sub(r"//.*|/\*[\s\S]*?\*/", "", (ROOT / "include/inlay.h").read_text())
-FUNCTIONS = dict(re.findall(r"\b((?:inlay|mbert|ssb|gdn|ssd|m3)_\w+)\(([^)]*)\);", HEADER))
-STRUCTS = dict(re.findall(r"typedef struct (\w+) \{([^}]*)\}", HEADER))
 
 
 @pytest.mark.parametrize("compiler", [("cc", "-xc", "-std=c99"), ("c++", "-xc++", "-std=c++11")], ids=["c", "c++"])
@@ -22,12 +19,12 @@ def test_header_compiles_alone(compiler):
 
 def test_exports_are_the_headers_functions():
     exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", LIBRARY).splitlines()}
-    assert exported == set(FUNCTIONS) == set(native.SIGNATURES)
+    assert exported == set(EXPORTS) == set(native.SIGNATURES)
 
 
 def test_ctypes_signatures_have_the_headers_arity():
-    for name, parameters in FUNCTIONS.items():
-        assert len(native.SIGNATURES[name]) - 1 == (0 if parameters == "void" else parameters.count(",") + 1), name
+    for name, parameters in EXPORTS.items():
+        assert len(native.SIGNATURES[name]) - 1 == len(parameters), name
 
 
 def test_library_has_a_soname_and_links_no_cuda():
@@ -38,10 +35,10 @@ def test_library_has_a_soname_and_links_no_cuda():
 
 def test_ctypes_structs_match_c_and_have_no_padding(tmp_path):
     checks = []
-    for name, body in STRUCTS.items():
+    for name, declared in STRUCTS.items():
         struct = getattr(native, name)
         fields = [field for field, _ in struct._fields_]
-        assert fields == re.findall(r"(\w+)(?:\[\d+\])?;", body)
+        assert fields == declared
         assert sum(getattr(struct, field).size for field in fields) == ctypes.sizeof(struct), name
         checks.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         checks += [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field in fields]

@@ -6,23 +6,17 @@ import re
 import zlib
 from contextlib import ExitStack
 from ctypes import c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
-from pathlib import Path
 
 import numpy as np
 
 from extremes import is_valid
+from header import EXPORTS
 from host import Buffer
 from inlay import Status, gpus
 from inlay import _native as native
 from inlay._device import Device
 from watch import announce
 
-_HEADER = re.sub(r"//.*|/\*[\s\S]*?\*/", "", (Path(__file__).parents[2] / "include/inlay.h").read_text())
-# The names of each export's parameters.
-EXPORTS = {
-    name: [] if parameters == "void" else re.findall(r"(\w+)(?:,|$)", parameters)
-    for name, parameters in re.findall(r"\b(\w+)\(([^)]*)\);", _HEADER)
-}
 _FLOATS = {"0": 0.0, "-1": -1.0, "nan": math.nan, "inf": math.inf, "-inf": -math.inf}
 EXTREMES = {
     c_void_p: {"NULL": None},

@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 import inlay
-from checkpoints import published_or_skip
+from checkpoints import GRANITE, published_or_skip
 from inlay_search.items import Asset, SceneObject, describe_asset, describe_object, words
 from inlay_search.libraries import Libraries
 from inlay_search.ranking import ROWS, Ranker, Settings
 from inlay_search.worker import Worker
 from support import ROOT, require, run
+from thesaurus import save_thesaurus
 
 HERE = Path(__file__).parent
 
@@ -118,24 +119,24 @@ def need(program):
     return shutil.which(program)
 
 
-@pytest.fixture(scope="module")
-def archive(tmp_path_factory):
+@pytest.fixture(scope="module", params=["thesaurus", "granite"])
+def archive(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("addon") / "inlay_search.zip"
-    model = published_or_skip("ibm-granite/granite-embedding-small-english-r2")
+    model = published_or_skip(GRANITE) if request.param == "granite" else save_thesaurus(path.parent)
     run(sys.executable, ROOT / "blender/package.py", path, "--model", model)
     yield path
     path.unlink()
 
 
 @pytest.fixture
-def play(request, tmp_path):
+def play(archive, tmp_path):
     def play(scenario, *command, **variables):
         home = tmp_path / "Zoë 用户"
         (home / "tmp").mkdir(parents=True)
         # Debian's Blender takes its Python from the PATH. Nothing of the checkout may be found.
         environment = {"PATH": os.defpath, "LANG": "C.UTF-8", "HOME": home, "TMPDIR": home / "tmp", **variables}
         script = ["--python-exit-code", "1", "--python", HERE / "blender_scenarios.py"]
-        arguments = [*command, "--factory-startup", *script, "--", scenario, request.getfixturevalue("archive")]
+        arguments = [*command, "--factory-startup", *script, "--", scenario, archive]
         done = subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=300, cwd=home)
         shutil.rmtree(home)
         print(output := done.stdout + done.stderr)

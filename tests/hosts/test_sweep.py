@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import originals
+from header import EXPORTS
 from inlay import Status
 from support import run
-from sweep import EXPORTS
 from test_kernels import NO_NVRTC
 from watch import results_in
 

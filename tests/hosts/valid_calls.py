@@ -8,10 +8,11 @@ import sys
 
 import numpy as np
 
+from header import EXPORTS
 from host import text_args
 from inlay import _native as native
 from inlay._native import lib
-from sweep import EXPORTS, Sweep
+from sweep import Sweep
 from watch import finish
 
 # A batch of two sequences, in pools of four slots.

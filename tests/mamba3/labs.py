@@ -13,9 +13,9 @@ from host import CPU, Backend
 from inlay import _native as native
 from inlay import mamba3
 from inlay.mamba3 import Shape, StatePieces
+from portable_path import PORTABLE
 from support import cases
 from tensors import GuardedEngines, Memory, error
-from timing import PORTABLE
 
 GPU = Backend("cuda", "bf16")
 BACKENDS = [CPU, GPU, Backend("cuda", "bf16", True), Backend("cuda", "f16"), Backend("cuda", "f32", True)]

@@ -17,9 +17,9 @@ from inlay import mamba3
 from inlay._native import lib
 from inlay.mamba3 import Shape
 from labs import SHAPES
+from portable_path import PORTABLE
 from support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
 from tensors import precompile
-from timing import PORTABLE
 
 
 def example(name, device, folder, *arguments, **options):

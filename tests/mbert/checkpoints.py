@@ -12,10 +12,10 @@ import safetensors.torch
 import tokenizers
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
-from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
+from transformers import AutoModel, ModernBertConfig, ModernBertModel
 
 import mbert_data
-from mbert_data import GRANITE  # noqa: F401
+from mbert_data import GRANITE, GRANITE_WIDTHS, framed  # noqa: F401
 
 BASE = "answerdotai/ModernBERT-base"
 VOCABULARY = 512
@@ -64,7 +64,6 @@ def require_hub(name):
 def small_tokenizer():
     """Byte-level BPE with ModernBERT's normaliser, framing and tokens for runs of spaces."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.normalizer = tokenizers.normalizers.NFC()
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCABULARY - 8,
@@ -74,17 +73,7 @@ def small_tokenizer():
     )
     tokenizer.train_from_iterator(PASSAGES, trainer)
     tokenizer.add_tokens([" " * count for count in (2, 4, 24, 200)])
-    framing = [("[CLS]", 1), ("[SEP]", 2)]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", special_tokens=framing
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="[PAD]",
-        cls_token="[CLS]",
-        sep_token="[SEP]",
-        model_input_names=["input_ids", "attention_mask"],
-    )
+    return framed(tokenizer)
 
 
 @torch.no_grad()
@@ -160,8 +149,7 @@ def save_sentence(
 
 def save_like_granite(folder):
     """Granite's widths, length, precision and pooling, with fewer layers, random weights and the small vocabulary."""
-    widths = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
-    encoder = save_small(folder / "encoder", dtype=torch.bfloat16, max_position_embeddings=8192, **widths)
+    encoder = save_small(folder / "encoder", dtype=torch.bfloat16, max_position_embeddings=8192, **GRANITE_WIDTHS)
     return save_sentence(folder / "granite", encoder, "cls")
 
 
