@@ -1,4 +1,4 @@
-"""Weights, vocabularies and real text, for the benchmarks and the tests."""
+"""Real weights and real text, for the benchmarks and the tests."""
 
 import ast
 import functools
@@ -7,49 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import tokenizers
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from transformers import ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
 from inlay._hub import checkpoint_folder
 
 GRANITE = "ibm-granite/granite-embedding-small-english-r2"
-GRANITE_WIDTHS = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
 
 
-def published(name: str, file: str = "") -> Path:
-    """A checkpoint, or one file of it. INLAY_TEST_MODELS names a folder of them, for a machine without the hub."""
-    if local := os.environ.get("INLAY_TEST_MODELS"):
-        return Path(local, name.split("/")[1], file)
-    return Path(hf_hub_download(name, file) if file else checkpoint_folder(name))
-
-
-@torch.no_grad()
-def random_encoder(config: ModernBertConfig) -> ModernBertModel:
-    """In f32, with weights that f16 holds exactly."""
-    model = ModernBertModel(config).eval()
-    for tensor in model.parameters():
-        tensor.copy_((tensor.normal_(std=0.02) + (tensor.ndim == 1)).half())
-    return model
-
-
-def framed(tokenizer: tokenizers.Tokenizer) -> PreTrainedTokenizerFast:
-    """With ModernBERT's normaliser and special tokens."""
-    tokenizer.normalizer = tokenizers.normalizers.NFC()
-    tokenizer.add_special_tokens(["[PAD]", "[CLS]", "[SEP]", "[MASK]"])
-    framing = [(token, tokenizer.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", special_tokens=framing
-    )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="[PAD]",
-        cls_token="[CLS]",
-        sep_token="[SEP]",
-        model_input_names=["input_ids", "attention_mask"],
-    )
+def published(name: str) -> Path:
+    """INLAY_TEST_MODELS names a folder of checkpoints, for a machine that cannot reach the hub."""
+    local = os.environ.get("INLAY_TEST_MODELS")
+    return Path(local, name.split("/")[1]) if local else Path(checkpoint_folder(name))
 
 
 def passages(count: int) -> list[str]:

@@ -6,12 +6,15 @@ from contextlib import ExitStack
 from functools import partial
 
 import torch
+from sentence_transformers import SentenceTransformer
 from transformers import ModernBertConfig, ModernBertModel
 
+import inlay
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
-from mbert_data import random_encoder
+from inlay._text_engine import Floats
+from mbert_data import GRANITE, published, search_agreement, search_texts
 from mbert_peer import packed_forward
 from portable_path import PORTABLE
 from timing import Row, Rows, checked_error, current_stream, graph_us
@@ -74,37 +77,42 @@ class Work:
         return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, TOLERANCES["f16"])}
 
 
-def row_name(precision: str, batch: str) -> str:
-    return f"mbert-{batch}" if precision == "f16" else f"mbert-{precision}-{batch}"
-
-
-def memory(engine: Engine) -> Row:
+def costs(engine: Engine, granite: Floats) -> Row:
+    """What a precision takes in memory, and what it does to searches with real weights."""
+    with inlay.Encoder(published(GRANITE), "cuda", engine.precision) as encoder:
+        cosine, shared = search_agreement(encoder.encode(search_texts()), granite)
     return {
         "precision": engine.precision,
         "weights_bytes": len(engine.weights),
         "workspace_bytes_per_token": len(engine.workspace) // CAPACITY,
+        "least_cosine": cosine,
+        "shared_of_top_10": shared,
     }
 
 
-def precision_rows(folder: str, precision: str, works: dict[str, Work]) -> Rows:
+def precision_rows(folder: str, precision: str, works: dict[str, Work], granite: Floats) -> Rows:
     names = list(works) if precision == "f16" else EIGHT_BIT_BATCHES if "8" in precision else ["64x512"]
     with ExitStack() as cleanup:
         ours = Engine(folder, cleanup, precision)
         portable = {"portable": Engine(folder, cleanup, precision, **PORTABLE)} if precision in ("f16", "int8") else {}
-        yield names[0], works[names[0]].measure(ours=ours, **portable) | memory(ours)
+        yield names[0], works[names[0]].measure(ours=ours, **portable) | costs(ours, granite)
         for name in names[1:]:
             yield name, works[name].measure(ours=ours)
 
 
 def rows(with_peer: bool) -> Rows:
     with torch.device("cuda"):
-        model = random_encoder(ModernBertConfig())
+        model = ModernBertModel(ModernBertConfig()).eval()
+    for tensor in model.parameters():
+        tensor.copy_((tensor.normal_(std=0.02) + (tensor.ndim == 1)).half())
+    granite = SentenceTransformer(str(published(GRANITE)), device="cuda", model_kwargs={"dtype": torch.float32})
+    granite_vectors = granite.encode(search_texts())
     works = {name: Work(model, lengths) for name, lengths in (BATCHES | NEIGHBOURS).items()}
     peers = {name: works[name].measure_peer() for name in BATCHES if with_peer}
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         for precision in TOLERANCES:
-            for name, row in precision_rows(folder, precision, works):
+            for name, row in precision_rows(folder, precision, works, granite_vectors):
                 # The peer is in f16, which is no match for f32.
                 peer = {} if "32" in precision else peers.get(name, {})
-                yield row_name(precision, name), row | peer
+                yield f"mbert-{name}" if precision == "f16" else f"mbert-{precision}-{name}", row | peer

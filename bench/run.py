@@ -13,7 +13,6 @@ import torch
 SUITES = {
     "mbert": ("mbert_rows", "rows"),
     "mbert-text": ("mbert_text", "gpu_rows"),
-    "mbert-search": ("mbert_search", "rows"),
     "flux": ("flux_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),
@@ -46,7 +45,7 @@ def main() -> None:
             print(key, row, flush=True)
             if not options.no_peer:
                 results = json.loads(path.read_text()) if path.exists() else {}
-                results[key] = results.get(key, {}) | row | {"hardware": hardware, "torch": torch.__version__}
+                results[key] = row | {"hardware": hardware, "torch": torch.__version__}
                 path.write_text(json.dumps(results, indent=2) + "\n")
 
 

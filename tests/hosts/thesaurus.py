@@ -4,8 +4,7 @@ import tokenizers
 import torch
 from transformers import ModernBertModel
 
-import checkpoints
-from mbert_data import GRANITE_WIDTHS, framed
+from checkpoints import GRANITE_WIDTHS, framed, save_sentence, save_small
 
 # Model-written, for the queries of blender_scenarios.py.
 MEANINGS = [
@@ -30,7 +29,7 @@ MEANINGS = [
 @torch.no_grad()
 def save_thesaurus(folder):
     """Each meaning has a channel, and other words are zeros. The layers add nothing, but take their usual time."""
-    encoder = checkpoints.save_small(folder / "encoder", **GRANITE_WIDTHS)
+    encoder = save_small(folder / "encoder", **GRANITE_WIDTHS)
     vocabulary = {"[PAD]": 0, "[CLS]": 1, "[SEP]": 2, "[MASK]": 3, "[UNK]": 4}
     model = ModernBertModel.from_pretrained(encoder)
     for tensor in model.parameters():
@@ -42,4 +41,4 @@ def save_thesaurus(folder):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     framed(tokenizer).save_pretrained(encoder)
-    return checkpoints.save_sentence(folder / "thesaurus", encoder)
+    return save_sentence(folder / "thesaurus", encoder)

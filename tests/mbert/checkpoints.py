@@ -12,12 +12,13 @@ import safetensors.torch
 import tokenizers
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
-from transformers import AutoModel, ModernBertConfig, ModernBertModel
+from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
 import mbert_data
-from mbert_data import GRANITE, GRANITE_WIDTHS, framed  # noqa: F401
+from mbert_data import GRANITE  # noqa: F401
 
 BASE = "answerdotai/ModernBERT-base"
+GRANITE_WIDTHS = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
 VOCABULARY = 512
 ORACLE_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Model-written.
@@ -74,6 +75,23 @@ def small_tokenizer():
     tokenizer.train_from_iterator(PASSAGES, trainer)
     tokenizer.add_tokens([" " * count for count in (2, 4, 24, 200)])
     return framed(tokenizer)
+
+
+def framed(tokenizer):
+    """With ModernBERT's normaliser and special tokens."""
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.add_special_tokens(["[PAD]", "[CLS]", "[SEP]", "[MASK]"])
+    framing = [(token, tokenizer.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]", special_tokens=framing
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="[PAD]",
+        cls_token="[CLS]",
+        sep_token="[SEP]",
+        model_input_names=["input_ids", "attention_mask"],
+    )
 
 
 @torch.no_grad()
