@@ -35,7 +35,7 @@
 #define SSB_FP8_L2_W 4
 
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
-#define INLAY_ABI_VERSION 1
+#define INLAY_ABI_VERSION 2
 
 // Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
 #define INLAY_STATE_FORMAT_VERSION 1
@@ -168,6 +168,18 @@ typedef enum m3_no_decay {
   M3_NO_DECAY_ALL_VECTORS = 2,
 } m3_no_decay;
 
+// A bit for each field of `m3_trainer_config` that is saved with the optimiser's state.
+typedef enum m3_setting {
+  M3_SETTING_LEARNING_RATE = 1,
+  M3_SETTING_BETA1 = 2,
+  M3_SETTING_BETA2 = 4,
+  M3_SETTING_EPSILON = 8,
+  M3_SETTING_WEIGHT_DECAY = 16,
+  M3_SETTING_MAX_GRADIENT_NORM = 32,
+  M3_SETTING_GROWTH_INTERVAL = 64,
+  M3_SETTING_NO_DECAY = 128,
+} m3_setting;
+
 // Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
 typedef struct gdn_verify_engine gdn_verify_engine;
 
@@ -296,6 +308,15 @@ typedef struct ssb_forward_args {
   int32_t linear2_format;
   // 1 or 0. Default: 0.
   int32_t positions_per_item;
+  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
+  // `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
+  // (the default).
+  const void *key_weight;
+  const void *value_weight;
+  const void *mlp_weight;
+  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
+  // weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+  void *fp8_scratch;
 } ssb_forward_args;
 
 // The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
@@ -358,7 +379,7 @@ typedef struct gdn_verify_config {
   float norm_epsilon;
 } gdn_verify_config;
 
-// The arguments of all five calls, each of which reads those that it needs.
+// The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
 // Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
 // their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
@@ -393,7 +414,8 @@ typedef struct gdn_args {
   int64_t conv_channel_stride;
   int64_t conv_column_stride;
   // `slot_count` times `gdn_verify_records_size` bytes, or NULL if replay is not used. They must be zero at first,
-  // unless the slot starts with `has_state` at 0. Once a commit is deferred, every call on that slot needs them.
+  // unless the slot starts with `has_state` at 0. Once a commit is deferred, the next call that reads the
+  // slot needs them.
   void *records;
   // 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
   const void *qkv;
@@ -432,8 +454,12 @@ typedef struct gdn_args {
   const int32_t *accepted;
   // 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
   int32_t advance;
-  // 1 leaves a commit by replay pending, for the slot's next call to apply. Default: 0.
+  // 1 leaves a commit by replay pending, for the slot's next call to apply. Until then the first value of each head's
+  // state is a NaN that stands for the records, so overwriting the state ends them. Default: 0.
   int32_t defer;
+  // Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
+  // UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+  int64_t window_id;
 } gdn_args;
 
 // The rules of `gdn_args` hold.
@@ -882,6 +908,9 @@ typedef struct m3_trainer_config {
   int32_t growth_interval;
   // An `m3_no_decay`. Default: DT_BIAS_AND_D.
   int32_t no_decay;
+  // `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the default,
+  // or has that setting's bit here. Default: 0.
+  int64_t given_settings;
 } m3_trainer_config;
 
 // Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16 bytes.
@@ -933,7 +962,7 @@ typedef struct m3_backward_args {
 
 typedef struct m3_update_args {
   uint64_t struct_size;
-  // One value on the device, so that a graph can follow a schedule. Default: NULL, for the config's.
+  // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the trainer's.
   const float *learning_rate;
   // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
   uint32_t *status;
@@ -951,6 +980,8 @@ typedef struct m3_trainer_report {
   int32_t applied;
   // That of the next backward.
   float loss_scale;
+  // That of an update which names none: the config's, or that of the file which was resumed.
+  double learning_rate;
 } m3_trainer_report;
 
 typedef struct mbert_config {
@@ -1271,6 +1302,9 @@ void ssb_config_init(struct ssb_config *config, size_t struct_size);
 // The bytes that `ssb_engine_create` needs, or 0 for a bad config. Needs no GPU.
 size_t ssb_engine_workspace_size(const struct ssb_config *config);
 
+// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
+size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
+
 // Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
 // Needs NVRTC but no GPU.
 int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
@@ -1401,13 +1435,22 @@ void gdn_args_init(struct gdn_args *args, size_t struct_size);
 int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 // Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
-// used if it had any, else its records. A count that is out of range or whose snapshot was skipped, and a second
-// commit by replay, change nothing of that sequence and set `INLAY_FAULT_BAD_INDEX`.
+// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
+// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
+// or whose slot another call has verified, moved on, reset or copied to since.
 int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read, copy or save a slot,
-// or make it the source of several sequences. Reads only the slots, `status`, `states` and `records`.
+// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read or save a slot
+// yourself. Reads only the slots, `status`, `states` and `records`.
 int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
+// slots, `status`, both pools and `records`.
+int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
+// of the call may read or write.
+int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 // Runs one token of each sequence, and keeps it.
 int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
@@ -1576,12 +1619,20 @@ int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size
 int32_t m3_model_destroy(struct m3_model *model);
 
 // Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
-// release loads them, on any device and in any precision. Waits for the stream.
+// release loads them into the same weights, on any device and in any precision. Waits for the stream.
 int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
 
-// Fills `slot` from the `size` bytes that `m3_state_save` wrote. A damaged state, or one of another shape, is refused.
-// Waits for the stream.
+// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state, or
+// one of another shape or of other weights, is refused. Waits for the stream.
 int32_t m3_state_load(const struct m3_model *model, float *slot, const void *bytes, size_t size, void *stream);
+
+// The same, but it also takes the state of other weights of the same shape. That makes sense only if they differ
+// little, as in a learner whose agents carry on through its updates.
+int32_t m3_state_load_any_weights(const struct m3_model *model,
+                                  float *slot,
+                                  const void *bytes,
+                                  size_t size,
+                                  void *stream);
 
 void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
 
@@ -1609,12 +1660,20 @@ int32_t m3_trainer_destroy(struct m3_trainer *trainer);
 // Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
 int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
 
-// Goes on from a file of `m3_trainer_save`, with zero gradients; with the same config, to the same bits as if it had
-// never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
-int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
+// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the stream.
+int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer,
+                                     double learning_rate,
+                                     void *stream);
 
-// Writes the weights, and unless `weights_only` is 1 the optimiser's state, to a safetensors file that `m3_model_open`
-// takes too. Whatever happens, `path` has either its old file or the whole new one. Waits for the stream.
+// Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
+// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
+int32_t m3_trainer_resume(struct m3_trainer *trainer,
+                          const char *path,
+                          void *stream);
+
+// Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
+// `m3_model_open` takes too. Whatever happens, `path` has either its old file or the whole new one. A symbolic link is
+// followed, an old file's permissions are kept, and anything but a regular file is refused. Waits for the stream.
 int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
 
 void m3_forward_args_init(struct m3_forward_args *args, size_t struct_size);
@@ -1749,6 +1808,15 @@ int32_t ssd_prefill(struct ssd_engine *engine, const struct ssd_args *args, void
 
 // Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
 int32_t ssd_decode(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
+
+// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status` and the pools, of which
+// `conv_states` may be NULL. On CUDA it only enqueues.
+int32_t ssd_state_reset(struct ssd_engine *engine,
+                        const struct ssd_args *args,
+                        void *stream);
+
+// The same, but it copies `slots` to `destination_slots`, none of which another copy of the call may read or write.
+int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -78,6 +78,14 @@ impl Device {
         }
     }
 
+    /// The same for the buffers that a handle keeps.
+    pub fn check_lasting(&self, buffers: &[(&str, Buffer<u8>)]) -> Result {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(context) => context.enter()?.check_lasting(buffers),
+        }
+    }
+
     /// Refuses a stream that is being captured, for calls that wait.
     pub fn check_can_wait(&self, stream: Stream) -> Result {
         if let Self::Cuda(context) = self {

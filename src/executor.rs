@@ -4,6 +4,7 @@ use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Limits, Stream};
 use crate::device::Target;
 use crate::error::Result;
 use crate::memory::{Buffer, Uses};
+use crate::process::float_mode::Mode;
 use crate::runtime::{LogLevel, Runtime};
 use crate::threads::Threads;
 use std::sync::Arc;
@@ -33,11 +34,16 @@ impl Placement {
         matches!(self.target, Target::Cpu)
     }
 
+    /// On the CPU, a state that decays into subnormals would make each token several times slower. On CUDA the threads
+    /// compile, which must keep them.
+    pub fn threads(&self) -> Result<Threads> {
+        Threads::new(self.max_threads, if self.is_cpu() { Mode::WITHOUT_SUBNORMALS } else { Mode::STANDARD })
+    }
+
     /// Compiles into the cache every kernel that an engine would need on such a GPU.
     pub fn precompile<Plan>(&self, gpu: Gpu, plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan) -> Result {
         ensure!(!self.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");
-        let (gpu, threads, mut kernels) =
-            (gpu.within(self.limits)?, Threads::new(self.max_threads)?, Kernels::default());
+        let (gpu, threads, mut kernels) = (gpu.within(self.limits)?, self.threads()?, Kernels::default());
         plan(&mut kernels, &gpu);
         Compiler { runtime: &self.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
     }
@@ -61,10 +67,10 @@ impl Placement {
         workspace: Buffer<u8>,
         plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan,
     ) -> Result<Executor<Plan>> {
-        let threads = Threads::new(self.max_threads)?;
+        let threads = self.threads()?;
         let Target::Cuda(choice) = self.target else { return Ok(Executor::Cpu(threads)) };
         let context = Context::open(choice)?;
-        context.enter()?.check_buffers(&[("workspace", workspace)], Stream::PER_THREAD)?;
+        context.enter()?.check_lasting(&[("workspace", workspace)])?;
         self.load(context.into(), &threads, plan).map(Executor::Cuda)
     }
 }

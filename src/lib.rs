@@ -19,7 +19,7 @@ mod mbert;
 mod memory;
 mod ops;
 mod partial_file;
+mod process;
 mod runtime;
 mod ssd;
 mod threads;
-mod unloading;

@@ -156,3 +156,9 @@ pub fn try_zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     values.resize(len, T::default());
     Ok(values)
 }
+
+pub fn try_collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
+    let mut collected = try_with_capacity(values.len())?;
+    collected.extend(values);
+    Ok(collected)
+}

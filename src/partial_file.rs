@@ -6,12 +6,18 @@ use std::io;
 use std::path::Path;
 use tempfile::{NamedTempFile, TempPath};
 
-/// A new `.inlay-*.partial` in the folder, which is deleted unless it is persisted. Its permissions are the ordinary ones.
+/// A new `.inlay-*.partial` in the folder, which is deleted unless it is persisted. Its permissions are the ordinary
+/// ones, or if it is `private`, only its owner's.
 ///
 /// tempfile's own names would ask for the current thread. That leaves a destructor on the host's thread, which crashes
 /// when the thread ends after the library was unloaded.
-pub fn partial_file(folder: &Path) -> io::Result<NamedTempFile> {
+pub fn partial_file(folder: &Path, private: bool) -> io::Result<NamedTempFile> {
     let name = format!(".inlay-{:016x}.partial", RandomState::new().hash_one(std::process::id()));
     let path = std::path::absolute(folder.join(name))?;
-    Ok(NamedTempFile::from_parts(File::create_new(&path)?, TempPath::try_from_path(path)?))
+    let mut options = File::options();
+    if private {
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    }
+    Ok(NamedTempFile::from_parts(options.write(true).create_new(true).open(&path)?, TempPath::try_from_path(path)?))
 }

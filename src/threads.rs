@@ -4,6 +4,8 @@
 //! the GEMM crate both have such, so they run only here, never on a host's thread.
 
 use crate::error::Result;
+use crate::process::float_mode::Mode;
+use crate::process::fork::Hazard;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use std::mem::ManuallyDrop;
 
@@ -19,12 +21,26 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// Starts as many threads as there are cores, but at most `limit`.
-    pub fn new(limit: usize) -> Result<Self> {
+    /// Starts as many threads as there are cores, but at most `limit`. They compute in `mode`.
+    pub fn new(limit: usize, mode: Mode) -> Result<Self> {
+        static FIRST_POOL: Hazard = Hazard::new("creating the first engine");
+        FIRST_POOL.once(|| {
+            Self::start(1, mode)?.pool.install(|| {
+                // Looking for work sets up the queues' statics, and a product those of the GEMM crate.
+                rayon::yield_now();
+                crate::ops::cpu::first_product();
+            });
+            Ok(())
+        })?;
+        Self::start(limit, mode)
+    }
+
+    fn start(limit: usize, mode: Mode) -> Result<Self> {
         let count = std::thread::available_parallelism().map_or(1, usize::from).min(limit);
         let mut workers = Vec::new();
         let built = ThreadPoolBuilder::new()
             .num_threads(count)
+            .start_handler(move |_| mode.set())
             .spawn_handler(|worker| os::spawn(worker).map(|thread| workers.push(thread)))
             .build();
         match built {
@@ -84,13 +100,31 @@ mod os {
         unsafe {
             libc::pthread_attr_init(attributes.as_mut_ptr());
             libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), STACK_BYTES);
-            let code = libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), run, worker.cast());
+            let code =
+                without_signals(|| libc::pthread_create(thread.as_mut_ptr(), attributes.as_ptr(), run, worker.cast()));
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
             if code != 0 {
                 drop(Box::from_raw(worker));
                 return Err(io::Error::from_raw_os_error(code));
             }
             Ok(Thread(thread.assume_init() as usize))
+        }
+    }
+
+    /// A thread starts with its creator's mask, so that it never takes a signal that was meant for the host. Those of
+    /// its own faults stay open: blocked, they would end the process without the host's crash handler.
+    fn without_signals<T>(create: impl FnOnce() -> T) -> T {
+        let (mut blocked, mut own) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+        // SAFETY: each set is filled before it is read, and only this thread's mask changes, until it is put back.
+        unsafe {
+            libc::sigfillset(blocked.as_mut_ptr());
+            for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS] {
+                libc::sigdelset(blocked.as_mut_ptr(), fault);
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), own.as_mut_ptr());
+            let result = create();
+            libc::pthread_sigmask(libc::SIG_SETMASK, own.as_ptr(), ptr::null_mut());
+            result
         }
     }
 

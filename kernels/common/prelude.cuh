@@ -50,6 +50,9 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 INLINE bool is_finite(float x) { return (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u; }
 
+// A norm's factor. It is NaN if the squares overflowed, which would otherwise pass as a row of zeros.
+INLINE float inverse_root(float squares, float epsilon) { return fmaf(squares, 0.0f, rsqrtf(squares + epsilon)); }
+
 INLINE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the result is the same across the warp.
 INLINE int warp_id() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }

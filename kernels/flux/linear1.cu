@@ -26,6 +26,11 @@ struct Split : AffineStrip {
         return offset < HEAD ? strip * HEAD + offset : 2 * HIDDEN + strip * (WIDTH - HEAD) + offset - HEAD;
     }
 
+    static INLINE WeightRows weight_rows(const GemmParams&, const Linear1Params& p, int column) {
+        const u32 row = weight_row(column), quarter = min(row / HIDDEN, 3u);
+        return {p.maps[quarter], p.weights[quarter], int(row - quarter * HIDDEN)};
+    }
+
     INLINE void finish(const Linear1Params& p, Strip strip, float (&sums)[WIDTH / 2]) {
         if (strip.column < 3 * HIDDEN) {
             finish_heads(p, strip, sums);
@@ -69,7 +74,7 @@ struct Split : AffineStrip {
                 const float value = sums[i / 2 * 4 + 2 * half + i % 2];
                 squares = fmaf(value, value, squares);
             }
-            const float factor = rsqrtf(lanes_sum<4>(squares) * (1.0f / HEAD) + EPSILON);
+            const float factor = inverse_root(lanes_sum<4>(squares) * (1.0f / HEAD), EPSILON);
             UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
                 float v[8];
                 lane_columns(sums, group, half, v);

@@ -3,7 +3,9 @@
 
 template <int WIDTH>
 struct Residual : AffineStrip {
-    static INLINE int weight_row(int column) { return column; }
+    static INLINE WeightRows weight_rows(const GemmParams& g, const Linear2Params&, int column) {
+        return {g.w_map, g.w, column};
+    }
 
     INLINE void finish(const Linear2Params& p, Strip strip, float (&sums)[WIDTH / 2]) {
         const auto column = [&](int group) { return strip.column + (strip.has_column(32 * group) ? 32 * group : 0); };

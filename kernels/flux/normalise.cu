@@ -7,8 +7,7 @@ KERNEL(BLOCKS_PER_SM)(const NormaliseParams p) {
     row.each([&](int channel, float (&v)[8]) { unpack<true>(load_eight(p.x + i64(token) * HIDDEN + channel), v); });
     const float mean = row.mean([](float x) { return x; });
     const float variance = row.mean([&](float x) { return (x - mean) * (x - mean); });
-    // An overflowed variance must not pass as a row of zeros.
-    const float factor = fmaf(variance, 0.0f, rsqrtf(variance + EPSILON));
+    const float factor = inverse_root(variance, EPSILON);
 
     wait_for_previous_kernel();
     const float4* modulation = reinterpret_cast<const float4*>(p.shift_scale + i64(token / p.length) * 2 * HIDDEN);

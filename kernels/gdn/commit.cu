@@ -30,23 +30,31 @@ KERNEL(CONV_WIDTH <= 4 ? 3 : 1)(const __grid_constant__ CommitParams p) {
     if (!place.live || (accepted == place.length && (p.advanced || accepted == 0))) return;
 
     Records* records = p.records ? &records_of(p.records, place.destination) : nullptr;
+    const i64 slot = place.destination * p.state_stride;
+    const float first_value = p.replay ? state::load(p.states, slot + head * KEY * VALUE) : 0;
     bool good = accepted >= 1 && accepted <= place.length;
     const int snapshot = place.snapshot(good ? accepted - 1 : 0);
-    good = good && (p.replay ? accepted <= records->heads[head].recorded : snapshot >= 0);
+    const auto holds_window = [&](const Records::Head& counts) {
+        return accepted <= counts.recorded && (p.stamp == 0 || p.stamp == counts.stamp);
+    };
+    good = good && (p.replay ? holds_window(records->heads[head]) : snapshot >= 0);
     __syncthreads();
     if (!good) return report(p.slots, threadIdx.x == 0 ? STATUS_BAD_INDEX : 0);
-    if (records && threadIdx.x == 0)
-        records->heads[head].pending = p.replay ? accepted : 0, records->heads[head].recorded = 0;
+    if (records && threadIdx.x == 0) {
+        Records::Head& counts = records->heads[head];
+        counts.pending = p.replay ? accepted : 0, counts.recorded = 0;
+        if (p.replay) counts.first_value = first_value, *mark_of(p.states, slot, head) = PENDING_MARK;
+    }
 
     p.conv.is_packed ? commit_convolution<true>(p, place, head, accepted, snapshot)
                      : commit_convolution<false>(p, place, head, accepted, snapshot);
     if (p.replay) return;
 
-    const auto words = [&](u8* pool, i64 slot) {
-        return reinterpret_cast<uint4*>(pool + slot * STATE_BYTES) + head * STATE_WORDS;
+    const auto words = [&](u8* pool, i64 start) {
+        return reinterpret_cast<uint4*>(pool + start * STATE_BYTES) + head * STATE_WORDS;
     };
     const uint4* from = words(p.snapshots.states[accepted - 1], snapshot * p.snapshots.state_stride);
-    uint4* to = words(p.states, place.destination * p.state_stride);
+    uint4* to = words(p.states, slot);
     constexpr int BATCH = 4;
     NO_UNROLL for (int base = threadIdx.x; base < STATE_WORDS; base += BATCH * THREADS) {
         uint4 batch[BATCH];

@@ -71,7 +71,7 @@ struct HeadConv {
                 squares = fmaf(v[i][j], v[i][j], squares);
             }
         }
-        const float factor = part < 2 ? rsqrtf(lanes_sum<32>(squares) + l2_epsilon) : 1;
+        const float factor = part < 2 ? inverse_root(lanes_sum<32>(squares), l2_epsilon) : 1;
         UNROLL for (int i = 0; i < FOURS; ++i) {
             if (exists(i)) take(i, make_float4(v[i][0], v[i][1], v[i][2], v[i][3]) * factor);
         }

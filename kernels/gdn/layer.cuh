@@ -32,7 +32,7 @@ struct HeadRow {
         float squares = 0;
         UNROLL for (int i = 0; i < FOURS; ++i) squares += dot(four[i], four[i]);
         squares = lanes_sum<32>(squares);
-        const float factor = rsqrtf(squares * (1.0f / VALUE) + epsilon);
+        const float factor = inverse_root(squares * (1.0f / VALUE), epsilon);
         const auto one = [&](float o, float w, float gate) {
             return o * factor * w * (SIGMOID_GATE ? sigmoid(gate) : silu(gate));
         };
@@ -72,8 +72,10 @@ struct alignas(16) Record {
 // A slot's replay records. Each head has counts and keys of its own, so that no block reads what another writes.
 struct Records {
     struct Head {
-        // How many records the state in the pool still lacks, and how many the last verify left for a commit.
+        // `Counts` in src/gdn/layer.rs explains these.
         int pending, recorded;
+        u32 stamp;
+        float first_value;
         Record tokens[WINDOW];
     } heads[HEADS];
     Half inputs[WINDOW][CHANNELS];
@@ -81,3 +83,8 @@ struct Records {
 static_assert(sizeof(Records) == RECORDS_BYTES, "differs from src/gdn/layer.rs");
 
 INLINE Records& records_of(u8* pool, int slot) { return reinterpret_cast<Records*>(pool)[slot]; }
+
+// The top 16 bits of a head's first value, which are PENDING_MARK while its records are pending. `slot` counts values.
+INLINE u16* mark_of(u8* pool, i64 slot, int head) {
+    return reinterpret_cast<u16*>(pool + (slot + head * KEY * VALUE + 1) * STATE_BYTES) - 1;
+}

@@ -19,7 +19,7 @@ INLINE void normalise(const uint4 (&words)[EIGHTS], bool wanted, PanelTile<CHUNK
         unpack<IO_BF16>(words[i], v[i]);
         UNROLL for (int j = 0; j < 8; ++j) squares = fmaf(v[i][j], v[i][j], squares);
     }
-    const float factor = wanted ? rsqrtf(lanes_sum<4>(squares) + L2_EPSILON) : 1;
+    const float factor = wanted ? inverse_root(lanes_sum<4>(squares), L2_EPSILON) : 1;
     UNROLL for (int i = 0; i < EIGHTS; ++i) {
         UNROLL for (int j = 0; j < 8; ++j) v[i][j] *= factor;
         const int token = threadIdx.x / 4, chunk = 4 * i + threadIdx.x % 4;

@@ -20,7 +20,7 @@ struct alignas(16) Staged {
     float q[WINDOW][KEY], k[WINDOW][KEY], v[WINDOW][VALUE];
     Half z[WINDOW][VALUE], norm_weight[VALUE];
     float2 gates[WINDOW];
-    float scratch[THREADS / 32];
+    float scratch[THREADS / 32], first_value;
     Barrier gathered;
 };
 
@@ -61,6 +61,16 @@ INLINE void prefetch_for_later_block(const StepParams& p, int length) {
     if (p.records) prefetch_to_l2(&records_of(p.records, slot).heads[head], COUNTS_BYTES + length * sizeof(Record));
 }
 
+// A slot that several sequences of a flush start from is left to the first of them. For whole warps.
+INLINE bool is_flushed_by_another(const Slots& slots, const Place& place) {
+    bool found = false;
+    NO_UNROLL for (int other = lane_id(); other < place.sequence && slots.sources; other += 32) {
+        const Place earlier = place_of(slots, other, 0, 0);
+        found |= earlier.live && !earlier.fresh && earlier.source == place.source;
+    }
+    return __any_sync(FULL_WARP, found);
+}
+
 // A second block fits where the state takes at most half of the registers.
 constexpr int BLOCKS_PER_SM = KEY * VALUE <= 128 * 128 ? 2 : 1;
 
@@ -81,7 +91,11 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     const bool skipped = !place.live || (p.flush && place.fresh);
     Records::Head* records = p.records && !skipped ? &records_of(p.records, place.source).heads[head] : nullptr;
     if (skipped) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
-    if (p.flush && __ldcg(&records->pending) == 0) return;
+    const auto count_pending = [&]() -> u32 {
+        const u32 count = __ldcg(&records->pending);
+        return __ldcg(mark_of(p.states, place.source * p.state_stride, head)) == PENDING_MARK ? count : 0;
+    };
+    if (p.flush && (count_pending() == 0 || is_flushed_by_another(p.slots, place))) return;
 
     const int length = p.flush ? 0 : place.length;
     HeadState state;
@@ -91,7 +105,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     // Loads return in order, so the convolution's go first.
     if (convolves(warp)) start(warp);
     __syncwarp();
-    u32 pending = records && !place.fresh ? __ldcg(&records->pending) : 0;
+    u32 pending = records && !place.fresh ? count_pending() : 0;
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
     if constexpr (AHEAD > 0 && SPLIT == 1) {
         if (threadIdx.x == THREADS / 2 && !p.flush) prefetch_for_later_block(p, length);
@@ -118,6 +132,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
         NO_UNROLL for (int byte = 16 * lane_id(); byte < min(pending, WINDOW) * sizeof(Record); byte += 16 * 32) {
             start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
         }
+        if (pending > 0 && lane_id() == 0) start_copy<4>(shared_address(&staged.first_value), &records->first_value);
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
         const float limited = p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha;
         if (lane_id() < length) staged.gates[lane_id()] = make_float2(limited, gates.y);
@@ -127,7 +142,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
         commit_copies();
         wait_for_copies<0>();
     }
-    // Keeps the count's load ahead of the barrier, past which its first thread replaces it.
+    // Keeps the loads of the count and the mark ahead of the barrier, past which the first thread replaces them.
     pending = min(pending, WINDOW);
     asm volatile("" ::"r"(pending) : "memory");
     __syncthreads();
@@ -140,6 +155,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     }
 
     const int own = HeadState::first_value() / 4;
+    if (pending > 0 && leader && threadIdx.x == 0) state.s[0][0][0] = staged.first_value;
     NO_UNROLL for (int t = 0; t < pending; ++t) {
         const Record& record = staged.pending[t];
         state.update(record.alpha, record.key, reinterpret_cast<const float4*>(record.update)[own]);
@@ -148,7 +164,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     if (pending > 0 && !p.advance) state.store(p.states, place.source * p.state_stride, head);
     if (records && leader && threadIdx.x == 0) {
         Records::Head& counts = p.advance ? records_of(p.records, place.destination).heads[head] : *records;
-        counts.pending = 0, counts.recorded = p.advance ? 0 : length;
+        counts.pending = 0, counts.recorded = p.advance ? 0 : length, counts.stamp = p.stamp;
     }
 
     const bool writer = HeadState::first_key() == 0, recording = records && !p.advance;

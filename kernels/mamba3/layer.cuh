@@ -66,7 +66,7 @@ INLINE float torque(float2 value, float2 gradient) { return value.x * gradient.y
 
 // An overflowed sum must not pass for a row of zeros.
 INLINE float inverse_rms(float squares, int count, float epsilon) {
-    return fmaf(squares, 0.0f, rsqrtf(squares * (1.0f / count) + epsilon));
+    return inverse_root(squares * (1.0f / count), epsilon);
 }
 
 INLINE float2 pair_of(const float* values, int index) { return reinterpret_cast<const float2*>(values)[index]; }

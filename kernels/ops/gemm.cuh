@@ -16,7 +16,9 @@
 // as it is loaded. The epilogue then also says which weights each group of 32 columns takes, so that it can have what
 // belongs together in one strip:
 //
-//   static int weight_row(int column);
+//   static WeightRows weight_rows(const GemmParams&, const Params&, int column);
+//
+// Only the Hopper product asks for each group. The portable one takes a whole tile from the place of its first.
 //
 // With WHOLE_ROWS, a block stays on the same rows for as long as it can. When a warp leaves them, it tells the epilogue
 // how many columns it has finished in each of its STRIPS strips, which are `spacing` rows apart:
@@ -43,6 +45,13 @@ INLINE int2 tile_place(const GemmParams& g, int tiles_m, int index) {
     const u32 first = tile / TILES_N / g.band * g.band, height = min(g.band, tiles_m - first);
     return make_int2(first + (tile - first * TILES_N) % height, (tile - first * TILES_N) / height);
 }
+
+// The rows from `row` on of some matrix of weights.
+struct WeightRows {
+    const TensorMap& map;
+    const Half* matrix;
+    int row;
+};
 
 // Where a strip lies in the result.
 struct Strip {

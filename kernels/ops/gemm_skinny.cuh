@@ -12,6 +12,7 @@ constexpr int HELD = STEPS * OCTETS <= 8 ? STEPS : 8 / OCTETS;  // how many of t
 // Room for a second block lets this kernel start loading beside the previous one.
 constexpr int BLOCKS_PER_SM = HELD * OCTETS <= 4 && THREADS <= 384 ? 2 : 1;
 static_assert(TILE_M == 16 && N % TILE_N == 0 && OCTETS <= 8, "one whole strip for each block");
+static_assert(!HOST_WEIGHTS, "it takes the weights as they lie, so they must be in lane order");
 
 struct PartialSums {
     float4 of[WARPS][OCTETS][32];

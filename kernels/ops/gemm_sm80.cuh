@@ -23,11 +23,15 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     const int warp = warp_id();
     const int warp_row = warp / (TILE_N / WARP_N) * WARP_M, warp_column = warp % (TILE_N / WARP_N) * WARP_N;
     const auto strip = [&](int m) { return Strip{row + warp_row + 16 * m, column + warp_column, g.rows}; };
+    const Half* weights = g.w + i64(column) * K;
+    if constexpr (HOST_WEIGHTS) {
+        const WeightRows source = Epilogue<WARP_N>::weight_rows(g, params, column);
+        weights = source.matrix + i64(source.row) * K;
+    }
     const auto copy = [&](int k_tile, int stage) {
         if (k_tile < K_TILES) {
             stages.a[stage].copy_from(g.a + i64(row) * K + k_tile * TILE_K, K, g.rows - row);
-            stages.w[stage].copy_from<HOST_WEIGHTS>(g.w + i64(column) * K + k_tile * TILE_K, K,
-                                                    N % TILE_N ? N - column : TILE_N);
+            stages.w[stage].copy_from<HOST_WEIGHTS>(weights + k_tile * TILE_K, K, N % TILE_N ? N - column : TILE_N);
         }
         commit_copies();
     };

@@ -36,16 +36,16 @@ struct Schedule {
     }
 };
 
-template <class Epilogue>
-INLINE void produce(const GemmParams& g, const Schedule& schedule, Pipeline& pipeline) {
+template <class Epilogue, class Params>
+INLINE void produce(const GemmParams& g, const Params& params, const Schedule& schedule, Pipeline& pipeline) {
     const int slice = blockIdx.x % CLUSTER * (TILE_N / CLUSTER);
     const auto load_weights = [&](u32 use, int column, int k_tile) {
         Barrier& full = pipeline.ring.claim(use, sizeof(pipeline.a[0]) + sizeof(pipeline.w[0]));
         auto& rows = pipeline.w[use % STAGES].panels[0];
         if constexpr (HOST_WEIGHTS) {
             UNROLL for (int row = 0; row < TILE_N / CLUSTER; row += 32) {
-                const int source = Epilogue::weight_row(column + slice + row);
-                load_lane_ordered_box<CLUSTER>(rows[slice + row], g.w_map, source, k_tile * TILE_K, full);
+                const WeightRows source = Epilogue::weight_rows(g, params, column + slice + row);
+                load_lane_ordered_box<CLUSTER>(rows[slice + row], source.map, source.row, k_tile * TILE_K, full);
             }
         } else {
             load_box<CLUSTER>(rows[slice], g.w_map, column + slice, k_tile * TILE_K, full);
@@ -123,7 +123,7 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
 
     if (warp < 4) {
         keep_registers<GROUPS == 2 ? 24 : 32>();
-        if (threadIdx.x == 0) produce<Epilogue<TILE_N>>(g, schedule, pipeline);
+        if (threadIdx.x == 0) produce<Epilogue<TILE_N>>(g, params, schedule, pipeline);
         __syncwarp();
     } else {
         take_registers<GROUPS == 2 ? 240 : 160>();

@@ -21,7 +21,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GatedNorm p) {
 
     row.each([&](int channel, float (&v)[8]) { unpack(load_eight(out + channel), v); });
     if (p.z.base && !GATE_AFTER_NORM) row.each(gate);
-    const float squares = row.mean([](float x) { return x * x; }), factor = rsqrtf(squares + p.epsilon);
+    const float squares = row.mean([](float x) { return x * x; }), factor = inverse_root(squares, p.epsilon);
     if (p.z.base && GATE_AFTER_NORM) row.each(gate);
     row.each([&](int channel, float (&v)[8]) {
         float weight[8];

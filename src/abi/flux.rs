@@ -6,8 +6,8 @@ use super::handles::{self, Handle};
 use super::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::error::{Result, in_range};
-use crate::flux::{Engine, HEAD, Input, Linear, Settings, Shape, Types};
-use crate::memory::Uses;
+use crate::flux::{Engine, HEAD, Input, Linear, Quantised, Settings, Shape, Types};
+use crate::memory::{ALIGNMENT, Arena, Buffer, Uses};
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
@@ -126,6 +126,15 @@ pub struct ssb_forward_args {
     pub linear2_format: i32,
     /// 1 or 0. Default: 0.
     pub positions_per_item: i32,
+    /// For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
+    /// `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
+    /// (the default).
+    pub key_weight: *const c_void,
+    pub value_weight: *const c_void,
+    pub mlp_weight: *const c_void,
+    /// `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
+    /// weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+    pub fp8_scratch: *mut c_void,
 }
 
 // SAFETY: only integers and nullable pointers, without padding, for which zeros are valid.
@@ -150,25 +159,70 @@ unsafe fn settings(config: *const ssb_config) -> Result<Settings> {
     })
 }
 
+impl WeightFormat {
+    fn value_bytes(self) -> usize {
+        if self == Self::Half { 2 } else { 1 }
+    }
+}
+
+fn weight_format((name, value): (&str, i32)) -> Result<WeightFormat> {
+    convert::choice(name, value, &[WeightFormat::Half, WeightFormat::Fp8, WeightFormat::Fp8PerRow], |format| {
+        format as i32
+    })
+}
+
+fn scales(
+    uses: &mut Uses,
+    outputs: usize,
+    format: WeightFormat,
+    (name, scale): (&'static str, *const f32),
+) -> Result<Option<Buffer<f32>>> {
+    Ok(match format {
+        WeightFormat::Half => None,
+        WeightFormat::Fp8 => Some(uses.input(name, scale.cast(), 1, 4)?),
+        WeightFormat::Fp8PerRow => Some(uses.input(name, scale.cast(), outputs, 16)?),
+    })
+}
+
 /// Checks a linear's weight, scale and bias, each given with its name.
 pub(super) fn linear(
     uses: &mut Uses,
     [outputs, inputs]: [usize; 2],
     format: WeightFormat,
     (weight_name, weight): (&'static str, *const c_void),
-    (scale_name, scale): (&'static str, *const f32),
+    scale: (&'static str, *const f32),
     bias: Option<(&'static str, *const c_void)>,
 ) -> Result<Linear> {
-    let (value_bytes, scales) = match format {
-        WeightFormat::Half => (2, None),
-        WeightFormat::Fp8 => (1, Some(uses.input(scale_name, scale.cast(), 1, 4)?)),
-        WeightFormat::Fp8PerRow => (1, Some(uses.input(scale_name, scale.cast(), outputs, 16)?)),
-    };
+    let scales = scales(uses, outputs, format, scale)?;
     Ok(Linear {
-        weight: uses.input(weight_name, weight, outputs * inputs * value_bytes, 16)?,
+        weight: uses.input(weight_name, weight, outputs * inputs * format.value_bytes(), 16)?,
+        later_rows: None,
         scales,
         bias: bias.map(|(name, bias)| uses.input(name, bias, outputs, 16)).transpose()?,
     })
+}
+
+/// The first product, whose weights may be four matrices.
+fn linear1(uses: &mut Uses, shape: Shape, args: &ssb_forward_args) -> Result<Linear> {
+    let (format, [outputs, hidden]) = (weight_format(named!(args.linear1_format))?, shape.linear1());
+    let (weight, scale, bias) = (named!(args.linear1_weight), named!(args.linear1_scale), named!(args.linear1_bias));
+    let later =
+        [(named!(args.key_weight), hidden), (named!(args.value_weight), hidden), (named!(args.mlp_weight), shape.mlp)];
+    if later.iter().all(|((_, rows), _)| rows.is_null()) {
+        return linear(uses, [outputs, hidden], format, weight, scale, Some(bias));
+    }
+    let row_bytes = hidden * format.value_bytes();
+    let [key, value, mlp] = later.map(|((name, rows), count)| uses.input(name, rows, count * row_bytes, 16));
+    Ok(Linear {
+        weight: uses.input(weight.0, weight.1, hidden * row_bytes, 16)?,
+        later_rows: Some([key?, value?, mlp?]),
+        scales: scales(uses, outputs, format, scale)?,
+        bias: Some(uses.input(bias.0, bias.1, outputs, 16)?),
+    })
+}
+
+fn fp8_scratch_size(shape: Shape) -> usize {
+    Arena::measure(|arena| Quantised::carve(arena, shape))
 }
 
 #[unsafe(no_mangle)]
@@ -182,6 +236,13 @@ pub unsafe extern "C" fn ssb_config_init(config: *mut ssb_config, struct_size: u
 pub unsafe extern "C" fn ssb_engine_workspace_size(config: *const ssb_config) -> usize {
     // SAFETY: the calling rules.
     guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+}
+
+/// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssb_engine_fp8_scratch_size(config: *const ssb_config) -> usize {
+    // SAFETY: the calling rules.
+    guard(0, || Ok(fp8_scratch_size(unsafe { settings(config) }?.shape)))
 }
 
 /// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
@@ -242,9 +303,7 @@ pub unsafe extern "C" fn ssb_engine_forward(
                 (batch * length * shape.hidden(), convert::flag("args.positions_per_item", args.positions_per_item)?);
             macro_rules! linear {
                 ($shape:expr, $format:ident, $weight:ident, $scale:ident, $bias:ident) => {{
-                    let formats = [WeightFormat::Half, WeightFormat::Fp8, WeightFormat::Fp8PerRow];
-                    let format =
-                        convert::choice(named!(args.$format).0, args.$format, &formats, |format| format as i32)?;
+                    let format = weight_format(named!(args.$format))?;
                     linear(
                         &mut uses,
                         $shape,
@@ -270,7 +329,7 @@ pub unsafe extern "C" fn ssb_engine_forward(
                     modulation_scale,
                     modulation_bias
                 ),
-                linear1: linear!(shape.linear1(), linear1_format, linear1_weight, linear1_scale, linear1_bias),
+                linear1: linear1(&mut uses, *shape, args)?,
                 gains: [
                     uses.input("args.query_norm", args.query_norm, HEAD, 16)?,
                     uses.input("args.key_norm", args.key_norm, HEAD, 16)?,
@@ -279,7 +338,15 @@ pub unsafe extern "C" fn ssb_engine_forward(
             let linear2 = linear!(shape.linear2(), linear2_format, linear2_weight, linear2_scale, linear2_bias);
             let out =
                 uses.overwrite("args.out", convert::buffer("args.out", args.out.cast(), values, 16)?, &["args.x"]);
-            engine.forward(&uses, &input, &linear2, out, convert::stream(stream))
+            let scratch = convert::optional_buffer(
+                "args.fp8_scratch",
+                args.fp8_scratch.cast(),
+                fp8_scratch_size(*shape),
+                ALIGNMENT,
+            )?;
+            let quantised = scratch
+                .map(|scratch| Quantised::carve(&mut Arena::at(uses.write("args.fp8_scratch", scratch)), *shape));
+            engine.forward(&uses, (&input, &linear2), quantised, out, convert::stream(stream))
         })
     }
 }

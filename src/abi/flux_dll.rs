@@ -292,7 +292,7 @@ pub unsafe extern "C" fn ssb_forward(
         let linear2 = linear(uses, SHAPE.linear2(), format, named!(l2w), named!(l2w_scale), Some(named!(l2b)))?;
         let out = uses.overwrite("d_out", buffer("d_out", d_out.cast(), call.values, 16)?, &["d_x"]);
         // SAFETY: the calling rules; sizes and alignments were checked, and this call has the engine to itself.
-        unsafe { call.engine.forward(uses, &input, &linear2, out, convert::stream(stream_handle)) }
+        unsafe { call.engine.forward(uses, (&input, &linear2), None, out, convert::stream(stream_handle)) }
     })
 }
 

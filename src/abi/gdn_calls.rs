@@ -12,7 +12,7 @@ use crate::ops::slots::View;
 use std::ffi::c_void;
 use std::ptr::null;
 
-/// The arguments of all five calls, each of which reads those that it needs.
+/// The arguments of all calls on a whole layer, each of which reads those that it needs.
 ///
 /// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
 /// their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
@@ -48,7 +48,8 @@ pub struct gdn_args {
     pub conv_channel_stride: i64,
     pub conv_column_stride: i64,
     /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if replay is not used. They must be zero at first,
-    /// unless the slot starts with `has_state` at 0. Once a commit is deferred, every call on that slot needs them.
+    /// unless the slot starts with `has_state` at 0. Once a commit is deferred, the next call that reads the
+    /// slot needs them.
     pub records: *mut c_void,
     /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
     pub qkv: *const c_void,
@@ -87,8 +88,12 @@ pub struct gdn_args {
     pub accepted: *const i32,
     /// 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
     pub advance: i32,
-    /// 1 leaves a commit by replay pending, for the slot's next call to apply. Default: 0.
+    /// 1 leaves a commit by replay pending, for the slot's next call to apply. Until then the first value of each head's
+    /// state is a NaN that stands for the records, so overwriting the state ends them. Default: 0.
     pub defer: i32,
+    /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
+    /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+    pub window_id: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -110,6 +115,14 @@ unsafe impl Growable for gdn_args {
         // SAFETY: the same.
         ..unsafe { std::mem::zeroed() }
     };
+}
+
+/// What a verify leaves in its records, and its commit must find there. It is 0 only if `qkv` is NULL.
+fn stamp(args: &gdn_args) -> Result<u32> {
+    Ok(match in_range("args.window_id", args.window_id, 0, u32::MAX as usize)? {
+        0 if !args.qkv.is_null() => (args.qkv.addr() >> 4) as u32 | 1 << 31,
+        id => id as u32,
+    })
 }
 
 /// A call's checked sequences, and a step with its recurrent states and records.
@@ -231,14 +244,16 @@ pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const
             let (mut checked, mut call) = whole(engine, args, ("config.max_window", engine.layer.window))?;
             (call.snapshots, call.advance) =
                 (snapshots(&mut checked, &engine.layer, args, &mut call.conv.pool)?, advance.into());
+            call.stamp = stamp(args)?;
             engine.window(&checked.uses, &call, convert::stream(stream))
         })
     }
 }
 
 /// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
-/// used if it had any, else its records. A count that is out of range or whose snapshot was skipped, and a second
-/// commit by replay, change nothing of that sequence and set `INLAY_FAULT_BAD_INDEX`.
+/// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
+/// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
+/// or whose slot another call has verified, moved on, reset or copied to since.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `gdn_verify`.
@@ -266,6 +281,7 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
                 records: step.records,
                 replay: replay.into(),
                 advanced: advanced.into(),
+                stamp: stamp(args)?,
                 snapshots,
             };
             engine.commit(&call.uses, &params, convert::flag("args.defer", args.defer)?, convert::stream(stream))
@@ -273,8 +289,8 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
     }
 }
 
-/// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read, copy or save a slot,
-/// or make it the source of several sequences. Reads only the slots, `status`, `states` and `records`.
+/// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read or save a slot
+/// yourself. Reads only the slots, `status`, `states` and `records`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `gdn_verify`.
@@ -292,6 +308,37 @@ pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const 
             engine.step(&call.uses, &StepParams { flush: 1, ..step }, convert::stream(stream))
         })
     }
+}
+
+unsafe fn copy_slots(engine: &Engine, args: &gdn_args, from_zeros: bool, stream: *mut c_void) -> Result {
+    let (mut call, mut step) = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    step.conv.pool = conv_pool!(call, args, engine.layer.channels());
+    // SAFETY: the caller's promise, as in `gdn_verify`.
+    unsafe { engine.copy_slots(&call.uses, &step, from_zeros, convert::stream(stream)) }
+}
+
+/// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
+/// slots, `status`, both pools and `records`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_state_reset(
+    engine: *mut gdn_verify_engine,
+    args: *const gdn_args,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, true, stream)) }
+}
+
+/// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
+/// of the call may read or write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_state_copy(
+    engine: *mut gdn_verify_engine,
+    args: *const gdn_args,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, false, stream)) }
 }
 
 /// Runs one token of each sequence, and keeps it.

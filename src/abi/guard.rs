@@ -3,8 +3,9 @@
 use super::convert::{Growable, read_struct};
 use super::handles::{self, Handle};
 use crate::error::{Error, Result, Status};
-use crate::unloading::Lease;
-use std::cell::RefCell;
+use crate::process::float_mode::Mode;
+use crate::process::fork::Hazard;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -16,6 +17,8 @@ struct LastError {
 
 thread_local! {
     static LAST_ERROR: RefCell<LastError> = const { RefCell::new(LastError { status: Status::Ok, text: [0; 4096] }) };
+    /// That of the code which made the call in progress.
+    static HOST_MODE: Cell<Mode> = const { Cell::new(Mode::STANDARD) };
 }
 
 /// Runs an export's body, records how it ended, and gives `failure` for an error or a panic.
@@ -28,28 +31,25 @@ pub fn guard_keeping_error<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T
     run(failure, body, false)
 }
 
-fn before_the_first_call() {
-    // The hook belongs to this library's own copy of std. The default one would write to stderr.
-    if !cfg!(test) {
-        std::panic::set_hook(Box::new(|_| ()));
-    }
-    #[cfg(target_os = "linux")]
-    handles::prepare_for_forks();
+/// The hook belongs to this library's own copy of std. The default one would write to stderr.
+fn silence_panics() -> Result {
+    static FIRST_CALL: Hazard = Hazard::new("making the first call to the library");
+    FIRST_CALL.once(|| {
+        if !cfg!(test) {
+            std::panic::set_hook(Box::new(|_| ()));
+        }
+        Ok(())
+    })
 }
 
 fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
-    static FIRST: std::sync::Once = std::sync::Once::new();
-    FIRST.call_once(before_the_first_call);
-    // It lasts until the error's text is freed.
-    let mut lease = None;
-    let leased = || {
-        lease = Some(Lease::for_call()?);
-        body()
-    };
-    let result = catch_unwind(AssertUnwindSafe(leased)).unwrap_or_else(|panic| {
+    let host_mode = Mode::STANDARD.enter();
+    let outer_mode = HOST_MODE.replace(host_mode.0);
+    let result = catch_unwind(AssertUnwindSafe(|| silence_panics().and_then(|()| body()))).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
         Err(error!(Internal, "internal error: {}; please report it", text.unwrap_or("a panic")))
     });
+    HOST_MODE.set(outer_mode);
     LAST_ERROR.with_borrow_mut(|last| {
         if erase {
             last.status = Status::Ok;
@@ -60,6 +60,25 @@ fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
             failure
         })
     })
+}
+
+/// Runs one of the host's callbacks, in the host's floating-point mode.
+///
+/// Once CPython is exiting, it ends a daemon thread that enters a callback, with `pthread_exit`. Unwinding into the
+/// guard would abort the process, so the thread sleeps here until the process ends.
+pub fn call_host<T>(callback: impl FnOnce() -> T) -> T {
+    struct SleepForever;
+    impl Drop for SleepForever {
+        fn drop(&mut self) {
+            loop {
+                std::thread::sleep(std::time::Duration::from_secs(3600));
+            }
+        }
+    }
+    let (_own_mode, unwinding) = (HOST_MODE.get().enter(), SleepForever);
+    let result = callback();
+    std::mem::forget(unwinding);
+    result
 }
 
 /// The guard of an export that returns 0 or -1.
@@ -97,9 +116,17 @@ pub unsafe fn compute_value<H: Handle, A: Growable, T>(
 
 /// Writes as many whole characters as fit, and a NUL.
 pub fn write_c_string(buffer: &mut [u8], text: &str) {
-    let text = text.replace('\0', "\\0");
-    let length = text.floor_char_boundary(buffer.len() - 1);
-    buffer[..length].copy_from_slice(&text.as_bytes()[..length]);
+    // It allocates nothing, since it also reports that memory has run out.
+    let mut length = 0;
+    for character in text.chars() {
+        let encoded = &mut [0; 4];
+        let bytes = if character == '\0' { b"\\0" } else { character.encode_utf8(encoded).as_bytes() };
+        if length + bytes.len() >= buffer.len() {
+            break;
+        }
+        buffer[length..][..bytes.len()].copy_from_slice(bytes);
+        length += bytes.len();
+    }
     buffer[length] = 0;
 }
 

@@ -1,9 +1,11 @@
 //! Handles are numbers that are never reused, not addresses. A stale or foreign one is looked up, never followed.
 
 use crate::error::Result;
-use crate::unloading::Lease;
+use crate::process::fork::{Held, Lock};
 use std::any::Any;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 
 /// An opaque C type that stands for a value.
 pub trait Handle {
@@ -13,92 +15,106 @@ pub trait Handle {
     const ARGUMENT: &'static str = "engine";
 }
 
+#[derive(Clone)]
 struct Entry {
     id: usize,
     kind: &'static str,
     value: Arc<dyn Any + Send + Sync>,
-    in_use: bool,
-    _lease: Lease,
+    /// The process whose call has the handle to itself, or 0.
+    user: Arc<AtomicU32>,
 }
+
+static LOCK: Lock = Lock::new();
+/// Sorted by id, or null for none. A change replaces the whole list with one store, so a fork never sees half of it.
+static ENTRIES: AtomicPtr<Vec<Entry>> = AtomicPtr::new(std::ptr::null_mut());
+static LAST_ID: AtomicUsize = AtomicUsize::new(0);
 
 struct Table {
-    /// Sorted by id.
-    entries: Vec<Entry>,
-    next_id: usize,
-}
-
-/// Ids start far from the small integers and addresses that a confused host might pass.
-static TABLE: Mutex<Table> = Mutex::new(Table { entries: Vec::new(), next_id: 0x1A1A_0000_0000 });
-
-fn table() -> MutexGuard<'static, Table> {
-    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// A forked child must not inherit the table while another thread has it. Call it once.
-#[cfg(target_os = "linux")]
-pub fn prepare_for_forks() {
-    use std::{cell::Cell, mem::ManuallyDrop};
-    thread_local! {
-        // Without a destructor, which would keep the library loaded.
-        static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Table>>>> = const { Cell::new(None) };
-    }
-    extern "C" fn lock() {
-        HELD.set(Some(ManuallyDrop::new(table())));
-    }
-    extern "C" fn unlock() {
-        drop(HELD.take().map(ManuallyDrop::into_inner));
-    }
-    // The table's holder allocates, so the table is locked before the heap. Handlers run in reverse order.
-    crate::unloading::heap::prepare_for_forks();
-    // SAFETY: the handlers are functions of this library.
-    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    _held: Held<'static>,
 }
 
 impl Table {
-    /// The place and value of a live handle that no call has to itself.
-    fn find<H: Handle>(&self, name: &str, handle: *const H) -> Result<(usize, Arc<H::Value>)> {
+    fn lock() -> Self {
+        Self { _held: LOCK.hold() }
+    }
+
+    fn entries(&self) -> &[Entry] {
+        // SAFETY: the pointer is null or a box from `replace`, which cannot free it while the table is borrowed.
+        unsafe { ENTRIES.load(Ordering::Acquire).as_ref() }.map_or(&[], Vec::as_slice)
+    }
+
+    /// Statics are not dropped when the library is unloaded, so the last handle leaves nothing allocated.
+    fn replace(&mut self, entries: Vec<Entry>) {
+        let new = if entries.is_empty() { std::ptr::null_mut() } else { Box::into_raw(Box::new(entries)) };
+        let old = ENTRIES.swap(new, Ordering::AcqRel);
+        if !old.is_null() {
+            // SAFETY: it is a box from an earlier call, and only the table's holder can have borrowed it.
+            drop(unsafe { Box::from_raw(old) });
+        }
+    }
+
+    /// Each load of the library starts at random, so that it knows none of another's handles. Ids stay within 47 bits,
+    /// which is all that some languages keep of a pointer, and far from small integers.
+    fn next_id(&mut self) -> usize {
+        let last = match LAST_ID.load(Ordering::Relaxed) {
+            0 => (1 << 44) + (RandomState::new().hash_one(()) as usize >> 19 & !15),
+            last => last,
+        };
+        LAST_ID.store(last + 16, Ordering::Relaxed);
+        last + 16
+    }
+
+    /// The entry and value of a live handle that no call has to itself.
+    fn find<H: Handle>(&self, name: &str, handle: *const H) -> Result<(&Entry, Arc<H::Value>)> {
         let wanted = H::NAME;
         ensure!(!handle.is_null(), InvalidHandle, "{name} is NULL; pass a live {wanted}");
-        let index = self.entries.binary_search_by_key(&handle.addr(), |entry| entry.id).map_err(|_| {
-            error!(InvalidHandle, "{name} is {handle:p}, which was destroyed or never created; pass a live {wanted}")
+        let index = self.entries().binary_search_by_key(&handle.addr(), |entry| entry.id).map_err(|_| {
+            error!(
+                InvalidHandle,
+                "{name} is {handle:p}, which was destroyed or never created by this load of the library; pass a live \
+                 {wanted}"
+            )
         })?;
-        let Entry { kind, value, in_use, .. } = &self.entries[index];
+        let entry @ Entry { kind, value, user, .. } = &self.entries()[index];
         let value = value.clone().downcast().ok().filter(|_| *kind == wanted);
         let value = value.ok_or_else(|| error!(InvalidHandle, "{name} is a live {kind}; pass a live {wanted}"))?;
-        ensure!(!in_use, Busy, "{name} is in use by another call; wait for that, or give each thread its own {wanted}");
-        Ok((index, value))
+        match user.load(Ordering::Acquire) {
+            0 => Ok((entry, value)),
+            process if process == std::process::id() => Err(error!(
+                Busy,
+                "{name} is in use by another call; wait for that, or give each thread its own {wanted}"
+            )),
+            _ => Err(error!(InvalidHandle, "{name} was in use when this process was forked; create one in the child")),
+        }
     }
 }
 
 pub fn insert<H: Handle>(value: H::Value) -> *mut H {
-    let mut table = table();
-    let id = table.next_id;
-    table.next_id += 16;
-    table.entries.push(Entry { id, kind: H::NAME, value: Arc::new(value), in_use: false, _lease: Lease::for_handle() });
-    std::ptr::without_provenance_mut(id)
+    let mut table = Table::lock();
+    let entry = Entry { id: table.next_id(), kind: H::NAME, value: Arc::new(value), user: Arc::default() };
+    let (handle, entries) = (std::ptr::without_provenance_mut(entry.id), [table.entries(), &[entry]].concat());
+    table.replace(entries);
+    handle
 }
 
 /// A value that calls on several threads may use at once.
 pub fn share<H: Handle>(name: &str, handle: *const H) -> Result<Arc<H::Value>> {
-    Ok(table().find(name, handle)?.1)
+    Ok(Table::lock().find(name, handle)?.1)
 }
 
 /// Runs `body` as the handle's only user.
 pub fn exclusively<H: Handle, T>(name: &str, handle: *const H, body: impl FnOnce(&H::Value) -> Result<T>) -> Result<T> {
-    struct Release(usize);
+    struct Release(Arc<AtomicU32>);
     impl Drop for Release {
         fn drop(&mut self) {
-            let mut table = table();
-            if let Ok(index) = table.entries.binary_search_by_key(&self.0, |entry| entry.id) {
-                table.entries[index].in_use = false;
-            }
+            self.0.store(0, Ordering::Release);
         }
     }
-    let mut table = table();
-    let (index, value) = table.find(name, handle)?;
-    table.entries[index].in_use = true;
+    let table = Table::lock();
+    let (entry, value) = table.find(name, handle)?;
+    entry.user.store(std::process::id(), Ordering::Relaxed);
+    let _release = Release(entry.user.clone());
     drop(table);
-    let _release = Release(handle.addr());
     let result = body(&value);
     // Before the release, so that a destroy which follows it holds the last reference and ends the threads itself.
     drop(value);
@@ -110,12 +126,9 @@ pub fn remove<H: Handle>(name: &str, handle: *const H) -> Result<Option<Arc<H::V
     if handle.is_null() {
         return Ok(None);
     }
-    let mut table = table();
-    let (index, value) = table.find(name, handle)?;
-    table.entries.remove(index);
-    // Statics are not dropped when the library is unloaded, so the last handle must leave nothing allocated.
-    if table.entries.is_empty() {
-        table.entries = Vec::new();
-    }
+    let mut table = Table::lock();
+    let value = table.find(name, handle)?.1;
+    let others = table.entries().iter().filter(|entry| entry.id != handle.addr()).cloned().collect();
+    table.replace(others);
     Ok(Some(value))
 }

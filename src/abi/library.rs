@@ -11,7 +11,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 /// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
-pub const INLAY_ABI_VERSION: u32 = 1;
+pub const INLAY_ABI_VERSION: u32 = 2;
 
 /// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
 #[allow(dead_code, reason = "it is for the header")]
@@ -52,7 +52,8 @@ impl Handle for inlay_runtime {
 
 /// Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
 /// a call to the library, and must not throw.
-pub type inlay_log_callback = Option<unsafe extern "C" fn(user: *mut c_void, level: i32, message: *const c_char)>;
+pub type inlay_log_callback =
+    Option<unsafe extern "C-unwind" fn(user: *mut c_void, level: i32, message: *const c_char)>;
 
 #[repr(C)]
 pub struct inlay_runtime_config {
@@ -89,7 +90,8 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
         let user = config.log_user.expose_provenance();
         let log = config.log.map(|log| -> Log {
             Box::new(move |level, message| {
-                log(user as *mut c_void, level as i32, CString::new(message).unwrap_or_default().as_ptr());
+                let message = CString::new(message).unwrap_or_default();
+                guard::call_host(|| log(user as *mut c_void, level as i32, message.as_ptr()));
             })
         });
         let cache_dir = optional_text("config.cache_dir", config.cache_dir)?;

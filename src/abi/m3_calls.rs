@@ -6,8 +6,9 @@ use super::m3_engine::m3_engine;
 use super::pools::{IMPLIED, Sequences};
 use crate::cuda::params::Ptr;
 use crate::error::{Result, in_range};
-use crate::mamba3::{CopyStates, Engine, Inputs, Method, Outputs, Setup, States};
+use crate::mamba3::{Engine, Inputs, Method, Outputs, Setup, States};
 use crate::memory::Uses;
+use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::sample::Sampling;
 use crate::ops::slots::Slots;
 use std::ffi::c_void;
@@ -245,17 +246,15 @@ unsafe fn copy_states(
                 ..Sequences::plain(count, 0, args.status)
             };
             let slots = given.check(&mut uses, [0, setup.max_sequences], engine.padding, ("", 0))?;
-            let values = slots.slot_count as usize * setup.shape.slot();
-            let from = uses.input("args.states", args.states.cast(), values, 16)?;
+            let slot_bytes = setup.shape.slot() * size_of::<f32>();
+            let bytes = slots.slot_count as usize * slot_bytes;
+            let from = uses.input("args.states", args.states.cast(), bytes, 16)?.into();
             let (name, to) =
                 if args.destination_states.is_null() { named!(args.states) } else { named!(args.destination_states) };
-            let to = uses.overwrite(name, convert::buffer(name, to, values, 16)?, &["args.states"]).into();
-            let copy = CopyStates {
-                slots,
-                from: (!from_zeros).then_some(from).into(),
-                to,
-                slot_stride: setup.shape.slot() as i64,
-            };
+            let to = uses.overwrite(name, convert::buffer(name, to.cast(), bytes, 16)?, &["args.states"]).into();
+            let part = SlotPart { to, ..SlotPart::dense(from, slot_bytes, slot_bytes) };
+            let parts = [if from_zeros { part.zeroed() } else { part }, SlotPart::default(), SlotPart::default()];
+            let copy = SlotCopy { slots, parts };
             engine.copy_states(&uses, copy, convert::stream(stream))
         })
     }

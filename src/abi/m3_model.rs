@@ -5,7 +5,7 @@ use super::guard::{guard, guard_status, write_c_string};
 use super::handles::{self, Handle};
 use crate::device::{Precision, Target};
 use crate::error::{Result, in_range};
-use crate::mamba3::{Activation, Initial, Model, Shape, choose_precision};
+use crate::mamba3::{Activation, Initial, Model, Origin, Shape, choose_precision};
 use std::ffi::{c_char, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
@@ -352,7 +352,7 @@ pub extern "C" fn m3_model_destroy(model: *mut m3_model) -> i32 {
 }
 
 /// Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
-/// release loads them, on any device and in any precision. Waits for the stream.
+/// release loads them into the same weights, on any device and in any precision. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_state_save(
     model: *const m3_model,
@@ -380,8 +380,24 @@ pub unsafe extern "C" fn m3_state_save(
     })
 }
 
-/// Fills `slot` from the `size` bytes that `m3_state_save` wrote. A damaged state, or one of another shape, is refused.
-/// Waits for the stream.
+unsafe fn load_state(
+    model: *const m3_model,
+    slot: *mut f32,
+    (bytes, size): (*const c_void, usize),
+    origin: Origin,
+    stream: *mut c_void,
+) -> i32 {
+    guard_status(|| {
+        let model = handles::share("model", model)?;
+        let slot = convert::buffer("slot", slot, model.shape.slot(), 16)?;
+        let bytes = convert::buffer("bytes", bytes.cast(), convert::byte_count("size", size as u64)?, 1)?;
+        // SAFETY: the calling rules; sizes and alignments were checked.
+        unsafe { model.load_state(slot, bytes.as_slice(), origin, convert::stream(stream)) }
+    })
+}
+
+/// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state, or
+/// one of another shape or of other weights, is refused. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_state_load(
     model: *const m3_model,
@@ -390,13 +406,20 @@ pub unsafe extern "C" fn m3_state_load(
     size: usize,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        let model = handles::share("model", model)?;
-        let slot = convert::buffer("slot", slot, model.shape.slot(), 16)?;
-        let size = convert::byte_count("size", size as u64)?;
-        // SAFETY: the calling rules; sizes and alignments were checked.
-        unsafe {
-            model.load_state(slot, convert::buffer("bytes", bytes.cast(), size, 1)?.as_slice(), convert::stream(stream))
-        }
-    })
+    // SAFETY: the calling rules.
+    unsafe { load_state(model, slot, (bytes, size), Origin::SameWeights, stream) }
+}
+
+/// The same, but it also takes the state of other weights of the same shape. That makes sense only if they differ
+/// little, as in a learner whose agents carry on through its updates.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn m3_state_load_any_weights(
+    model: *const m3_model,
+    slot: *mut f32,
+    bytes: *const c_void,
+    size: usize,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: the calling rules.
+    unsafe { load_state(model, slot, (bytes, size), Origin::AnyWeights, stream) }
 }

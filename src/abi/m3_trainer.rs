@@ -8,7 +8,7 @@ use super::m3_engine::setup;
 use super::m3_model::{m3_model, path as read_path};
 use crate::cuda::Gpu;
 use crate::error::{Result, in_range};
-use crate::mamba3::{Memory, NoDecay, Optimiser, Setup, Trainer, TrainerSettings};
+use crate::mamba3::{Chosen, Memory, NoDecay, Optimiser, Setup, Trainer, TrainerSettings};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -62,6 +62,9 @@ pub struct m3_trainer_config {
     pub growth_interval: i32,
     /// An `m3_no_decay`. Default: DT_BIAS_AND_D.
     pub no_decay: i32,
+    /// `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the default,
+    /// or has that setting's bit here. Default: 0.
+    pub given_settings: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -71,15 +74,15 @@ unsafe impl Growable for m3_trainer_config {
         max_sequences: 64,
         max_shared_bytes: i64::MAX,
         max_threads: 16,
-        learning_rate: 1e-3,
-        beta1: 0.9,
-        beta2: 0.999,
-        epsilon: 1e-8,
-        weight_decay: 0.01,
+        learning_rate: Optimiser::DEFAULT.learning_rate,
+        beta1: Optimiser::DEFAULT.beta1,
+        beta2: Optimiser::DEFAULT.beta2,
+        epsilon: Optimiser::DEFAULT.epsilon,
+        weight_decay: Optimiser::DEFAULT.weight_decay,
         max_gradient_norm: f64::INFINITY,
         initial_loss_scale: 65536.0,
-        growth_interval: 2000,
-        no_decay: NoDecay::DtBiasAndD as i32,
+        growth_interval: Optimiser::DEFAULT.growth_interval,
+        no_decay: Optimiser::DEFAULT.no_decay as i32,
         // SAFETY: the same.
         ..unsafe { std::mem::zeroed() }
     };
@@ -89,20 +92,23 @@ fn settings(config: &m3_trainer_config) -> Result<TrainerSettings> {
     let model = handles::share("config.model", config.model)?;
     let placement = placement!(config, model.target);
     let setup = setup(model.shape, model.precision, &placement, [config.max_tokens, config.max_sequences])?;
-    let float = |(name, value): (&str, f64), range| convert::float(name, value as f32, range);
-    let beta = |(name, value): (&str, f64)| float((name, value), 0.0..=0.999_999).map(|_| value);
     let groups = [NoDecay::Nothing, NoDecay::DtBiasAndD, NoDecay::AllVectors];
     let optimiser = Optimiser {
-        learning_rate: float(named!(config.learning_rate), 0.0..=1e6)?,
-        betas: [beta(named!(config.beta1))?, beta(named!(config.beta2))?],
-        epsilon: convert::epsilon("config.epsilon", config.epsilon as f32)?,
-        weight_decay: float(named!(config.weight_decay), 0.0..=1e6)?,
+        learning_rate: config.learning_rate,
+        beta1: config.beta1,
+        beta2: config.beta2,
+        epsilon: config.epsilon,
+        weight_decay: config.weight_decay,
+        max_gradient_norm: Some(config.max_gradient_norm).filter(|&norm| norm != f64::INFINITY),
+        growth_interval: config.growth_interval,
         no_decay: convert::choice("config.no_decay", config.no_decay, &groups, |option| option as i32)?,
-        max_gradient_norm: float(named!(config.max_gradient_norm), 1e-9..=f32::INFINITY)?,
-        initial_loss_scale: float(named!(config.initial_loss_scale), 1e-4..=1e12)?,
-        growth_interval: in_range("config.growth_interval", config.growth_interval, 1, i32::MAX as usize)? as i32,
     };
-    Ok(TrainerSettings { model, placement, setup: Setup { trains: true, ..setup }, optimiser })
+    let chosen = Chosen {
+        optimiser: optimiser.checked("config.")?,
+        given: in_range("config.given_settings", config.given_settings, 0, u8::MAX.into())? as u32,
+        initial_loss_scale: convert::float("config.initial_loss_scale", config.initial_loss_scale as f32, 1e-4..=1e12)?,
+    };
+    Ok(TrainerSettings { model, placement, setup: Setup { trains: true, ..setup }, chosen })
 }
 
 unsafe fn size(config: *const m3_trainer_config, query: fn(&TrainerSettings) -> usize) -> usize {
@@ -209,8 +215,22 @@ pub extern "C" fn m3_trainer_initialize(trainer: *mut m3_trainer, stream: *mut c
     guard_status(|| handles::exclusively("trainer", trainer, |trainer| trainer.initialise(convert::stream(stream))))
 }
 
-/// Goes on from a file of `m3_trainer_save`, with zero gradients; with the same config, to the same bits as if it had
-/// never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
+/// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn m3_trainer_set_learning_rate(
+    trainer: *mut m3_trainer,
+    learning_rate: f64,
+    stream: *mut c_void,
+) -> i32 {
+    guard_status(|| {
+        handles::exclusively("trainer", trainer, |trainer| {
+            trainer.set_learning_rate(learning_rate, convert::stream(stream))
+        })
+    })
+}
+
+/// Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
+/// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_trainer_resume(trainer: *mut m3_trainer, path: *const c_char, stream: *mut c_void) -> i32 {
     guard_status(|| {
@@ -220,8 +240,9 @@ pub unsafe extern "C" fn m3_trainer_resume(trainer: *mut m3_trainer, path: *cons
     })
 }
 
-/// Writes the weights, and unless `weights_only` is 1 the optimiser's state, to a safetensors file that `m3_model_open`
-/// takes too. Whatever happens, `path` has either its old file or the whole new one. Waits for the stream.
+/// Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
+/// `m3_model_open` takes too. Whatever happens, `path` has either its old file or the whole new one. A symbolic link is
+/// followed, an old file's permissions are kept, and anything but a regular file is refused. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_trainer_save(
     trainer: *mut m3_trainer,

@@ -75,7 +75,7 @@ unsafe impl Growable for m3_backward_args {
 #[repr(C)]
 pub struct m3_update_args {
     pub struct_size: u64,
-    /// One value on the device, so that a graph can follow a schedule. Default: NULL, for the config's.
+    /// One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the trainer's.
     pub learning_rate: *const f32,
     /// One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
     pub status: *mut u32,
@@ -100,6 +100,8 @@ pub struct m3_trainer_report {
     pub applied: i32,
     /// That of the next backward.
     pub loss_scale: f32,
+    /// That of an update which names none: the config's, or that of the file which was resumed.
+    pub learning_rate: f64,
 }
 
 // SAFETY: only numbers, without padding.
@@ -251,6 +253,7 @@ pub unsafe extern "C" fn m3_trainer_get_report(
                 gradient_norm: progress.gradient_norm,
                 applied: progress.applied,
                 loss_scale: progress.loss_scale,
+                learning_rate: trainer.optimiser()?.learning_rate,
             };
             // SAFETY: the calling rules.
             unsafe { write_struct("report", report, struct_size, &value) }?;

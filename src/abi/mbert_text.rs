@@ -1,7 +1,7 @@
 //! `mbert_`: the convenience calls that take text.
 
 use super::convert::{self, Growable, init, optional_text};
-use super::guard::{compute, compute_value};
+use super::guard::{call_host, compute, compute_value};
 use super::mbert::{mbert_engine, summary};
 use crate::checkpoint::Tokens;
 use crate::error::{Result, in_range};
@@ -12,7 +12,7 @@ use std::ptr::{null, null_mut};
 
 /// Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
 /// Returning anything but 0 stops the call, with `INLAY_STATUS_CANCELLED`.
-pub type inlay_progress_callback = Option<unsafe extern "C" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
+pub type inlay_progress_callback = Option<unsafe extern "C-unwind" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
 
 /// All pointers are to host memory.
 #[repr(C)]
@@ -147,7 +147,8 @@ unsafe fn run(
         uses.check_apart()?;
         let after_batch = |done: usize, rows: &mut [f32]| {
             rows.iter_mut().for_each(|value| *value = finish(*value));
-            let stop = args.progress.is_some_and(|tell| tell(args.progress_user, done as i64, args.count) != 0);
+            let stop =
+                args.progress.is_some_and(|tell| call_host(|| tell(args.progress_user, done as i64, args.count)) != 0);
             ensure!(!stop, Cancelled, "the progress callback stopped the call after {done} of {total} texts");
             Ok(())
         };

@@ -131,6 +131,16 @@ impl Sequences {
         })
     }
 
+    /// Only their slots, for a reset or, with destinations, a copy.
+    pub fn for_copy(self, from_zeros: bool) -> Result<Self> {
+        ensure!(
+            from_zeros == self.destination_slots.is_null(),
+            InvalidArgument,
+            "a copy needs args.destination_slots, and a reset takes none"
+        );
+        Ok(Self { tokens: 0, offsets: std::ptr::null(), has_state: std::ptr::null(), ..self })
+    }
+
     /// Each with the same length and the slot of its own number.
     pub fn plain(count: i64, tokens: i64, status: *mut u32) -> Self {
         let (offsets, has_state) = (std::ptr::null(), std::ptr::null());

@@ -1,4 +1,4 @@
-//! `ssd_`: prefill and decode.
+//! `ssd_`: prefill and decode, and the calls on slots.
 
 use super::convert::{self, Growable, init};
 use super::guard::compute;
@@ -7,6 +7,7 @@ use super::ssd::ssd_engine;
 use crate::error::Result;
 use crate::memory::Uses;
 use crate::ops::conv::Convolution;
+use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::slots::View;
 use crate::ssd::{Call, Engine, Scan};
 use std::ffi::c_void;
@@ -221,6 +222,44 @@ pub unsafe extern "C" fn ssd_decode(engine: *mut ssd_engine, args: *const ssd_ar
             );
             let (uses, call) = check(engine, args, ("ssd_decode", 1))?;
             engine.run(&uses, &call, true, convert::stream(stream))
+        })
+    }
+}
+
+fn copy_slots(engine: &Engine, args: &ssd_args, from_zeros: bool) -> Result<(Uses, SlotCopy)> {
+    let (layer, values) = (&engine.layer, engine.layer.width() * engine.layer.state);
+    let mut call = Checked::new(engine.uses(), &layer.formats, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    let (states, stride) =
+        call.pool(call.state(values), named!(args.states), named!(args.state_stride), call.slots.slot_count as usize)?;
+    let conv = match args.conv_states.is_null() {
+        true => None,
+        false => Some(SlotPart::convolution(conv_pool!(call, args, layer.channels()), layer.channels())),
+    };
+    let copy = SlotCopy::of_layer(call.slots, &layer.formats, (states, stride, values), conv);
+    Ok((call.uses, if from_zeros { copy.zeroed() } else { copy }))
+}
+
+/// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status` and the pools, of which
+/// `conv_states` may be NULL. On CUDA it only enqueues.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssd_state_reset(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `ssd_prefill`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (uses, copy) = copy_slots(engine, args, true)?;
+            engine.copy_slots(&uses, &copy, convert::stream(stream))
+        })
+    }
+}
+
+/// The same, but it copies `slots` to `destination_slots`, none of which another copy of the call may read or write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssd_state_copy(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `ssd_prefill`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (uses, copy) = copy_slots(engine, args, false)?;
+            engine.copy_slots(&uses, &copy, convert::stream(stream))
         })
     }
 }

@@ -1,7 +1,8 @@
 //! A checkpoint's small files.
 
-use super::room;
+use super::json_room;
 use crate::error::{Error, Result};
+use crate::process::room::Room;
 use serde::de::DeserializeOwned;
 use std::fs::File;
 use std::io::Read;
@@ -13,7 +14,12 @@ const LARGEST_TEXT: u64 = 128 << 20;
 const LARGEST_JSON: u64 = 16 << 20;
 
 pub(super) fn unreadable(path: &Path, cause: std::io::Error) -> Error {
-    error!(BadFile, "cannot read {}: {cause}", path.display())
+    match cause.kind() {
+        std::io::ErrorKind::OutOfMemory => {
+            error!(OutOfMemory, "there is no host memory to read {}; free some", path.display())
+        }
+        _ => error!(BadFile, "cannot read {}: {cause}", path.display()),
+    }
 }
 
 pub(super) fn malformed(path: &Path, cause: &dyn std::fmt::Display) -> Error {
@@ -27,10 +33,29 @@ pub(super) fn open(path: &Path) -> Result<(File, u64)> {
     Ok((File::open(path).map_err(|cause| unreadable(path, cause))?, facts.len()))
 }
 
+/// Fills `bytes` from an offset. It relies on no position in the file, which threads and forked children share.
+pub(super) fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset);
+    #[cfg(windows)]
+    {
+        let mut done = 0;
+        while done < bytes.len() {
+            match std::os::windows::fs::FileExt::seek_read(file, &mut bytes[done..], offset + done as u64)? {
+                0 => return Err(std::io::ErrorKind::UnexpectedEof.into()),
+                count => done += count,
+            }
+        }
+        Ok(())
+    }
+}
+
 /// A text file, in the encoding that its byte-order mark names, else UTF-8.
 pub(super) fn read_text(path: &Path, limit: Option<u64>) -> Result<String> {
     let ((file, length), limit) = (open(path)?, limit.unwrap_or(LARGEST_TEXT));
     ensure!(length <= limit, BadFile, "{} has {length} bytes; the limit is {limit}", path.display());
+    // Decoding makes a byte at most three, and a growing text may be held twice while it moves.
+    let _room = Room::reserve(format_args!("reading {}", path.display()), 9 * length as usize)?;
     let mut text = String::new();
     let mut decoded = encoding_rs_io::DecodeReaderBytes::new(file.take(limit));
     decoded.read_to_string(&mut text).map_err(|cause| unreadable(path, cause))?;
@@ -40,7 +65,7 @@ pub(super) fn read_text(path: &Path, limit: Option<u64>) -> Result<String> {
 /// Errors name the field that is wrong.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path, Some(LARGEST_JSON))?;
-    room::check(&path.display(), text.as_bytes(), 0)?;
+    let _room = json_room::reserve(&path.display(), text.as_bytes(), 0)?;
     // By way of a `Value`, in which the last of two equal keys wins, as it does in Python.
     let value: serde_json::Value = serde_json::from_str(&text).map_err(|cause| malformed(path, &cause))?;
     serde_path_to_error::deserialize(value).map_err(|cause| malformed(path, &cause))

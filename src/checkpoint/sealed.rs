@@ -3,20 +3,22 @@
 //! The header's note `inlay` is a JSON object: `format`, `version`, `content`, and `sha256`, which has the digest of
 //! each tensor's bytes. The note `inlay_sha256` is the digest of that text.
 
-use crate::error::{Error, Result};
-use crate::partial_file::partial_file;
+use super::replace::unwritable;
+use crate::error::Result;
+use crate::process::room::Room;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::io::{Seek, SeekFrom, Write};
 
 /// The name and shape of each tensor, in the order of their values.
 pub type Contents = [(String, Vec<usize>)];
 /// Takes a tensor's values, piece by piece.
 pub type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result;
+
+/// The memory that one tensor's entries take while a header is made.
+const HEADER_ENTRY_BYTES: usize = 4 << 10;
 
 pub trait Format: Serialize + DeserializeOwned {
     const NAME: &'static str;
@@ -26,7 +28,7 @@ pub trait Format: Serialize + DeserializeOwned {
 #[derive(Serialize, Deserialize)]
 pub struct Label<T> {
     format: String,
-    version: u32,
+    pub version: u32,
     pub content: T,
     sha256: BTreeMap<String, String>,
 }
@@ -36,16 +38,18 @@ pub struct Label<T> {
 pub struct Checksum(Sha256);
 
 impl Checksum {
-    /// Returns the values' bytes.
-    pub fn add(&mut self, values: &[f32]) -> Vec<u8> {
-        let bytes = values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().into_flattened();
-        self.0.update(&bytes);
-        bytes
+    pub fn add(&mut self, values: &[f32]) {
+        self.0.update(bytes_of(values));
     }
 
     fn text(self) -> String {
         self.0.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
     }
+}
+
+fn bytes_of(values: &[f32]) -> &[u8] {
+    const { assert!(cfg!(target_endian = "little"), "safetensors is little-endian") };
+    bytemuck::cast_slice(values)
 }
 
 fn digest(text: &str) -> String {
@@ -103,8 +107,9 @@ pub fn size<T: Format>(content: &T, tensors: &Contents) -> usize {
     header_length(content, tensors) + values * size_of::<f32>()
 }
 
-fn unwritable(target: &dyn std::fmt::Display, cause: io::Error) -> Error {
-    error!(BadFile, "cannot write {target}: {cause}")
+/// Room to list that many tensors, and to make their header.
+pub fn reserve_header(tensors: usize) -> Result<Room> {
+    Room::reserve("the file's header", tensors * HEADER_ENTRY_BYTES)
 }
 
 /// `produce` gives the values of the tensor with some number to a sink. `target` names `out` in errors.
@@ -119,21 +124,11 @@ pub fn write<T: Format>(
     let mut digests = Vec::new();
     for index in 0..tensors.len() {
         let mut checksum = Checksum::default();
-        produce(index, &mut |values| out.write_all(&checksum.add(values)).map_err(failed))?;
+        produce(index, &mut |values| {
+            checksum.add(values);
+            out.write_all(bytes_of(values)).map_err(failed)
+        })?;
         digests.push(checksum.text());
     }
     out.rewind().and_then(|()| out.write_all(&header(content, tensors, &digests))).map_err(failed)
-}
-
-/// Puts what `fill` writes at `path`, all at once and only when it is on the disk. Until then the old file is whole.
-pub fn replace(path: &Path, fill: impl FnOnce(&mut File) -> Result) -> Result {
-    let failed = |cause| unwritable(&path.display(), cause);
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    let mut partial = partial_file(folder).map_err(failed)?;
-    fill(partial.as_file_mut())?;
-    partial.as_file().sync_all().map_err(failed)?;
-    partial.persist(path).map_err(|cause| failed(cause.error))?;
-    // This makes the new name last. Not every system can sync a folder, and either file is whole without it.
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
-    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Safetensors files. They are read, not mapped: a mapped file that shrinks would kill the host with SIGBUS.
 
-use super::files::{inside, open, read_json, unreadable};
-use super::room;
+use super::files::{inside, open, read_at, read_json, unreadable};
+use super::json_room;
 use crate::error::Result;
 use crate::memory::try_zeroed;
 use half::{bf16, f16};
@@ -10,10 +10,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 const LARGEST_HEADER: u64 = 16 << 20;
 const MOST_SHARDS: usize = 512;
@@ -29,7 +27,7 @@ pub struct TensorFile {
 
 struct Shard {
     path: PathBuf,
-    file: Mutex<File>,
+    file: File,
     data_start: u64,
     metadata: Metadata,
 }
@@ -42,10 +40,10 @@ struct Index {
 
 impl Shard {
     fn open(path: PathBuf) -> Result<Self> {
-        let (mut file, length) = open(&path)?;
+        let (file, length) = open(&path)?;
         let damaged = |why: String| error!(BadFile, "{} {why}; download it again", path.display());
         let mut start = [0; 8];
-        file.read_exact(&mut start).map_err(|_| damaged(format!("is truncated: it has {length} bytes")))?;
+        read_at(&file, 0, &mut start).map_err(|_| damaged(format!("is truncated: it has {length} bytes")))?;
         if &start == b"version " {
             return Err(error!(BadFile, "{} is a Git LFS pointer; fetch it with `git lfs pull`", path.display()));
         }
@@ -54,8 +52,8 @@ impl Shard {
             return Err(damaged(format!("is truncated or not safetensors: {header_length} header bytes in {length}")));
         }
         let mut header = try_zeroed(header_length as usize)?;
-        file.read_exact(&mut header).map_err(|cause| unreadable(&path, cause))?;
-        room::check(&path.display(), &header, 0)?;
+        read_at(&file, 8, &mut header).map_err(|cause| unreadable(&path, cause))?;
+        let _room = json_room::reserve(&path.display(), &header, 0)?;
         let metadata: Metadata =
             serde_json::from_slice(&header).map_err(|cause| damaged(format!("has a malformed header ({cause})")))?;
         let expected = (8 + header_length).saturating_add(metadata.data_len() as u64);
@@ -63,7 +61,7 @@ impl Shard {
             let fault = if length < expected { "is truncated" } else { "is too long" };
             return Err(damaged(format!("{fault}: it has {length} bytes, and its header describes {expected}")));
         }
-        Ok(Self { path, file: file.into(), data_start: 8 + header_length, metadata })
+        Ok(Self { path, file, data_start: 8 + header_length, metadata })
     }
 }
 
@@ -71,6 +69,13 @@ impl TensorFile {
     /// Opens a folder's `model.safetensors`, or else the shards of its `model.safetensors.index.json`.
     pub fn open_in(folder: &Path) -> Result<Self> {
         let (path, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+        ensure!(
+            folder.join("adapter_config.json").symlink_metadata().is_err(),
+            Unsupported,
+            "{} has an adapter (adapter_config.json), which would not be applied; merge it with peft's \
+             merge_and_unload(), and save the result to a new folder",
+            folder.display()
+        );
         if !path.exists() && index.symlink_metadata().is_ok() {
             return Self::open_shards(folder, index);
         }
@@ -157,10 +162,8 @@ impl TensorFile {
         let (shard, info) = self.info(name)?;
         let size = info.dtype.bitsize() / 8;
         let (mut bytes, mut values) = (try_zeroed::<u8>(part.len() * size)?, try_zeroed::<f32>(part.len())?);
-        let mut file = shard.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(shard.data_start + (info.data_offsets.0 + part.start * size) as u64))
-            .and_then(|_| file.read_exact(&mut bytes))
-            .map_err(|cause| unreadable(&shard.path, cause))?;
+        let offset = shard.data_start + (info.data_offsets.0 + part.start * size) as u64;
+        read_at(&shard.file, offset, &mut bytes).map_err(|cause| unreadable(&shard.path, cause))?;
         match info.dtype {
             Dtype::F16 => decode(&mut values, &bytes, |raw| f16::from_le_bytes(raw).to_f32()),
             Dtype::BF16 => decode(&mut values, &bytes, |raw| bf16::from_le_bytes(raw).to_f32()),

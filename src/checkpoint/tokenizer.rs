@@ -1,12 +1,19 @@
 //! Text to token ids through `tokenizer.json`, reading no more of a text than its truncation keeps.
 
 use super::files::{malformed, read_text};
-use super::tokenizer_limits;
+use super::splitter::Splitter;
+use super::{TokenizerConfig, tokenizer_limits};
 use crate::error::{Error, Result};
+use crate::memory::try_collect;
+use crate::process::fork::Hazard;
+use crate::process::room::Room;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use tokenizers::normalizers::{Lowercase, Sequence};
-use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
+use tokenizers::models::wordlevel::WordLevel;
+use tokenizers::normalizers::{ByteLevel, Lowercase, Sequence};
+use tokenizers::{
+    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, ModelWrapper, NormalizerWrapper, PostProcessor,
+    PostProcessorWrapper, TokenizerImpl, TruncationDirection, TruncationParams, truncate_encodings,
+};
 
 /// Tokens near the end of a prefix may differ from the whole text's. This many are not trusted.
 const UNSETTLED_TOKENS: usize = 64;
@@ -14,9 +21,17 @@ const UNSETTLED_TOKENS: usize = 64;
 const BYTES_PER_TOKEN: usize = 6;
 /// Published tokenizers put two to four special tokens around a text.
 const MOST_FRAMING: usize = 256;
+/// The memory that the crate takes for each byte that it reads, when every byte is a word: while it works, and in the
+/// cache of words that each thread keeps.
+const WORKING_BYTES: usize = 1024;
+const CACHED_BYTES: usize = 64;
+/// What a thread's regular expressions take as scratch.
+const SCRATCH_BYTES: usize = 1 << 20;
+
+type Inner = TokenizerImpl<ModelWrapper, NormalizerWrapper, Splitter, PostProcessorWrapper, DecoderWrapper>;
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    inner: Inner,
     /// How many special tokens frame a text.
     pub framing: usize,
     /// How many frame a pair of texts.
@@ -29,6 +44,8 @@ struct Prefix {
     /// How many bytes of the text were read.
     bytes: usize,
     is_whole: bool,
+    /// For a prefix longer than `Tokenizer::reserve` allows for.
+    _room: Option<Room>,
 }
 
 /// The ids of a text or of a pair.
@@ -44,13 +61,19 @@ impl Tokenizer {
         (64 * max_length).max(256 << 10)
     }
 
-    /// The file's own padding and truncation are switched off.
-    pub fn open(path: &Path, lower_case: bool) -> Result<Self> {
+    /// Opens the `tokenizer.json` beside `config`, with its own padding and truncation switched off.
+    pub fn open(config: &TokenizerConfig, lower_case: bool) -> Result<Self> {
+        let path = &config.folder.join("tokenizer.json");
         let text = read_text(path, None)?;
-        tokenizer_limits::check(path, &text)?;
+        let _room = tokenizer_limits::check(path, &text, config.token_bytes())?;
+        initialise_statics()?;
+        let mut cuts_on_the_left = false;
         let inner = caught(|| {
-            let mut inner: tokenizers::Tokenizer = text.parse()?;
+            let mut inner: Inner = text.parse()?;
+            cuts_on_the_left = inner.get_truncation().is_some_and(|rule| rule.direction == TruncationDirection::Left);
             inner.with_padding(None).with_truncation(None)?;
+            inner.add_tokens(config.additions(inner.get_added_vocabulary()))?;
+            inner.set_encode_special_tokens(config.split_special_tokens);
             if lower_case {
                 let steps = [Lowercase.into()].into_iter().chain(inner.get_normalizer().cloned()).collect();
                 inner.with_normalizer(Some(Sequence::new(steps)))?;
@@ -58,6 +81,12 @@ impl Tokenizer {
             Ok(inner)
         })
         .map_err(|cause| malformed(path, &cause))?;
+        ensure!(
+            config.names_truncation_side || !cuts_on_the_left,
+            Unsupported,
+            "{}: truncation.direction is \"Left\", which is not supported; it must be \"Right\"",
+            path.display()
+        );
         let framing = |pair| inner.get_post_processor().map_or(0, |framing| framing.added_tokens(pair));
         let most = framing(false).max(framing(true));
         ensure!(
@@ -67,6 +96,21 @@ impl Tokenizer {
             path.display()
         );
         Ok(Self { framing: framing(false), pair_framing: framing(true), inner })
+    }
+
+    /// Room for `threads` threads to tokenise these texts and to keep their tokens. Hold it over the calls below.
+    pub fn reserve(
+        &self,
+        prompt: &str,
+        texts: &[(&str, Option<&str>)],
+        max_length: usize,
+        threads: usize,
+    ) -> Result<Room> {
+        let read = |text: &str| text.len().min(first_guess(max_length));
+        let bytes = texts.iter().map(|&(text, second)| prompt.len() + read(text) + second.map_or(0, read));
+        let working = threads.min(texts.len()) * (bytes.clone().max().unwrap_or(0) * WORKING_BYTES + SCRATCH_BYTES);
+        let kept = bytes.map(|bytes| (bytes + self.pair_framing) * (CACHED_BYTES + size_of::<(i32, [i64; 2])>()));
+        Room::reserve(format_args!("tokenising {} texts", texts.len()), working + kept.sum::<usize>())
     }
 
     /// The ids of `prompt` followed by `text`, cut on the right to `max_length` with the framing kept.
@@ -85,10 +129,21 @@ impl Tokenizer {
     ) -> Result<Tokens> {
         let kept = max_length.saturating_sub(if second.is_some() { self.pair_framing } else { self.framing });
         let limit = Self::byte_limit(max_length);
+        let read = |prompt: &str, text: &str, bytes: usize| {
+            let needed = (prompt.len() + text.len().min(bytes)) * (WORKING_BYTES + CACHED_BYTES);
+            let room = (bytes > first_guess(kept)).then(|| Room::reserve("is so long that tokenising it", needed));
+            let room = room.transpose()?;
+            Ok(Prefix {
+                encoding: self.prefix(prompt, text, bytes, with_spans)?,
+                bytes,
+                is_whole: bytes >= text.len(),
+                _room: room,
+            })
+        };
         let enough = |prompt, text| {
-            let mut bytes = (kept + UNSETTLED_TOKENS) * BYTES_PER_TOKEN;
+            let mut bytes = first_guess(kept);
             loop {
-                let prefix = self.prefix(prompt, text, bytes, with_spans)?;
+                let prefix = read(prompt, text, bytes)?;
                 if prefix.is_whole || prefix.encoding.len() >= kept + UNSETTLED_TOKENS {
                     return Ok(prefix);
                 }
@@ -111,7 +166,7 @@ impl Tokenizer {
                     (_, true) => (&mut *other, "", second),
                     _ => break,
                 };
-                *prefix = self.prefix(prompt, text, (4 * prefix.bytes).min(limit), with_spans)?;
+                *prefix = read(prompt, text, (4 * prefix.bytes).min(limit))?;
             }
         }
         let tokens =
@@ -130,13 +185,9 @@ impl Tokenizer {
         Ok(ids.len() - usize::from(ids.last().is_some_and(is_special)))
     }
 
-    fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> Result<Prefix> {
+    fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> Result<Encoding> {
         let joined = [prompt, &text[..text.floor_char_boundary(bytes)]].concat();
-        let encoding =
-            attempt(
-                || if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) },
-            )?;
-        Ok(Prefix { encoding, bytes, is_whole: bytes >= text.len() })
+        attempt(|| if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) })
     }
 
     /// Cuts to `kept` tokens and adds the framing. With `prompt_bytes`, also gives the spans.
@@ -153,13 +204,13 @@ impl Tokenizer {
             encoding.take_overflowing();
         }
         let framed = attempt(|| self.inner.post_process(first, second, true))?;
-        let spans = prompt_bytes.map_or(vec![], |prompt| {
+        let spans = prompt_bytes.map_or(Ok(vec![]), |prompt| {
             let span = |(&(start, end), which): (&(usize, usize), Option<usize>)| {
                 [start, end].map(|byte| byte.saturating_sub(if which == Some(1) { 0 } else { prompt }) as i64)
             };
-            framed.get_offsets().iter().zip(framed.get_sequence_ids()).map(span).collect()
-        });
-        Ok(Tokens { ids: framed.get_ids().iter().map(|&id| id as i32).collect(), spans })
+            try_collect(framed.get_offsets().iter().zip(framed.get_sequence_ids()).map(span))
+        })?;
+        Ok(Tokens { ids: try_collect(framed.get_ids().iter().map(|&id| id as i32))?, spans })
     }
 }
 
@@ -172,6 +223,23 @@ impl Prefix {
     fn is_known_shorter_than(&self, other: &Self) -> bool {
         self.is_whole && self.encoding.len() < other.settled()
     }
+}
+
+/// How many bytes of a text are read at first.
+fn first_guess(tokens: usize) -> usize {
+    (tokens + UNSETTLED_TOKENS) * BYTES_PER_TOKEN
+}
+
+/// The crate would do this when some text first needs them, at any later time.
+fn initialise_statics() -> Result {
+    static FIRST_TOKENIZER: Hazard = Hazard::new("opening the first tokenizer");
+    FIRST_TOKENIZER.once(|| {
+        let (mut added, token) = (AddedVocabulary::new(), AddedToken::from("a", true));
+        let token = token.single_word(true).lstrip(true).rstrip(true);
+        attempt(|| added.add_tokens([token], &WordLevel::default(), None::<&ByteLevel>))?;
+        added.extract_and_normalize(Some(&ByteLevel), ". a .");
+        Ok(())
+    })
 }
 
 fn faulty(cause: &dyn std::fmt::Display) -> Error {

@@ -2,8 +2,9 @@
 //! stack, the host ends.
 
 use super::files::malformed;
-use super::room;
+use super::json_room;
 use crate::error::Result;
+use crate::process::room::Room;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
@@ -20,6 +21,8 @@ const NODE_BYTES: usize = 300;
 /// In a compiled regular expression: a Unicode class, and a counted repeat, which the regex crate caps.
 const CLASS_BYTES: usize = 256 << 10;
 const REPEAT_BYTES: usize = 32 << 20;
+/// For the regular expressions that steps have built in.
+const SPLITTER_BYTES: usize = 4 << 20;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
@@ -47,14 +50,15 @@ struct Model<Vocabulary> {
     vocab: Vocabulary,
 }
 
-pub fn check(path: &Path, text: &str) -> Result {
+/// Returns room to load the tokenizer, with `more_tokens` bytes of added tokens from other files.
+pub fn check(path: &Path, text: &str, more_tokens: usize) -> Result<Room> {
     let file = path.display();
-    room::check(&file, text.as_bytes(), 0)?;
+    let outline_room = json_room::reserve(&file, text.as_bytes(), 0)?;
     let outline: Outline<IgnoredAny> = serde_json::from_str(text).map_err(|cause| malformed(path, &cause))?;
     let steps = [outline.normalizer, outline.pre_tokenizer, outline.post_processor, outline.decoder];
     let steps = steps.map(Option::unwrap_or_default);
     ensure!(
-        steps.iter().map(|step| room::tree_bytes(step.to_string().as_bytes())).sum::<usize>() <= LARGEST_STEPS,
+        steps.iter().map(|step| json_room::tree_bytes(step.to_string().as_bytes())).sum::<usize>() <= LARGEST_STEPS,
         BadFile,
         "the steps of {file} would take more than {LARGEST_STEPS} bytes; use another copy"
     );
@@ -83,9 +87,10 @@ pub fn check(path: &Path, text: &str) -> Result {
         "{file} has a token of {longest} bytes, and the limit is {LONGEST_TOKEN}; use another copy"
     );
     let added: usize = outline.added_tokens.iter().map(|token| token.content.len()).sum();
-    let nodes = trie_nodes(&mut pieces) + added * growths[0];
-    drop(vocabulary);
-    room::check(&file, text.as_bytes(), nodes * NODE_BYTES + steps.iter().map(regex_bytes).sum::<usize>())
+    let nodes = trie_nodes(&mut pieces) + (added + more_tokens) * growths[0];
+    drop((vocabulary, outline_room));
+    let built = nodes * NODE_BYTES + steps.iter().map(regex_bytes).sum::<usize>() + SPLITTER_BYTES;
+    json_room::reserve(&file, text.as_bytes(), built)
 }
 
 /// The steps of a sequence.

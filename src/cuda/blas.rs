@@ -1,7 +1,7 @@
 //! cuBLASLt, bound by hand so that one binary serves CUDA 12 and 13.
 
 use super::libraries::{self, Wanted};
-use super::{Context, Entered, Stream};
+use super::{Entered, Stream};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::memory::Buffer;
@@ -9,7 +9,7 @@ use crate::runtime::{LogLevel, Runtime};
 use libloading::Library;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
+use std::sync::{Mutex, PoisonError};
 
 const WANTED: Wanted = Wanted {
     title: "cuBLASLt, NVIDIA's library of matrix products,",
@@ -26,6 +26,12 @@ const UNSOUND_WHEN_SPLIT: i32 = 66;
 /// Masks of the ways in which the parts of a split sum may be joined.
 const NO_SPLIT: u32 = 0;
 const SPLIT_IN_F32: u32 = 2;
+/// The ids of the clusters of up to two blocks, and of an algorithm that names none.
+const SMALL_CLUSTERS: [i32; 4] = [0, 2, 3, 5];
+
+/// A handle for each copy of cuBLASLt and context, known by the address of a function and by an id. They are never
+/// destroyed: that would wait for the whole context, and ruin a capture on any thread.
+static HANDLES: Mutex<Vec<((usize, u64), usize)>> = Mutex::new(Vec::new());
 
 type Raw = *mut c_void;
 type Any = *const c_void;
@@ -35,6 +41,12 @@ type Set = unsafe extern "C" fn(Raw, c_int, Any, usize) -> c_int;
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Algorithm([u64; 8]);
+
+pub struct Choice {
+    pub best: Algorithm,
+    /// For a stream that allows no others.
+    pub in_small_clusters: Algorithm,
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -49,7 +61,6 @@ struct Candidate {
 #[rustfmt::skip]
 struct Functions {
     create: unsafe extern "C" fn(*mut Raw) -> c_int,
-    destroy: Destroy,
     create_operation: unsafe extern "C" fn(*mut Raw, c_int, c_int) -> c_int,
     set_operation: Set,
     destroy_operation: Destroy,
@@ -124,18 +135,22 @@ pub struct Blas {
     functions: Functions,
     handle: usize,
     precision: Precision,
-    context: Arc<Context>,
 }
 
 impl Blas {
-    pub fn open(context: &Arc<Context>, runtime: &Runtime, precision: Precision) -> Result<Self> {
-        let _entered = context.enter_relaxed()?;
-        let (functions, place) = libraries::open(&WANTED, runtime, context.driver_version / 1000, bind)?;
+    pub fn open(entered: &Entered, runtime: &Runtime, precision: Precision) -> Result<Self> {
+        let (functions, place) = libraries::open(&WANTED, runtime, entered.context.driver_version / 1000, bind)?;
         runtime.log(LogLevel::Info, &format!("using {place}"));
+        let key = (functions.create as usize, entered.context_id()?);
+        let mut handles = HANDLES.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, handle)) = handles.iter().find(|(known, _)| *known == key) {
+            return Ok(Self { functions, handle, precision });
+        }
         let mut handle = null_mut();
         // SAFETY: the context is current.
         check("start", unsafe { (functions.create)(&mut handle) })?;
-        Ok(Self { functions, handle: handle as usize, precision, context: context.clone() })
+        handles.push((key, handle as usize));
+        Ok(Self { functions, handle: handle as usize, precision })
     }
 
     /// The operation and the layouts of A, B and D. cuBLASLt is column-major, so it computes outᵀ = rightᵀ·leftᵀ.
@@ -162,23 +177,26 @@ impl Blas {
         }
     }
 
-    /// The best algorithm by cuBLASLt's own estimate, among those that add up in a fixed order and in f32.
-    pub fn choose(&self, entered: &Entered, geometry: &Geometry, workspace_bytes: usize) -> Result<Algorithm> {
+    /// The best algorithms by cuBLASLt's own estimate, among those that add up in a fixed order and in f32.
+    pub fn choose(&self, entered: &Entered, geometry: &Geometry, workspace_bytes: usize) -> Result<Choice> {
+        let mut sound = self.suggest(entered, geometry, workspace_bytes, SPLIT_IN_F32)?;
+        if !sound.iter().any(|(_, has_small_clusters)| *has_small_clusters) {
+            sound.extend(self.suggest(entered, geometry, workspace_bytes, NO_SPLIT)?);
+        }
         let (left, right) = (geometry.left.shape, geometry.right.shape);
-        let found = match self.suggest(entered, geometry, workspace_bytes, SPLIT_IN_F32)? {
-            None => self.suggest(entered, geometry, workspace_bytes, NO_SPLIT)?,
-            found => found,
-        };
-        found.ok_or_else(|| error!(Unsupported, "cuBLASLt has no sound product of {left:?} and {right:?} on this GPU"))
+        ensure!(!sound.is_empty(), Unsupported, "cuBLASLt has no sound product of {left:?} and {right:?} on this GPU");
+        let in_small_clusters = sound.iter().find(|(_, has_small_clusters)| *has_small_clusters).unwrap_or(&sound[0]);
+        Ok(Choice { best: sound[0].0, in_small_clusters: in_small_clusters.0 })
     }
 
+    /// The sound ones from the best down, each with whether its clusters are small.
     fn suggest(
         &self,
         _entered: &Entered,
         geometry: &Geometry,
         workspace_bytes: usize,
         splits: u32,
-    ) -> Result<Option<Algorithm>> {
+    ) -> Result<Vec<(Algorithm, bool)>> {
         let (f, [operation, a, b, d]) = (&self.functions, self.describe(geometry)?);
         let (mut candidates, mut count) = ([Candidate::default(); 64], 0);
         // SAFETY: a context is current, the attributes have the types of cublasLt.h, and `candidates` has the room stated.
@@ -191,15 +209,16 @@ impl Blas {
             let code =
                 (f.suggest)(self.handle as Raw, operation.0, a.0, b.0, d.0, d.0, wishes.0, room, list, &mut count);
             check("choose an algorithm", code)?;
-            let sound = |candidate: &&Candidate| {
-                let [id, splits] = [0, 2].map(|attribute| {
+            let if_sound = |candidate: &Candidate| {
+                let [id, splits, cluster] = [(0, 4), (2, 4), (8, 2)].map(|(attribute, bytes)| {
                     let mut value = 0i32;
-                    (f.describe)(&candidate.algorithm, attribute, (&raw mut value).cast(), 4, &mut 0);
+                    (f.describe)(&candidate.algorithm, attribute, (&raw mut value).cast(), bytes, &mut 0);
                     value
                 });
-                candidate.state == 0 && (id != UNSOUND_WHEN_SPLIT || splits <= 1)
+                let is_sound = candidate.state == 0 && (id != UNSOUND_WHEN_SPLIT || splits <= 1);
+                is_sound.then_some((candidate.algorithm, SMALL_CLUSTERS.contains(&cluster)))
             };
-            Ok(candidates[..count as usize].iter().find(sound).map(|candidate| candidate.algorithm))
+            Ok(candidates[..count as usize].iter().filter_map(if_sound).collect())
         }
     }
 
@@ -233,22 +252,11 @@ impl Blas {
     }
 }
 
-impl Drop for Blas {
-    fn drop(&mut self) {
-        // Entering fails once the driver has shut down.
-        if let Ok(_entered) = self.context.enter_relaxed() {
-            // SAFETY: the handle is destroyed once, in its own context.
-            unsafe { (self.functions.destroy)(self.handle as Raw) };
-        }
-    }
-}
-
 fn bind(library: &Library) -> std::result::Result<Functions, String> {
     // SAFETY: the signatures are those of cublasLt.h, and `libraries::open` never unloads the library.
     unsafe {
         Ok(Functions {
             create: libraries::symbol(library, "cublasLtCreate")?,
-            destroy: libraries::symbol(library, "cublasLtDestroy")?,
             create_operation: libraries::symbol(library, "cublasLtMatmulDescCreate")?,
             set_operation: libraries::symbol(library, "cublasLtMatmulDescSetAttribute")?,
             destroy_operation: libraries::symbol(library, "cublasLtMatmulDescDestroy")?,

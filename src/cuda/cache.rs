@@ -11,7 +11,7 @@ const LARGEST_ENTRY: u64 = 64 << 20;
 /// A file in the cache that is removed unless it becomes an entry.
 pub fn new_file(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     std::fs::create_dir_all(folder)?;
-    partial_file(folder)
+    partial_file(folder, false)
 }
 
 pub fn count_entries(folder: &Path) -> usize {

@@ -1,7 +1,7 @@
 //! From kernel specs to cubins: out of the cache where possible, else through NVRTC. Needs no GPU.
 
 use super::cache::{self, Entry};
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{Needs, Nvrtc};
 use super::{Gpu, KernelSpec};
 use crate::error::Result;
 use crate::runtime::{LogLevel, Runtime};
@@ -55,7 +55,8 @@ impl Compiler<'_> {
         if specs.is_empty() {
             return Ok(Vec::new());
         }
-        let ((nvrtc, place), flags) = (Nvrtc::find(self.runtime, newest_major, self.gpu.capability)?, self.flags());
+        let needs = Needs { capability: self.gpu.capability, fp8_mma: specs.iter().any(|spec| spec.uses_fp8_mma()) };
+        let ((nvrtc, place), flags) = (Nvrtc::find(self.runtime, newest_major, needs)?, self.flags());
         self.runtime.log(LogLevel::Info, &format!("using {place}"));
         let compile = |spec: &&KernelSpec| nvrtc.compile(&spec.sources(), &flags);
         let results: Vec<_> =

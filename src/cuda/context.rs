@@ -10,9 +10,6 @@ use std::marker::PhantomData;
 pub struct Stream(pub usize);
 
 impl Stream {
-    /// For checks that belong to no stream. Unlike the legacy stream, it may be queried while another is captured.
-    pub(crate) const PER_THREAD: Self = Self(2);
-
     pub(super) fn raw(self) -> sys::CUstream {
         self.0 as sys::CUstream
     }
@@ -63,6 +60,7 @@ impl Context {
 
     /// Makes the context current until the result is dropped.
     pub fn enter(&self) -> Result<Entered<'_>> {
+        driver::check_not_forked()?;
         // SAFETY: the host keeps its context alive while handles use it, and a retained one lives as long as `self`.
         unsafe { driver!(cuCtxPushCurrent_v2(self.raw as CUcontext)) }?;
         Ok(Entered { context: self, _relaxed: None, same_thread: PhantomData })
@@ -78,9 +76,9 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Some(device) = self.retained {
+        if let (Some(device), Ok(())) = (self.retained, driver::check_not_forked()) {
             // SAFETY: this balances the retain in `open`. It fails harmlessly once the driver has shut down.
-            unsafe { sys::cuDevicePrimaryCtxRelease_v2(device) };
+            let _ = unsafe { driver!(cuDevicePrimaryCtxRelease_v2(device)) };
         }
     }
 }
@@ -104,6 +102,38 @@ impl Entered<'_> {
         }
     }
 
+    /// Unlike the context's address, this is never used again.
+    pub(super) fn context_id(&self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the context is alive while it is entered.
+        unsafe { driver!(cuCtxGetId(self.context.raw as CUcontext, &mut id)) }.map(|()| id)
+    }
+
+    /// A green context may have its multiprocessors from all over the GPU, and then runs only clusters of up to two
+    /// blocks. Its streams may come with an ordinary context.
+    pub fn allows_large_clusters(&self, stream: Stream) -> bool {
+        let mut green = std::ptr::null_mut();
+        // SAFETY: a context is current, and the host vouches for its stream. A driver that lacks the call has no such
+        // contexts.
+        let _ = unsafe { driver!(cuStreamGetGreenCtx(stream.raw(), &mut green)) };
+        green.is_null()
+    }
+
+    /// Has `work` enqueue into a graph that is thrown away, so that the kernels which it names get loaded but never run.
+    pub fn rehearse(&self, work: impl FnOnce(Stream) -> Result) -> Result {
+        let (stream, mut graph) = (self.create_stream()?, std::ptr::null_mut());
+        // SAFETY: a context is current. The stream and the graph are this function's own, and each is destroyed once.
+        unsafe {
+            let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            let worked = driver!(cuStreamBeginCapture_v2(stream.raw(), mode)).and_then(|()| {
+                let worked = work(stream);
+                worked.and(driver!(cuStreamEndCapture(stream.raw(), &mut graph)))
+            });
+            let discarded = if graph.is_null() { Ok(()) } else { driver!(cuGraphDestroy(graph)) };
+            worked.and(discarded).and(self.destroy_stream(stream))
+        }
+    }
+
     pub fn is_capturing(&self, stream: Stream) -> Result<bool> {
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: a context is current, and the host vouches for its stream.
@@ -115,7 +145,7 @@ impl Entered<'_> {
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
         // SAFETY: this balances the push in `enter`, on the same thread.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        let _ = unsafe { driver_get!(cuCtxPopCurrent_v2()) };
     }
 }
 
@@ -134,6 +164,6 @@ impl RelaxedCapture {
 impl Drop for RelaxedCapture {
     fn drop(&mut self) {
         // SAFETY: as in `begin`.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+        let _ = unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut self.0)) };
     }
 }

@@ -1,6 +1,6 @@
 //! What this machine has of all that the CUDA device needs, and what to do about the rest.
 
-use super::nvrtc::Nvrtc;
+use super::nvrtc::{Needs, Nvrtc};
 use super::{GpuFacts, Limits, blas, cache, driver, gpu_count};
 use crate::error::Result;
 use crate::runtime::Runtime;
@@ -44,7 +44,8 @@ impl Diagnosis {
             capabilities.insert(80);
         }
         for capability in capabilities {
-            let place = Nvrtc::find(runtime, newest_major, capability).map(|(_, place)| place);
+            let needs = Needs { capability, fp8_mma: capability >= 89 };
+            let place = Nvrtc::find(runtime, newest_major, needs).map(|(_, place)| place);
             diagnosis.note(&format!("NVRTC for sm_{capability}"), Missing::Nvrtc, place);
         }
         diagnosis.note("cuBLASLt, for Mamba-3", Missing::Cublaslt, blas::find(runtime, newest_major));

@@ -72,7 +72,7 @@ impl Drop for Function {
         // Entering fails once the driver has shut down, and the module went with it.
         if let Ok(_entered) = self.context.enter_relaxed() {
             // SAFETY: the module is unloaded once, and the host keeps the engine until its queued work is done.
-            unsafe { sys::cuModuleUnload(self.module as sys::CUmodule) };
+            let _ = unsafe { driver!(cuModuleUnload(self.module as sys::CUmodule)) };
         }
     }
 }
@@ -110,6 +110,11 @@ impl<'a> Launcher<'a> {
     /// up on the first multiprocessors to come free, which halves the speed of a few long ones.
     pub fn spread_next(&mut self) {
         self.early = false;
+    }
+
+    /// Whether clusters may have more than two blocks.
+    pub fn allows_large_clusters(&self) -> bool {
+        self.entered.allows_large_clusters(self.stream)
     }
 
     pub fn multiprocessors(&self) -> usize {

@@ -1,5 +1,5 @@
 //! Finding NVIDIA's user-space libraries, of CUDA 12 or 13. cudarc's loader takes no path and sees only one major
-//! version, so it serves the driver alone.
+//! version.
 
 use crate::error::Result;
 use crate::runtime::Runtime;
@@ -77,6 +77,8 @@ fn places(wanted: &Wanted, runtime: &Runtime) -> Vec<Place> {
         let (new, old) = if cfg!(windows) { ("cu13/bin/x86_64", "bin") } else { ("cu13/lib", "lib") };
         places.push(Place::Folder(site.join("nvidia").join(new)));
         places.push(Place::Folder(site.join("nvidia").join(wanted.wheel_folder).join(old)));
+        // There, PyTorch has its own copies instead of those wheels.
+        places.extend(cfg!(windows).then(|| Place::Folder(site.join("torch/lib"))));
     }
     let conda = if cfg!(windows) { &["Library/bin"] } else { &["lib"] };
     places.extend(variable("CONDA_PREFIX").into_iter().flat_map(|root| under(root, conda)));

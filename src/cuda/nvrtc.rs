@@ -2,6 +2,7 @@
 
 use super::libraries::{self, Wanted, symbol};
 use crate::error::Result;
+use crate::process::fork::Hazard;
 use crate::runtime::Runtime;
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -13,6 +14,17 @@ const WANTED: Wanted = Wanted {
     companion: Some(if cfg!(windows) { "nvrtc-builtins64_" } else { "libnvrtc-builtins.so." }),
     remedy: "Install it with `pip install nvidia-cuda-nvrtc-cu12` or with a CUDA toolkit no newer than the driver",
 };
+
+/// The first with mma.sync for FP8.
+const FP8_MMA_VERSION: [c_int; 2] = [12, 4];
+static COMPILING: Hazard = Hazard::new("compiling kernels");
+
+/// What the kernels to compile ask of a copy.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub capability: u32,
+    pub fp8_mma: bool,
+}
 
 type Program = *mut c_void;
 type Texts = *const *const c_char;
@@ -34,13 +46,13 @@ pub struct Compiled {
 }
 
 impl Nvrtc {
-    /// Finds an NVRTC of at most CUDA `newest_major` that knows the compute capability.
+    /// Finds an NVRTC of at most CUDA `newest_major` that meets the needs.
     /// Returns it with a description of where it was.
-    pub fn find(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<(Self, String)> {
-        libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, capability))
+    pub fn find(runtime: &Runtime, newest_major: i32, needs: Needs) -> Result<(Self, String)> {
+        COMPILING.run(|| libraries::open(&WANTED, runtime, newest_major, |library| Self::bind(library, needs)))
     }
 
-    fn bind(library: &Library, capability: u32) -> std::result::Result<Self, String> {
+    fn bind(library: &Library, Needs { capability, fp8_mma }: Needs) -> std::result::Result<Self, String> {
         // SAFETY: the signatures are those of nvrtc.h, `libraries::open` never unloads the library, and the list of
         // architectures has the length that NVRTC asks for.
         unsafe {
@@ -54,6 +66,16 @@ impl Nvrtc {
             if !known.contains(&(capability as c_int)) {
                 return Err(format!("too old for sm_{capability}"));
             }
+            type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+            let ([mut major, mut minor], [least_major, least_minor]) = (FP8_MMA_VERSION, FP8_MMA_VERSION);
+            if let Ok(get_version) = symbol::<GetVersion>(library, "nvrtcVersion") {
+                get_version(&mut major, &mut minor);
+            }
+            if fp8_mma && [major, minor] < FP8_MMA_VERSION {
+                return Err(format!(
+                    "version {major}.{minor}, but FP8 products on sm_{capability} need {least_major}.{least_minor} or later"
+                ));
+            }
             Ok(Self {
                 create: symbol(library, "nvrtcCreateProgram")?,
                 compile: symbol(library, "nvrtcCompileProgram")?,
@@ -66,6 +88,10 @@ impl Nvrtc {
 
     /// Compiles the first of `sources`, which are (name, text); the others are its headers.
     pub fn compile(&self, sources: &[(&str, &str)], flags: &[String]) -> Result<Compiled> {
+        COMPILING.run(|| self.compile_now(sources, flags))
+    }
+
+    fn compile_now(&self, sources: &[(&str, &str)], flags: &[String]) -> Result<Compiled> {
         let names = CStrings::new(sources.iter().map(|source| source.0));
         let texts = CStrings::new(sources.iter().map(|source| source.1));
         let options = CStrings::new(flags.iter().map(String::as_str));

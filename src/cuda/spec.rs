@@ -55,6 +55,12 @@ impl KernelSpec {
         self
     }
 
+    /// Whether it is a portable product (kernels/ops/gemm.cuh) that multiplies FP8 as it is.
+    pub(super) fn uses_fp8_mma(&self) -> bool {
+        let has = |constant: &str| self.constants.lines().any(|line| line.strip_prefix("#define ") == Some(constant));
+        has("FP8 1") && !has("WIDEN_FP8 1") && (has("MAINLOOP 0") || has("MAINLOOP 1"))
+    }
+
     /// The main file, then every file that it reaches by `#include`, as (name, text).
     pub(super) fn sources(&self) -> Vec<(&str, &str)> {
         let mut sources = vec![(self.file, self.text_of(self.file))];

@@ -5,39 +5,72 @@ use crate::error::Result;
 use crate::memory::Buffer;
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 
+/// How many of a buffer's mappings are followed one by one. Of any beyond them, only the last is checked.
+const MOST_MAPPINGS: usize = 64;
+
+/// What the driver knows about an address. An end is `None` if it does not say.
+struct Whereabouts {
+    is_mapped: bool,
+    allocation_end: Option<u64>,
+    /// With virtual memory, an allocation is only a range of addresses, of which any parts may be mapped.
+    mapping_end: Option<u64>,
+}
+
 impl Entered<'_> {
-    /// Refuses a buffer that the driver does not know or that runs past its allocation, since one illegal address
-    /// ends all CUDA work in the process. Memory allocated inside a capture has no address range yet, so a
-    /// capturing stream is trusted.
+    /// [`Self::check_lasting`] for the buffers of a call on `stream`. Memory allocated inside a capture has no address
+    /// range yet, so a capturing stream is trusted.
     pub fn check_buffers(&self, buffers: &[(&str, Buffer<u8>)], stream: Stream) -> Result {
-        if self.is_capturing(stream)? {
-            return Ok(());
-        }
+        if self.is_capturing(stream)? { Ok(()) } else { self.check_lasting(buffers) }
+    }
+
+    /// Refuses a buffer that the driver does not know or that runs past its memory, since one illegal address ends all
+    /// CUDA work in the process.
+    pub fn check_lasting(&self, buffers: &[(&str, Buffer<u8>)]) -> Result {
         for (name, buffer) in buffers.iter().filter(|(_, buffer)| buffer.len > 0) {
-            let (mut start, mut size, mut mapped) = (0u64, 0usize, 0u64);
-            let mut attributes = [
-                Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-                Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
-            ];
-            let mut values = [(&raw mut start).cast(), (&raw mut size).cast(), (&raw mut mapped).cast()];
-            let address = buffer.address as u64;
-            // SAFETY: each value has its attribute's type. The driver only looks the address up.
-            unsafe { driver!(cuPointerGetAttributes(3, attributes.as_mut_ptr(), values.as_mut_ptr(), address)) }?;
+            let (address, end) = (buffer.address as u64, (buffer.address + buffer.len) as u64);
+            let mut place = self.look_up(address)?;
             ensure!(
-                mapped != 0,
+                place.is_mapped,
                 InvalidArgument,
                 "{name} at {address:#x} is not memory of this GPU context; pass a device pointer, as from inlay_alloc"
             );
-            let room = (start + size as u64).saturating_sub(address);
-            ensure!(
-                size == 0 || room >= buffer.len as u64,
-                InvalidArgument,
-                "{name} needs {} bytes, but its allocation ends after {room}; allocate more",
-                buffer.len
-            );
+            let too_short = |what: &str, at: u64| {
+                let (needed, room) = (buffer.len, at.saturating_sub(address));
+                error!(InvalidArgument, "{name} needs {needed} bytes, but its {what} ends after {room}; allocate more")
+            };
+            if let Some(at) = place.allocation_end.filter(|&at| at < end) {
+                return Err(too_short("allocation", at));
+            }
+            for followed in 1..=MOST_MAPPINGS {
+                let Some(at) = place.mapping_end.filter(|&at| at < end) else { break };
+                let next = if followed < MOST_MAPPINGS { at } else { end - 1 };
+                place = self.look_up(next)?;
+                if !place.is_mapped {
+                    return Err(too_short("mapped memory", next));
+                }
+            }
         }
         Ok(())
+    }
+
+    fn look_up(&self, address: u64) -> Result<Whereabouts> {
+        let mut attributes = [
+            Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            Attribute::CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+            Attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+        ];
+        let mut values = [0u64; 5];
+        let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        // SAFETY: each of these attributes has 64 bits. The driver only looks the address up.
+        unsafe { driver!(cuPointerGetAttributes(5, attributes.as_mut_ptr(), places.as_mut_ptr(), address)) }?;
+        let end = |start: u64, size: u64| (size > 0).then(|| start + size);
+        Ok(Whereabouts {
+            is_mapped: values[0] != 0,
+            allocation_end: end(values[1], values[2]),
+            mapping_end: end(values[3], values[4]),
+        })
     }
 
     /// # Safety

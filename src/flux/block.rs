@@ -1,7 +1,7 @@
 //! The block's shape, and the buffers of its calls.
 
 use crate::cuda::params::Half;
-use crate::memory::Buffer;
+use crate::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::attention::Heads;
 
@@ -63,9 +63,45 @@ impl Types {
 pub struct Linear {
     /// `[outputs][inputs]`: e4m3 when there are scales, else 16-bit.
     pub weight: Buffer<u8>,
+    /// The rows of k, of v and of the MLP, where the host keeps them apart. `weight` then has only those of q.
+    pub later_rows: Option<[Buffer<u8>; 3]>,
     /// One, or one for each output.
     pub scales: Option<Buffer<f32>>,
     pub bias: Option<Buffer<Half>>,
+}
+
+impl Linear {
+    /// Its first three runs of `hidden` rows and the rest, as far as it has them.
+    pub(super) fn quarters(&self, hidden: usize, inputs: usize) -> [Buffer<u8>; 4] {
+        let bytes = hidden * inputs * if self.scales.is_some() { 1 } else { size_of::<Half>() };
+        match self.later_rows {
+            Some([key, value, mlp]) => [self.weight, key, value, mlp],
+            None => [0, 1, 2, 3].map(|quarter| {
+                let (start, end) = (quarter * bytes, if quarter < 3 { (quarter + 1) * bytes } else { usize::MAX });
+                let [start, end] = [start, end].map(|byte| byte.min(self.weight.len));
+                self.weight.part(start, end - start)
+            }),
+        }
+    }
+}
+
+/// Where one call puts a 16-bit matrix, rounded to FP8 with a scale for each row.
+#[derive(Clone, Copy)]
+pub struct Quantised {
+    pub weight: Buffer<u8>,
+    pub scales: Buffer<f32>,
+}
+
+impl Quantised {
+    /// For the two large products.
+    pub fn carve(arena: &mut Arena, shape: Shape) -> [Self; 2] {
+        [shape.linear1(), shape.linear2()]
+            .map(|[outputs, inputs]| Self { weight: arena.take(outputs * inputs), scales: arena.take(outputs) })
+    }
+
+    pub(super) fn in_place_of(self, linear: &Linear) -> Linear {
+        Linear { weight: self.weight, later_rows: None, scales: Some(self.scales), bias: linear.bias }
+    }
 }
 
 /// What the block needs up to attention.

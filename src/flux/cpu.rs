@@ -1,10 +1,11 @@
 //! The block in plain f32. Weights are widened a panel at a time, and activations are never quantised.
 
 use super::block::INVERSE_EPSILON;
-use super::{HEAD, Input, Linear, Settings};
+use super::{HEAD, Input, Linear, Quantised, Settings};
 use crate::cuda::params::Half;
 use crate::memory::{Arena, Buffer};
 use crate::ops::cpu::{Matrix, attention, gelu_tanh, inverse_rms, layer_norm, linear_transposed, silu, vectorised};
+use crate::ops::operand::{Operand, round_to_fp8};
 use crate::ops::{HalfType, widen_fp8};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -50,7 +51,7 @@ impl Workspace {
                 (take(self.activated, batch * hidden), take(self.modulation, batch * 3 * hidden));
             let (narrow, qkv) = (take(self.narrow, tokens * hidden), take(self.qkv, tokens * 3 * hidden));
             let joined = take(self.joined, tokens * wide);
-            let mut products = Products { panel: self.panel.as_mut_slice(), half };
+            let mut products = Products { panel: self.panel.as_mut_slice(), half, hidden };
 
             HalfType::Bf16.widen(activated, input.vec.as_slice());
             activated.iter_mut().for_each(|value| *value = silu(*value));
@@ -97,6 +98,34 @@ impl Workspace {
     }
 }
 
+/// The bytes of one output's weights.
+fn weight_row(linear: &Linear, [hidden, inputs]: [usize; 2], output: usize) -> Buffer<u8> {
+    let (quarter, bytes) = ((output / hidden).min(3), if linear.scales.is_some() { inputs } else { 2 * inputs });
+    linear.quarters(hidden, inputs)[quarter].part((output - quarter * hidden) * bytes, bytes)
+}
+
+/// # Safety
+/// All buffers must be host memory, and `copy` must overlap nothing.
+pub unsafe fn quantise(settings: &Settings, linear: &Linear, copy: Quantised) {
+    const RUN: usize = 128;
+    let (half, sizes) = (settings.types.half(), [settings.shape.hidden(), copy.weight.len / copy.scales.len]);
+    // SAFETY: the caller's promise.
+    let (weight, scales) = unsafe { (copy.weight.as_mut_slice(), copy.scales.as_mut_slice()) };
+    weight.par_chunks_mut(sizes[1]).zip(scales).enumerate().for_each(|(output, (bytes, scale))| {
+        // SAFETY: the same.
+        let runs = unsafe { weight_row(linear, sizes, output).cast::<Half>().as_slice() }.chunks(RUN);
+        let values = runs.flat_map(|bits| {
+            let mut run = [0.0; RUN];
+            half.widen(&mut run, bits);
+            run
+        });
+        // Magnitudes are ordered as their bits are, with NaN above infinity. Either makes the scale NaN.
+        let largest = f32::from_bits(values.clone().map(|value| value.abs().to_bits()).max().unwrap_or(0));
+        *scale = if largest.is_finite() { largest.max(1e-30) / Operand::Fp8.largest() } else { f32::NAN };
+        bytes.iter_mut().zip(values).for_each(|(byte, value)| *byte = round_to_fp8(value / *scale));
+    });
+}
+
 fn normalise_and_turn(head: &mut [f32], gain: &[f32], turns: &[f32]) {
     let factor = inverse_rms(head, EPSILON);
     for ((pair, gain), turn) in head.chunks_mut(2).zip(gain.chunks(2)).zip(turns.chunks(2)) {
@@ -108,6 +137,7 @@ fn normalise_and_turn(head: &mut [f32], gain: &[f32], turns: &[f32]) {
 struct Products<'a> {
     panel: &'a mut [f32],
     half: HalfType,
+    hidden: usize,
 }
 
 impl Products<'_> {
@@ -126,20 +156,19 @@ impl Products<'_> {
         outputs: Range<usize>,
     ) {
         let (half, fp8): (_, [f32; 256]) = (self.half, std::array::from_fn(|byte| widen_fp8(byte as u8)));
+        let hidden = self.hidden;
         for first in outputs.clone().step_by(PANEL) {
             let count = PANEL.min(outputs.end - first);
             let (panel, mut bias) = (&mut self.panel[..count * inputs], [0.0; PANEL]);
             // SAFETY: the caller's promise.
             unsafe {
-                panel.par_chunks_mut(inputs).zip(first..first + count).for_each(|(row, output)| match linear.scales {
-                    None => half.widen(row, linear.weight.cast().part(output * inputs, inputs).as_slice()),
-                    Some(scales) => {
-                        let (scale, bytes) =
-                            (scales.as_slice()[output % scales.len], linear.weight.part(output * inputs, inputs));
-                        row.iter_mut()
-                            .zip(bytes.as_slice())
-                            .for_each(|(value, &byte)| *value = fp8[usize::from(byte)] * scale);
-                    }
+                panel.par_chunks_mut(inputs).zip(first..first + count).for_each(|(row, output)| {
+                    let bytes = weight_row(linear, [hidden, inputs], output);
+                    let Some(scales) = linear.scales else { return half.widen(row, bytes.cast().as_slice()) };
+                    let scale = scales.as_slice()[output % scales.len];
+                    row.iter_mut()
+                        .zip(bytes.as_slice())
+                        .for_each(|(value, &byte)| *value = fp8[usize::from(byte)] * scale);
                 });
                 linear.bias.inspect(|bits| half.widen(&mut bias[..count], bits.part(first, count).as_slice()));
             }

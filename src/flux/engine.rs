@@ -1,6 +1,6 @@
 //! An engine: a shape with capacities and a workspace. It holds no weights, so one serves every block of a model.
 
-use super::{Finish, Input, Linear, Prepared, Shape, Types, cpu, cuda};
+use super::{Finish, Input, Linear, Prepared, Quantised, Shape, Types, cpu, cuda};
 use crate::cuda::params::Half;
 use crate::cuda::{Gpu, Launcher, Stream};
 use crate::error::Result;
@@ -51,22 +51,34 @@ impl Engine {
         Uses::with_workspace(self.workspace)
     }
 
+    /// With `quantised`, the products whose weights are 16-bit run in FP8, on copies that are made there first.
     pub unsafe fn forward(
         &self,
         uses: &Uses,
-        input: &Input,
-        linear2: &Linear,
+        (input, linear2): (&Input, &Linear),
+        quantised: Option<[Quantised; 2]>,
         out: Buffer<Half>,
         stream: Stream,
     ) -> Result {
-        let cpu = || {
-            let workspace = cpu::Workspace::carve(&mut Arena::at(self.workspace), &self.settings);
-            // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
-            unsafe { workspace.forward(&self.settings, input, linear2, out) }
-        };
-        // SAFETY: the same.
-        self.executor
-            .run(uses, stream, cpu, |plan, launcher| unsafe { self.pass(plan, launcher).forward(input, linear2, out) })
+        let given = [input.linear1, *linear2];
+        let copies = [0, 1].map(|index| quantised.filter(|_| given[index].scales.is_none()).map(|both| both[index]));
+        let [linear1, linear2] =
+            [0, 1].map(|index| copies[index].map_or(given[index], |copy| copy.in_place_of(&given[index])));
+        let input = &Input { linear1, ..*input };
+        let mut to_quantise = (0..2).filter_map(|index| Some((index, &given[index], copies[index]?)));
+        let (settings, on_cpu) = (&self.settings, to_quantise.clone());
+        // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
+        unsafe {
+            let cpu = || {
+                on_cpu.for_each(|(_, linear, copy)| cpu::quantise(settings, linear, copy));
+                cpu::Workspace::carve(&mut Arena::at(self.workspace), settings).forward(settings, input, &linear2, out)
+            };
+            self.executor.run(uses, stream, cpu, |plan, launcher| {
+                let mut pass = self.pass(plan, launcher);
+                to_quantise.try_for_each(|(index, linear, copy)| pass.quantise(index, linear, copy))?;
+                pass.forward(input, &linear2, out)
+            })
+        }
     }
 
     pub unsafe fn prepare(&self, uses: &Uses, input: &Input, prepared: &Prepared, stream: Stream) -> Result {

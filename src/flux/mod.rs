@@ -6,5 +6,5 @@ mod cuda;
 mod engine;
 
 pub(crate) use block::HEAD;
-pub use block::{Finish, Input, Linear, Prepared, Shape, Types};
+pub use block::{Finish, Input, Linear, Prepared, Quantised, Shape, Types};
 pub use engine::{Engine, Settings};

@@ -2,13 +2,13 @@
 //!
 //! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
+use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW, PENDING_MARK};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
 use crate::device::Precision;
 use crate::error::Fault;
 use crate::memory::Buffer;
-use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, rounded, sigmoid, silu, softplus, vectorised};
+use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, inverse_root, rounded, sigmoid, silu, softplus, vectorised};
 use crate::ops::slots::Slots;
 use rayon::prelude::*;
 
@@ -26,7 +26,7 @@ pub enum Form {
 }
 
 fn normalise(head: &mut [f32], epsilon: f32) {
-    let factor = (dot(head, head) + epsilon).sqrt().recip();
+    let factor = inverse_root(dot(head, head), epsilon);
     head.iter_mut().for_each(|value| *value *= factor);
 }
 
@@ -73,10 +73,10 @@ impl<'a> Records<'a> {
         (!pool.is_null()).then_some(Self { layer, bytes })
     }
 
-    /// Pending, then recorded.
-    unsafe fn counts(self, head: usize) -> &'a mut [u32] {
+    unsafe fn counts(self, head: usize) -> &'a mut Counts {
+        let start = self.bytes.cast::<f32>().part(head * self.layer.head_record_floats(), 4);
         // SAFETY: the module's rule; each head is worked on by one thread.
-        unsafe { self.bytes.cast().part(head * self.layer.head_record_floats(), 2).as_mut_slice() }
+        unsafe { &mut start.cast().as_mut_slice()[0] }
     }
 
     /// The key, the update and α.
@@ -90,6 +90,12 @@ impl<'a> Records<'a> {
         let heads = self.layer.heads * self.layer.head_record_floats() * 2;
         Numbers::new(self.bytes.into(), self.layer.formats.half.precision(), heads + position * self.layer.channels())
     }
+}
+
+/// A head's first value in the slot that starts at value `slot` of `pool`, and the bits of it that may be the mark.
+fn first_value(layer: &Layer, (pool, slot): (Ptr<u8>, usize), head: usize) -> (Numbers, Buffer<u16>) {
+    let (index, precision) = (slot + head * layer.key * layer.value, layer.formats.state);
+    (Numbers::new(pool, precision, index), pool.cast().buffer((index + 1) * precision.bytes() / 2 - 1, 1))
 }
 
 pub unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
@@ -212,8 +218,10 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
     // SAFETY: the module's rule.
     unsafe {
         let store = |state: &mut State, slot| state.each_in(slot, head, |value, stored| stored.set(0, *value));
+        let is_marked =
+            |_: &Records| !place.fresh && first_value(layer, slot(place.source), head).1.as_slice() == [PENDING_MARK];
         let pending =
-            records.filter(|_| !place.fresh).map_or(0, |records| (records.counts(head)[0] as usize).min(layer.window));
+            records.filter(is_marked).map_or(0, |records| (records.counts(head).pending as usize).min(layer.window));
         if p.flush != 0 && pending == 0 {
             return;
         }
@@ -221,6 +229,9 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
             state.each_in(slot(place.source), head, |value, stored| *value = stored.get(0));
         }
         if let Some(records) = records {
+            if pending > 0 {
+                state.values[0] = records.counts(head).first_value;
+            }
             for position in 0..pending {
                 state.update(records.token(head, position));
                 state.settle();
@@ -229,7 +240,8 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
                 store(&mut state, slot(place.source));
             }
             let counted = Records::of(layer, p.records, place.destination).filter(|_| advance).unwrap_or(records);
-            counted.counts(head).copy_from_slice(&[0, if advance { 0 } else { length as u32 }]);
+            let recorded = if advance { 0 } else { length as u32 };
+            *counted.counts(head) = Counts { pending: 0, recorded, stamp: p.stamp, first_value: 0.0 };
         }
 
         let (record, q) = (&mut [0.0; 2 * LARGEST_SIZE + 1][..key + value + 1], &mut [0.0; LARGEST_SIZE][..key]);
@@ -266,15 +278,16 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
             records.filter(|_| !advance).inspect(|records| records.token(head, position).copy_from_slice(record));
 
             o.iter_mut().for_each(|o| *o /= (key as f32).sqrt());
-            if !dot(o, o).is_finite() {
-                p.slots.report(Fault::NonFinite);
-            }
+            let had_finite_norm = dot(o, o).is_finite();
             if !p.norm_weight.is_null() {
                 let (factor, z) = (inverse_rms(o, p.epsilon), p.z.at(half, place, position, head * value));
                 let gate = if layer.sigmoid_gate { sigmoid } else { silu };
                 for (index, o) in o.iter_mut().enumerate() {
                     *o *= factor * Numbers::new(p.norm_weight, half, index).get(0) * gate(z.get(index));
                 }
+            }
+            if !(had_finite_norm && o.iter().all(|&o| rounded(o, half).is_finite())) {
+                p.slots.report(Fault::NonFinite);
             }
             p.out.at(half, place, position, head * value).write(o);
         }
@@ -296,8 +309,9 @@ pub unsafe fn commit(layer: &Layer, p: &CommitParams) {
             let (records, target) = (Records::of(layer, p.records, place.destination), p.conv.slot(place.destination));
             let inside = (1..=place.length).contains(&accepted);
             let snapshot = (inside && p.replay == 0).then(|| p.snapshots.slot(layer, place, accepted - 1)).flatten();
-            let replayed =
-                records.filter(|records| inside && p.replay != 0 && accepted <= records.counts(0)[1] as usize);
+            let holds_window =
+                |counts: &Counts| accepted <= counts.recorded as usize && [0, counts.stamp].contains(&p.stamp);
+            let replayed = records.filter(|records| inside && p.replay != 0 && holds_window(records.counts(0)));
             if let Some(records) = replayed {
                 for channel in 0..layer.channels() {
                     p.conv.store(formats, place, channel, accepted, target, |position| {
@@ -322,8 +336,17 @@ pub unsafe fn commit(layer: &Layer, p: &CommitParams) {
                 p.slots.report(Fault::BadIndex);
                 continue;
             }
-            let counts = [if replayed.is_some() { accepted as u32 } else { 0 }, 0];
-            records.inspect(|records| (0..layer.heads).for_each(|head| records.counts(head).copy_from_slice(&counts)));
+            let Some(records) = records else { continue };
+            for head in 0..layer.heads {
+                let counts = records.counts(head);
+                (counts.pending, counts.recorded) = (0, 0);
+                if replayed.is_some() {
+                    let (value, mark) =
+                        first_value(layer, (p.states, place.destination * p.state_stride as usize), head);
+                    (counts.pending, counts.first_value) = (accepted as u32, value.get(0));
+                    mark.as_mut_slice()[0] = PENDING_MARK;
+                }
+            }
         }
     }
 }

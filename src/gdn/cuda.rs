@@ -1,7 +1,7 @@
 //! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second where it writes convolution states.
 //! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, PENDING_MARK};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
+use crate::ops::copy_slots::SlotCopier;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, GatedNorm, Pieces, most_pieces};
 use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
@@ -87,6 +88,7 @@ pub struct Plan {
     /// How many values a block of the scan carries.
     slice: usize,
     norm: Kernel,
+    pub copier: SlotCopier,
 }
 
 /// Every launch needs all buffers to be device memory, within the capacities, that stays valid until the work is done.
@@ -108,6 +110,7 @@ impl Plan {
                 .define("LARGEST_NORM", LARGEST_NORM)
                 .define_float("LEAST_ALPHA", LEAST_ALPHA)
                 .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
+                .define("PENDING_MARK", PENDING_MARK)
                 .define("RECORDS_BYTES", layer.records_bytes())
                 .define("PREPARED_BYTES", prepared_bytes(layer))
                 .using::<Gates>()
@@ -146,6 +149,7 @@ impl Plan {
             clusters_key_heads,
             commit: kernels
                 .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
+            copier: SlotCopier::new(kernels),
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &formats),
             prepare: kernels
@@ -190,7 +194,8 @@ impl Plan {
     }
 
     fn split(&self, launcher: &Launcher, params: &StepParams) -> Option<[Kernel; 2]> {
-        self.split_step.filter(|_| 2 * params.slots.sequences as usize * self.layer.heads <= launcher.multiprocessors())
+        let is_small = 2 * params.slots.sequences as usize * self.layer.heads <= launcher.multiprocessors();
+        self.split_step.filter(|_| is_small && launcher.allows_large_clusters())
     }
 
     pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
@@ -222,7 +227,7 @@ impl Plan {
         // SAFETY: the caller's promise; the workspace was carved for these capacities.
         unsafe {
             if !records.is_null() {
-                self.step(launcher, &StepParams { flush: 1, advance: 0, ..*step })?;
+                self.step(launcher, &step.flush_before())?;
             }
             let (pieces, count) = self.cutter.launch(launcher, &slots, workspace.list)?;
             self.conv.launch(launcher, slots, (pieces, count), step.conv, qkv)?;

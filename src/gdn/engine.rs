@@ -7,6 +7,7 @@ use crate::cuda::{Gpu, Stream};
 use crate::error::Result;
 use crate::executor::{Executor, Placement};
 use crate::memory::{Arena, Buffer, Uses};
+use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::slots::View;
 
 pub struct Settings {
@@ -105,6 +106,32 @@ impl Engine {
                 launcher.start_early();
                 plan.commit(launcher, commit)?;
                 flush.map_or(Ok(()), |flush| plan.step(launcher, flush))
+            })
+        }
+    }
+
+    /// Copies the source slots of `call`, with their pending records applied, or resets them. Either way, the slots that
+    /// it writes are left without records.
+    pub unsafe fn copy_slots(&self, uses: &Uses, call: &StepParams, from_zeros: bool, stream: Stream) -> Result {
+        let layer = &self.layer;
+        let states = (call.states, call.state_stride, layer.state_values());
+        let conv = SlotPart::convolution(call.conv.pool, layer.channels());
+        let mut copy = SlotCopy::of_layer(call.slots, &layer.formats, states, Some(conv));
+        if !call.records.is_null() {
+            let head_bytes = layer.head_record_floats() * size_of::<f32>();
+            copy.parts[2] = SlotPart::words(call.records, layer.records_bytes(), layer.heads, head_bytes).zeroed();
+        }
+        let copy = if from_zeros { copy.zeroed() } else { copy };
+        let flush = (!from_zeros && !call.records.is_null()).then(|| call.flush_before());
+        // SAFETY: as in `window`.
+        unsafe {
+            let cpu = || {
+                flush.inspect(|flush| cpu::step(layer, flush, cpu::Form::Window));
+                copy.compute();
+            };
+            self.executor.run(uses, stream, cpu, |plan, launcher| {
+                flush.map_or(Ok(()), |flush| plan.step(launcher, &flush))?;
+                plan.copier.launch(launcher, &copy)
             })
         }
     }

@@ -11,6 +11,22 @@ pub(super) const INVERSE_L2_EPSILON: u32 = 1_000_000;
 pub(super) const LARGEST_NORM: u32 = 1000;
 /// How far the optional limit keeps a decay from 0 and from 1.
 pub(super) const LEAST_ALPHA: f32 = 1e-6;
+/// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep what
+/// was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
+/// gives: a reader that ignores the records cannot take the state for current.
+pub(super) const PENDING_MARK: u16 = 0x7fed;
+
+/// What each head's records start with. `Records::Head` in kernels/gdn/layer.cuh is the same.
+#[repr(C)]
+pub(super) struct Counts {
+    /// How many records the state in the pool still lacks, if it has the mark.
+    pub pending: u32,
+    /// How many the last verify left for a commit, and that verify's stamp.
+    pub recorded: u32,
+    pub stamp: u32,
+    /// The value that the mark stands in for.
+    pub first_value: f32,
+}
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -125,7 +141,17 @@ device_struct! {
         pub advance: i32,
         /// Whether only pending records are applied.
         pub flush: i32,
+        /// Tells this verify's records from another's.
+        pub stamp: u32,
         pub snapshots: Snapshots,
+    }
+}
+
+impl StepParams {
+    /// The flush of this call's source slots. It leaves their faults for the call itself to report.
+    pub(super) fn flush_before(&self) -> Self {
+        let slots = Slots { offsets: Ptr::default(), status: Ptr::default(), tokens: 0, length: 0, ..self.slots };
+        Self { slots, flush: 1, advance: 0, ..*self }
     }
 }
 
@@ -140,6 +166,8 @@ device_struct! {
         pub replay: i32,
         /// Whether verify has already kept the whole window.
         pub advanced: i32,
+        /// That of the verify whose records are meant, or 0 for whichever was last.
+        pub stamp: u32,
         pub snapshots: Snapshots,
     }
 }

@@ -1,10 +1,11 @@
 //! A file of weights: in the official layout, from mamba-rs, or from the trainer, which uses the official names.
 
 use super::parameters::{Parameters, Part, Tensor};
-use super::{Activation, Shape, official};
+use super::{Activation, Optimiser, Shape, official};
 use crate::checkpoint::TensorFile;
 use crate::checkpoint::sealed::{Checksum, Format, Label};
 use crate::error::Result;
+use crate::memory::try_collect;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::path::Path;
@@ -12,6 +13,9 @@ use std::str::FromStr;
 
 /// What the names of a weight, and of AdamW's two moments of it, start with.
 pub(super) const PREFIXES: [&str; 3] = ["", "optimizer.exp_avg.", "optimizer.exp_avg_sq."];
+
+/// The authors save it also where it is the embedding.
+const TIED_HEAD: &str = "lm_head.weight";
 
 /// The label of the trainer's files.
 #[derive(Serialize, Deserialize)]
@@ -28,6 +32,8 @@ pub struct SavedProgress {
     /// `None` unless the run was in f16.
     pub loss_scale: Option<f32>,
     pub clean_steps: i32,
+    /// Version 1 has none.
+    pub settings: Option<Optimiser>,
 }
 
 impl SavedProgress {
@@ -46,19 +52,21 @@ impl SavedProgress {
                 path.display()
             );
         }
+        let settings = self.settings.map(|settings| settings.checked(&format!("in {}, ", path.display())));
+        settings.transpose().map_err(|cause| error!(BadFile, "{cause}; resume from another file"))?;
         Ok(self)
     }
 }
 
 impl Format for Saved {
     const NAME: &'static str = "mamba3-model";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
 }
 
 enum Kind {
     Official,
     MambaRs,
-    Trainer(Label<Saved>),
+    Trainer(Box<Label<Saved>>),
 }
 
 pub struct Checkpoint {
@@ -75,7 +83,7 @@ impl Checkpoint {
         let file = if path.is_dir() || pickled { TensorFile::open_in(folder)? } else { TensorFile::open(path.into())? };
         let (kind, shape, origin) = if let Some(label) = Label::<Saved>::read(&name_of(&file), |key| file.note(key))? {
             let shape = label.content.shape;
-            (Kind::Trainer(label), shape, file.path().into())
+            (Kind::Trainer(Box::new(label)), shape, file.path().into())
         } else if file.note("mamba_version").is_some() {
             (Kind::MambaRs, mamba_rs_shape(&file)?, file.path().into())
         } else {
@@ -114,7 +122,7 @@ impl Checkpoint {
             }
         }
         let unused = |name: &str| match self.kind {
-            Kind::Official => name == "lm_head.weight",
+            Kind::Official => name == TIED_HEAD,
             Kind::MambaRs => name.ends_with(".norm_gate.weight") || name.starts_with("input_proj."),
             Kind::Trainer(_) => false,
         };
@@ -135,7 +143,7 @@ impl Checkpoint {
             let (stored, rows) = (self.file.read(&name)?, tensor.rows());
             return tensor.pieces().try_for_each(|piece| {
                 let places = (piece.start * columns..piece.end * columns).map(|at| at % columns * rows + at / columns);
-                take(piece.start, &places.map(|at| stored[at]).collect::<Vec<_>>())
+                take(piece.start, &try_collect(places.map(|at| stored[at]))?)
             });
         }
         let (label, mut checksum) =
@@ -144,6 +152,15 @@ impl Checkpoint {
             let values = self.file.read_part(&name, piece.start * columns..piece.end * columns)?;
             if label.is_some() {
                 checksum.add(&values);
+            }
+            if tensor.part == Part::Embedding && self.shape.tie_embeddings && self.file.contains(TIED_HEAD) {
+                self.file.check(TIED_HEAD, &tensor.shape)?;
+                ensure!(
+                    self.file.read_part(TIED_HEAD, piece.start * columns..piece.end * columns)? == values,
+                    BadFile,
+                    "{TIED_HEAD} in {} differs from the embedding, but tie_embeddings is true; set that to false",
+                    name_of(&self.file)
+                );
             }
             take(piece.start, &values)?;
         }

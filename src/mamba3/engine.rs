@@ -1,7 +1,7 @@
 //! Inference with a loaded model.
 
 use super::forward::{Activations, Inputs, Pass, States};
-use super::ops::{CopyStates, Method, Op};
+use super::ops::{Method, Op};
 use super::runner::Runner;
 use super::{Model, Setup, cuda};
 use crate::cuda::Stream;
@@ -9,6 +9,7 @@ use crate::cuda::params::Ptr;
 use crate::error::Result;
 use crate::executor::Placement;
 use crate::memory::{Arena, Buffer, Uses, check_disjoint};
+use crate::ops::copy_slots::SlotCopy;
 use crate::ops::sample::Sampling;
 use std::sync::Arc;
 
@@ -80,7 +81,7 @@ impl Engine {
 
     /// # Safety
     /// As for [`Runner::run`].
-    pub unsafe fn copy_states(&self, uses: &Uses, copy: CopyStates, stream: Stream) -> Result {
+    pub unsafe fn copy_states(&self, uses: &Uses, copy: SlotCopy, stream: Stream) -> Result {
         // SAFETY: the caller's promise.
         unsafe { self.runner.run(uses, &[Op::CopyStates(copy)], stream) }
     }

@@ -1,6 +1,8 @@
 //! The authors' initial values, from a seed. Each depends only on the seed and on its own place.
 
 use super::parameters::{Part, Tensor};
+use crate::error::Result;
+use crate::memory::try_collect;
 use crate::ops::sample::{random_bits, uniform};
 use std::ops::Range;
 
@@ -14,28 +16,28 @@ pub struct Initial {
 
 impl Initial {
     /// Some of a tensor's values, counted in row-major order.
-    pub fn values(&self, tensor: &Tensor, layers: usize, part: Range<usize>) -> Vec<f32> {
+    pub fn values(&self, tensor: &Tensor, layers: usize, part: Range<usize>) -> Result<Vec<f32>> {
         let seed = random_bits(self.seed, (tensor.layer as u64) << 8 | tensor.part as u64);
         let draws = part
             .map(|index| random_bits(seed, index as u64))
             .map(|bits| [bits as u32, (bits >> 32) as u32].map(uniform));
         match tensor.part {
             Part::Embedding => {
-                draws.map(|[u, v]| 0.02 * (-2.0 * u.ln()).sqrt() * (std::f32::consts::TAU * v).cos()).collect()
+                try_collect(draws.map(|[u, v]| 0.02 * (-2.0 * u.ln()).sqrt() * (std::f32::consts::TAU * v).cos()))
             }
             Part::Input | Part::Head | Part::In | Part::Up | Part::Out | Part::Down => {
                 let depth = if matches!(tensor.part, Part::Out | Part::Down) { layers } else { 1 };
                 let bound = ((tensor.columns() * depth) as f32).sqrt().recip();
-                draws.map(|[u, _]| bound * (2.0 * u - 1.0)).collect()
+                try_collect(draws.map(|[u, _]| bound * (2.0 * u - 1.0)))
             }
             Part::DtBias => {
                 let [least, most] = self.dt_range;
                 let steps = draws.map(|[u, _]| (least * (most / least).powf(u)).max(self.dt_floor));
                 // The inverse of softplus.
-                steps.map(|step| step + (-(-step).exp_m1()).ln()).collect()
+                try_collect(steps.map(|step| step + (-(-step).exp_m1()).ln()))
             }
-            Part::InputBias => draws.map(|_| 0.0).collect(),
-            _ => draws.map(|_| 1.0).collect(),
+            Part::InputBias => try_collect(draws.map(|_| 0.0)),
+            _ => try_collect(draws.map(|_| 1.0)),
         }
     }
 }

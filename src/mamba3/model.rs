@@ -7,10 +7,11 @@ use crate::cuda::Stream;
 use crate::cuda::params::{Half, Real};
 use crate::device::{Device, Precision, Target};
 use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::memory::{Arena, Buffer, try_zeroed};
 use crate::ops::HalfType;
 use std::path::Path;
 use std::sync::OnceLock;
+use xxhash_rust::xxh3::Xxh3Default;
 
 pub(super) enum Source {
     File(Box<Checkpoint>),
@@ -23,7 +24,13 @@ pub struct Model {
     pub precision: Precision,
     pub target: Target,
     source: Source,
-    loaded: OnceLock<(Device, Buffer<u8>)>,
+    loaded: OnceLock<Loaded>,
+}
+
+struct Loaded {
+    device: Device,
+    buffer: Buffer<u8>,
+    digest: u128,
 }
 
 /// The precision that a config's choice means on its device.
@@ -58,8 +65,8 @@ impl Destination<'_> {
     pub unsafe fn write(&self, tensor: &Tensor, first: usize, dense: &[f32]) -> Result {
         let (columns, stride) = (tensor.columns(), tensor.stride());
         let rows = dense.len() / columns;
-        let mut values =
-            vec![0.0; stride * if first + rows == tensor.rows() { tensor.padded_rows() - first } else { rows }];
+        let padded_rows = if first + rows == tensor.rows() { tensor.padded_rows() - first } else { rows };
+        let mut values = try_zeroed::<f32>(stride * padded_rows)?;
         values
             .chunks_mut(stride)
             .zip(dense.chunks(columns))
@@ -114,7 +121,7 @@ impl Model {
             Source::File(checkpoint) => checkpoint.read("", tensor, |first, values| take(tensor, first, values)),
             Source::Seed(initial) => tensor.pieces().try_for_each(|rows| {
                 let part = rows.start * tensor.columns()..rows.end * tensor.columns();
-                take(tensor, rows.start, &initial.values(tensor, self.shape.layers, part))
+                take(tensor, rows.start, &initial.values(tensor, self.shape.layers, part)?)
             }),
         })
     }
@@ -146,18 +153,29 @@ impl Model {
         device.check_copy("weights", buffer, stream)?;
         let weights = self.carve(&mut Arena::at(buffer));
         let destination = Destination { device: &device, stream, weights, half: half_type(self.precision) };
-        // SAFETY: the caller's promise; the pieces come from the layout that gave the size.
-        self.read(|tensor, first, values| unsafe { destination.write(tensor, first, values) })?;
-        self.loaded.get_or_init(|| (device, buffer));
+        let mut digest = Xxh3Default::new();
+        self.read(|tensor, first, values| {
+            digest.update(bytemuck::cast_slice(values));
+            // SAFETY: the caller's promise; the pieces come from the layout that gave the size.
+            unsafe { destination.write(tensor, first, values) }
+        })?;
+        self.loaded.get_or_init(|| Loaded { device, buffer, digest: digest.digest128() });
         Ok(())
+    }
+
+    fn require_loaded(&self) -> Result<&Loaded> {
+        self.loaded.get().ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))
     }
 
     /// The device, the host's buffer, and the weights in it.
     pub(super) fn loaded(&self) -> Result<(&Device, Buffer<u8>, Weights<'_>)> {
-        let (device, buffer) = self
-            .loaded
-            .get()
-            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))?;
+        let Loaded { device, buffer, .. } = self.require_loaded()?;
         Ok((device, *buffer, self.carve(&mut Arena::at(*buffer))))
+    }
+
+    /// Names the weights by their values in f32, whatever the file, device and precision. Saved states hold it, so the
+    /// order of `Parameters::tensors` is part of their format.
+    pub(super) fn digest(&self) -> Result<u128> {
+        Ok(self.require_loaded()?.digest)
     }
 }

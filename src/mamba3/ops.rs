@@ -4,6 +4,7 @@
 
 use crate::cuda::params::{Ptr, Real};
 use crate::memory::Buffer;
+use crate::ops::copy_slots::SlotCopy;
 use crate::ops::product::Product;
 use crate::ops::sample::Sampling;
 use crate::ops::slots::Slots;
@@ -183,17 +184,6 @@ device_struct! {
 
 device_struct! {
     #[derive(Clone, Copy)]
-    pub struct CopyStates {
-        pub slots: Slots,
-        /// Null for zeros.
-        pub from: Ptr<f32>,
-        pub to: Ptr<f32>,
-        pub slot_stride: i64,
-    }
-}
-
-device_struct! {
-    #[derive(Clone, Copy)]
     pub struct NormBackward {
         pub residual: Ptr<f32>,
         pub gain: Ptr<f32>,
@@ -299,15 +289,32 @@ device_struct! {
 
 device_struct! {
     #[derive(Clone, Copy)]
+    pub struct Tuning {
+        pub beta1: f64,
+        pub beta2: f64,
+        /// How many values at the start of each layer's vectors do not decay. If that is all, no other vector does either.
+        pub undecayed: i32,
+        pub rate: f32,
+        pub epsilon: f32,
+        pub weight_decay: f32,
+        pub max_norm: f32,
+        /// Zero for a loss scale that never changes.
+        pub growth_interval: i32,
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy)]
     pub struct Update {
         pub progress: Ptr<Progress>,
+        pub tuning: Ptr<Tuning>,
         pub master: Ptr<f32>,
         pub gradients: Ptr<f32>,
         pub first: Ptr<f32>,
         pub second: Ptr<f32>,
         /// Null, or the matrices in 16 bits.
         pub copy: Ptr<Real>,
-        /// Null for `default_rate`.
+        /// Null for that of `tuning`.
         pub rate: Ptr<f32>,
         pub status: Ptr<u32>,
         /// The device's to set.
@@ -317,16 +324,6 @@ device_struct! {
         pub matrices: i64,
         pub layer_vectors: i64,
         pub vector_stride: i64,
-        /// How many at the start of each layer's vectors do not decay. If that is all, no other vector does either.
-        pub undecayed: i64,
-        pub beta1: f64,
-        pub beta2: f64,
-        pub epsilon: f32,
-        pub weight_decay: f32,
-        pub default_rate: f32,
-        pub max_norm: f32,
-        /// Zero for a loss scale that never changes.
-        pub growth_interval: i32,
     }
 }
 
@@ -338,7 +335,7 @@ pub enum Op {
     Project(Projection),
     Mix(Mix, Method),
     WholeStep(WholeStep),
-    CopyStates(CopyStates),
+    CopyStates(SlotCopy),
     Sample(Sampling),
     Clear(Buffer<f32>),
     Product(Product),

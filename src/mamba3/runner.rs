@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::executor::{Executor, Placement};
 use crate::memory::{Arena, Buffer, Uses};
 use crate::ops::product::Linear;
+use crate::process::room::Room;
 
 /// What an engine, a trainer or a mixer is for. It decides their buffers and kernels.
 #[derive(Clone, Copy)]
@@ -67,8 +68,8 @@ impl Runner {
         scratch: Option<cuda::Scratch>,
     ) -> Result<Self> {
         let mut executor = placement.start(workspace, |kernels, gpu| cuda::Plan::new(kernels, gpu, &setup))?;
-        if let Executor::Cuda(program) = &mut executor {
-            program.plan.choose_products(&program.context, &placement.runtime)?;
+        if let (Executor::Cuda(program), Some(scratch)) = (&mut executor, &scratch) {
+            program.plan.choose_products(&program.context, &placement.runtime, scratch)?;
         }
         Ok(Self { setup, workspace, scratch, executor })
     }
@@ -81,6 +82,14 @@ impl Runner {
     /// `uses` must hold every buffer of the operations, which must have their stated sizes, be within the capacities,
     /// and stay valid until the work is done.
     pub unsafe fn run(&self, uses: &Uses, ops: &[Op], stream: Stream) -> Result {
+        let _room = match &self.executor {
+            Executor::Cpu(threads) => {
+                let threads = threads.pool()?.current_num_threads();
+                let most = ops.iter().map(|op| cpu::heap_bytes(&self.setup.shape, op, threads)).max();
+                Some(Room::reserve("the call", most.unwrap_or(0))?)
+            }
+            Executor::Cuda(_) => None,
+        };
         // SAFETY: the caller's promise, and `run` has checked that the buffers are apart.
         unsafe {
             let cpu = || ops.iter().for_each(|op| cpu::run(&self.setup.shape, op));

@@ -1,7 +1,7 @@
 //! One sequence's state as bytes that any device can load.
 
 use super::{Model, Shape};
-use crate::checkpoint::room;
+use crate::checkpoint::json_room;
 use crate::checkpoint::sealed::{self, Checksum, Format, Label};
 use crate::cuda::Stream;
 use crate::error::Result;
@@ -15,11 +15,26 @@ const SOURCE: &str = "the saved state";
 #[derive(Serialize, Deserialize)]
 struct SavedState {
     shape: Shape,
+    /// The digest of the weights that made the state. Version 1 has none.
+    weights: Option<String>,
+}
+
+impl SavedState {
+    fn new(shape: Shape, digest: u128) -> Self {
+        Self { shape, weights: Some(format!("{digest:032x}")) }
+    }
+}
+
+/// Which weights a state may come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    SameWeights,
+    AnyWeights,
 }
 
 impl Format for SavedState {
     const NAME: &'static str = "mamba3-state";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
 }
 
 /// In the order of a layer's pieces.
@@ -38,7 +53,7 @@ fn places(shape: &Shape, piece: usize) -> impl Iterator<Item = Range<usize>> {
 
 impl Model {
     pub fn saved_state_size(&self) -> usize {
-        sealed::size(&SavedState { shape: self.shape }, &contents(&self.shape))
+        sealed::size(&SavedState::new(self.shape, 0), &contents(&self.shape))
     }
 
     /// # Safety
@@ -50,7 +65,7 @@ impl Model {
         unsafe { device.read(slot, &mut values, stream) }?;
         sealed::write(
             (SOURCE, &mut std::io::Cursor::new(bytes)),
-            &SavedState { shape },
+            &SavedState::new(shape, self.digest()?),
             &contents(&shape),
             |piece, sink| places(&shape, piece).try_for_each(|place| sink(&values[place])),
         )
@@ -58,7 +73,7 @@ impl Model {
 
     /// # Safety
     /// `slot` must be one slot in the memory of the model's device, which the call may write.
-    pub unsafe fn load_state(&self, slot: Buffer<f32>, bytes: &[u8], stream: Stream) -> Result {
+    pub unsafe fn load_state(&self, slot: Buffer<f32>, bytes: &[u8], origin: Origin, stream: Stream) -> Result {
         let (shape, device, mut values) = (&self.shape, self.loaded()?.0, try_zeroed(slot.len)?);
         device.check_copy("slot", slot.bytes(), stream)?;
         let damaged = |why: &dyn std::fmt::Display| {
@@ -67,11 +82,19 @@ impl Model {
         };
         let text =
             bytes.split_first_chunk().and_then(|(length, rest)| rest.get(..u64::from_le_bytes(*length) as usize));
-        room::check(&SOURCE, text.unwrap_or_default(), 0)?;
+        let _room = json_room::reserve(&SOURCE, text.unwrap_or_default(), 0)?;
         let (_, header) = SafeTensors::read_metadata(bytes).map_err(|cause| damaged(&cause))?;
         let label = Label::<SavedState>::read(SOURCE, |key| header.metadata().as_ref()?.get(key).map(String::as_str))?;
         let label = label.ok_or_else(|| damaged(&"it has no label"))?;
         shape.check_same(&label.content.shape, SOURCE)?;
+        ensure!(
+            label.version == 1
+                || origin == Origin::AnyWeights
+                || label.content.weights == SavedState::new(*shape, self.digest()?).weights,
+            BadFile,
+            "{SOURCE} was made by other weights, so it means nothing to these; start the sequence again, or allow it \
+             with m3_state_load_any_weights (in Python, any_weights=True)"
+        );
         let tensors = SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?;
         for (piece, (name, sizes)) in contents(shape).iter().enumerate() {
             let tensor =

@@ -2,8 +2,9 @@
 
 use super::backward::{Backward, Objective, Scratch, StateGradients};
 use super::forward::{Activations, Inputs, Pass, States};
-use super::ops::{Method, Op, Progress, Update};
-use super::parameters::{Parameters, Part, Weights};
+use super::ops::{Method, Op, Progress, Tuning, Update};
+use super::optimiser::{Chosen, NoDecay, Optimiser, Setting};
+use super::parameters::{Part, Weights};
 use super::runner::Runner;
 use super::{Model, Setup, cuda};
 use crate::cuda::Stream;
@@ -14,36 +15,11 @@ use crate::executor::Placement;
 use crate::memory::{Arena, Buffer, Uses, check_disjoint};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Which parameters have no weight decay.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum NoDecay {
-    /// All decay, as in mamba-rs.
-    Nothing = 0,
-    /// dt_bias and D, as the authors have it.
-    DtBiasAndD = 1,
-    /// Those, and all norms' weights and all biases.
-    AllVectors = 2,
-}
-
-#[derive(Clone, Copy)]
-pub struct Optimiser {
-    pub learning_rate: f32,
-    pub betas: [f64; 2],
-    pub epsilon: f32,
-    pub weight_decay: f32,
-    pub no_decay: NoDecay,
-    pub max_gradient_norm: f32,
-    /// For f16.
-    pub initial_loss_scale: f32,
-    pub growth_interval: i32,
-}
-
 pub struct TrainerSettings {
     pub model: Arc<Model>,
     pub placement: Placement,
     pub setup: Setup,
-    pub optimiser: Optimiser,
+    pub chosen: Chosen,
 }
 
 /// The host's buffers.
@@ -72,6 +48,7 @@ pub(super) struct Kept {
     /// The matrices in 16 bits, or null.
     pub copy: Ptr<Real>,
     pub progress: Buffer<Progress>,
+    tuning: Buffer<Tuning>,
 }
 
 impl TrainerSettings {
@@ -81,6 +58,7 @@ impl TrainerSettings {
             flat: [(); 3].map(|()| arena.take(parameters.count)),
             copy: narrow.then(|| arena.take(2 * parameters.matrices)).into(),
             progress: arena.take(1),
+            tuning: arena.take(1),
         }
     }
 
@@ -108,16 +86,11 @@ impl TrainerSettings {
 /// How far the host's calls have come.
 #[derive(Default)]
 pub(super) struct Phase {
-    pub has_weights: bool,
+    /// The settings in force. `None` until there are weights.
+    optimiser: Option<Optimiser>,
     /// The last forward, until the weights change.
     forward: Option<(Inputs, States)>,
     has_gradients: bool,
-}
-
-impl Phase {
-    pub fn with_new_weights() -> Self {
-        Self { has_weights: true, ..Self::default() }
-    }
 }
 
 pub struct Trainer {
@@ -127,7 +100,7 @@ pub struct Trainer {
     scratch: Scratch,
     phase: Mutex<Phase>,
     pub(super) kept: Kept,
-    pub(super) optimiser: Optimiser,
+    chosen: Mutex<Chosen>,
     pub(super) model: Arc<Model>,
     /// Last, because it keeps the context alive.
     pub(super) device: Device,
@@ -138,14 +111,24 @@ impl Trainer {
     pub fn new(settings: TrainerSettings, memory: Memory) -> Result<Self> {
         check_disjoint(&[&memory.lasting()[..], &[("workspace", memory.workspace)]].concat())?;
         let device = Device::open(settings.placement.target)?;
-        device.check_buffers(&memory.lasting(), Stream::PER_THREAD)?;
+        device.check_lasting(&memory.lasting())?;
         let kept = settings.carve_kept(&mut Arena::at(memory.parameters));
         let activations = Activations::carve(&mut Arena::at(memory.activations), &settings.setup);
         let (scratch, of_device) = settings.carve_workspace(&mut Arena::at(memory.workspace));
-        let TrainerSettings { model, placement, setup, optimiser } = settings;
+        let TrainerSettings { model, placement, setup, chosen } = settings;
         let runner =
             Runner::new(setup, &Placement { target: device.target(), ..placement }, memory.workspace, of_device)?;
-        Ok(Self { runner, memory, activations, scratch, phase: Mutex::default(), kept, optimiser, model, device })
+        Ok(Self {
+            runner,
+            memory,
+            activations,
+            scratch,
+            phase: Mutex::default(),
+            kept,
+            chosen: chosen.into(),
+            model,
+            device,
+        })
     }
 
     pub fn setup(&self) -> &Setup {
@@ -162,14 +145,54 @@ impl Trainer {
         self.phase.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn ready(&self) -> Result<MutexGuard<'_, Phase>> {
-        let phase = self.phase();
-        ensure!(
-            phase.has_weights,
-            InvalidArgument,
-            "the trainer has no weights yet; call m3_trainer_initialize or m3_trainer_resume"
-        );
-        Ok(phase)
+    pub(super) fn chosen(&self) -> MutexGuard<'_, Chosen> {
+        self.chosen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The settings in force.
+    pub fn optimiser(&self) -> Result<Optimiser> {
+        self.phase().optimiser.ok_or_else(|| {
+            error!(InvalidArgument, "the trainer has no weights yet; call m3_trainer_initialize or m3_trainer_resume")
+        })
+    }
+
+    fn ready(&self) -> Result<MutexGuard<'_, Phase>> {
+        self.optimiser().map(|_| self.phase())
+    }
+
+    /// Puts settings in force, and waits. They live on the device, so that a graph follows them.
+    pub(super) fn tune(&self, optimiser: Optimiser, stream: Stream) -> Result {
+        let parameters = &self.model.parameters;
+        let undecayed = match optimiser.no_decay {
+            NoDecay::Nothing => 0,
+            NoDecay::DtBiasAndD => parameters.offset(Part::Norm, 0).map_or(0, |next| next - parameters.matrices),
+            NoDecay::AllVectors => parameters.strides()[1],
+        };
+        let tuning = Tuning {
+            beta1: optimiser.beta1,
+            beta2: optimiser.beta2,
+            undecayed: undecayed as i32,
+            rate: optimiser.learning_rate as f32,
+            epsilon: optimiser.epsilon as f32,
+            weight_decay: optimiser.weight_decay as f32,
+            max_norm: optimiser.max_gradient_norm.map_or(f32::INFINITY, |norm| norm as f32),
+            growth_interval: if self.scales_loss() { optimiser.growth_interval } else { 0 },
+        };
+        // SAFETY: the host keeps the buffer for as long as the trainer.
+        unsafe { self.device.write(self.kept.tuning, &[tuning], stream) }?;
+        self.phase().optimiser = Some(optimiser);
+        Ok(())
+    }
+
+    /// As if the config had given it. Waits.
+    pub fn set_learning_rate(&self, learning_rate: f64, stream: Stream) -> Result {
+        let optimiser = Optimiser { learning_rate, ..self.optimiser()? }.checked("")?;
+        self.device.check_can_wait(stream)?;
+        self.tune(optimiser, stream)?;
+        let mut chosen = self.chosen();
+        chosen.optimiser.learning_rate = learning_rate;
+        chosen.given |= Setting::LearningRate as u32;
+        Ok(())
     }
 
     pub(super) fn scales_loss(&self) -> bool {
@@ -237,17 +260,12 @@ impl Trainer {
     /// # Safety
     /// As for [`Runner::run`]. Either pointer may be null.
     pub unsafe fn update(&self, uses: &Uses, rate: Ptr<f32>, status: Ptr<u32>, stream: Stream) -> Result {
-        let (mut phase, optimiser, parameters): (_, _, &Parameters) =
-            (self.ready()?, &self.optimiser, &self.model.parameters);
+        let (mut phase, parameters) = (self.ready()?, &self.model.parameters);
         ensure!(phase.has_gradients, InvalidArgument, "there are no gradients yet; call m3_trainer_backward first");
         let ([master, first, second], [_, vector_stride]) = (self.kept.flat.map(Ptr::from), parameters.strides());
-        let undecayed = match optimiser.no_decay {
-            NoDecay::Nothing => 0,
-            NoDecay::DtBiasAndD => parameters.offset(Part::Norm, 0).map_or(0, |next| next - parameters.matrices),
-            NoDecay::AllVectors => vector_stride,
-        };
         let update = Update {
             progress: self.kept.progress.into(),
+            tuning: self.kept.tuning.into(),
             master,
             gradients: self.memory.gradients.cast().into(),
             first,
@@ -260,14 +278,6 @@ impl Trainer {
             matrices: parameters.matrices as i64,
             layer_vectors: (vector_stride * self.setup().shape.layers) as i64,
             vector_stride: vector_stride as i64,
-            undecayed: undecayed as i64,
-            beta1: optimiser.betas[0],
-            beta2: optimiser.betas[1],
-            epsilon: optimiser.epsilon,
-            weight_decay: optimiser.weight_decay,
-            default_rate: optimiser.learning_rate,
-            max_norm: optimiser.max_gradient_norm,
-            growth_interval: if self.scales_loss() { optimiser.growth_interval } else { 0 },
         };
         // SAFETY: the caller's promise.
         unsafe { self.runner.run(uses, &[Op::Update(update)], stream) }?;
@@ -278,7 +288,7 @@ impl Trainer {
     /// Waits for the stream.
     pub fn progress(&self, stream: Stream) -> Result<Progress> {
         let mut progress = [Progress::default()];
-        self.ready().and_then(|_| self.device.check_can_wait(stream))?;
+        self.optimiser().and_then(|_| self.device.check_can_wait(stream))?;
         // SAFETY: the host keeps the buffer for as long as the trainer, and it has been filled.
         unsafe { self.device.read(self.kept.progress, &mut progress, stream) }?;
         Ok(progress[0])

@@ -6,13 +6,18 @@ use super::model::{Destination, check_range, half_type};
 use super::ops::{LOSS_SCALES, Progress};
 use super::parameters::{Tensor, Weights};
 use super::trainer::Phase;
-use crate::checkpoint::sealed;
+use crate::checkpoint::{replace_file, sealed};
 use crate::cuda::Stream;
 use crate::error::Result;
+use crate::memory::try_zeroed;
+use crate::process::room::Room;
 use std::path::Path;
 
 /// Takes a tensor's dense rows from some number on, of the weights (0) or of a moment (1 or 2).
 type Take<'a> = &'a mut dyn FnMut(usize, &Tensor, usize, &[f32]) -> Result;
+
+/// More than the pieces that are held at once, so that memory does not run out with half of the weights replaced.
+const PIECES_BYTES: usize = 32 << 20;
 
 impl Trainer {
     /// Replaces all that lasts by what `read` gives. That runs twice, so that nothing changes unless all is well.
@@ -23,6 +28,7 @@ impl Trainer {
             half.filter(|_| which == 0).map_or(Ok(()), |half| check_range(tensor, values, half))
         })?;
 
+        let _room = Room::reserve("filling the trainer", PIECES_BYTES)?;
         self.clear_gradients(stream)?;
         *self.phase() = Phase::default();
         let wide = self.kept.flat.map(|flat| Destination {
@@ -39,7 +45,8 @@ impl Trainer {
             }
             wide[which].write(tensor, first, values)
         })?;
-        let scale = saved.and_then(|saved| saved.loss_scale).unwrap_or(self.optimiser.initial_loss_scale);
+        let chosen = *self.chosen();
+        let scale = saved.and_then(|saved| saved.loss_scale).unwrap_or(chosen.initial_loss_scale);
         let progress = Progress {
             steps: saved.map_or(0, |saved| saved.steps),
             skipped: saved.map_or(0, |saved| saved.skipped_steps),
@@ -50,15 +57,15 @@ impl Trainer {
         };
         // SAFETY: the same.
         unsafe { device.write(self.kept.progress, &[progress], stream) }?;
-        *self.phase() = Phase::with_new_weights();
-        Ok(())
+        let settings = saved.and_then(|saved| saved.settings);
+        self.tune(settings.map_or(chosen.optimiser, |saved| chosen.optimiser.over(chosen.given, saved)), stream)
     }
 
     /// Starts from the model's weights.
     pub fn initialise(&self, stream: Stream) -> Result {
         let read = |take: Take| {
             self.model.read(|tensor, first, values| {
-                let zeros = vec![0.0; values.len()];
+                let zeros = try_zeroed(values.len())?;
                 [values, &zeros, &zeros]
                     .into_iter()
                     .enumerate()
@@ -107,24 +114,28 @@ impl Trainer {
 
     pub fn save(&self, path: &Path, with_optimiser: bool, stream: Stream) -> Result {
         let Progress { steps, skipped: skipped_steps, loss_scale, clean_steps, .. } = self.progress(stream)?;
-        let progress =
-            SavedProgress { steps, skipped_steps, loss_scale: self.scales_loss().then_some(loss_scale), clean_steps };
+        let (loss_scale, settings) = (self.scales_loss().then_some(loss_scale), Some(self.optimiser()?));
+        let progress = SavedProgress { steps, skipped_steps, loss_scale, clean_steps, settings };
         let label = Saved { shape: self.model.shape, optimizer: with_optimiser.then_some(progress) };
+        let _room = sealed::reserve_header(PREFIXES.len() * self.model.parameters.tensors.len())?;
         let stored: Vec<_> = self.stored(if with_optimiser { PREFIXES.len() } else { 1 }).collect();
         let contents: Vec<_> = stored
             .iter()
             .map(|&(which, tensor)| (format!("{}{}", PREFIXES[which], tensor.name), tensor.shape.clone()))
             .collect();
-        sealed::replace(path, |file| {
+        replace_file(path, |file| {
             sealed::write((&path.display().to_string(), file), &label, &contents, |index, sink| {
                 let (which, tensor) = stored[index];
                 tensor.pieces().try_for_each(|rows| {
-                    let mut values = vec![0.0; rows.len() * tensor.stride()];
+                    let mut values = try_zeroed(rows.len() * tensor.stride())?;
                     let source = self.kept.flat[which].part(tensor.offset + rows.start * tensor.stride(), values.len());
                     // SAFETY: the host keeps the buffer for as long as the trainer, and it has been filled.
                     unsafe { self.device.read(source, &mut values, stream) }?;
-                    let dense =
-                        values.chunks(tensor.stride()).map(|row| &row[..tensor.columns()]).collect::<Vec<_>>().concat();
+                    for row in 1..rows.len() {
+                        let start = row * tensor.stride();
+                        values.copy_within(start..start + tensor.columns(), row * tensor.columns());
+                    }
+                    let dense: &[f32] = &values[..rows.len() * tensor.columns()];
                     // Such a file would not open, and must not take the place of one that does.
                     let finite = dense.iter().fold(true, |finite, value| finite & value.is_finite());
                     ensure!(
@@ -133,7 +144,7 @@ impl Trainer {
                         "{} holds an infinity or a NaN, so nothing was saved; resume from an earlier file",
                         contents[index].0
                     );
-                    sink(&dense)
+                    sink(dense)
                 })
             })
         })

@@ -101,8 +101,8 @@ impl Engine {
     pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
         let (model, loaded) = (&settings.model, settings.model.loaded()?);
         check_disjoint(&[("the weight buffer", loaded.weights), ("workspace", workspace)])?;
-        loaded.device.check_buffers(&[("workspace", workspace)], Stream::PER_THREAD)?;
-        let threads = Threads::new(settings.placement.max_threads)?;
+        loaded.device.check_lasting(&[("workspace", workspace)])?;
+        let threads = settings.placement.threads()?;
         let (staging, scratch) = settings.carve(&mut Arena::at(workspace));
         let weights = &mut Arena::at(loaded.weights);
         let backend = match (scratch, &loaded.device, model.operand) {

@@ -8,7 +8,7 @@ use super::modules::Modules;
 use super::sentence::Sentence;
 use super::tensors::Tensors;
 use super::{Head, Pooling, Task, cpu, cuda};
-use crate::checkpoint::Tokenizer;
+use crate::checkpoint::{Tokenizer, TokenizerConfig};
 use crate::cuda::Stream;
 use crate::device::{Device, Precision, Target};
 use crate::error::{Error, Result};
@@ -66,12 +66,11 @@ impl Model {
         if operand.is_some() {
             cuda::check_supported(&architecture)?;
         }
-        let sentence = Sentence::read(folder, &modules, &architecture)?;
+        let tokenizer_config = TokenizerConfig::read(&modules.encoder_folder)?;
+        let sentence = Sentence::read(folder, &modules, &architecture, &tokenizer_config)?;
         let tensors = Tensors::open(&modules.encoder_folder, &architecture)?;
         let (heads, score_activation, labels) = read_heads(&modules, &architecture, &sentence, &tensors)?;
-        let tokenizer = with_tokenizer
-            .then(|| Tokenizer::open(&modules.encoder_folder.join("tokenizer.json"), sentence.lower_case))
-            .transpose()?;
+        let tokenizer = with_tokenizer.then(|| Tokenizer::open(&tokenizer_config, sentence.lower_case)).transpose()?;
         let loaded = OnceLock::new();
         Ok(Self {
             architecture,

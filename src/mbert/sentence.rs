@@ -4,7 +4,7 @@ use super::activation::Activation;
 use super::architecture::Architecture;
 use super::checks::{in_file, require};
 use super::modules::Modules;
-use crate::checkpoint::read_optional_json;
+use crate::checkpoint::{TokenizerConfig, read_optional_json};
 use crate::error::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -31,14 +31,6 @@ struct TransformerFile {
     modality_config: Option<Map<String, Value>>,
     #[serde(flatten)]
     others: Map<String, Value>,
-}
-
-#[derive(Deserialize, Default)]
-#[serde(default, expecting = "an object")]
-struct TokenizerFile {
-    /// A float, since "no limit" is saved as 1e30.
-    model_max_length: Option<f64>,
-    truncation_side: Option<String>,
 }
 
 #[derive(Deserialize, Default)]
@@ -86,16 +78,17 @@ fn read_if<T: DeserializeOwned + Default>(wanted: bool, path: &Path) -> Result<T
 }
 
 impl Sentence {
-    pub fn read(folder: &Path, modules: &Modules, architecture: &Architecture) -> Result<Self> {
+    pub fn read(
+        folder: &Path,
+        modules: &Modules,
+        architecture: &Architecture,
+        tokenizer: &TokenizerConfig,
+    ) -> Result<Self> {
         let path = modules.encoder_folder.join("sentence_bert_config.json");
         let transformer: TransformerFile = read_if(modules.listed, &path)?;
         in_file(&path, || transformer.check())?;
 
-        let path = modules.encoder_folder.join("tokenizer_config.json");
-        let tokenizer: TokenizerFile = read_if(true, &path)?;
-        let side = tokenizer.truncation_side.as_deref().unwrap_or("right");
-        in_file(&path, || require(side == "right", "truncation_side", side, "\"right\""))?;
-        let max_length = transformer.max_seq_length.or(tokenizer.model_max_length.map(|length| length as usize));
+        let max_length = transformer.max_seq_length.or(tokenizer.max_length);
         ensure!(
             max_length != Some(0),
             BadFile,

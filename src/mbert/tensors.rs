@@ -4,6 +4,7 @@ use super::architecture::Architecture;
 use crate::checkpoint::TensorFile;
 use crate::error::Result;
 use crate::memory::try_zeroed;
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -91,12 +92,43 @@ impl Tensors {
                 mlp_out: find("mlp.Wo", &[hidden, intermediate], mlp_bias)?,
             })
         };
-        Ok(Self {
+        let tensors = Self {
             table: find(TABLE, &[vocabulary, hidden], false)?,
             embedding_norm: find("embeddings.norm", &[hidden], norm_bias)?,
             final_norm: find("final_norm", &[hidden], norm_bias)?,
             layers: (0..architecture.layers.len()).map(layer).collect::<Result<_>>()?,
             file,
-        })
+        };
+        tensors.check_none_is_left_out()?;
+        Ok(tensors)
+    }
+
+    /// A tensor in one of the encoder's modules, such as an adapter's or a scale, would change what that computes.
+    fn check_none_is_left_out(&self) -> Result {
+        let in_layers = self.layers.iter().flat_map(|layer| {
+            layer.attention_norm.iter().chain([
+                &layer.qkv,
+                &layer.attention_out,
+                &layer.mlp_norm,
+                &layer.mlp_in,
+                &layer.mlp_out,
+            ])
+        });
+        let modules = in_layers.chain([&self.table, &self.embedding_norm, &self.final_norm]);
+        let has_bias: HashMap<_, _> = modules.map(|module| (module.name.as_str(), module.has_bias)).collect();
+        for name in self.file.names() {
+            let mut cuts = name.match_indices('.').map(|(at, _)| (&name[..at], &name[at + 1..]));
+            let is_left_out = cuts.any(|(module, part)| {
+                has_bias.get(module).is_some_and(|&has_bias| part != "weight" && !(has_bias && part == "bias"))
+            });
+            ensure!(
+                !is_left_out,
+                Unsupported,
+                "{} has a tensor {name}, for which its config has no place; merge any adapter, and use files of one \
+                 checkpoint",
+                self.file.path().display()
+            );
+        }
+        Ok(())
     }
 }

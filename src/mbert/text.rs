@@ -6,8 +6,8 @@ use crate::cuda::Stream;
 use crate::error::{Error, Fault, Result, in_range};
 use crate::memory::try_with_capacity;
 use crate::ops::packing::Batch;
+use crate::process::room::Room;
 use crate::runtime::LogLevel;
-use crate::unloading::keep_spare_blocks;
 use rayon::prelude::*;
 
 /// How many texts are tokenised together, while the device works on those before them.
@@ -57,7 +57,10 @@ impl<'a> Texts<'a> {
             this.texts[index].0.len().max(this.texts[index].1.map_or(0, str::len)) > Tokenizer::byte_limit(chosen)
         };
         let mut huge = (0..this.texts.len()).filter(is_huge);
-        huge.try_for_each(|index| engine.threads.pool()?.install(|| this.encode(index, false).map(drop)))?;
+        huge.try_for_each(|index| {
+            let _room = this.reserve(&this.texts[index..=index])?;
+            engine.threads.pool()?.install(|| this.encode(index, false).map(drop))
+        })?;
         Ok(this)
     }
 
@@ -98,6 +101,7 @@ impl<'a> Texts<'a> {
         let head = settings.model.head(task)?;
         settings.model.loaded()?.device.check_can_wait(stream)?;
         if !head.pools_prompt && !self.prompt.is_empty() {
+            let _room = self.reserve(&[("", None)])?;
             let count = || self.tokenizer.prompt_tokens(self.prompt, self.max_length);
             summary.skip = self
                 .engine
@@ -106,7 +110,9 @@ impl<'a> Texts<'a> {
                 .install(count)
                 .map_err(|cause| Error { message: format!("the prompt {cause}"), ..cause })?;
         }
-        let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets: vec![0] };
+        let offsets = try_with_capacity(settings.max_sequences.min(self.count()) + 1)?;
+        let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets };
+        pending.offsets.push(0);
         let mut next = 0;
         let mut flush = |pending: &mut Pending| {
             let texts = next..next + pending.offsets.len() - 1;
@@ -174,9 +180,9 @@ impl<'a> Texts<'a> {
         let (mut ready, mut warned): (Vec<Tokens>, _) = (Vec::new(), !self.cut_by_capacity);
         for start in (0..self.count()).step_by(CHUNK) {
             let (chunk, mut next) = (start..self.count().min(start + CHUNK), Ok(Vec::new()));
+            let _room = self.reserve(&self.texts[chunk.clone()])?;
             self.engine.threads.pool()?.in_place_scope(|scope| {
-                let tokens =
-                    chunk.into_par_iter().map_init(keep_spare_blocks, |_, index| self.encode(index, with_spans));
+                let tokens = chunk.into_par_iter().map(|index| self.encode(index, with_spans));
                 scope.spawn(|_| next = tokens.collect());
                 ready.drain(..).try_for_each(&mut take)
             })?;
@@ -188,6 +194,10 @@ impl<'a> Texts<'a> {
             }
         }
         ready.into_iter().try_for_each(take)
+    }
+
+    fn reserve(&self, texts: &[(&str, Option<&str>)]) -> Result<Room> {
+        self.tokenizer.reserve(self.prompt, texts, self.max_length, self.engine.threads.pool()?.current_num_threads())
     }
 
     fn encode(&self, index: usize, with_spans: bool) -> Result<Tokens> {

@@ -243,19 +243,37 @@ impl Gemm {
         rows: usize,
         epilogue: &impl DeviceStruct,
     ) -> Result {
-        let Tiling { shape: Shape { n, k, host_weights, .. }, tile: [tile_m, tile_n, tile_k], cluster, .. } =
-            self.tiling;
-        let (a, w) = (a.part(0, rows * k), w.part(0, n * k));
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(launcher, a, Some(w), rows, epilogue) }
+    }
+
+    /// Whole rows of weights as the kernel's copy engine takes them, if it has one.
+    pub fn weight_map(&self, w: Buffer<Half>) -> Result<TensorMap> {
+        let Tiling { shape: Shape { k, host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
+        match (self.tiling.is_hopper(), host_weights) {
+            (false, _) => Ok(TensorMap::default()),
+            (true, true) => TensorMap::lane_order(w, [w.len / k, k]),
+            (true, false) => TensorMap::matrix(w, [w.len / k, k], [tile_n / cluster, tile_k]),
+        }
+    }
+
+    /// The same as [`Self::launch`], but `w` is `None` if the epilogue's parameters hold the weights.
+    pub unsafe fn launch_with(
+        &self,
+        launcher: &mut Launcher,
+        a: Buffer<Half>,
+        w: Option<Buffer<Half>>,
+        rows: usize,
+        epilogue: &impl DeviceStruct,
+    ) -> Result {
+        let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, _, tile_k], cluster, .. } = self.tiling;
+        let (a, w) = (a.part(0, rows * k), w.map(|w| w.part(0, n * k)));
         let [down, across] = self.tiling.grid(rows);
         let bands = down.div_ceil((CACHED_BYTES / (tile_m * cluster * k * size_of::<Half>())).max(1));
         let mut clusters = down * across;
-        let (mut a_map, mut w_map) = Default::default();
+        let (mut a_map, w_map) = (TensorMap::default(), w.map(|w| self.weight_map(w)).transpose()?.unwrap_or_default());
         if self.tiling.is_hopper() {
             a_map = TensorMap::matrix(a, [rows, k], [tile_m, tile_k])?;
-            w_map = match host_weights {
-                true => TensorMap::lane_order(w, [n, k])?,
-                false => TensorMap::matrix(w, [n, k], [tile_n / cluster, tile_k])?,
-            };
             clusters = clusters.min(launcher.multiprocessors().div_ceil(cluster));
         }
         let params = GemmParams {

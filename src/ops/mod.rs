@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod conv;
+pub mod copy_slots;
 pub mod cpu;
 pub mod gemm;
 pub mod operand;

@@ -107,7 +107,7 @@ impl Operand {
 }
 
 /// To the nearest e4m3, ties to even.
-fn round_to_fp8(value: f32) -> u8 {
+pub fn round_to_fp8(value: f32) -> u8 {
     let bits = value.abs().to_bits();
     let magnitude = match value.abs() < 1.0 / 64.0 {
         true => (value.abs() * 512.0).round_ties_even() as u32,

@@ -1,14 +1,13 @@
 //! Plain products of a linear layer and of its gradients, on weights as the host stores them. On CUDA they go to
 //! cuBLASLt, with algorithms that are chosen at create.
 
-use crate::cuda::blas::{Algorithm, Blas, Geometry, Layout};
+use crate::cuda::blas::{Blas, Choice, Geometry, Layout};
 use crate::cuda::params::{Ptr, Real};
-use crate::cuda::{Context, Launcher};
+use crate::cuda::{Context, Entered, Launcher, Stream};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::memory::Buffer;
 use crate::runtime::Runtime;
-use std::sync::Arc;
 
 /// What cuBLASLt may use.
 pub(crate) const SCRATCH_BYTES: usize = 4 << 20;
@@ -77,24 +76,57 @@ pub type Kind = (Linear, Role, usize);
 pub struct Products {
     blas: Blas,
     /// For each kind, an algorithm for up to 1, 2, 4, 8 and so on rows.
-    algorithms: Vec<(Kind, Vec<Algorithm>)>,
+    algorithms: Vec<(Kind, Vec<Choice>)>,
 }
 
 fn size_class(rows: usize) -> usize {
     rows.next_power_of_two().ilog2() as usize
 }
 
+/// Of each class.
+fn largest_rows(most: usize) -> impl Iterator<Item = usize> {
+    (0..=size_class(most)).map(move |class| most.min(1 << class))
+}
+
 impl Products {
-    pub fn new(context: &Arc<Context>, runtime: &Runtime, precision: Precision, kinds: &[Kind]) -> Result<Self> {
-        let (blas, entered) = (Blas::open(context, runtime, precision)?, context.enter_relaxed()?);
+    /// `scratch` is not touched.
+    pub fn new(
+        context: &Context,
+        runtime: &Runtime,
+        precision: Precision,
+        kinds: &[Kind],
+        scratch: Buffer<u8>,
+    ) -> Result<Self> {
+        let entered = context.enter_relaxed()?;
+        let blas = Blas::open(&entered, runtime, precision)?;
         let choose = |&(linear, role, most): &Kind| {
             // With an odd number of rows, the choice cannot rely on their being a multiple of anything.
             let odd = |rows: usize| if rows > 2 { (rows - 1) | 1 } else { rows };
-            let rows = (0..=size_class(most)).map(|class| odd(most.min(1 << class)));
-            let chosen = rows.map(|rows| blas.choose(&entered, &linear.geometry(role, rows), SCRATCH_BYTES));
+            let chosen =
+                largest_rows(most).map(|rows| blas.choose(&entered, &linear.geometry(role, odd(rows)), SCRATCH_BYTES));
             Ok(((linear, role, most), chosen.collect::<Result<_>>()?))
         };
-        Ok(Self { algorithms: kinds.iter().map(choose).collect::<Result<_>>()?, blas })
+        let products = Self { algorithms: kinds.iter().map(choose).collect::<Result<_>>()?, blas };
+        entered.rehearse(|stream| products.load_kernels((&entered, stream), scratch))?;
+        Ok(products)
+    }
+
+    /// cuBLASLt loads a kernel when it is first used, and that waits for all the work in the context.
+    fn load_kernels(&self, rehearsal: (&Entered, Stream), scratch: Buffer<u8>) -> Result {
+        for ((linear, role, most), choices) in &self.algorithms {
+            for (rows, choice) in largest_rows(*most).zip(choices) {
+                let geometry = linear.geometry(*role, rows);
+                let added = [0].into_iter().chain(geometry.wide.then_some(scratch.address));
+                for (added, algorithm) in
+                    added.flat_map(|added| [(added, &choice.best), (added, &choice.in_small_clusters)])
+                {
+                    let addresses = [scratch.address, scratch.address, added, scratch.address];
+                    // SAFETY: a rehearsal runs nothing, so any aligned address serves.
+                    unsafe { self.blas.multiply(rehearsal, (&geometry, algorithm), addresses, scratch) }?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -105,7 +137,8 @@ impl Products {
             return Ok(());
         }
         let known = self.algorithms.iter().find(|(kind, _)| (kind.0, kind.1) == (linear, role) && rows <= kind.2);
-        let algorithm = &known.expect("products are planned at create").1[size_class(rows)];
+        let choice = &known.expect("products are planned at create").1[size_class(rows)];
+        let algorithm = if launcher.allows_large_clusters() { &choice.best } else { &choice.in_small_clusters };
         let addresses = [left, right, added.cast(), out].map(Ptr::address);
         // SAFETY: the caller's promise.
         unsafe { self.blas.multiply(launcher.place(), (&linear.geometry(role, rows), algorithm), addresses, scratch) }

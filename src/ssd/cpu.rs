@@ -6,7 +6,7 @@ use super::{Call, Layer, Scan};
 use crate::device::Precision;
 use crate::error::Fault;
 use crate::memory::{Arena, Buffer};
-use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, silu, softplus, vectorised};
+use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, rounded, silu, softplus, vectorised};
 use rayon::prelude::*;
 
 /// How many tokens pass through the convolution, the scan and the norm together.
@@ -138,7 +138,7 @@ unsafe fn finish(layer: &Layer, call: &Call, place: &Place, position: usize, y: 
             y.iter_mut().enumerate().for_each(|(channel, y)| *y *= factor * weight.get(channel));
         }
         gate(y, layer.gate_after_norm);
-        if !y.iter().all(|y| y.is_finite()) {
+        if !y.iter().all(|&y| rounded(y, half).is_finite()) {
             scan.slots.report(Fault::NonFinite);
         }
         scan.out.at(half, place, position, 0).write(y);

@@ -6,6 +6,7 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::conv::CausalConv;
+use crate::ops::copy_slots::SlotCopier;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, GatedNorm};
 use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
@@ -81,6 +82,7 @@ pub struct Plan {
     second_pass: Option<Kernel>,
     decode: Kernel,
     norm: Kernel,
+    pub copier: SlotCopier,
 }
 
 impl Plan {
@@ -115,6 +117,7 @@ impl Plan {
         let norm = spec("ssd_norm", "ssd/norm.cu", 32 * warps, warps * size_of::<f32>());
         Self {
             layer: *layer,
+            copier: SlotCopier::new(kernels),
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &layer.formats),
             first_pass: kernels.add(pass("ssd_scan", true, false)),

@@ -5,6 +5,7 @@ use crate::cuda::{Gpu, Stream};
 use crate::error::Result;
 use crate::executor::{Executor, Placement};
 use crate::memory::{Arena, Buffer, Uses};
+use crate::ops::copy_slots::SlotCopy;
 
 pub struct Settings {
     pub placement: Placement,
@@ -54,6 +55,15 @@ impl Engine {
             self.executor.run(uses, stream, cpu, |plan, launcher| {
                 plan.run(launcher, &cuda::Workspace::carve(&mut arena(), layer), call, decode)
             })
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn copy_slots(&self, uses: &Uses, copy: &SlotCopy, stream: Stream) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.executor.run(uses, stream, || copy.compute(), |plan, launcher| plan.copier.launch(launcher, copy))
         }
     }
 }

@@ -5,13 +5,16 @@ mod plan;
 
 pub use plan::Plan;
 
-use super::{Finish, HEAD, Input, Linear, Prepared, Settings, Shape};
+use super::{Finish, HEAD, Input, Linear, Prepared, Quantised, Settings, Shape};
 use crate::cuda::Launcher;
 use crate::cuda::params::Half;
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
-use plan::{JoinParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams, NormaliseParams};
+use plan::{
+    JoinParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams, NormaliseParams,
+    QuantiseParams,
+};
 use std::ops::Range;
 
 pub struct Workspace {
@@ -83,6 +86,19 @@ impl Pass<'_, '_> {
         }
     }
 
+    /// For the first (0) or the second (1) product. Call it before `forward`, whose products load weights early.
+    pub unsafe fn quantise(&mut self, product: usize, linear: &Linear, copy: Quantised) -> Result {
+        let quarters = linear.quarters(self.shape.hidden(), copy.weight.len / copy.scales.len);
+        let params = QuantiseParams {
+            quarters: quarters.map(|rows| rows.cast().into()),
+            weight: copy.weight.cast().into(),
+            scales: copy.scales.into(),
+        };
+        let kernel = self.plan.fp8().quantise.expect("only ssb_engine_forward quantises")[product];
+        // SAFETY: the caller's promise. The kernel gets the struct that the plan declared to it.
+        unsafe { self.launcher.launch(kernel, copy.scales.len, arguments!(&params)) }
+    }
+
     pub unsafe fn prepare(&mut self, input: &Input, prepared: &Prepared) -> Result {
         // SAFETY: the caller's promise.
         unsafe {
@@ -126,7 +142,12 @@ impl Pass<'_, '_> {
             Layout::Own => [length * 3 * hidden, HEAD, 3 * hidden, hidden + self.shape.mlp],
         }
         .map(|stride| stride as i64);
+        let (kernels, tokens) = (self.plan.of(&input.linear1), input.batch * length);
+        let weights = input.linear1.quarters(hidden, hidden).map(Buffer::cast);
+        let [query, key, value, mlp] = weights.map(|rows| kernels.linear1.weight_map(rows));
         let linear1 = Linear1Params {
+            maps: [query?, key?, value?, mlp?],
+            weights: weights.map(Into::into),
             affine: (&input.linear1).into(),
             token_scales: w.token_scales.into(),
             gains: input.gains.map(Into::into),
@@ -141,11 +162,10 @@ impl Pass<'_, '_> {
             table_for_each_item: input.table_for_each_item.into(),
             activate: matches!(layout, Layout::Own).into(),
         };
-        let (kernels, tokens) = (self.plan.of(&input.linear1), input.batch * length);
         // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
         unsafe {
             self.launcher.launch(kernels.normalise, tokens, arguments!(&normalise))?;
-            kernels.linear1.launch(self.launcher, w.normed, input.linear1.weight.cast(), tokens, &linear1)
+            kernels.linear1.launch_with(self.launcher, w.normed, None, tokens, &linear1)
         }
     }
 

@@ -1,7 +1,7 @@
 //! The block's kernels, for 16-bit and for FP8 weights, since each call says which it has.
 
 use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, TensorMap};
 use crate::flux::block::INVERSE_EPSILON;
 use crate::flux::{Linear, Settings, Types};
 use crate::ops::attention::Attention;
@@ -42,6 +42,9 @@ device_struct! {
 
 device_struct! {
     pub struct Linear1Params {
+        /// The weights of q, k, v and the MLP, for the copy engine and as they lie.
+        pub maps: [TensorMap; 4],
+        pub weights: [Ptr<Half>; 4],
         pub affine: Affine,
         pub token_scales: Ptr<f32>,
         pub gains: [Ptr<Half>; 2],
@@ -57,6 +60,14 @@ device_struct! {
         pub table_for_each_item: i32,
         /// Whether to apply GELU.
         pub activate: i32,
+    }
+}
+
+device_struct! {
+    pub struct QuantiseParams {
+        pub quarters: [Ptr<Half>; 4],
+        pub weight: Ptr<Half>,
+        pub scales: Ptr<f32>,
     }
 }
 
@@ -98,6 +109,8 @@ pub struct Format {
     pub linear1: Gemm,
     pub join: Kernel,
     pub linear2: Vec<Gemm>,
+    /// From 16-bit weights of each product to this format. The Flux DLL's calls have no use for it.
+    pub quantise: Option<[Kernel; 2]>,
 }
 
 pub struct Plan {
@@ -110,6 +123,10 @@ impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, settings: &Settings) -> Self {
         let attention = Attention::new(kernels, gpu, Rows::Large, settings.shape.attention(), settings.types.half());
         Self { formats: [false, true].map(|fp8| Format::new(kernels, gpu, settings, fp8)), attention }
+    }
+
+    pub fn fp8(&self) -> &Format {
+        &self.formats[1]
     }
 
     pub fn of(&self, linear: &Linear) -> &Format {
@@ -131,7 +148,7 @@ impl Format {
                 .define_reciprocal("EPSILON", INVERSE_EPSILON)
                 .using::<Affine>()
         };
-        // A block for each token, whose threads take at most `eights` eights of channels each.
+        // A block for each token or row, whose threads take at most `eights` eights of channels each.
         let by_token = |stage, file, width: usize, eights: usize| {
             let warps = width.div_ceil(8 * eights * 32);
             common(KernelSpec::new(name(stage), file, 32 * warps, warps * size_of::<f32>()))
@@ -164,6 +181,12 @@ impl Format {
                     })
                 })
                 .collect(),
+            quantise: (fp8 && settings.types != Types::Dll).then(|| {
+                [("quantise1", hidden, 3), ("quantise2", hidden + shape.mlp, 5)].map(|(stage, width, eights)| {
+                    let spec = by_token(stage, "flux/quantise.cu", width, eights);
+                    kernels.add(spec.define("ROW_WIDTH", width).using::<QuantiseParams>())
+                })
+            }),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The mixer between its projections, and its gradient, for every sequence and head.
 
 use super::head::{Head, HeadGradients, State};
-use super::{add_scaled, row, row_mut, runs};
+use super::{MOST_RUNS, add_scaled, row, row_mut, runs};
 use crate::cuda::params::{Ptr, Real};
 use crate::error::Fault;
 use crate::mamba3::Shape;
@@ -64,6 +64,18 @@ pub unsafe fn forward(shape: &Shape, p: &Mix) {
     }
 }
 
+fn run_length(tokens: usize) -> usize {
+    tokens.isqrt().max(32)
+}
+
+pub fn backward_heap_bytes(shape: &Shape, p: &Mix, threads: usize) -> usize {
+    let (runs, state) = (MOST_RUNS.min(p.roster.sequences as usize), shape.state_pieces().iter().sum::<usize>());
+    let states = threads.min(runs) * (2 * run_length(p.roster.tokens as usize) + 8) * state;
+    // A head's small gradients, with the overhead of their five vectors.
+    let shares = runs * shape.heads() * (4 * shape.state_size + shape.head_size + 64);
+    (states + shares) * size_of::<f32>()
+}
+
 /// Keeps the state at the start of each of about √length runs, and finds those within a run again when it gets there.
 #[inline(always)]
 unsafe fn head_backward(
@@ -76,7 +88,7 @@ unsafe fn head_backward(
     unsafe {
         let (seat, head, width) = (p.roster.seats()[sequence], Head::new(shape, &p.weights, index), shape.row());
         let (rows, mut unused) = (seat.rows(), vec![0.0; shape.head_size]);
-        let each = rows.len().isqrt().max(32);
+        let each = run_length(rows.len());
         let mut starts: Vec<State> = vec![head.load(p.slot(p.from, seat.source))];
         for first in rows.clone().step_by(each).filter(|first| first + each < rows.end) {
             let mut state = starts[starts.len() - 1].clone();

@@ -12,6 +12,9 @@ mod update;
 use super::Shape;
 use super::ops::{Op, Projection};
 use crate::cuda::params::Ptr;
+use crate::ops::cpu::inverse_rms;
+
+const MOST_RUNS: usize = 32;
 
 /// Row `index` of a buffer of f32, whose rows have `width` values.
 unsafe fn row<'a, T>(values: Ptr<T>, index: usize, width: usize) -> &'a [f32] {
@@ -45,13 +48,6 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     lanes.into_iter().chain(rest_a.iter().zip(rest_b).map(|(a, b)| a * b)).sum()
 }
 
-/// An overflowed sum must not pass for a row of zeros.
-#[inline(always)]
-fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
-    let factor = crate::ops::cpu::inverse_rms(x, epsilon);
-    if factor > 0.0 { factor } else { f32::NAN }
-}
-
 /// Turns `gradient`, that of rms(x)·gain, into that of x, and adds to that of the gain.
 fn rms_backward(gradient: &mut [f32], d_gain: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32) {
     let factor = inverse_rms(x, epsilon);
@@ -70,8 +66,17 @@ fn silu_slope(x: f32) -> f32 {
 
 /// Cuts `count` items into runs that depend on nothing else, so that sums over them have one order.
 fn runs(count: usize) -> Vec<std::ops::Range<usize>> {
-    let each = count.div_ceil(32).max(1);
+    let each = count.div_ceil(MOST_RUNS).max(1);
     (0..count).step_by(each).map(|first| first..count.min(first + each)).collect()
+}
+
+/// What an operation allocates on that many threads, as far as it grows with the input or the model.
+pub fn heap_bytes(shape: &Shape, op: &Op, threads: usize) -> usize {
+    match op {
+        Op::MixBackward(mix, _) => mix::backward_heap_bytes(shape, mix, threads),
+        Op::Sample(sampling) => sampling.heap_bytes(threads),
+        _ => 0,
+    }
 }
 
 /// # Safety
@@ -90,7 +95,7 @@ pub unsafe fn run(shape: &Shape, op: &Op) {
             }
             Op::Mix(mix, _) => mix::forward(shape, mix),
             Op::WholeStep(_) => unreachable!("only CUDA fuses a step"),
-            Op::CopyStates(copy) => rows::copy_states(copy),
+            Op::CopyStates(copy) => copy.compute(),
             Op::Sample(sampling) => sampling.compute(),
             Op::Clear(values) => values.as_mut_slice().fill(0.0),
             Op::Product(product) => product.compute(),

@@ -3,7 +3,7 @@
 use super::{add_scaled, inverse_rms, put, rms_backward, row, row_mut, runs, silu_slope};
 use crate::error::Fault;
 use crate::mamba3::Shape;
-use crate::mamba3::ops::{Admit, CopyStates, EmbeddingBackward, Enter, Fold, Norm, NormBackward, Roster, Seat, Swiglu};
+use crate::mamba3::ops::{Admit, EmbeddingBackward, Enter, Fold, Norm, NormBackward, Roster, Seat, Swiglu};
 use crate::ops::cpu::{report, silu};
 use crate::ops::product::padded;
 use rayon::prelude::*;
@@ -133,20 +133,6 @@ pub unsafe fn swiglu(shape: &Shape, p: &Swiglu) {
             d_gates[column] = out[column] * values[column] * silu_slope(gates[column]);
         }
     });
-}
-
-pub unsafe fn copy_states(p: &CopyStates) {
-    let width = p.slot_stride as usize;
-    // SAFETY: the module's rule. A place's slots lie within the pools, and `copy` lets them be one slot.
-    unsafe {
-        for place in p.slots.places() {
-            let target = p.to.offset(place.destination * width).address() as *mut f32;
-            match p.from.is_null() {
-                true => target.write_bytes(0, width),
-                false => std::ptr::copy(p.from.offset(place.source * width).address() as *const f32, target, width),
-            }
-        }
-    }
 }
 
 pub unsafe fn norm_backward(shape: &Shape, p: &NormBackward) {

@@ -8,7 +8,7 @@ pub use decode::fuses_step;
 
 use super::Setup;
 use super::model::half_type;
-use super::ops::{Admit, CopyStates, Enter, Method, Mix, MixerWeights, Norm, Op, Projection, Roster, Seat, Swiglu};
+use super::ops::{Admit, Enter, Method, Mix, MixerWeights, Norm, Op, Projection, Roster, Seat, Swiglu};
 use super::parameters::Part;
 use super::shape::Activation;
 use crate::cuda::{Context, Gpu, Kernel, KernelSpec, Kernels, Launcher};
@@ -16,11 +16,11 @@ use crate::device::Precision;
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::HalfType;
+use crate::ops::copy_slots::SlotCopier;
 use crate::ops::product::{Kind, Product, Products, Role, SCRATCH_BYTES};
 use crate::ops::sample::Sampler;
 use crate::runtime::Runtime;
 use decode::{FEW_ROWS, FewRowKernels, Steps, WholeStepKernel};
-use std::sync::Arc;
 
 /// Of a kernel with a warp for each row, and of one with a thread for eight values.
 const ROW_WARPS: usize = 4;
@@ -97,7 +97,7 @@ pub struct Plan {
     norm: Option<Kernel>,
     swiglu: Option<Kernel>,
     gate: Option<Kernel>,
-    copy_states: Option<Kernel>,
+    copy_states: Option<SlotCopier>,
     sampler: Option<Sampler>,
     steps: Option<Steps>,
     whole_step: Option<WholeStepKernel>,
@@ -119,7 +119,6 @@ impl Plan {
         let (infers, serves) = (!whole || !setup.trains, whole && !setup.trains);
         let by_layer = setup.windows || !fuses_step(setup, 1);
         let mut add = |wanted: bool, spec: KernelSpec| wanted.then(|| kernels.add(spec));
-        let copy = KernelSpec::new("m3_copy_states", "mamba3/copy_states.cu", FLAT_THREADS, 0);
         let mut plan = Self {
             setup: *setup,
             admit: add(setup.windows || !whole, setup.spec("admit", "mamba3/admit.cu", 32 * ROW_WARPS, 0)),
@@ -133,7 +132,7 @@ impl Plan {
                 by_layer && (shape.output_norm || setup.precision.bytes() == 4),
                 setup.spec("gate", "mamba3/gate.cu", FLAT_THREADS, 0),
             ),
-            copy_states: add(serves, copy.with_sequences(HalfType::Bf16, Precision::F32).using::<CopyStates>()),
+            copy_states: serves.then(|| SlotCopier::new(kernels)),
             sampler: (serves && shape.logits_size > 0).then(|| Sampler::new(kernels)),
             steps: (infers && by_layer).then(|| Steps::new(kernels, setup)),
             whole_step: fuses_step(setup, setup.max_sequences).then(|| WholeStepKernel::new(kernels, setup)),
@@ -163,9 +162,9 @@ impl Plan {
         plan
     }
 
-    pub fn choose_products(&mut self, context: &Arc<Context>, runtime: &Runtime) -> Result {
+    pub fn choose_products(&mut self, context: &Context, runtime: &Runtime, scratch: &Scratch) -> Result {
         if !self.kinds.is_empty() {
-            self.products = Some(Products::new(context, runtime, self.setup.precision, &self.kinds)?);
+            self.products = Some(Products::new(context, runtime, self.setup.precision, &self.kinds, scratch.products)?);
         }
         Ok(())
     }
@@ -212,10 +211,7 @@ impl Plan {
                     }
                     Op::Mix(mix, method) => self.mix(launcher, scratch, (mix, *method), follows_few_rows),
                     Op::WholeStep(step) => planned(&self.whole_step).launch(launcher, step),
-                    Op::CopyStates(copy) => {
-                        let blocks = [copy.slots.sequences as usize, shape.slot().div_ceil(16 * FLAT_THREADS).min(256)];
-                        launcher.launch_with(*planned(&self.copy_states), blocks, FLAT_THREADS, arguments!(copy))
-                    }
+                    Op::CopyStates(copy) => planned(&self.copy_states).launch(launcher, copy),
                     Op::Sample(sampling) => planned(&self.sampler).launch(launcher, sampling),
                     Op::Clear(values) => launcher.place().0.clear(*values, launcher.place().1),
                     Op::Product(product) => multiply(launcher, product),

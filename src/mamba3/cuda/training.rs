@@ -6,7 +6,9 @@ use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, Kernels, Launcher};
 use crate::error::Result;
 use crate::mamba3::Setup;
-use crate::mamba3::ops::{EmbeddingBackward, Fold, LOSS_SCALES, Loss, LossKind, NormBackward, Op, Progress, Update};
+use crate::mamba3::ops::{
+    EmbeddingBackward, Fold, LOSS_SCALES, Loss, LossKind, NormBackward, Op, Progress, Tuning, Update,
+};
 use crate::memory::Arena;
 
 /// The blocks that sum the gradients' squares, and the threads of the one that sums those.
@@ -72,7 +74,7 @@ impl Plan {
                         .define("PHASE", phase)
                         .define_float("LEAST_LOSS_SCALE", LOSS_SCALES[0])
                         .define_float("MOST_LOSS_SCALE", LOSS_SCALES[1]);
-                    kernels.add(spec.using::<Progress>().using::<Update>())
+                    kernels.add(spec.using::<Progress>().using::<Tuning>().using::<Update>())
                 },
             );
         let embedding = (buckets > 0).then(|| kernels.add(embedding.using::<EmbeddingBackward>()));

@@ -2,6 +2,10 @@
 
 use gemm::Parallelism;
 
+/// The crate packs a copy of an operand, and aborts if it cannot. In panels of this many rows and columns of the result,
+/// that copy has a fixed size.
+const PANEL: usize = 2048;
+
 /// A view of `values` in which element (r, c) is at `r·strides[0] + c·strides[1]`.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
@@ -48,29 +52,24 @@ pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matr
     let ([m, k], n) = (a.shape, b.shape[1]);
     assert!(b.shape[0] == k && fits(out.len(), [m, n], stride));
     let ([a_row, a_column], [b_row, b_column]) = (a.strides.map(|s| s as isize), b.strides.map(|s| s as isize));
-    // SAFETY: each view was checked against its slice when it was made, and `out` just now.
-    unsafe {
-        let (out, a, b) = (out.as_mut_ptr(), a.values.as_ptr(), b.values.as_ptr());
-        gemm::gemm(
-            m,
-            n,
-            k,
-            out,
-            1,
-            stride as isize,
-            add,
-            a,
-            a_column,
-            a_row,
-            b,
-            b_column,
-            b_row,
-            1.0,
-            1.0,
-            false,
-            false,
-            false,
-            threads,
-        );
+    for (row, column) in (0..m).step_by(PANEL).flat_map(|row| (0..n).step_by(PANEL).map(move |column| (row, column))) {
+        let out = out[row * stride + column..].as_mut_ptr();
+        let a = a.values.as_ptr().wrapping_add(row * a.strides[0]);
+        let b = b.values.as_ptr().wrapping_add(column * b.strides[1]);
+        // SAFETY: each view was checked against its slice when it was made, and `out` just now. The panel is within them.
+        #[rustfmt::skip]
+        unsafe {
+            gemm::gemm(
+                PANEL.min(m - row), PANEL.min(n - column), k, out, 1, stride as isize, add, a, a_column, a_row,
+                b, b_column, b_row, 1.0, 1.0, false, false, false, threads,
+            )
+        };
     }
+}
+
+/// Large enough for the crate to look at the CPU's caches, which it does once.
+pub fn first_product() {
+    const SIDE: usize = 8;
+    let zeros = Matrix::new(&[0.0; SIDE * SIDE], [SIDE; 2], SIDE);
+    product(&mut [0.0; SIDE * SIDE], zeros, zeros, false, Parallelism::None);
 }

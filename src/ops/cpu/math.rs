@@ -66,7 +66,13 @@ pub fn gelu_tanh(x: f32) -> f32 {
 /// 1 / sqrt(mean(x²) + epsilon)
 #[inline(always)]
 pub fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
-    (reduce(x, 0.0, |value| value * value, |a, b| a + b) / x.len() as f32 + epsilon).sqrt().recip()
+    inverse_root(reduce(x, 0.0, |value| value * value, |a, b| a + b) / x.len() as f32, epsilon)
+}
+
+/// A norm's factor. It is NaN if the squares overflowed, which would otherwise pass as a row of zeros.
+#[inline(always)]
+pub fn inverse_root(squares: f32, epsilon: f32) -> f32 {
+    if squares.is_finite() { (squares + epsilon).sqrt().recip() } else { f32::NAN }
 }
 
 /// Combines `term` of every value in a fixed order that vectorises. `start` must be neutral or idempotent.
@@ -86,8 +92,7 @@ pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: im
 pub fn layer_norm(out: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32) {
     let mean = reduce(x, 0.0, |value| value, |a, b| a + b) / x.len() as f32;
     let variance = reduce(x, 0.0, |value| (value - mean) * (value - mean), |a, b| a + b) / x.len() as f32;
-    // An overflowed variance must not pass as a row of zeros.
-    let factor = if variance.is_finite() { (variance + epsilon).sqrt().recip() } else { f32::NAN };
+    let factor = inverse_root(variance, epsilon);
     for ((out, value), gain) in out.iter_mut().zip(x).zip(gain) {
         *out = (value - mean) * factor * gain;
     }

@@ -17,6 +17,11 @@ fn best(scores: impl Iterator<Item = (usize, f32)>) -> (usize, f32) {
 }
 
 impl Sampling {
+    /// Each thread sorts a row, in a vector that is held twice while it doubles.
+    pub fn heap_bytes(&self, threads: usize) -> usize {
+        threads.min(self.rows as usize) * 3 * self.vocabulary as usize * size_of::<u32>()
+    }
+
     /// # Safety
     /// All buffers must be host memory of the stated sizes.
     pub unsafe fn compute(&self) {

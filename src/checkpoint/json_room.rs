@@ -2,7 +2,7 @@
 //! hundred times its size, so the question is asked first.
 
 use crate::error::Result;
-use crate::memory::try_with_capacity;
+use crate::process::room::Room;
 
 /// The largest published tokenizers are estimated at less than half of this.
 const MOST_BYTES: usize = 2 << 30;
@@ -20,8 +20,8 @@ pub fn tree_bytes(json: &[u8]) -> usize {
     json.iter().map(cost).sum()
 }
 
-/// Checks that `json` can be parsed, and `more` bytes built from it. `source` names it in errors.
-pub fn check(source: &dyn std::fmt::Display, json: &[u8], more: usize) -> Result {
+/// Room to parse `json`, and to build `more` bytes from it. `source` names it in errors.
+pub fn reserve(source: &dyn std::fmt::Display, json: &[u8], more: usize) -> Result<Room> {
     let bytes = COPIES * tree_bytes(json) + more;
     ensure!(
         bytes <= MOST_BYTES,
@@ -30,12 +30,5 @@ pub fn check(source: &dyn std::fmt::Display, json: &[u8], more: usize) -> Result
         bytes >> 20,
         MOST_BYTES >> 20
     );
-    // Never touched, so it costs no pages. An allocation that nothing observes could be optimised away.
-    let has_room = std::hint::black_box(try_with_capacity::<u8>(bytes)).is_ok();
-    ensure!(
-        has_room,
-        OutOfMemory,
-        "reading {source} may take {bytes} bytes of host memory, which cannot be allocated; free some"
-    );
-    Ok(())
+    Room::reserve(format_args!("reading {source}"), bytes)
 }

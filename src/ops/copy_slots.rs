@@ -1,0 +1,113 @@
+//! Resetting and copying the slots of any recurrent family.
+
+use super::HalfType;
+use super::conv::ConvPool;
+use super::slots::{Formats, Slots};
+use crate::cuda::params::Ptr;
+use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
+use crate::device::Precision;
+use crate::error::Result;
+
+const THREADS: usize = 256;
+/// Of a state, which is aligned to this.
+const WORD_BYTES: usize = 16;
+
+device_struct! {
+    /// `rows` × `columns` units in each slot of a pool. Strides count bytes. The default is an empty part.
+    #[derive(Clone, Copy, Default)]
+    pub struct SlotPart {
+        /// Null for zeros.
+        pub from: Ptr<u8>,
+        pub to: Ptr<u8>,
+        pub slot_stride: i64,
+        pub row_stride: i64,
+        pub column_stride: i64,
+        pub columns: i64,
+        pub rows: i32,
+        /// 2, 4 or 16.
+        pub unit_bytes: i32,
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct SlotCopy {
+        pub slots: Slots,
+        pub parts: [SlotPart; 3],
+    }
+}
+
+impl SlotPart {
+    /// `count` aligned words in each slot of a pool, `stride` bytes apart.
+    pub fn words(pool: Ptr<u8>, slot_stride: usize, count: usize, stride: usize) -> Self {
+        Self {
+            from: pool,
+            to: pool,
+            slot_stride: slot_stride as i64,
+            row_stride: 0,
+            column_stride: stride as i64,
+            columns: count as i64,
+            rows: 1,
+            unit_bytes: WORD_BYTES as i32,
+        }
+    }
+
+    /// The first `bytes` of each slot.
+    pub fn dense(pool: Ptr<u8>, slot_stride: usize, bytes: usize) -> Self {
+        Self::words(pool, slot_stride, bytes / WORD_BYTES, WORD_BYTES)
+    }
+
+    pub fn convolution(pool: ConvPool, channels: usize) -> Self {
+        let bytes = if pool.is_f32 != 0 { 4 } else { 2 };
+        Self {
+            from: pool.base,
+            to: pool.base,
+            slot_stride: pool.slot_stride * bytes,
+            row_stride: pool.column_stride * bytes,
+            column_stride: pool.channel_stride * bytes,
+            columns: channels as i64,
+            rows: pool.columns,
+            unit_bytes: bytes as i32,
+        }
+    }
+
+    pub fn zeroed(self) -> Self {
+        Self { from: Ptr::default(), ..self }
+    }
+}
+
+impl SlotCopy {
+    /// Of a layer's recurrent states, `values` in each slot, and of its convolution's if it has one.
+    pub fn of_layer(
+        slots: Slots,
+        formats: &Formats,
+        (states, stride, values): (Ptr<u8>, i64, usize),
+        convolution: Option<SlotPart>,
+    ) -> Self {
+        let bytes = formats.state.bytes();
+        let states = SlotPart::dense(states, stride as usize * bytes, values * bytes);
+        Self { slots, parts: [states, convolution.unwrap_or_default(), SlotPart::default()] }
+    }
+
+    /// Fills the slots with zeros instead.
+    pub fn zeroed(self) -> Self {
+        Self { parts: self.parts.map(SlotPart::zeroed), ..self }
+    }
+}
+
+pub struct SlotCopier(Kernel);
+
+impl SlotCopier {
+    pub fn new(kernels: &mut Kernels) -> Self {
+        let spec = KernelSpec::new("copy_slots", "ops/copy_slots.cu", THREADS, 0);
+        Self(kernels.add(spec.with_sequences(HalfType::Bf16, Precision::F32).using::<SlotPart>().using::<SlotCopy>()))
+    }
+
+    /// # Safety
+    /// The pools must be device memory that stays valid until the work is done.
+    pub unsafe fn launch(&self, launcher: &mut Launcher, copy: &SlotCopy) -> Result {
+        let blocks = [copy.slots.sequences as usize, (copy.parts[0].columns as usize).div_ceil(4 * THREADS).min(256)];
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch_with(self.0, blocks, THREADS, arguments!(copy)) }
+    }
+}
