@@ -40,5 +40,5 @@ def convert(checkpoint: Path) -> Iterator[Path]:
                 save_file(tensors, Path(partial, "weights"), {"format": "pt"})
             except SafetensorError as error:
                 raise OSError(f"cannot write to {folder}: {error}") from error
-            target = Path(partial, "weights").replace(folder / "model.safetensors")
+            target = Path(partial, "weights").replace((folder / "model.safetensors").resolve())
         yield target

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,11 +68,16 @@ _log_callback = native.LogCallback(_forward_log)
 
 
 def library_path() -> str:
-    """The user's INLAY_LIBRARY_PATH, then the folders of the NVIDIA wheels that this interpreter can import."""
+    """The user's INLAY_LIBRARY_PATH, then the folders of the NVIDIA wheels that this interpreter can import.
+
+    On Windows, PyTorch has its own copies instead of those wheels.
+    """
     wheels = importlib.util.find_spec("nvidia")
     roots = (wheels and wheels.submodule_search_locations) or []
     layouts = ("cu13/lib", "cu13/bin/x86_64", "cuda_nvrtc/lib", "cuda_nvrtc/bin", "cublas/lib", "cublas/bin")
     folders = [str(Path(root, layout)) for root in roots for layout in layouts if Path(root, layout).is_dir()]
+    if sys.platform == "win32" and (torch := importlib.util.find_spec("torch")):
+        folders += [str(Path(root, "lib")) for root in torch.submodule_search_locations or []]
     return os.pathsep.join([os.environ.get("INLAY_LIBRARY_PATH", ""), *folders])
 
 

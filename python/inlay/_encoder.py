@@ -7,7 +7,7 @@ import numpy as np
 
 from . import _native as native
 from ._native import InlayError, Status, lib
-from ._text_engine import Floats, TextEngine, text_args
+from ._text_engine import Floats, TextEngine, text_args, text_list
 
 
 class Encoder(TextEngine):
@@ -18,9 +18,13 @@ class Encoder(TextEngine):
             raise InlayError(
                 "the checkpoint is a reranker and gives no vectors; use inlay.Reranker", Status.UNSUPPORTED
             )
-        self.dimension: int = info.dimension
-        """The length of each vector."""
+        self._dimension: int = info.dimension
         self._max_dimension: int = info.max_dimension
+
+    @property
+    def dimension(self) -> int:
+        """The length of each vector, unless a call gives its own `dimension`."""
+        return self._dimension
 
     def encode(
         self,
@@ -50,7 +54,7 @@ class Encoder(TextEngine):
         if dimension is not None and not 1 <= dimension <= self._max_dimension:
             raise ValueError(f"dimension is {dimension}; it must be from 1 to {self._max_dimension}")
         args = text_args(
-            [texts] if isinstance(texts, str) else list(texts),
+            text_list(texts),
             prompt=prompt,
             prompt_name=prompt_name,
             normalize=normalize,

@@ -23,6 +23,18 @@ WEIGHT_FORMATS = {"half": 0, "fp8": 1, "fp8_per_row": 2}
 ACTIVATIONS = {"heavy_tail": 1, "softplus": 2}
 NO_DECAY = {"nothing": 0, "dt_bias_and_d": 1, "all_vectors": 2}
 MISSING = {"driver": 1, "gpu": 2, "nvrtc": 4, "cublaslt": 8, "cache": 16}
+SETTINGS = {
+    "learning_rate": 1,
+    "beta1": 2,
+    "beta2": 4,
+    "epsilon": 8,
+    "weight_decay": 16,
+    "max_gradient_norm": 32,
+    "growth_interval": 64,
+    "no_decay": 128,
+}
+FAULT_BAD_INDEX = 1
+FAULT_BAD_OFFSET = 2
 LOG_WARNING = 1
 ALIGNMENT = 256
 
@@ -146,6 +158,7 @@ class ssb_forward_args(ctypes.Structure):
         **_all(c_void_p, "linear1_weight linear1_scale linear1_bias linear2_weight linear2_scale linear2_bias"),
         **_all(c_void_p, "query_norm key_norm"),
         **_all(c_int32, "modulation_format linear1_format linear2_format positions_per_item"),
+        **_all(c_void_p, "key_weight value_weight mlp_weight fp8_scratch"),
     )
 
 
@@ -206,6 +219,7 @@ class gdn_args(ctypes.Structure):
         accepted=c_void_p,
         advance=c_int32,
         defer=c_int32,
+        window_id=c_int64,
     )
 
 
@@ -381,6 +395,7 @@ class m3_trainer_config(ctypes.Structure):
         activations_size=c_uint64,
         **_all(c_double, "learning_rate beta1 beta2 epsilon weight_decay max_gradient_norm initial_loss_scale"),
         **_all(c_int32, "growth_interval no_decay"),
+        given_settings=c_int64,
     )
 
 
@@ -410,6 +425,7 @@ class m3_trainer_report(ctypes.Structure):
         **_all(c_float, "loss gradient_norm"),
         applied=c_int32,
         loss_scale=c_float,
+        learning_rate=c_double,
     )
 
 
@@ -470,6 +486,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "mbert_score": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     **_engine("ssb_engine", ssb_config, ssb_engine_forward=ssb_forward_args),
+    "ssb_engine_fp8_scratch_size": [c_size_t, POINTER(ssb_config)],
     "ssb_workspace_size": [c_size_t, c_int32, c_int32],
     "ssb_precompile": [c_int32, c_void_p, c_int32, c_int32, c_int32],
     "ssb_create": [c_void_p, c_int32, c_int32, c_void_p, c_size_t],
@@ -480,13 +497,13 @@ SIGNATURES: dict[str, list[Any]] = {
     **_engine(
         "gdn_verify",
         gdn_verify_config,
-        **dict.fromkeys(["gdn_verify", "gdn_commit", "gdn_flush", "gdn_decode", "gdn_prefill"], gdn_args),
+        **_all(gdn_args, "gdn_verify gdn_commit gdn_flush gdn_decode gdn_prefill gdn_state_reset gdn_state_copy"),
         gdn_delta_rule=gdn_delta_rule_args,
         gdn_verify_fused_conv_kn=gdn_verify_fused_conv_kn_args,
         gdn_decode_norm_snap=gdn_decode_norm_snap_args,
     ),
     "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
-    **_engine("ssd", ssd_config, ssd_prefill=ssd_args, ssd_decode=ssd_args),
+    **_engine("ssd", ssd_config, **_all(ssd_args, "ssd_prefill ssd_decode ssd_state_reset ssd_state_copy")),
     **{
         f"{kind.__name__}_init": [None, POINTER(kind), c_size_t]
         for kind in (m3_shape, m3_model_config, m3_mixer_weights)
@@ -498,7 +515,10 @@ SIGNATURES: dict[str, list[Any]] = {
     "m3_model_weights_size": [c_size_t, c_void_p],
     "m3_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "m3_model_destroy": [c_int32, c_void_p],
-    **{f"m3_state_{verb}": [c_int32, *[c_void_p] * 3, c_size_t, c_void_p] for verb in ("save", "load")},
+    **{
+        f"m3_state_{verb}": [c_int32, *[c_void_p] * 3, c_size_t, c_void_p]
+        for verb in ("save", "load", "load_any_weights")
+    },
     **_engine(
         "m3_engine",
         m3_engine_config,
@@ -525,6 +545,7 @@ SIGNATURES: dict[str, list[Any]] = {
         for name in ("parameters", "gradients", "activations")
     },
     "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
+    "m3_trainer_set_learning_rate": [c_int32, c_void_p, c_double, c_void_p],
     "m3_trainer_resume": [c_int32, c_void_p, c_char_p, c_void_p],
     "m3_trainer_save": [c_int32, c_void_p, c_char_p, c_int32, c_void_p],
     "m3_trainer_get_report": [c_int32, c_void_p, POINTER(m3_trainer_report), c_size_t, c_void_p],

@@ -1,13 +1,47 @@
 """What the recurrent families share: pools of states, batches of sequences, and the arguments made from them."""
 
+import copy
 import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._torch import address, aligned, precision
+from . import _native as native
+from ._native import InlayError, Status
+from ._torch import address, aligned, is_capturing, precision
+
+# The arguments that can get a sequence skipped, with what an error calls an entry.
+_INDICES = {
+    "token_ids": "a token id",
+    "slots": "a slot",
+    "destination_slots": "a destination slot",
+    "snapshot_slots": "a snapshot's slot",
+    "accepted": "a count of accepted tokens",
+}
+# For the memory of records in which a commit was ever deferred, how to flush a pool with each shape of slot. A graph
+# may defer again at any time, so an entry stays.
+_flushes = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[torch.Size, Callable[["Pool"], None]]]()
+
+
+class _CurrentStates:
+    """A field that applies deferred commits when it is read."""
+
+    def __get__(self, pool: "Pool | None", _kind: type) -> Tensor:
+        if pool is None:
+            raise AttributeError("states has no default")
+        if pool.records is not None:
+            flush = _flushes.get(pool.records.untyped_storage(), {}).get(pool.stored_states.shape[1:])
+            if flush:
+                flush(pool)
+        return pool.stored_states
+
+    def __set__(self, pool: "Pool", states: Tensor) -> None:
+        vars(pool)["states"] = states
 
 
 @dataclass(frozen=True)
@@ -15,19 +49,34 @@ class Pool:
     """The states of one layer, by slot. The tensors may be strided views into a server's own pools.
 
     Attributes:
-        states: [slots, heads, ...], in float32 or 16 bits, and dense within a slot.
+        states: [slots, heads, ...], in float32 or 16 bits, and dense within a slot. Reading this attribute first
+            applies any deferred commits, on the current stream.
         conv_states: [slots, channels, columns], with as many columns as the convolution is wide, or one fewer.
         records: Gated DeltaNet's replay records.
     """
 
-    states: Tensor
+    states: _CurrentStates = _CurrentStates()
     conv_states: Tensor | None = None
     records: Tensor | None = None
 
+    @property
+    def stored_states(self) -> Tensor:
+        """`states` as they lie. A head with a deferred commit starts with a NaN there."""
+        return vars(self)["states"]
+
+    def flush_when_read(self, flush: Callable[["Pool"], None]) -> None:
+        """From now on, for every pool that shares these records."""
+        if self.records is not None:
+            _flushes.setdefault(self.records.untyped_storage(), {})[self.stored_states.shape[1:]] = flush
+
     def __getitem__(self, index: Any) -> "Pool":
         """Indexes the slots of each tensor."""
+        states = self.stored_states if isinstance(index, slice) else self.states
         conv_states, records = (None if part is None else part[index] for part in (self.conv_states, self.records))
-        return Pool(self.states[index], conv_states, records)
+        return Pool(states[index], conv_states, records)
+
+    def __reduce__(self) -> tuple[type["Pool"], tuple[Tensor, Tensor | None, Tensor | None]]:
+        return Pool, (self.states, self.conv_states, self.records)
 
 
 @dataclass(frozen=True)
@@ -39,7 +88,8 @@ class Batch:
         slots: int32 [sequences]. By default 0, 1, 2 and so on.
         destination_slots: int32 [sequences], where the new states go. By default `slots`.
         has_state: bool [sequences]. False starts from zero states.
-        status: int32 [1], which gains the bits of any faults.
+        status: int32 [1], which gains the bits of any faults. Without it, a call outside a capture that has
+            offsets, slots or other indices waits for the device, and raises if a sequence was skipped for one.
     """
 
     offsets: Tensor | None = None
@@ -70,6 +120,37 @@ class Arguments:
     def capacities(self) -> dict[str, int]:
         """Powers of two, so that growing calls seldom need a new engine."""
         return {f"max_{name}": 1 << max(self.fields[name] - 1, 0).bit_length() for name in ("tokens", "sequences")}
+
+    def copy(self) -> "Arguments":
+        other = copy.copy(self)
+        other.fields, other._alive = dict(self.fields), list(self._alive)
+        return other
+
+    @property
+    def may_skip(self) -> bool:
+        return any(name in self.fields for name in ("offsets", *_INDICES))
+
+    @contextmanager
+    def raising_faults(self, other_cause: str = "") -> Iterator[None]:
+        """Around the call, and the making of its struct. `other_cause` is a further reason for a bad index."""
+        if "status" in self.fields or not self.may_skip or is_capturing(self.device):
+            yield
+            return
+        status = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self.fields["status"] = status.data_ptr()
+        try:
+            yield
+        finally:
+            del self.fields["status"]
+        faults = int(status)
+        if faults & native.FAULT_BAD_OFFSET:
+            cause = "offsets out of range, out of order or further apart than the call allows"
+        elif faults & native.FAULT_BAD_INDEX:
+            cause = " or ".join(entry for name, entry in _INDICES.items() if name in self.fields) + " out of range"
+            cause += other_cause
+        else:
+            return
+        raise InlayError(f"a sequence has {cause}, and was skipped; the others ran", Status.INVALID_ARGUMENT)
 
     def dense(self, name: str, tensor: Tensor | None, shape: list[int], dtype: torch.dtype) -> None:
         if tensor is not None:
@@ -118,11 +199,14 @@ class Arguments:
 
     def output(self, out: Tensor | None, *row: int) -> Tensor:
         shape = [*self.leading, *row]
-        out = torch.empty(shape, dtype=self.dtype, device=self.device) if out is None else out
+        if out is None:
+            # The rows of a skipped sequence, and those outside every sequence, are not written.
+            out = (torch.zeros if self.may_skip else torch.empty)(shape, dtype=self.dtype, device=self.device)
         self.dense("out", out, shape, self.dtype)
         return out
 
     def states(self, states: Tensor, shape: list[int]) -> None:
+        self._alive.append(states)
         address("a slot of the pool's states", states[0], shape, states.dtype, self.device)
         self.fields |= {"states": states.data_ptr(), "state_stride": slot_stride(states), "slot_count": len(states)}
         self.settings["state_precision"] = precision("the type of the pool's states", states.dtype)
@@ -130,7 +214,7 @@ class Arguments:
     def convolution(self, weight: Tensor, pool: Pool, channels: int) -> None:
         width, states = weight.shape[-1], pool.conv_states
         self.parameter("conv_weight", weight.flatten(1), [channels, width], self.dtype)
-        shapes = [(len(pool.states), channels, columns) for columns in (width - 1, width)]
+        shapes = [(len(pool.stored_states), channels, columns) for columns in (width - 1, width)]
         if (
             states is None
             or states.shape not in shapes
@@ -151,6 +235,11 @@ class Arguments:
             "conv_keeps_width": states.shape[2] == width,
             "conv_state_f32": states.dtype == torch.float32,
         }
+
+
+def on_slots(slots: Tensor, destination_slots: Tensor | None, status: Tensor | None, dtype: torch.dtype) -> Arguments:
+    """For a call without tokens."""
+    return Arguments(slots, Batch(None, slots, destination_slots, None, status), dtype, one_token=True)
 
 
 def slot_stride(tensor: Tensor) -> int:

@@ -39,7 +39,7 @@ _CHOICES = {
     "no_decay": native.NO_DECAY,
 }
 _NUMBERS = {ctypes.c_int32: int, ctypes.c_int64: int, ctypes.c_float: float, ctypes.c_double: float}
-_NOT_SETTINGS = {"device", "device_index", "load_tokenizer", "reserved"}
+_NOT_SETTINGS = {"device", "device_index", "given_settings", "load_tokenizer", "reserved"}
 
 
 def _settable(kind: Kind) -> dict[str, type]:

@@ -9,8 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native as native
+from ._inputs import in_order
 from ._native import lib
-from ._text_engine import Floats, TextEngine, text_args
+from ._text_engine import Floats, TextEngine, text_args, text_list
 
 
 class Hit(NamedTuple):
@@ -42,17 +43,25 @@ class Reranker(TextEngine):
 
     def _describe(self, model: int, info: native.mbert_model_info) -> None:
         # Without a classifier, asking for its first label raises the reason.
-        self.labels: list[str] = [lib.mbert_model_label(model, index).decode() for index in range(info.labels or 1)]
+        self._labels: list[str] = [lib.mbert_model_label(model, index).decode() for index in range(info.labels or 1)]
+        self._classifies_tokens = bool(info.classifies_tokens)
+
+    @property
+    def labels(self) -> list[str]:
         """The name of each score."""
-        self.classifies_tokens: bool = bool(info.classifies_tokens)
+        return list(self._labels)
+
+    @property
+    def classifies_tokens(self) -> bool:
         """Whether the checkpoint is for `classify_tokens`, and not for the other methods."""
+        return self._classifies_tokens
 
     def predict(self, pairs: Sequence[str] | Iterable[Sequence[str]], *, raw: bool = False, **options: Any) -> Floats:
         """The scores of (query, document) pairs: [pairs], or [pairs, labels] if there are several labels.
 
         A single pair gives a single result. `raw` gives the logits without the checkpoint's activation.
         """
-        listed: list[Any] = [pairs] if isinstance(pairs, str) else list(pairs)
+        listed: list[Any] = [pairs] if isinstance(pairs, str) else in_order("pairs", pairs, "pairs of str")
         single = not isinstance(pairs, str) and bool(listed) and isinstance(listed[0], str)
         listed = [listed] if single else listed
         for index, pair in enumerate(listed):
@@ -66,23 +75,21 @@ class Reranker(TextEngine):
         """The `top_k` best documents for a query, or all, from the best down. Takes the options of `predict`."""
         if len(self.labels) != 1:
             raise ValueError(f"the checkpoint has {len(self.labels)} labels, but ranking needs one; use predict")
-        if isinstance(documents, str):
-            raise TypeError("documents is one str; give a list of them")
         if top_k is not None and top_k < 0:
             raise ValueError(f"top_k is {top_k}; it must not be negative")
-        scores = self.predict([(query, document) for document in documents], **options)
+        scores = self.predict([(query, document) for document in in_order("documents", documents, "str")], **options)
         return [Hit(int(index), float(scores[index])) for index in np.argsort(-scores, kind="stable")[:top_k]]
 
     def classify(self, texts: str | Iterable[str], **options: Any) -> Floats:
         """The logits of single texts: [texts, labels], or [labels] for one string."""
-        logits = self._score([texts] if isinstance(texts, str) else list(texts), None, True, **options)
+        logits = self._score(text_list(texts), None, True, **options)
         return logits[0] if isinstance(texts, str) else logits
 
     def classify_tokens(self, texts: Iterable[str], *, progress: bool = False, **options: Any) -> list[TokenScores]:
         """The logits of each token of each text."""
         if not self.classifies_tokens:
             raise ValueError("the checkpoint classifies whole texts; use predict, rank or classify")
-        listed = [texts] if isinstance(texts, str) else list(texts)
+        listed = text_list(texts)
         args = _args(listed, None, True, **options)
         with self._lock:
             total = lib.mbert_tokenize(self._engine, args, None, 0, None)

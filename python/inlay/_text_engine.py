@@ -3,11 +3,10 @@
 import ctypes
 import os
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -15,16 +14,17 @@ import numpy.typing as npt
 from . import _native as native
 from ._device import Device, create_runtime
 from ._hub import checkpoint_folder
+from ._inputs import in_order
 from ._native import lib
+from ._owner import Owner
 
 # Enough to fill a GPU. On the CPU, more only costs memory.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 Floats = npt.NDArray[np.float32]
-Engine = TypeVar("Engine", bound="TextEngine")
 
 
-class TextEngine:
+class TextEngine(Owner):
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -47,6 +47,7 @@ class TextEngine:
             max_threads: The most threads for CPU work and tokenising.
             cache_dir: The folder for compiled kernels.
         """
+        super().__init__()
         with ExitStack() as cleanup:
             memory = Device(device, cleanup)
             model_config = native.make(
@@ -71,12 +72,13 @@ class TextEngine:
             lib.mbert_model_load(handle, memory.allocate(weights), weights, self._stream)
             self._engine = lib.mbert_create(config, memory.allocate(workspace), workspace)
             cleanup.callback(lib.mbert_destroy, self._engine)
-            self._close = weakref.finalize(self, cleanup.pop_all().close)
-        # At exit, a daemon thread may still be at work, and the process is about to give everything back anyway.
-        self._close.atexit = False  # type: ignore[misc]  # a property, which the stubs take for a slot
-        self._lock = threading.Lock()
-        self.max_length: int = min(info.max_length, max_tokens)
-        """The number of tokens at which texts are cut."""
+            self._cleanup.push(cleanup.pop_all())
+        self._max_length: int = min(info.max_length, max_tokens)
+
+    @property
+    def max_length(self) -> int:
+        """The number of tokens at which texts are cut, unless a call gives its own `max_length`."""
+        return self._max_length
 
     def _describe(self, model: int, info: native.mbert_model_info) -> None:
         """Notes what the subclass needs of the checkpoint, or refuses it before its weights are read."""
@@ -94,19 +96,9 @@ class TextEngine:
             call()
         return out
 
-    def close(self) -> None:
-        """Frees the memory and the threads now, instead of when this is collected."""
-        with self._lock:
-            self._close()
 
-    def __enter__(self: Engine) -> Engine:
-        return self
-
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
-
-    def __reduce__(self) -> str:
-        raise TypeError(f"{type(self).__name__} objects cannot be copied or pickled; create one in each process")
+def text_list(texts: str | Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else in_order("texts", texts, "str")
 
 
 def text_args(

@@ -10,6 +10,7 @@ import torch
 
 from . import _native as native
 from ._device import Device, create_runtime
+from ._forks import ForkAware
 from ._native import lib
 
 PRECISIONS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -81,14 +82,19 @@ class _Engine:
         self._cleanup.close()
 
 
-class Engines:
+class Engines(ForkAware):
     """A family's engines: one for each device, stream and setting, replaced by a larger one when a call needs it.
 
     An engine that a graph has captured is never freed, since the graph may be replayed at any time.
     """
 
     def __init__(self, prefix: str, kind: type[ctypes.Structure]) -> None:
-        self._prefix, self._kind, self._lock = prefix, kind, threading.Lock()
+        super().__init__()
+        self._prefix, self._kind = prefix, kind
+
+    def _start_in_process(self) -> None:
+        """No engine works in a forked child."""
+        self._lock = threading.Lock()
         self._current: dict[object, _Engine] = {}
         self._kept: list[_Engine] = []
 

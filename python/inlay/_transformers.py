@@ -5,22 +5,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._patching import Replacement, unsuitable
+from ._patching import Replacement, has_hooks, unsuitable
 from ._pools import Pool
 
 
 class RecurrentForward(Replacement):
-    def obstacle(self, hidden: Tensor, cache: Any, options: dict[str, Any]) -> str | None:
+    def obstacle(
+        self, hidden: Tensor, cache: Any, mask: Tensor | None, state: list[int], options: dict[str, Any]
+    ) -> str | None:
+        """`state` is the shape of one sequence's."""
         module: nn.Module = self.module
-        if self.hooked or any("forward" in vars(part) or part._forward_hooks for part in (module.conv1d, module.norm)):
+        if self.is_overridden() or has_hooks(module.conv1d) or has_hooks(module.norm):
             return "it has hooks"
+        if type(module.norm).__module__ != type(module).__module__:
+            return f"its norm is a {type(module.norm).__name__}"
+        if hidden.ndim != 3 or not hidden.numel() or (mask is not None and mask.shape != hidden.shape[:2]):
+            return "its input is not [batch, length, hidden] with a mask of [batch, length]"
+        if cache is not None and not self.fits(cache.layers[module.layer_idx], len(hidden), state):
+            return "the cache is for another batch or another layer"
         if any(options.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx")):
             return "the call packs several sequences into a row"
         if cache is not None and cache.layers[module.layer_idx].record_past:
             return "the cache records its past"
-        if module.activation not in ("silu", "swish"):
-            return f"its activation is {module.activation}"
+        if others := {module.activation, getattr(module.norm, "activation", "silu")} - {"silu", "swish"}:
+            return f"its activation is {min(others)}"
         return unsuitable([hidden, *module.parameters()], [hidden, module.conv1d.weight])
+
+    def fits(self, layer: Any, batch: int, state: list[int]) -> bool:
+        if not hasattr(layer, "recurrent_states"):
+            return False
+        kept = [(layer.recurrent_states[0], state), (layer.conv_states[0], self.module.conv1d.weight.shape[::2])]
+        return all(tensor is None or tensor.shape == (batch, *shape) for tensor, shape in kept)
 
     def continues(self, cache: Any) -> bool:
         return cache is not None and bool(cache.has_previous_state(self.module.layer_idx))

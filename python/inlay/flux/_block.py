@@ -1,10 +1,13 @@
 """Running a block."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 
 from .. import _native as native
 from .._native import lib
-from .._torch import Engines, address, precision
+from .._torch import Engines, address, aligned, precision, scratch
 from ._weights import FP8, Weights
 
 HEAD = 128
@@ -17,9 +20,17 @@ def position_table(cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
 
 
 def arguments(
-    weights: Weights, x: torch.Tensor, vec: torch.Tensor, positions: torch.Tensor, out: torch.Tensor
+    weights: Weights,
+    x: torch.Tensor,
+    vec: torch.Tensor,
+    positions: torch.Tensor,
+    out: torch.Tensor,
+    later_rows: Sequence[torch.Tensor] = (),
 ) -> tuple[native.ssb_forward_args, dict[str, int]]:
-    """The call, and the settings of an engine that can run it."""
+    """The call, and the settings of an engine that can run it.
+
+    `later_rows` are the 16-bit matrices of k, v and the MLP, if `weights.linear1.weight` is only that of q.
+    """
     hidden, joined = weights.linear2.weight.shape
     if x.ndim != 3 or hidden % HEAD:
         raise ValueError(f"x is {list(x.shape)} for a hidden size of {hidden}; it must be [batch, length, 128 * heads]")
@@ -43,6 +54,10 @@ def arguments(
             per_row = linear.scale.numel() > 1
             tensors[f"{name}_scale"] = linear.scale.view(-1), shape[:1] if per_row else [1], torch.float32
             fields[f"{name}_format"] = native.WEIGHT_FORMATS["fp8_per_row" if per_row else "fp8"]
+    if later_rows:
+        names, counts = ["linear1", "key", "value", "mlp"], [hidden, hidden, hidden, joined - hidden]
+        for name, rows, count in zip(names, [weights.linear1.weight, *later_rows], counts, strict=True):
+            tensors[f"{name}_weight"] = rows, [count, hidden], half
     fields |= {name: address(name, *expected, x.device) for name, expected in tensors.items()}
     settings = {"heads": hidden // HEAD, "mlp_size": joined - hidden, "precision": precision("query_norm", half)}
     return native.make(native.ssb_forward_args, **fields), settings
@@ -60,13 +75,37 @@ def forward(
         positions: float32 [length, 64, 2] or [batch, length, 64, 2], cos and sin.
         out: Receives the result; it may be `x`. By default a new tensor.
     """
-    x, vec, positions = x.contiguous(), vec.contiguous(), positions.contiguous()
+    return run(weights, x, vec, positions, out)
+
+
+def run(
+    weights: Weights,
+    x: torch.Tensor,
+    vec: torch.Tensor,
+    positions: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    later_rows: Sequence[torch.Tensor] = (),
+    fp8: bool = False,
+) -> torch.Tensor:
+    """`forward`, also for weights as diffusers keeps them. With `fp8`, the call rounds the large matrices first."""
+    x, vec, positions = aligned(x), aligned(vec), aligned(positions)
     out = torch.empty_like(x) if out is None else out
-    args, settings = arguments(weights, x, vec, positions, out)
+    args, settings = arguments(weights, x, vec, positions, out, later_rows)
+    if fp8:
+        rounded = scratch(_fp8_scratch_size(**settings), x.device)
+        args.fp8_scratch = rounded.data_ptr()
     if x.numel():
         capacities = {"max_batch": args.batch, "max_tokens": args.batch * args.length}
         _engines.call(lib.ssb_engine_forward, args, x.device, settings, capacities)
     return out
+
+
+@functools.cache
+def _fp8_scratch_size(**settings: int) -> int:
+    return int(
+        lib.ssb_engine_fp8_scratch_size(native.make(native.ssb_config, device=native.DEVICES["cpu"], **settings))
+    )
 
 
 def release() -> None:

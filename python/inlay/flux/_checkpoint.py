@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,6 +25,8 @@ _SCHEMES = {
         ["attn.norm_k"],
     ],
 }
+# What a linear may have beside its weight and bias. The scales of inputs are not needed, since each token gets its own.
+_LINEAR_PARTS = ["weight", "bias", "scale_weight", "weight_scale", "scale_input", "input_scale", "comfy_quant"]
 _STORED = {torch.float32, torch.float16, torch.bfloat16, FP8, torch.float8_e5m2}
 
 
@@ -59,11 +62,31 @@ class _Reader:
             for blocks, fields in _SCHEMES.items():
                 block = f"{blocks}.{index}."
                 if any(name.startswith(prefix + block) for name in self.names):
+                    self.refuse_unknown(index, prefix + block, fields)
                     linears = (self.linear(prefix, [block + part for part in parts]) for parts in fields[:3])
                     norms = (self.tensor(prefix + block + name, "scale", "weight") for [name] in fields[3:])
                     modulation, linear1, linear2 = linears
                     return Weights(modulation, linear1, linear2, *(norm.to(self.dtype) for norm in norms))
         raise KeyError(f"the checkpoint has neither single_blocks.{index} nor single_transformer_blocks.{index}")
+
+    def refuse_unknown(self, index: int, block: str, fields: list[list[str]]) -> None:
+        """A scale of another scheme, or an adapter under any prefix, would change what the block computes."""
+        known = {f"{block}{module}.{part}" for modules in fields[:3] for module in modules for part in _LINEAR_PARTS}
+        known |= {self.find(block + module, "scale", "weight") or "" for [module] in fields[3:]}
+        for part in ("weight", "bias"):
+            fused, apart = f"{block}attn.to_qkv.{part}", [f"{block}attn.to_{name}.{part}" for name in "qkv"]
+            if all(name in self.names for name in [fused, *apart]):
+                thirds = zip(self.get(fused).float().chunk(3), apart, strict=False)
+                known |= {fused} if all(torch.equal(rows, self.get(name).float()) for rows, name in thirds) else set()
+        of_the_block = re.compile(rf"single_(transformer_)?blocks[._]{index}[._]")
+        if unknown := sorted(name for name in self.names if name not in known and of_the_block.search(name)):
+            raise ValueError(
+                f"the checkpoint has {unknown[0]}, which would not be applied; merge any adapter, and use 16-bit "
+                "weights or FP8 ones with a scale for each matrix or row"
+            )
+        for module in (block + module for modules in fields[:3] for module in modules):
+            if f"{module}.scale_weight" in self.names and f"{module}.weight_scale" in self.names:
+                raise ValueError(f"{module} has both scale_weight and weight_scale; use a checkpoint with one of them")
 
     def find(self, module: str, *spellings: str) -> str | None:
         return next((name for name in (f"{module}.{last}" for last in spellings) if name in self.names), None)

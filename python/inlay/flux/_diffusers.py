@@ -1,27 +1,28 @@
 """Inlay's block in the place of diffusers'."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._patching import Replacement, install, remove, unsuitable
+from .._patching import Replacement, has_hooks, install, remove, unsuitable
 from .._torch import aligned
 from . import _block
 from ._weights import Linear, Weights
 
-_CHANGED = "its layers have adapters, hooks or quantised weights; fuse and unload a LoRA to get the speed back"
+_EPSILON = 1e-6
 
 
 def patch(transformer: nn.Module, fp8: bool = False) -> None:
     """Makes the single-stream blocks of a diffusers FluxTransformer2DModel run on Inlay.
 
-    The modules and their parameters stay, so the model can still be moved, saved and given a LoRA. A call that Inlay
-    cannot honour runs the original block, with one warning for each reason.
+    The modules and their parameters stay as they are, and every call reads them anew. So the model can still be moved,
+    saved, changed and given a LoRA. A call that Inlay cannot honour runs the original block, with one warning for each
+    reason.
 
-    With `fp8`, each block keeps an FP8 copy of its two large matrices. It is remade when a parameter is replaced or
-    changed in place, except through `.data`, which PyTorch does not track: after that, call `patch` again.
+    With `fp8`, each call first rounds its block's two large matrices to FP8, in memory that it gives back.
     """
     from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 
@@ -40,8 +41,7 @@ def unpatch(transformer: nn.Module) -> None:
 class _Forward(Replacement):
     def __init__(self, block: nn.Module, warned: set[str], fp8: bool) -> None:
         super().__init__(block, warned)
-        self.block, self.fp8 = block, fp8
-        self.quantised: tuple[object, Weights] | None = None
+        self.fp8 = fp8
 
     @torch.compiler.disable
     def __call__(
@@ -55,32 +55,32 @@ class _Forward(Replacement):
         inputs = [hidden_states, encoder_hidden_states, temb]
         reason = self.obstacle(inputs, image_rotary_emb, joint_attention_kwargs or {})
         if self.declines(reason) or image_rotary_emb is None:
-            self.quantised = None if reason == _CHANGED or not self.active else self.quantised
             return self.original(hidden_states, encoder_hidden_states, temb, image_rotary_emb, joint_attention_kwargs)
 
         x = _side_by_side([encoder_hidden_states, hidden_states], 1)
         x = torch.cat([encoder_hidden_states, hidden_states], 1) if x is None else x
         positions = _block.position_table(*image_rotary_emb).to(x.device)
-        out = _block.forward(self.weights(), x.bfloat16(), temb.bfloat16().expand(len(x), -1), positions)
+        (weights, later_rows), vec = self.weights(), temb.bfloat16().expand(len(x), -1)
+        out = _block.run(weights, x.bfloat16(), vec, positions, later_rows=later_rows, fp8=self.fp8)
         if x.dtype == torch.float16:
             out = out.half().clamp(-65504, 65504)
         text = encoder_hidden_states.shape[1]
         return out[:, :text], out[:, text:]
 
-    def obstacle(self, inputs: list[Tensor], rotary: object, options: dict[str, Any]) -> str | None:
+    def obstacle(self, inputs: list[Tensor], rotary: Sequence[Tensor] | None, options: dict[str, Any]) -> str | None:
         from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
-        block, parameters = self.block, list(self.block.parameters())
+        block, parameters = self.module, list(self.module.parameters())
         modules, processor = list(block.modules())[1:], block.attn.processor
         if (
-            self.hooked
-            or any(
-                module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module) for module in modules
-            )
-            or any(type(linear) is not nn.Linear for linear in [block.norm.linear, *self.stacked(), block.proj_out])
+            self.is_overridden()
+            or any(map(has_hooks, modules))
+            or any(type(linear) is not nn.Linear for linear in self.linears())
             or any(type(parameter) is not nn.Parameter for parameter in parameters)
         ):
-            return _CHANGED
+            return "its layers have adapters, hooks or quantised weights; fuse and unload a LoRA to get the speed back"
+        if not self.is_as_built():
+            return "its norms, its activation or its biases are not those of FLUX"
         if given := sorted(name for name, value in options.items() if value is not None):
             return f"the call has {' and '.join(given)}"
         if type(processor) is not FluxAttnProcessor or getattr(processor, "_parallel_config", None):
@@ -91,32 +91,57 @@ class _Forward(Replacement):
             return (
                 f"its head size is {block.attn.head_dim} and its MLP's {block.mlp_hidden_dim}, not 128 and a multiple"
             )
+        if not _have_usual_shapes(inputs, rotary, block.proj_out.out_features):
+            return "its inputs do not have the shapes that FLUX gives them"
         return unsuitable(inputs + parameters, inputs + parameters)
 
     def stacked(self) -> list[nn.Module]:
         """The linears that make up the first product."""
-        attn = self.block.attn
-        return [*([attn.to_qkv] if attn.fused_projections else [attn.to_q, attn.to_k, attn.to_v]), self.block.proj_mlp]
+        attn = self.module.attn
+        return [*([attn.to_qkv] if attn.fused_projections else [attn.to_q, attn.to_k, attn.to_v]), self.module.proj_mlp]
 
-    def weights(self) -> Weights:
-        block = self.block
-        for parameter in (parameter for parameter in block.parameters() if parameter.data_ptr() % 16):
-            parameter.data = aligned(parameter.data)
-        state = [(p.data_ptr(), p.dtype, None if p.is_inference() else p._version) for p in block.parameters()]
-        if self.quantised and self.quantised[0] == state:
-            return self.quantised[1]
-        stack = torch.cat if self.fp8 else _share_storage
-        weights = Weights(
-            Linear(block.norm.linear.weight, block.norm.linear.bias),
-            Linear(stack([part.weight for part in self.stacked()]), stack([part.bias for part in self.stacked()])),
-            Linear(block.proj_out.weight, block.proj_out.bias),
-            block.attn.norm_q.weight,
-            block.attn.norm_k.weight,
+    def linears(self) -> list[nn.Module]:
+        return [self.module.norm.linear, *self.stacked(), self.module.proj_out]
+
+    def is_as_built(self) -> bool:
+        """Whether all that the kernels take for granted holds."""
+        norm, attn, activation = self.module.norm, self.module.attn, self.module.act_mlp
+        kinds = [type(part) for part in (norm.silu, norm.norm, activation, attn.norm_q, attn.norm_k)]
+        return (
+            (type(norm).__name__, type(attn).__name__) == ("AdaLayerNormZeroSingle", "FluxAttention")
+            and kinds == [nn.SiLU, nn.LayerNorm, nn.GELU, nn.RMSNorm, nn.RMSNorm]
+            and activation.approximate == "tanh"
+            and norm.norm.eps == attn.norm_q.eps == attn.norm_k.eps == _EPSILON
+            and norm.norm.weight is None
+            and all(linear.bias is not None for linear in self.linears())
         )
-        if self.fp8:
-            weights = weights.quantised()
-            self.quantised = state, weights
-        return weights
+
+    def weights(self) -> tuple[Weights, list[Tensor]]:
+        """With only q's rows in the first product's matrix, and those of k, v and the MLP."""
+        block, (*attention, mlp) = self.module, self.stacked()
+        projections = attention[0].weight.chunk(3) if len(attention) == 1 else [part.weight for part in attention]
+        query, *later_rows = map(aligned, [*projections, mlp.weight])
+        weights = Weights(
+            Linear(aligned(block.norm.linear.weight), aligned(block.norm.linear.bias)),
+            Linear(query, torch.cat([part.bias for part in (*attention, mlp)])),
+            Linear(aligned(block.proj_out.weight), aligned(block.proj_out.bias)),
+            aligned(block.attn.norm_q.weight),
+            aligned(block.attn.norm_k.weight),
+        )
+        return weights, later_rows
+
+
+def _have_usual_shapes(inputs: list[Tensor], rotary: Sequence[Tensor], hidden: int) -> bool:
+    """The original refuses most others, and broadcasts the rest."""
+    image, text, temb = inputs
+    if image.ndim != 3 or text.ndim != 3 or not image.numel():
+        return False
+    batch, table = len(image), (text.shape[1] + image.shape[1], _block.HEAD)
+    return (
+        image.shape[::2] == text.shape[::2] == (batch, hidden)
+        and temb.shape in ((batch, hidden), (1, hidden))
+        and [part.shape for part in rotary] == [table, table]
+    )
 
 
 def _side_by_side(parts: list[Tensor], axis: int) -> Tensor | None:
@@ -130,14 +155,3 @@ def _side_by_side(parts: list[Tensor], axis: int) -> Tensor | None:
             return None
         offset += part.shape[axis] * strides[axis]
     return first.as_strided(shape, strides)
-
-
-def _share_storage(parameters: list[Tensor]) -> Tensor:
-    """Stacks parameters and makes each a slice of the result, so that it costs no memory and sees their changes."""
-    whole = _side_by_side(parameters, 0)
-    if whole is None:
-        with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
-            whole = torch.cat(parameters)
-            for parameter, part in zip(parameters, whole.split([len(p) for p in parameters]), strict=True):
-                parameter.data = part
-    return whole

@@ -1,6 +1,7 @@
 """A layer's calls. They run on the tensors' device and PyTorch's current stream, without gradients."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
@@ -10,14 +11,21 @@ from torch import Tensor
 
 from .. import _native as native
 from .._native import lib
-from .._pools import Arguments, Batch, Pool, slot_stride, zero_pool
-from .._torch import Engines
+from .._pools import Arguments, Batch, Pool, on_slots, slot_stride, zero_pool
+from .._torch import Engines, is_capturing
+from ._snapshots import Claim, Taken
 
 _engines = Engines("gdn_verify", native.gdn_verify_config)
+_window_numbers = itertools.count()
+# The most sequences of one call.
+_MOST_SLOTS = 16384
 
 
-def _run(function: Callable[..., Any], call: Arguments, kind: type[ctypes.Structure] = native.gdn_args) -> None:
-    _engines.call(function, native.make(kind, **call.fields), call.device, call.settings, call.capacities)
+def _run(
+    function: Callable[..., Any], call: Arguments, kind: type[ctypes.Structure] = native.gdn_args, other_cause: str = ""
+) -> None:
+    with call.raising_faults(other_cause):
+        _engines.call(function, native.make(kind, **call.fields), call.device, call.settings, call.capacities)
 
 
 @dataclass(frozen=True)
@@ -25,14 +33,29 @@ class Window:
     """A verified window: its outputs, and the means to keep some of it."""
 
     out: Tensor
+    _layer: "Layer"
+    _pool: Pool
+    _snapshots: Sequence[Pool | None]
+    _claim: Claim | None
     _call: Arguments
 
     def commit(self, accepted: Tensor, defer: bool = False) -> None:
         """Keeps the first `accepted` (int32 [sequences]) tokens of each sequence, from snapshots if the verify took
-        any, else by replay. With `defer`, a replay is left for the slot's next call, or for `Layer.flush`."""
-        self._call.dense("accepted", accepted, [self._call.fields["sequences"]], torch.int32)
-        self._call.fields["defer"] = defer
-        _run(lib.gdn_commit, self._call)
+        any, else by replay. With `defer`, a replay is left for whatever reads the slot next.
+
+        It is a fault if a later call has replaced the window's snapshots or records.
+        """
+        call = self._call.copy()
+        call.dense("accepted", accepted, [call.fields["sequences"]], torch.int32)
+        if self._claim:
+            call.dense("accepted", self._claim.without_replaced(accepted), [len(accepted)], torch.int32)
+        call.fields["defer"] = defer
+        if defer:
+            self._pool.flush_when_read(self._layer.flush)
+        _run(lib.gdn_commit, call, other_cause=", or a window that was committed before or replaced by a later call")
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Window belongs to its pool, and cannot be copied or pickled; copy its out")
 
 
 @dataclass(frozen=True)
@@ -59,6 +82,11 @@ class Layer:
     beta_scale: float = 1.0
     norm_epsilon: float = 1e-6
     padding_slot: int = -1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the inputs and the result."""
+        return self.conv_weight.dtype
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -132,18 +160,43 @@ class Layer:
             snapshot_slots: int32 [sequences, max_window]. By default each sequence's number.
             advance: Keeps the whole window at once. Otherwise the states stay before it until the commit.
         """
-        call, out = self._arguments(pool, [qkv, z, a, b], batch, out)
-        call.dense("snapshot_slots", snapshot_slots, [call.fields["sequences"], self.max_window], torch.int32)
-        call.fields |= {"advance": advance, **self._snapshot_fields(pool, snapshots, call)}
+        call, out = self._arguments(pool, [qkv, z, a, b], batch, out, snapshot_slots=snapshot_slots)
+        sequences, claim = call.fields["sequences"], None
+        call.fields |= {"advance": advance, "window_id": 1 + next(_window_numbers) % 0xFFFF_FFFF}
+        call.fields |= self._snapshot_fields(pool, snapshots, call)
         _run(lib.gdn_verify, call)
-        return Window(out, call)
+        # A graph's replays are out of sight.
+        if any(snapshots) and not is_capturing(call.device):
+            lengths = call.leading[-1] if batch is None or batch.offsets is None else batch.offsets.diff()
+            claim = Claim(snapshots, Taken(snapshots, snapshot_slots, lengths, self.padding_slot), sequences)
+        return Window(out, self, pool, tuple(snapshots), claim, call)
 
     def flush(self, pool: Pool, batch: Batch | None = None) -> None:
-        """Applies deferred commits, so that `pool.states` is current: for the batch's slots, by default for all."""
-        slots = pool.states if batch is None or batch.slots is None else batch.slots
-        call = Arguments(slots, batch and Batch(slots=batch.slots, status=batch.status), self.conv_weight.dtype, True)
+        """Applies deferred commits, as reading `pool.states` does: for the batch's slots, by default for all."""
+        if pool.records is not None and not pool.records.is_contiguous():
+            # As in `pool[::2]`. The library takes a stride for the states alone.
+            records = pool.records.contiguous()
+            self.flush(Pool(pool.stored_states, pool.conv_states, records), batch)
+            pool.records.copy_(records)
+        elif batch is not None and batch.slots is not None:
+            self._run_on_slots(lib.gdn_flush, pool, on_slots(batch.slots, None, batch.status, self.dtype))
+        else:
+            for first in range(0, len(pool.stored_states), _MOST_SLOTS):
+                part = pool[first : first + _MOST_SLOTS]
+                call = Arguments(part.stored_states, None, self.dtype, one_token=True)
+                self._run_on_slots(lib.gdn_flush, part, call)
+
+    def reset(self, pool: Pool, slots: Tensor, status: Tensor | None = None) -> None:
+        """Makes the int32 `slots` those of new sequences."""
+        self._run_on_slots(lib.gdn_state_reset, pool, on_slots(slots, None, status, self.dtype))
+
+    def copy(self, pool: Pool, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
+        """Copies slots, with all their committed tokens."""
+        self._run_on_slots(lib.gdn_state_copy, pool, on_slots(slots, destination_slots, status, self.dtype))
+
+    def _run_on_slots(self, function: Callable[..., Any], pool: Pool, call: Arguments) -> None:
         self._add_pool(call, pool)
-        _run(lib.gdn_flush, call)
+        _run(function, call)
 
     def _records_size(self) -> int:
         config = native.make(native.gdn_verify_config, device=native.DEVICES["cpu"], **self.settings)
@@ -151,17 +204,24 @@ class Layer:
 
     def _add_pool(self, call: Arguments, pool: Pool) -> None:
         call.settings |= (settings := self.settings)
-        call.states(pool.states, self.state_shape)
+        call.states(pool.stored_states, self.state_shape)
         channels = 2 * self.key_heads * settings["key_size"] + len(self.a_log) * len(self.norm_weight)
         call.convolution(self.conv_weight, pool, channels)
         if pool.records is not None:
-            call.dense("records", pool.records, [len(pool.states), self._records_size()], torch.uint8)
+            call.dense("records", pool.records, [len(pool.stored_states), self._records_size()], torch.uint8)
 
     def _arguments(
-        self, pool: Pool, inputs: list[Tensor | None], batch: Batch | None, out: Tensor | None, one_token: bool = False
+        self,
+        pool: Pool,
+        inputs: list[Tensor | None],
+        batch: Batch | None,
+        out: Tensor | None,
+        one_token: bool = False,
+        snapshot_slots: Tensor | None = None,
     ) -> tuple[Arguments, Tensor]:
         (qkv, z, a, b), heads, value = inputs, len(self.a_log), len(self.norm_weight)
-        call = Arguments(qkv, batch, self.conv_weight.dtype, one_token)
+        call = Arguments(qkv, batch, self.dtype, one_token)
+        call.dense("snapshot_slots", snapshot_slots, [call.fields["sequences"], self.max_window], torch.int32)
         self._add_pool(call, pool)
         call.rows("qkv", qkv, len(self.conv_weight) + self.interleaved * heads * value)
         call.rows("b", b, heads * (1 + self.interleaved), step=1)
@@ -177,11 +237,11 @@ class Layer:
         def within_slot(some: Pool) -> list[object]:
             return [
                 t is not None and (t.shape[1:], t.stride()[1:], t.dtype, t.device)
-                for t in (some.states, some.conv_states)
+                for t in (some.stored_states, some.conv_states)
             ]
 
         taken = [
-            (len(s.states), slot_stride(s.states), slot_stride(s.conv_states))
+            (len(s.stored_states), slot_stride(s.stored_states), slot_stride(s.conv_states))
             for s in snapshots
             if s and within_slot(s) == within_slot(pool)
         ]
@@ -196,7 +256,7 @@ class Layer:
         pointers: Any = ctypes.c_void_p * 16
         given: Sequence[Any] = snapshots
         return {
-            "state_snapshots": pointers(*(s and s.states.data_ptr() for s in given)),
+            "state_snapshots": pointers(*(s and s.stored_states.data_ptr() for s in given)),
             "conv_snapshots": pointers(*(s and s.conv_states.data_ptr() for s in given)),
             **dict(
                 zip(["snapshot_slot_count", "state_snapshot_stride", "conv_snapshot_stride"], taken[0], strict=True)

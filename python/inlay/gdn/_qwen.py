@@ -35,30 +35,29 @@ class _Forward(RecurrentForward):
     def __call__(
         self, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **options: Any
     ) -> Tensor:
-        module, reason = self.module, self.obstacle(hidden_states, cache_params, options)
+        module = self.module
+        state = [module.num_v_heads, module.head_k_dim, module.head_v_dim]
+        reason = self.obstacle(hidden_states, cache_params, attention_mask, state, options)
+        if module.conv1d.bias is not None:
+            reason = "its convolution has a bias"
         if module.head_k_dim % 32 or module.head_v_dim % 32:
             reason = f"its head sizes are {module.head_k_dim} and {module.head_v_dim}, not multiples of 32"
         if self.declines(reason):
             return self.original(hidden_states, cache_params, attention_mask, **options)
 
-        hidden = hidden_states if attention_mask is None else hidden_states * attention_mask[..., None].bool()
+        hidden = hidden_states
+        if attention_mask is not None:
+            hidden = (hidden * attention_mask[..., None]).to(hidden.dtype)
         interleaved = hasattr(module, "in_proj_qkvz")
         weights = module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight
         layer = Layer(
-            *weights, key_heads=module.num_k_heads, interleaved=interleaved, norm_epsilon=module.layer_norm_epsilon
+            *weights, key_heads=module.num_k_heads, interleaved=interleaved, norm_epsilon=module.norm.variance_epsilon
         )
-        pool, run = (
-            self.pool(hidden, cache_params, layer.state_shape),
-            layer.decode if hidden.shape[1] == 1 else layer.prefill,
-        )
+        # Before the cache is touched, since the projections may refuse the input.
         if interleaved:
-            out = run(pool, module.in_proj_qkvz(hidden), None, None, module.in_proj_ba(hidden))
+            qkv, z, a, b = module.in_proj_qkvz(hidden), None, None, module.in_proj_ba(hidden)
         else:
-            out = run(
-                pool,
-                module.in_proj_qkv(hidden),
-                module.in_proj_z(hidden),
-                module.in_proj_a(hidden),
-                module.in_proj_b(hidden),
-            )
+            qkv, z, a, b = (getattr(module, f"in_proj_{name}")(hidden) for name in ("qkv", "z", "a", "b"))
+        run = layer.decode if hidden.shape[1] == 1 else layer.prefill
+        out = run(self.pool(hidden, cache_params, state), qkv, z, a, b)
         return module.out_proj(out.view(*hidden.shape[:2], -1))

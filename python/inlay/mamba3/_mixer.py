@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .. import _native as native
 from .._native import lib
+from .._patching import has_hooks
 from .._pools import Arguments, Batch
 from .._torch import Engines, address, aligned, scratch
 from ._shape import Shape
@@ -70,7 +71,8 @@ class _Call(Arguments):
         # Backward's workspace is too large to round up.
         exact = {f"max_{name}": max(self.fields[name], 1) for name in ("tokens", "sequences")}
         capacities = self.capacities if activations is None else exact
-        _engines.call(function, native.make(native.m3_mixer_args, **self.fields), self.device, settings, capacities)
+        with self.raising_faults():
+            _engines.call(function, native.make(native.m3_mixer_args, **self.fields), self.device, settings, capacities)
 
     def new_activations(self) -> Tensor:
         tokens, kind = self.fields["tokens"], native.DEVICES[self.device.type]
@@ -158,6 +160,13 @@ class Mixer(nn.Module):
 
     def weights(self) -> list[Tensor]:
         """In the order that `MixerFunction` takes."""
+        for name, part in self.named_children():
+            kind = nn.Linear if name.endswith("proj") else _Gain
+            if type(part).forward is not kind.forward or has_hooks(part) or getattr(part, "bias", None) is not None:
+                raise TypeError(
+                    f"{name} has an adapter, a hook or a bias, but the mixer reads only its weight; merge that into "
+                    "the weight, or express it with torch.nn.utils.parametrize"
+                )
         small = [self.dt_bias, self.D, self.B_norm.weight, self.C_norm.weight, self.B_bias, self.C_bias]
         return [self.in_proj.weight, self.out_proj.weight, *small, *([self.norm.weight] if self.norm else [])]
 

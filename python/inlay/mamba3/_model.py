@@ -1,7 +1,7 @@
 """Inference."""
 
 import ctypes
-import dataclasses
+import operator
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from .. import _native as native
+from .._inputs import in_order
 from .._native import InlayError, Status, lib
-from .._pools import Batch
-from .._torch import Engines, address, current_stream, is_capturing, scratch
+from .._pools import Batch, on_slots
+from .._torch import Engines, address, current_stream, scratch
 from ._opened import Opened, Source
 
 # How much of a prompt is prefilled at a time.
 _PROMPT_PIECE = 8192
-_BAD_INDEX, _BAD_OFFSET = 1, 2
 
 
 class Model(Opened):
@@ -51,7 +51,8 @@ class Model(Opened):
         self._weights = self._new(0)
 
     def _call(self, function: Callable[..., Any], args: ctypes.Structure, **capacities: int) -> None:
-        self._engines.call(function, args, self.device, {"model": self._model}, {"max_tokens": 1, **capacities})
+        with self._lock:
+            self._engines.call(function, args, self.device, {"model": self._model}, {"max_tokens": 1, **capacities})
 
     def _run(
         self,
@@ -63,13 +64,7 @@ class Model(Opened):
         hidden: bool,
         out: Tensor | None,
     ) -> Tensor:
-        batch = batch or Batch()
-        has_indices = self.shape.vocabulary_size > 0 or any(
-            given is not None for given in (batch.offsets, batch.slots, batch.destination_slots)
-        )
-        checks = has_indices and batch.status is None and not is_capturing(self.device)
-        status = torch.zeros(1, dtype=torch.int32, device=self.device) if checks else batch.status
-        call = self._arguments(inputs, dataclasses.replace(batch, status=status), function is lib.m3_step)
+        call = self._arguments(inputs, batch, function is lib.m3_step)
         name, width = (
             ("hidden", self.shape.hidden_size)
             if hidden or not self.shape.logits_size
@@ -78,13 +73,9 @@ class Model(Opened):
         shape = [*([call.fields["sequences"]] if last_only else call.leading), width]
         out = self._new(*shape) if out is None else out
         call.dense(name, out, shape, torch.float32)
-        args = native.make(native.m3_args, last_only=last_only, **self._pool(states), **call.fields)
-        self._call(function, args, **call.capacities)
-        if checks and status is not None and int(status) & (_BAD_INDEX | _BAD_OFFSET):
-            fault = "offsets" if int(status) & _BAD_OFFSET else "a token id or a slot"
-            raise InlayError(
-                f"a sequence has {fault} out of range, and was skipped; the others ran", Status.INVALID_ARGUMENT
-            )
+        with call.raising_faults():
+            args = native.make(native.m3_args, last_only=last_only, **self._pool(states), **call.fields)
+            self._call(function, args, **call.capacities)
         return out
 
     def _pool(self, states: Tensor) -> dict[str, int]:
@@ -134,30 +125,38 @@ class Model(Opened):
         """The same for one token of each sequence, without the length axis."""
         return self._run(lib.m3_step, states, inputs, batch, False, hidden, out)
 
-    def _slots(self, function: Callable[..., Any], states: Tensor, status: Tensor | None, **slots: Tensor) -> None:
-        count = len(slots["slots"])
-        fields = {name: address(name, given, [count], torch.int32, self.device) for name, given in slots.items()}
-        word = None if status is None else address("status", status, [1], torch.int32, self.device)
-        args = native.make(native.m3_state_args, count=count, status=word, **self._pool(states), **fields)
-        self._call(function, args, max_sequences=max(count, 1))
+    def _run_on_slots(
+        self,
+        function: Callable[..., Any],
+        states: Tensor,
+        slots: Tensor,
+        destinations: Tensor | None,
+        status: Tensor | None,
+    ) -> None:
+        call = on_slots(slots, destinations, status, torch.float32)
+        address("slots", slots, [len(slots)], torch.int32, self.device)
+        with call.raising_faults():
+            fields = {name: call.fields.get(name) for name in ("slots", "destination_slots", "status")}
+            args = native.make(native.m3_state_args, count=len(slots), **self._pool(states), **fields)
+            self._call(function, args, max_sequences=max(len(slots), 1))
 
     def reset(self, states: Tensor, slots: Tensor, status: Tensor | None = None) -> None:
         """Makes the int32 `slots` those of new sequences."""
-        self._slots(lib.m3_state_reset, states, status, slots=slots)
+        self._run_on_slots(lib.m3_state_reset, states, slots, None, status)
 
     def copy(self, states: Tensor, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
-        self._slots(lib.m3_state_copy, states, status, slots=slots, destination_slots=destination_slots)
+        self._run_on_slots(lib.m3_state_copy, states, slots, destination_slots, status)
 
     def save_state(self, state: Tensor) -> bytes:
-        """One slot of a pool, in a form that any later release loads on any device."""
+        """One slot of a pool, in a form that any later release loads into the same weights on any device."""
         saved, slot = ctypes.create_string_buffer(self._info.saved_state_size), self._pool(state[None])["states"]
         lib.m3_state_save(self._model, slot, saved, len(saved), current_stream(self.device))
         return saved.raw
 
-    def load_state(self, state: Tensor, saved: bytes) -> None:
-        lib.m3_state_load(
-            self._model, self._pool(state[None])["states"], bytes(saved), len(saved), current_stream(self.device)
-        )
+    def load_state(self, state: Tensor, saved: bytes, *, any_weights: bool = False) -> None:
+        """Fills one slot. A state that other weights made is refused, unless `any_weights` allows it."""
+        load, data = lib.m3_state_load_any_weights if any_weights else lib.m3_state_load, memoryview(saved).tobytes()
+        load(self._model, self._pool(state[None])["states"], data, len(data), current_stream(self.device))
 
     def sample(
         self,
@@ -169,8 +168,12 @@ class Model(Opened):
         top_p: float = 1,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Draws int32 [sequences]. A temperature needs int64 `seeds` [sequences], which each draw moves on."""
+        """Draws int32 [sequences]. With a temperature, each draw moves on its entry of int64 `seeds` [sequences].
+
+        Without `seeds`, they come from PyTorch's generator.
+        """
         count = len(logits)
+        seeds = self._new_seeds(count) if seeds is None and temperature else seeds
         out = torch.empty(count, dtype=torch.int32, device=self.device) if out is None else out
         args = native.make(
             native.m3_sample_args,
@@ -185,6 +188,9 @@ class Model(Opened):
         self._call(lib.m3_sample, args, max_sequences=max(count, 1))
         return out
 
+    def _new_seeds(self, count: int) -> Tensor:
+        return torch.randint(2**63 - 1, [count], device=self.device)
+
     def generate_ids(
         self,
         prompt: Sequence[int],
@@ -193,14 +199,19 @@ class Model(Opened):
         temperature: float = 0,
         top_k: int = 0,
         top_p: float = 1,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> Iterator[int]:
-        """Yields the tokens that follow a prompt. On CUDA each is one replay of a graph."""
+        """Yields the tokens that follow a prompt. On CUDA each is one replay of a graph.
+
+        Without a `seed`, it comes from PyTorch's generator.
+        """
+        prompt = [operator.index(token) for token in in_order("prompt", prompt, "token ids")]
         if not prompt or not 0 <= min(prompt) <= max(prompt) < self.shape.vocabulary_size:
             raise ValueError(
                 f"the prompt must have tokens, all within the model's vocabulary of {self.shape.vocabulary_size}"
             )
-        states, seeds = self.new_states(1), torch.tensor([seed], device=self.device)
+        states = self.new_states(1)
+        seeds = self._new_seeds(1) if seed is None and temperature else torch.tensor([seed or 0], device=self.device)
         batch = Batch(status=torch.zeros(1, dtype=torch.int32, device=self.device))
         for piece in torch.tensor([prompt], device=self.device).split(_PROMPT_PIECE, 1):
             logits = self.prefill(states, piece, batch, last_only=True)
@@ -241,6 +252,8 @@ class Model(Opened):
         """
         from tokenizers import Tokenizer, decoders
 
+        if not isinstance(prompt, str):
+            raise TypeError(f"prompt is of type {type(prompt).__name__}; it must be a str")
         path = Path(tokenizer).expanduser()
         try:
             words = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
@@ -250,6 +263,7 @@ class Model(Opened):
         words.no_truncation()
         if stop_ids is None:
             stop_ids = {token for token, added in words.get_added_tokens_decoder().items() if added.special}
+        stop_ids = set(map(operator.index, stop_ids))
         ids = words.encode(prompt).ids
         decoder = decoders.DecodeStream(ids, skip_special_tokens=True)
         for token in self.generate_ids(ids, max_new_tokens, **sampling):

@@ -2,9 +2,6 @@
 
 import ctypes
 import os
-import weakref
-from contextlib import ExitStack
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,30 +9,27 @@ from torch import Tensor
 from .. import _native as native
 from .._hub import checkpoint_folder
 from .._native import lib
+from .._owner import Owner
 from .._pools import Arguments, Batch
 from .._torch import placement
 from ._shape import Shape
 
 Source = str | os.PathLike[str] | Shape
-Self = TypeVar("Self", bound="Opened")
 
 
 def int32(name: str, ids: Tensor) -> Tensor:
     """An id beyond 32 bits must not wrap round to a good one."""
-    if ids.is_floating_point():
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name} is {ids.dtype}; it must be integers")
     return ids.clamp(-(2**31), 2**31 - 1) if ids.dtype == torch.int64 else ids
 
 
-class Opened:
-    """Frees what it holds in `close`, at the end of a `with` block, or when it is collected."""
-
+class Opened(Owner):
     def __init__(
         self, source: Source, device: str | torch.device, precision: str | None, seed: int, a_activation: str | None
     ) -> None:
-        self.device = torch.empty(0, device=device).device
-        self._cleanup = ExitStack()
-        self._finalizer = weakref.finalize(self, self._cleanup.close)
+        super().__init__()
+        self._device = torch.empty(0, device=device).device
         shape = source.to_native() if isinstance(source, Shape) else None
         config = native.make(
             native.m3_model_config,
@@ -49,17 +43,15 @@ class Opened:
         self._model: int = lib.m3_model_open(config)
         self._cleanup.callback(lib.m3_model_destroy, self._model)
         self._info = native.get_info(native.m3_model_info, lib.m3_model_get_info, self._model)
-        self.shape = Shape.from_native(native.get_info(native.m3_shape, lib.m3_model_get_shape, self._model))
+        self._shape = Shape.from_native(native.get_info(native.m3_shape, lib.m3_model_get_shape, self._model))
 
-    def close(self) -> None:
-        """No graph that holds its calls may be replayed afterwards."""
-        self._finalizer()
+    @property
+    def device(self) -> torch.device:
+        return self._device
 
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    @property
+    def shape(self) -> Shape:
+        return self._shape
 
     def new_states(self, slots: int) -> Tensor:
         """A pool of new sequences. `shape.pieces` gives views of it."""

@@ -3,8 +3,10 @@
 import ctypes
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,9 +43,6 @@ class Trainer(Opened):
         source: As for `Model`, with `precision`, `seed` and `a_activation`.
         no_decay: "dt_bias_and_d", "all_vectors" or "nothing".
         config: Other fields of `m3_trainer_config` in inlay.h, such as `max_tokens` and `weight_decay`.
-
-    Attributes:
-        gradients: All of them in one tensor, for an all-reduce between `backward` and `update`.
     """
 
     def __init__(
@@ -59,7 +58,11 @@ class Trainer(Opened):
     ) -> None:
         super().__init__(source, device, precision, seed, a_activation)
         groups, runtime = native.number("no_decay", no_decay, native.NO_DECAY), create_runtime(None, self._cleanup)
-        settings = native.make(native.m3_trainer_config, model=self._model, runtime=runtime, no_decay=groups, **config)
+        fields = {name: value for name, value in {"no_decay": groups, **config}.items() if value is not None}
+        given = sum(bit for name, bit in native.SETTINGS.items() if name in fields)
+        settings = native.make(
+            native.m3_trainer_config, model=self._model, runtime=runtime, given_settings=given, **fields
+        )
         names = ("parameters", "gradients", "activations", "workspace")
         self._memory = {name: scratch(getattr(lib, f"m3_trainer_{name}_size")(settings), self.device) for name in names}
         for name in names[:3]:
@@ -72,19 +75,35 @@ class Trainer(Opened):
         self._cleanup.callback(lib.m3_trainer_destroy, self._trainer)
         if self.device.type == "cuda":
             self._cleanup.callback(torch.cuda.synchronize, self.device)
-        lib.m3_trainer_initialize(self._trainer, current_stream(self.device))
-        self.gradients = self._memory["gradients"].view(torch.float32)
-        self._learning_rate = self._new(1).fill_(settings.learning_rate)
+        self._call(lib.m3_trainer_initialize)
+        self._gradients = self._memory["gradients"].view(torch.float32)
+        # On the device, so that a captured step follows it. Once it is assigned, the library's own is out of date.
+        self._learning_rate, self._rate_is_assigned = self._new(1).fill_(settings.learning_rate), False
         self._forward: Arguments | None = None
 
+    def _call(self, function: Callable[..., Any], *arguments: object) -> None:
+        with self._lock:
+            function(self._trainer, *arguments, current_stream(self.device))
+
     @property
-    def learning_rate(self) -> Tensor:
-        """One value on the device, so a captured step follows what is assigned to it."""
-        return self._learning_rate
+    def learning_rate(self) -> float:
+        """Reading it waits for the device. Assigning a number or a tensor does not, and a captured step follows it."""
+        # The shortest decimal of that float32.
+        return float(str(np.float32(self._learning_rate.item())))
 
     @learning_rate.setter
     def learning_rate(self, rate: float | Tensor) -> None:
-        self._learning_rate[:] = rate
+        self._learning_rate[:] = rate.detach() if isinstance(rate, Tensor) else rate
+        self._rate_is_assigned = True
+
+    @property
+    def gradients(self) -> Tensor:
+        """All of them in the trainer's own tensor, for an all-reduce between `backward` and `update`."""
+        return self._gradients
+
+    @gradients.setter
+    def gradients(self, gradients: Tensor) -> None:
+        self._gradients.copy_(gradients.view(self._gradients.shape))
 
     def _named(self, flat: Tensor) -> dict[str, Tensor]:
         named = {}
@@ -123,9 +142,7 @@ class Trainer(Opened):
         for name, states in [("initial_states", initial_states), ("final_states", final_states)]:
             call.dense(name, states, [call.fields["sequences"], self.shape.slot_values], torch.float32)
         call.dense("outputs", out, [*call.leading, self.shape.output_size], torch.float32)
-        lib.m3_trainer_forward(
-            self._trainer, native.make(native.m3_forward_args, **call.fields), current_stream(self.device)
-        )
+        self._call(lib.m3_trainer_forward, native.make(native.m3_forward_args, **call.fields))
         self._forward = call
 
     def backward(
@@ -157,15 +174,13 @@ class Trainer(Opened):
             call.dense("initial_state_gradients", initial_state_gradients, pool, torch.float32)
             fields |= call.fields | {"status": earlier.get("status")}
             del fields["sequences"], fields["tokens"]
-        lib.m3_trainer_backward(
-            self._trainer, native.make(native.m3_backward_args, **fields), current_stream(self.device)
-        )
+        self._call(lib.m3_trainer_backward, native.make(native.m3_backward_args, **fields))
         return loss
 
     def update(self) -> None:
         """One step of AdamW, unless a gradient is not finite or a batch was faulty. `report` tells."""
         args = native.make(native.m3_update_args, learning_rate=self._learning_rate.data_ptr())
-        lib.m3_trainer_update(self._trainer, args, current_stream(self.device))
+        self._call(lib.m3_trainer_update, args)
 
     def step(self, inputs: Tensor, targets: Tensor, batch: Batch | None = None) -> Tensor:
         """Forward, backward and update. Returns the loss, on the device."""
@@ -176,8 +191,7 @@ class Trainer(Opened):
 
     def report(self) -> Report:
         """Waits. Raises, once, if a batch since the last report had a bad target, token id or offset."""
-        report = native.m3_trainer_report()
-        lib.m3_trainer_get_report(self._trainer, report, ctypes.sizeof(report), current_stream(self.device))
+        report = self._native_report()
         return Report(
             report.steps,
             report.skipped_steps,
@@ -187,9 +201,19 @@ class Trainer(Opened):
             report.loss_scale,
         )
 
+    def _native_report(self) -> native.m3_trainer_report:
+        report = native.m3_trainer_report()
+        self._call(lib.m3_trainer_get_report, report, ctypes.sizeof(report))
+        return report
+
     def save(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
         """Writes a file that `resume` and `Model` take. An earlier file stays whole until the new one is."""
-        lib.m3_trainer_save(self._trainer, _encoded(path), weights_only, current_stream(self.device))
+        if self._rate_is_assigned and not weights_only:
+            self._call(lib.m3_trainer_set_learning_rate, self.learning_rate)
+        self._call(lib.m3_trainer_save, _encoded(path), weights_only)
 
     def resume(self, path: str | os.PathLike[str]) -> None:
-        lib.m3_trainer_resume(self._trainer, _encoded(path), current_stream(self.device))
+        """Goes on from a file, with its settings for all that was neither given to this trainer nor assigned."""
+        self._call(lib.m3_trainer_resume, _encoded(path))
+        if not self._rate_is_assigned:
+            self._learning_rate.fill_(self._native_report().learning_rate)

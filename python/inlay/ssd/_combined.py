@@ -30,8 +30,8 @@ def mamba_chunk_scan_combined(
     """The forward pass of mamba-ssm's function of this name, for 16-bit x, B and C.
 
     x is [batch, length, heads, head size]. Returns the output, then if asked the float32 final states of each row, and
-    of each sequence in `cu_seqlens`. `chunk_size` would only affect rounding, and is ignored. `seq_idx` without
-    `cu_seqlens` makes the call wait for the device; `Layer.prefill` takes packed sequences without that.
+    of each sequence in `cu_seqlens`. `chunk_size` would only affect rounding, and is ignored. With `seq_idx` or
+    `cu_seqlens` the call waits for the device; `Layer.prefill` with a status word takes packed sequences without that.
     """
     inputs = [x, dt, B, C, *[z] * (z is not None)]
     if torch.is_grad_enabled() and any(

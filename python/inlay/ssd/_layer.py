@@ -1,17 +1,26 @@
 """A layer's calls. They run on the tensors' device and PyTorch's current stream, without gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native as native
 from .._native import lib
-from .._pools import Arguments, Batch, Pool, zero_pool
+from .._pools import Arguments, Batch, Pool, on_slots, zero_pool
 from .._torch import Engines
 
 _engines = Engines("ssd", native.ssd_config)
+
+
+def _call(function: Callable[..., Any], call: Arguments) -> None:
+    with call.raising_faults():
+        _engines.call(
+            function, native.make(native.ssd_args, **call.fields), call.device, call.settings, call.capacities
+        )
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,38 @@ class Layer:
         """Runs one token of each sequence: [batch, ...]."""
         return self._run(pool, [x, dt, b, c, z], batch, out, one_token=True)
 
+    def reset(self, pool: Pool, slots: Tensor, status: Tensor | None = None) -> None:
+        """Makes the int32 `slots` those of new sequences."""
+        self._run_on_slots(lib.ssd_state_reset, pool, slots, None, status)
+
+    def copy(self, pool: Pool, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
+        self._run_on_slots(lib.ssd_state_copy, pool, slots, destination_slots, status)
+
+    def _run_on_slots(
+        self,
+        function: Callable[..., Any],
+        pool: Pool,
+        slots: Tensor,
+        destinations: Tensor | None,
+        status: Tensor | None,
+    ) -> None:
+        call = on_slots(
+            slots, destinations, status, torch.bfloat16 if self.conv_weight is None else self.conv_weight.dtype
+        )
+        self._add_pool(call, pool)
+        _call(function, call)
+
+    def _add_pool(self, call: Arguments, pool: Pool) -> None:
+        heads, options = (
+            len(self.a),
+            ["head_size", "state_size", "groups", "norm_epsilon", "gate_after_norm", "padding_slot"],
+        )
+        call.settings |= {name: getattr(self, name) for name in options}
+        call.settings |= {"heads": heads, "norm_groups": self.groups if self.norm_groups is None else self.norm_groups}
+        call.states(pool.states, self.state_shape)
+        if self.conv_weight is not None:
+            call.convolution(self.conv_weight, pool, heads * self.head_size + 2 * self.groups * self.state_size)
+
     def _run(
         self, pool: Pool, inputs: list[Tensor], batch: Batch | None, out: Tensor | None, one_token: bool
     ) -> Tensor:
@@ -88,10 +129,7 @@ class Layer:
             heads * self.head_size,
             self.groups * self.state_size,
         )
-        options = ["head_size", "state_size", "groups", "norm_epsilon", "gate_after_norm", "padding_slot"]
-        call.settings |= {name: getattr(self, name) for name in options}
-        call.settings |= {"heads": heads, "norm_groups": self.groups if self.norm_groups is None else self.norm_groups}
-        call.states(pool.states, self.state_shape)
+        self._add_pool(call, pool)
         for name, tensor, size in [
             ("x", x, width),
             ("b", b, keys),
@@ -106,8 +144,6 @@ class Layer:
         call.parameter("d", self.d, [heads, self.head_size][: 1 + per_channel], torch.float32)
         call.parameter("conv_bias", self.conv_bias, [width + 2 * keys], x.dtype)
         call.parameter("norm_weight", self.norm_weight, [width], x.dtype)
-        if self.conv_weight is not None:
-            call.convolution(self.conv_weight, pool, width + 2 * keys)
         out = call.output(out, *x.shape[len(call.leading) :])
         flags = {
             "dt_f32": dt_f32,
@@ -115,10 +151,8 @@ class Layer:
             "a_is_log": self.a_is_log,
             "dt_softplus": self.dt_softplus,
         }
-        args = native.make(native.ssd_args, **call.fields, **flags, dt_min=self.dt_limit[0], dt_max=self.dt_limit[1])
-        _engines.call(
-            lib.ssd_decode if one_token else lib.ssd_prefill, args, call.device, call.settings, call.capacities
-        )
+        call.fields |= flags | {"dt_min": self.dt_limit[0], "dt_max": self.dt_limit[1]}
+        _call(lib.ssd_decode if one_token else lib.ssd_prefill, call)
         return out
 
 

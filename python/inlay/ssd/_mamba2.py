@@ -34,11 +34,17 @@ class _Forward(RecurrentForward):
     def __call__(
         self, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **options: Any
     ) -> Tensor:
-        mixer, reason = self.module, self.obstacle(hidden_states, cache_params, options)
-        kept = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
-        # Leaving out padding equals masking it only where nothing comes before it.
-        if kept is not None and (self.continues(cache_params) or mixer.use_bias or (kept[:, :-1] > kept[:, 1:]).any()):
-            reason = "the batch is padded other than on the left of a prompt, or in_proj has a bias"
+        mixer = self.module
+        state = [mixer.num_heads, mixer.head_dim, mixer.ssm_state_size]
+        reason = self.obstacle(hidden_states, cache_params, attention_mask, state, options)
+        kept = None
+        if not reason and attention_mask is not None and not (attention_mask == 1).all():
+            kept = attention_mask.bool()
+            # Leaving out padding equals masking it only where nothing comes before it.
+            if self.continues(cache_params) or mixer.use_bias or (kept[:, :-1] > kept[:, 1:]).any():
+                reason = "the batch is padded other than on the left of a prompt, or in_proj has a bias"
+            elif (attention_mask != kept).any():
+                reason = "the mask has values other than 0 and 1"
         if mixer.head_dim % 16 or mixer.ssm_state_size % 16:
             reason = f"its head and state sizes are {mixer.head_dim} and {mixer.ssm_state_size}, not multiples of 16"
         if self.declines(reason):
@@ -59,13 +65,10 @@ class _Forward(RecurrentForward):
             norm_epsilon=mixer.norm.variance_epsilon,
             dt_limit=tuple(mixer.time_step_limit),
         )
-        pool, width, keys = (
-            self.pool(hidden_states, cache_params, layer.state_shape),
-            mixer.intermediate_size,
-            mixer.n_groups * mixer.ssm_state_size,
-        )
+        width, keys = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
         projected = mixer.in_proj(hidden_states if kept is None else hidden_states[kept])
         z, x, b, c, dt = projected.split([width, width, keys, keys, mixer.num_heads], -1)
+        pool = self.pool(hidden_states, cache_params, state)
         if kept is None:
             return mixer.out_proj((layer.decode if x.shape[1] == 1 else layer.prefill)(pool, x, dt, b, c, z))
         out = x.new_zeros(*kept.shape, width)
