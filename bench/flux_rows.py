@@ -13,7 +13,7 @@ from inlay import _native as native
 from inlay._native import lib
 from inlay._torch import Engines
 from inlay.flux import Linear, Weights
-from inlay.flux._block import arguments
+from inlay.flux._block import arguments, run
 from portable_path import PORTABLE
 from timing import Row, Rows, checked_error, current_stream, graph_us
 
@@ -44,6 +44,14 @@ def measure(weights: Weights, length: int, paths: dict[str, dict[str, int]], wit
         if float(row["error"]) > 1.25 * float(row["peer_error"]):
             raise ArithmeticError(f"the result is much less accurate than the peer's: {row}")
     return row
+
+
+def rounding_row(weights: Weights, length: int = 4608) -> Row:
+    """From 16-bit weights that each call rounds to FP8, as under `flux.patch(fp8=True)`."""
+    x, _, _ = inputs = random_inputs(weights, 1, length)
+    call, rounded = partial(run, weights, *inputs, fp8=True), weights.quantised()
+    error = checked_error(call().float() - x, reference(rounded, *inputs) - x, tolerance(rounded))
+    return {"tokens": length, "ours_us": graph_us([call]), "error": error}
 
 
 def dll_rows(name: str, weights: Weights, mask: int, length: int = 4608) -> Rows:
@@ -89,6 +97,7 @@ def rows(with_peer: bool) -> Rows:
         for length in LENGTHS[name] + NEIGHBOURS[name]:
             paths = {"ours": {}, "portable": PORTABLE} if length == 4608 else {"ours": {}}
             yield f"flux-{name}-{length}", measure(weights, length, paths, with_peer and length in LENGTHS[name])
+    yield "flux-fp8-rounding-4608", rounding_row(bf16)
     f16 = random_weights("cuda", torch.float16)
     yield from dll_rows("fp8", replace(f16.quantised(False), modulation=f16.modulation.quantised(False)), 7)
     yield from dll_rows("f16", f16, 0)

@@ -103,3 +103,8 @@ def no_gradients_and_no_surprises():
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("error", "Inlay")
         yield
+
+
+@pytest.fixture
+def may_run_the_original(no_gradients_and_no_surprises):
+    warnings.filterwarnings("ignore", "Inlay")

@@ -20,6 +20,8 @@ if sys.argv[1] == "gdn":
         layer.verify(pool, *inputs, window, **options).commit(numbers(4, 0, 5), defer=True)
     # Enough sequences for a head to stay on one multiprocessor, and for some to be prefetched.
     layer.verify(layer.new_pool(140, replay=True), *gdn_inputs(layer, 140, 2))
+    layer.copy(pool, numbers(0, 0), numbers(1, 7), status), layer.reset(pool, numbers(1, -5), status)
+    layer.verify(pool, *inputs, window).commit(numbers(4, 0, 2), defer=True)
     out = layer.prefill(pool, *gdn_inputs(layer, 600), ragged)
     layer.decode(pool, *gdn_inputs(layer, 3))
 else:

@@ -95,6 +95,59 @@ def test_bad_offsets_skip_only_their_sequences(bench, call, offsets, good):
         assert same_states(pool[index : index + 1], alone)
 
 
+def test_without_a_status_word_a_fault_raises(bench, call):
+    pool, inputs = bench.pool(call.layer, 2), call.inputs(2)
+    with refused(Status.INVALID_ARGUMENT, "a slot", "out of range"):
+        call(pool, inputs, Batch(slots=bench.numbers(0, 2)))
+    if call.verb != "decode":
+        with refused(Status.INVALID_ARGUMENT, "offsets"):
+            call(pool, inputs, Batch(bench.numbers(0, 2, 1)))
+
+
+def test_rows_that_no_sequence_writes_are_zeros(bench, call, monkeypatch):
+    pool, inputs, empty = bench.pool(call.layer, 3), call.inputs(4), torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: empty(*shape, **options).fill_(7))
+    offsets = None if call.verb == "decode" else bench.offsets([call.length] * 3)
+    slots = bench.numbers(0, -1, 9, *[-1] * (offsets is None))
+    out = getattr(call.layer, call.verb)(pool, *inputs, Batch(offsets, slots, status=bench.status))
+    out = out.out if call.verb == "verify" else out
+    assert bench.faults() == BAD_INDEX and out[: call.length].any() and not out[call.length :].any()
+
+
+def test_an_overflowed_norm_is_no_row_of_zeros(bench, call):
+    pool = bench.pool(call.layer, 2)
+    pool.states[1] = 1e25
+    out = call(pool, call.inputs(2), Batch(status=bench.status)).unflatten(0, (2, -1))
+    assert bench.faults() == NON_FINITE and out[0].isfinite().all() and out[1, 0].isnan().any()
+
+
+@pytest.mark.parametrize("name", ["gdn decode", "ssd decode"])
+def test_the_cpu_keeps_no_subnormal_state(name):
+    """Each would make a token several times slower on Intel's CPUs."""
+    call = Call(name, "cpu")
+    pool, inputs = call.layer.new_pool(1), [torch.zeros_like(part) for part in call.inputs(1)]
+    pool.states.fill_(1.2e-38)
+    layer = replace(call.layer, conv_bias=None) if call.family == "ssd" else call.layer
+    layer.decode(pool, *inputs)
+    assert (pool.states == 0).any() and ((pool.states == 0) | (pool.states >= torch.finfo().tiny)).all()
+
+
+@pytest.mark.parametrize("layout", ["packed", "f32 by channel", "bf16 states"])
+@pytest.mark.parametrize("call", ["gdn decode", "ssd decode"], indirect=True)
+def test_slots_are_reset_and_copied(bench, call, layout):
+    whole = bench.pool(call.layer, 10, torch.bfloat16 if layout == "bf16 states" else torch.float32)
+    if layout == "f32 by channel":
+        whole = Pool(whole.states, bench.memory.copy(whole.conv_states.float()))
+    pool, before = whole[::2], bench.copy(whole)
+    call.layer.copy(pool, bench.numbers(0, 0, 4, 7), bench.numbers(1, 3, -1, 2), bench.status)
+    assert bench.faults() == BAD_INDEX and same_states(pool, before[[0, 0, 4, 0, 8]])
+    call.layer.reset(pool, bench.numbers(3, -1, 0))
+    assert not pool[[0, 3]].states.any() and not pool[[0, 3]].conv_states.any()
+    assert same_states(pool[[1, 2, 4]], before[[0, 4, 8]]) and same_states(whole[1::2], before[1::2])
+    with refused(Status.INVALID_ARGUMENT, "a slot out of range"):
+        call.layer.reset(pool, bench.numbers(5))
+
+
 def test_a_nan_stays_in_its_sequence_and_is_reported(bench, call):
     good, pool, inputs = bench.pool(call.layer, 3), bench.pool(call.layer, 3), call.inputs(3)
     expected = call(good, inputs, Batch(status=bench.status)).unflatten(0, (3, -1))
@@ -108,7 +161,8 @@ def test_a_nan_stays_in_its_sequence_and_is_reported(bench, call):
 def test_a_refused_call_names_its_argument_and_changes_nothing(bench, call, monkeypatch):
     engines, pool, inputs = call.module._layer._engines, bench.pool(call.layer, 2), call.inputs(2)
     before, seen, out = bench.copy(pool), [], bench.empty(len(inputs[0]), 256)
-    batch = Batch(None if call.verb == "decode" else bench.offsets([call.length] * 2), bench.numbers(1, 0))
+    offsets = None if call.verb == "decode" else bench.offsets([call.length] * 2)
+    batch = Batch(offsets, bench.numbers(1, 0), status=bench.status)
     with monkeypatch.context() as patch:
         patch.setattr(engines, "call", lambda *arguments: seen.extend(arguments))
         call(pool, inputs, batch, out)
@@ -233,7 +287,7 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
     shape = {"key_heads": 16, "value_heads": 48} if family == "gdn" else {"heads": 24}
     precompile(*ENGINES[family], tmp_path, capability, **shape)
-    counts = {"gdn": 13, "ssd": 7} if capability == 90 else {"gdn": 11, "ssd": 6}
+    counts = {"gdn": 14, "ssd": 8} if capability == 90 else {"gdn": 12, "ssd": 7}
     assert len(assert_no_warning_and_few_spills(caplog.messages)) == counts[family]
 
 
@@ -261,7 +315,7 @@ def test_a_call_only_enqueues_and_replays_on_changed_inputs(name):
     call, graph = Call(name, "cuda"), torch.cuda.CUDAGraph()
     pool, twin, inputs = call.layer.new_pool(5), call.layer.new_pool(5), call.inputs(3)
     slots, offsets = torch.arange(3).int().cuda(), call.length * torch.arange(4).int().cuda()
-    batch = Batch(None if call.verb == "decode" else offsets, slots)
+    batch = Batch(None if call.verb == "decode" else offsets, slots, status=torch.zeros(1).int().cuda())
     with torch.cuda.graph(graph):
         out = call(pool, inputs, batch)
     for seed in range(2, 5):

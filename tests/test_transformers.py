@@ -79,3 +79,40 @@ def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(name, c
 def test_another_model_is_refused(family):
     with pytest.raises(TypeError, match="Linear has no"):
         family.patch(torch.nn.Linear(1, 1))
+
+
+def first_recurrent_layer(model):
+    return next(module for module in model.modules() if hasattr(module, "A_log"))
+
+
+@pytest.mark.usefixtures("may_run_the_original")
+@pytest.mark.parametrize("case", ["smaller batch", "larger batch", "no batch", "short mask", "narrow"])
+@pytest.mark.parametrize("name", MODELS)
+def test_what_the_original_refuses_is_refused_and_leaves_the_cache_as_it_does(name, case):
+    family, model, ids = small_model(name, "cpu", torch.bfloat16)
+    shape = {"smaller batch": [1, 3, 64], "larger batch": [3, 3, 64], "no batch": [2, 64], "narrow": [2, 3, 32]}
+    hidden, layer = torch.randn(shape.get(case, [2, 3, 64])).bfloat16(), first_recurrent_layer(model)
+    mask, states = torch.ones(2, 2) if case == "short mask" else None, []
+    filled = model(ids, use_cache=True)["cache_params" if name == "Mamba2" else "past_key_values"]
+    for change in (family.unpatch, family.patch):
+        change(model)
+        with pytest.raises((RuntimeError, ValueError, IndexError)):
+            layer(hidden, cache_params=(cache := copy.deepcopy(filled)), attention_mask=mask)
+        states.append(cache.layers[0].recurrent_states[0])
+    assert same_bits(*states)
+
+
+@pytest.mark.usefixtures("may_run_the_original")
+@pytest.mark.parametrize("change", ["epsilon", "mask of halves", "hook on the norm"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_change_to_the_layer_or_its_mask_shows(name, change):
+    family, model, _ = small_model(name, "cpu", torch.bfloat16)
+    layer, hidden = first_recurrent_layer(model), torch.randn(2, 9, 64).bfloat16()
+    plain, mask = layer(hidden), torch.full([2, 9], 0.5) if change == "mask of halves" else None
+    if change == "epsilon":
+        layer.norm.variance_epsilon = 1.0
+    elif change == "hook on the norm":
+        layer.norm.register_forward_pre_hook(lambda _, inputs: (inputs[0], -inputs[1]))
+    expected = layer(hidden, attention_mask=mask)
+    family.patch(model)
+    assert error(layer(hidden, attention_mask=mask), expected) <= 0.03 < error(plain, expected)

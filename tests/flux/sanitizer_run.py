@@ -28,7 +28,7 @@ with driver.own_context() as context, driver.entered(context), ExitStack() as cl
         config = native.make(native.ssb_config, device=2, portable=sys.argv[1] == "portable", **fields)
         workspace = Buffer(device, lib.ssb_engine_workspace_size(config))
         engine = lib.ssb_engine_create(config, workspace.address, workspace.size)
-        for fp8 in (False, True):
+        for fp8, rounded in [(False, False), (True, False), (False, True)]:
             out = Buffer(device, batch * length * HIDDEN, np.uint16)
             sizes = {"x": batch * length * HIDDEN, "vec": batch * HIDDEN, "query_norm": 128, "key_norm": 128}
             fields = {name: filled(size, np.uint16, 0x3F00) for name, size in sizes.items()}
@@ -38,6 +38,10 @@ with driver.own_context() as context, driver.entered(context), ExitStack() as cl
                 fields[f"{name}_bias"] = filled(outputs, np.uint16, 0x3C00)
                 fields[f"{name}_format"] = 2 * fp8
             fields |= {"positions": filled(length * 128, np.float32, 0.7), "out": out.address}
+            if rounded:
+                rows = {"linear1": HIDDEN, "key": HIDDEN, "value": HIDDEN, "mlp": MLP}
+                fields |= {f"{name}_weight": filled(count * HIDDEN, np.uint16, 0x3838) for name, count in rows.items()}
+                fields["fp8_scratch"] = Buffer(device, lib.ssb_engine_fp8_scratch_size(config)).address
             lib.ssb_engine_forward(
                 engine, native.make(native.ssb_forward_args, batch=batch, length=length, **fields), None
             )

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,11 +33,45 @@ def test_the_same_bits_whatever_the_workspace_held_and_in_place(backend, form):
         assert same_bits(block(x, vec, positions, out=x), first)
 
 
+def test_four_matrices_give_the_bits_of_one(backend):
+    with Block(backend, small_weights(backend), max_tokens=600) as block:
+        inputs, whole = random_inputs(block.weights, 2, 300), block.weights.linear1
+        parts = [
+            block.memory.empty(part.shape, part.dtype).copy_(part) for part in whole.weight.split([256] * 3 + [640])
+        ]
+        out = block.memory.empty(inputs[0].shape, inputs[0].dtype)
+        args, _ = arguments(replace(block.weights, linear1=replace(whole, weight=parts[0])), *inputs, out, parts[1:])
+        block.call("ssb_engine_forward", args)
+        assert same_bits(out, block(*inputs))
+        args.value_weight = None
+        with refused(Status.INVALID_ARGUMENT, "args.value_weight is NULL"):
+            block.call("ssb_engine_forward", args)
+
+
+def test_a_call_with_scratch_rounds_its_weights_to_fp8(backend):
+    with Block(backend, small_weights(backend), max_tokens=600) as block:
+        x, vec, positions = inputs = random_inputs(block.weights, 2, 300)
+        out, scratch = (
+            block.memory.empty(x.shape, x.dtype),
+            block.memory.empty([lib.ssb_engine_fp8_scratch_size(block.config)]),
+        )
+        args, _ = arguments(block.weights, x, vec, positions, out)
+        args.fp8_scratch = scratch.data_ptr()
+        block.call("ssb_engine_forward", args)
+        rounded = block(*inputs, weights=block.weights.quantised())
+        # A weight halfway between two values of FP8 may go either way.
+        assert update_error(out, rounded.float(), x) < update_error(block(*inputs), rounded.float(), x) / 3
+        args.fp8_scratch = block.workspace.data_ptr()
+        with refused(Status.INVALID_ARGUMENT, "args.fp8_scratch", "overlaps"):
+            block.call("ssb_engine_forward", args)
+
+
 def test_a_refused_call_changes_nothing(device):
     with Block(device, small_weights(device, "fp8"), max_tokens=20, max_batch=3) as block:
         x, vec, positions = inputs = random_inputs(block.weights, 2, 10)
         expected, out = block(*inputs), block.memory.empty(x.shape, x.dtype)
         pointers = [name for name, kind in native.ssb_forward_args._fields_ if kind is native.c_void_p]
+        pointers = pointers[: pointers.index("key_weight")]
         cases = [({name: None}, f"args.{name} is NULL") for name in pointers]
         cases += [({name: x.data_ptr() + 2}, f"args.{name} is at 0x") for name in pointers]
         cases += [({"batch": batch}, f"is {batch}; it must be from 1 to 3") for batch in (0, -1, 4, 2**62)]

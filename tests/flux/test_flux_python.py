@@ -1,11 +1,9 @@
-"""inlay.flux: checkpoints, and patching diffusers."""
+"""inlay.flux: checkpoints, and calls on tensors."""
 
-import copy
 import json
 
 import pytest
 import torch
-from diffusers import FluxTransformer2DModel
 from safetensors.torch import save_file
 
 from blocks import SMALL, update_error, weights_for
@@ -128,97 +126,31 @@ def test_bad_checkpoints_and_tensors_are_named(tmp_path):
     assert flux.forward(small(), x[:, :0], vec, positions[:0]).shape == (2, 0, 256)
 
 
-class Model:
-    """A transformer with three single-stream blocks, its inputs, and an unpatched twin in FP32."""
-
-    def __init__(self, device, dtype=torch.bfloat16, heads=2):
-        torch.manual_seed(0)
-        shape = {"num_layers": 1, "num_single_layers": 3, "num_attention_heads": heads}
-        with torch.device(device):
-            self.net = FluxTransformer2DModel(**shape, joint_attention_dim=32, pooled_projection_dim=32).to(dtype)
-            # Untrained gates are nearly shut, which would hide the blocks.
-            for block in self.net.single_transformer_blocks:
-                block.norm.linear.bias.normal_(std=2)
-            sizes = {"hidden_states": (2, 70, 64), "encoder_hidden_states": (2, 9, 32), "pooled_projections": (2, 32)}
-            self.inputs = {name: torch.randn(size).to(dtype) for name, size in sizes.items()}
-            self.inputs |= {"timestep": torch.tensor([0.25, 0.5]), "img_ids": torch.randint(8, (70, 3)).float()}
-            self.inputs["txt_ids"] = torch.zeros(9, 3)
-        self.twin = copy.deepcopy(self.net).float()
-
-    def __call__(self, **more):
-        return self.net(**self.inputs, **more).sample
-
-    def error(self, fp8):
-        """Against the twin with the same dequantised weights."""
-        state = self.net.state_dict()
-        for name, matrix in state.items():
-            if fp8 and name.startswith("single") and matrix.ndim == 2 and ".norm." not in name:
-                state[name] = flux.Linear(matrix, matrix[:, 0]).quantised().dequantised()
-        self.twin.load_state_dict(state)
-        return error(self(), self.twin(**{name: tensor.float() for name, tensor in self.inputs.items()}).sample)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "single_blocks.3.linear2.weight_scale_inv",
+        "single_blocks.3.linear1.lora_A.weight",
+        "single_blocks.3.norm.query_norm.bias",
+        "lora_unet_single_blocks_3_linear1.lora_down.weight",
+        "transformer.single_transformer_blocks.3.attn.to_q.lora_B.weight",
+    ],
+)
+def test_an_unknown_tensor_of_the_block_is_refused_by_name(name):
+    state = bfl_state(small())
+    with pytest.raises(ValueError, match=f"has {name}, which would not be applied"):
+        flux.from_state_dict(state | {name: torch.ones(1)}, 3)
+    assert_same(flux.from_state_dict(state | {name.replace("3", "30"): torch.ones(1)}, 3), small(), in_fp8=False)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_patched_transformer_matches_and_can_be_restored(device, dtype, fp8, tmp_path):
-    model = Model(device.device, dtype)
-    before, names = model(), list(model.net.state_dict())
-    flux.patch(model.net, fp8=not fp8), flux.patch(model.net, fp8=fp8)
-    assert model.error(fp8) <= (0.06 if fp8 else 0.02) and not same_bits(model(), before)
-    with torch.inference_mode():
-        assert same_bits(model(), copy.deepcopy(model)())
-    model.net.save_pretrained(tmp_path)
-    flux.unpatch(model.net)
-    assert same_bits(model(), before) and list(model.net.state_dict()) == names
-    model.net = FluxTransformer2DModel.from_pretrained(tmp_path, torch_dtype=dtype).to(device.device)
-    assert same_bits(model(), before)
-    flux.patch(model.net, fp8=fp8)
-    assert model.error(fp8) <= (0.06 if fp8 else 0.02)
-
-
-@pytest.mark.gpu
-@pytest.mark.full
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_patched_transformer_of_flux_1s_width(fp8):
-    model = Model("cuda", heads=24)
-    flux.patch(model.net, fp8=fp8)
-    assert model.error(fp8) <= (0.06 if fp8 else 0.02)
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-def test_changed_moved_and_fused_parameters_are_followed(device, fp8):
-    model = Model(device.device)
-    flux.patch(model.net, fp8=fp8)
-    first, blocks = model(), model.net.single_transformer_blocks
-    blocks[0].proj_mlp.weight.neg_()
-    blocks[1].attn.to_v.weight = torch.nn.Parameter(3 * blocks[1].attn.to_v.weight)
-    assert model.error(fp8) <= 0.06 < error(model(), first)
-    second = model()
-    model.net.float().cpu().to(device.device, torch.bfloat16)
-    assert same_bits(model(), second)
-    for block in blocks:
-        block.attn.fuse_projections()
-    assert same_bits(model(), second)
-
-
-@pytest.mark.parametrize("case", ["attention_mask", "gradients", "hooks", "bfloat16"])
-def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(case):
-    model, more = Model("cpu", torch.float32 if case == "bfloat16" else torch.bfloat16), {}
-    if case == "attention_mask":
-        more["joint_attention_kwargs"] = {"attention_mask": (torch.arange(79) % 3 > 0).view(1, 1, 1, 79)}
-    for block in model.net.single_transformer_blocks if case == "hooks" else []:
-        block.proj_out.register_forward_hook(lambda _module, _inputs, output: 2 * output)
-    with torch.set_grad_enabled(case == "gradients"):
-        expected = model(**more)
-        flux.patch(model.net)
-        with pytest.warns(UserWarning, match=case) as caught:
-            assert same_bits(model(**more), expected) and same_bits(model(**more), expected)
-    assert sum("Inlay" in str(warning.message) for warning in caught) == 1
-
-
-def test_another_model_is_refused():
-    with pytest.raises(TypeError, match="Linear has no single-stream blocks"):
-        flux.patch(torch.nn.Linear(1, 1))
+def test_fused_projections_must_agree_with_their_parts():
+    state, block = diffusers_state(small()), "single_transformer_blocks.3.attn"
+    for part in ("weight", "bias"):
+        state[f"{block}.to_qkv.{part}"] = torch.cat([state[f"{block}.to_{name}.{part}"] for name in "qkv"])
+    assert_same(flux.from_state_dict(state, 3), small(), in_fp8=False)
+    state[f"{block}.to_qkv.weight"][-1] += 1
+    with pytest.raises(ValueError, match=r"to_qkv\.weight"):
+        flux.from_state_dict(state, 3)
 
 
 @pytest.mark.gpu

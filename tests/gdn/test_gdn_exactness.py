@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from host import NON_FINITE
 from inlay.gdn import Batch, Pool
 from recurrent import same_states
 from recurrent_reference import gdn_inputs, gdn_layer
@@ -28,7 +29,7 @@ def decode_one_by_one(bench, layer, truth, inputs, slots, lengths, accepted):
     for position in range(max(lengths)):
         active = [index for index, length in enumerate(lengths) if length > position][::-1]
         rows, where = bench.numbers(*(starts[i] + position for i in active)), bench.numbers(*(slots[i] for i in active))
-        out[rows] = layer.decode(ahead, *(part[rows] for part in inputs), Batch(slots=where))
+        out[rows] = layer.decode(ahead, *(part[rows] for part in inputs), Batch(slots=where, status=bench.status))
         for slot in (slots[index] for index in active if accepted[index] == position + 1):
             truth.states[slot], truth.conv_states[slot] = ahead.states[slot], ahead.conv_states[slot]
     return out
@@ -67,7 +68,7 @@ def test_random_steps_by_snapshots_and_by_replay(bench, case, steps):
 
         # The last two tokens are a padding row's.
         inputs[0][-2:].fill_(torch.nan)
-        batch = Batch(bench.offsets([*lengths, 2]), bench.numbers(*slots, layer.padding_slot))
+        batch = Batch(bench.offsets([*lengths, 2]), bench.numbers(*slots, layer.padding_slot), status=bench.status)
         counts, advance = bench.numbers(*accepted, -7), chance.random() < 0.5
         snapshots = [side[position::window] for position in range(window - advance)]
         verified = layer.verify(
@@ -82,13 +83,16 @@ def test_random_steps_by_snapshots_and_by_replay(bench, case, steps):
         verified.commit(counts, defer=chance.random() < 0.8)
         compare(verified.out, expected)
         if chance.random() < 0.2:
-            token, where = gdn_inputs(layer, len(slots), seed=step), Batch(slots=bench.numbers(*slots))
+            token, where = (
+                gdn_inputs(layer, len(slots), seed=step),
+                Batch(slots=bench.numbers(*slots), status=bench.status),
+            )
             first, *others = (layer.decode(pool, *token, where) for pool in (truth, restored, replayed))
             compare(others[0], first), compare(others[1], first)
         if chance.random() < 0.1 or step == steps - 1:
             layer.flush(replayed)
             compare(replayed, truth)
-    assert differences.nonzero().tolist() == [] and truth.states.isfinite().all()
+    assert differences.nonzero().tolist() == [] and truth.states.isfinite().all() and bench.faults() & ~NON_FINITE == 0
 
 
 def test_a_slot_for_each_token_as_vllm_keeps_them(bench):

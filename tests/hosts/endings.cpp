@@ -71,8 +71,12 @@ int main(int, char** argv) {
         after_the_library_has_ended([] { report(CALL(inlay_runtime_destroy)(kept) == 0); });
     } else if (ending == "call-after-exit") {
         CALL(inlay_runtime_destroy)(create_runtime());
-        after_the_library_has_ended(
-            [] { report(!create_runtime() && CALL(inlay_last_status)() == INLAY_STATUS_UNAVAILABLE); });
+        after_the_library_has_ended([] { report(create_runtime() != nullptr); });
+    } else if (ending == "handle-after-reload") {
+        inlay_runtime* stale = create_runtime();
+        CALL(inlay_runtime_destroy)(stale), dlclose(library), library = dlopen(argv[1], RTLD_NOW);
+        inlay_runtime* live = create_runtime();
+        report(CALL(inlay_runtime_destroy)(stale) == -1 && CALL(inlay_runtime_destroy)(live) == 0);
     } else if (ending == "fork") {
         start_busy_threads();
         int failures = 0;

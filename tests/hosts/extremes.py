@@ -38,21 +38,22 @@ VALID = {
     "mbert_score": "pooling=* normalize=* dimension=*",
     "mbert_tokenize": "pooling=* normalize=* dimension=* raw_logits=*",
     # FLUX
-    "ssb_engine_forward": "*_format=0",
+    "ssb_engine_forward": "*_format=0 fp8_scratch=NULL",
     "ssb_create": "workspace_buf_size=max,half",
     "ssb_(prepare|finish|forward)": "fp8_mask=*",
     "ssb_finish": "l2w_scale=NULL",
-    # Gated DeltaNet. Each of the five calls reads only the arguments that it needs.
+    # Gated DeltaNet. Each call on a whole layer reads only the arguments that it needs.
     "gdn_verify_(.*_size|precompile|create)": "beta_scale=0",
-    "gdn_(verify|commit|flush|decode|prefill|delta_rule)": _POOLS,
-    "gdn_(verify|commit|decode|prefill)": "records=NULL",
+    "gdn_(verify|commit|flush|decode|prefill|delta_rule|state_.*)": _POOLS,
+    "gdn_(verify|commit|decode|prefill|state_.*)": "records=NULL",
     "gdn_(verify|commit)": "snapshot_slots=NULL snapshot_slot_count=-1",
-    "gdn_(verify|flush|decode|prefill)": "accepted=NULL defer=*",
-    "gdn_(flush|decode|prefill)": "*snapshot*=* advance=*",
-    "gdn_(commit|flush)": """
+    "gdn_(verify|flush|decode|prefill|state_.*)": "accepted=NULL defer=*",
+    "gdn_(flush|decode|prefill|state_.*)": "*snapshot*=* advance=* window_id=*",
+    "gdn_(commit|flush|state_.*)": """
         qkv*=* z*=* a=* a_stride=* b=* b_stride=* out*=* conv_weight=* a_log=* dt_bias=* norm_weight=*
     """,
     "gdn_flush": "tokens=* conv_*=*",
+    "gdn_state_.*": "tokens=*",
     "gdn_delta_rule": "normalize=0",
     "gdn_verify_fused_conv_kn": "conv_state_inter=NULL output_f32=0",
     "gdn_decode_norm_snap": "batch_size=0 h_inter=NULL",
@@ -60,6 +61,10 @@ VALID = {
     "ssd_(prefill|decode)": f"""
         {_POOLS} z=NULL dt_bias=NULL d=NULL conv_bias=NULL norm_weight=NULL dt_max=0,max,inf dt_min=max dt_softplus=0
         a_is_log=0 [xbcz]_sequence_stride=0 dt_sequence_stride=0
+    """,
+    "ssd_state_.*": f"""
+        {_POOLS} tokens=* conv_states=NULL [xbczad]=* [xbcz]_*=* d[t_]*=* a_is_log=* out*=* conv_weight=* conv_bias=*
+        norm_weight=*
     """,
     # Mamba-3
     "m3_.*": "shape.inner_size=-1 shape.a_floor=0 shape.output_norm=0 shape.mlp_size=0 shape.vocabulary_size=0",
@@ -81,6 +86,7 @@ VALID = {
     "m3_trainer_create": "parameters_size=max,half gradients_size=max,half activations_size=max,half",
     "m3_trainer_forward": f"{_POOLS} initial_states=NULL final_states=NULL outputs=NULL",
     "m3_trainer_backward": "loss=NULL status=NULL *_state_gradients=NULL scale=0,-1 ignore_index=*",
+    "m3_trainer_set_learning_rate": "learning_rate=0",
     "m3_trainer_update": "learning_rate=NULL status=NULL",
 }
 

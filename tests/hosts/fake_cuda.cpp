@@ -19,6 +19,7 @@ namespace {
 constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201,
               BAD_HANDLE = 400;
 constexpr int IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
+constexpr size_t MAPPING_BYTES = 256;
 
 struct Object {
     std::string kind;
@@ -27,6 +28,8 @@ struct Object {
     // Of a module's kernel.
     unsigned shared_bytes = 48 << 10;
     bool capturing = false;
+    // Of a buffer, as with virtual memory. The rest of it is only reserved.
+    size_t mapped = SIZE_MAX;
 };
 
 struct Driver {
@@ -113,6 +116,12 @@ int fake_cuda_fail_at(int call) {
     return std::swap(call, driver.calls_until_failure), call;
 }
 
+// Leaves only the first `bytes` of a buffer mapped, in pieces of MAPPING_BYTES.
+void fake_cuda_map_only(void* buffer, size_t bytes) {
+    LOCKED;
+    find(buffer, "buffer")->mapped = bytes;
+}
+
 int cuInit(unsigned) { return driver.gpus.empty() ? NO_DEVICE : OK; }
 int cuDriverGetVersion(int* version) { return *version = std::atoi(std::getenv("FAKE_CUDA_VERSION")), OK; }
 int cuGetErrorString(int, const char** text) { return *text = "refused by the stand-in", OK; }
@@ -150,6 +159,7 @@ int cuCtxCreate_v2(void** context, unsigned, int) {
 }
 int cuCtxDestroy_v2(void* context) { return destroy(context, "context"); }
 int cuCtxGetCurrent(void** context) { return *context = current(), OK; }
+int cuCtxGetId(void* context, uint64_t* id) { return *id = reinterpret_cast<uintptr_t>(context), OK; }
 int cuCtxGetDevice(int* device) { return *device = 0, current() ? OK : BAD_CONTEXT; }
 int cuCtxGetLimit(size_t*, int) { return BAD_VALUE; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), OK; }
@@ -165,11 +175,22 @@ int cuMemAlloc_v2(void** memory, size_t size) {
     return make(memory, "buffer", size);
 }
 int cuMemFree_v2(void* memory) { return destroy(memory, "buffer"); }
-int cuPointerGetAttributes(unsigned, int*, uint64_t** values, void* address) {
+int cuPointerGetAttributes(unsigned count, int* attributes, uint64_t** values, uintptr_t address) {
     IN_CONTEXT;
-    const auto* found = allocation(address, 1);
-    *values[0] = found ? reinterpret_cast<uintptr_t>(found->first) : 0, *values[1] = found ? found->second.size : 0;
-    return *values[2] = found ? reinterpret_cast<uintptr_t>(address) : 0, OK;
+    constexpr int DEVICE_POINTER = 3, RANGE_START = 11, RANGE_SIZE = 12, MAPPING_SIZE = 18, MAPPING_START = 19;
+    std::map<int, uint64_t> known;
+    if (const auto* found = allocation(reinterpret_cast<void*>(address), 1)) {
+        const uintptr_t start = reinterpret_cast<uintptr_t>(found->first);
+        const size_t size = found->second.size, piece = found->second.mapped < size ? MAPPING_BYTES : size;
+        if (address - start < found->second.mapped)
+            known = {{DEVICE_POINTER, address},
+                     {RANGE_START, start},
+                     {RANGE_SIZE, size},
+                     {MAPPING_START, address - (address - start) % piece},
+                     {MAPPING_SIZE, piece}};
+    }
+    for (unsigned index = 0; index < count; ++index) *values[index] = known[attributes[index]];
+    return OK;
 }
 int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t size, void* stream) {
     ON_STREAM;
@@ -202,8 +223,13 @@ int cuStreamBeginCapture_v2(void* stream, int) {
     return find(stream, "stream")->capturing = true, ++driver.captures, OK;
 }
 int cuStreamEndCapture(void* stream, void** graph) {
+    {
+        LOCKED;
+        // Even a capture that fails has ended.
+        find(stream, "stream")->capturing = false, --driver.captures;
+    }
     ON_STREAM;
-    return find(stream, "stream")->capturing = false, --driver.captures, make(graph, "graph");
+    return make(graph, "graph");
 }
 int cuGraphInstantiateWithFlags(void** executable, void*, uint64_t) {
     IN_CONTEXT;
@@ -249,14 +275,17 @@ int cuTensorMapEncodeTiled(void*, int, unsigned rank, uintptr_t address, uint64_
     return OK;
 }
 
-int cublasLtCreate(void** handle) { BLAS_MAKE(handle); }
+// The library keeps its handles for good.
+int cublasLtCreate(void** handle) {
+    LOCKED;
+    return *handle = &driver, fails() ? BLAS_NO_MEMORY : OK;
+}
 int cublasLtMatmulDescCreate(void** operation) { BLAS_MAKE(operation); }
 int cublasLtMatrixLayoutCreate(void** layout) { BLAS_MAKE(layout); }
 int cublasLtMatmulPreferenceCreate(void** preference) { BLAS_MAKE(preference); }
-int cublasLtDestroy(void* handle) { return destroy(handle, "cuBLASLt object"); }
-int cublasLtMatmulDescDestroy(void* operation) { return cublasLtDestroy(operation); }
-int cublasLtMatrixLayoutDestroy(void* layout) { return cublasLtDestroy(layout); }
-int cublasLtMatmulPreferenceDestroy(void* preference) { return cublasLtDestroy(preference); }
+int cublasLtMatmulDescDestroy(void* operation) { return destroy(operation, "cuBLASLt object"); }
+int cublasLtMatrixLayoutDestroy(void* layout) { return destroy(layout, "cuBLASLt object"); }
+int cublasLtMatmulPreferenceDestroy(void* preference) { return destroy(preference, "cuBLASLt object"); }
 int cublasLtMatmulDescSetAttribute() { return OK; }
 int cublasLtMatmulPreferenceSetAttribute() { return OK; }
 int cublasLtMatmulAlgoConfigGetAttribute() { return OK; }

@@ -1,5 +1,6 @@
 #include "jobs.hpp"
 
+#include <cfenv>
 #include <cstring>
 #include <filesystem>
 #include <inlay.hpp>
@@ -52,10 +53,14 @@ class Base : public Job {
     // Of 4 bytes each for f32, and 2 for bf16.
     float* random(size_t count, size_t width, float low = -1, float high = 1) {
         std::string bytes(count * width, 0);
+        // The same numbers in any floating-point mode.
+        std::fenv_t hosts;
+        std::fegetenv(&hosts), std::fesetenv(FE_DFL_ENV);
         for (size_t i = 0; i < count; ++i) {
             const float value = std::uniform_real_distribution(low, high)(generator_);
             std::memcpy(&bytes[i * width], reinterpret_cast<const char*>(&value + 1) - width, width);
         }
+        std::fesetenv(&hosts);
         return static_cast<float*>(upload(bytes));
     }
 

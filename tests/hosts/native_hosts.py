@@ -9,6 +9,9 @@ from inlay._device import library_path
 from support import ROOT, STRICT, link_flags, run
 
 HERE = ROOT / "tests/hosts"
+# What stays on the heap, as docs/contract.md states it.
+MOST_BYTES_A_LOAD = 512_000
+FAMILIES = ["mbert", "flux", "gdn", "ssd", "m3", "m3-trainer"]
 SHARED = ["-shared", "-fPIC"]
 
 
@@ -30,9 +33,16 @@ class Programs:
         return self.folder / name
 
     @functools.cached_property
+    def jobs(self):
+        return self.build(HERE / "jobs.cpp", "jobs.so", *SHARED, "-fno-gnu-unique", *self.inlay)
+
+    @functools.cached_property
     def lifecycle(self):
-        jobs = self.build(HERE / "jobs.cpp", "jobs.so", *SHARED, "-fno-gnu-unique", *self.inlay)
-        return [self.build(HERE / "lifecycle.cpp", "lifecycle"), jobs]
+        return [self.build(HERE / "lifecycle.cpp", "lifecycle"), self.jobs]
+
+    @functools.cached_property
+    def surroundings(self):
+        return self.build(HERE / "surroundings.cpp", "surroundings", self.jobs)
 
     @functools.cached_property
     def game(self):

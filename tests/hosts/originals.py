@@ -82,11 +82,11 @@ def mamba_rs(folder):
 
 
 def trained(folder):
-    shutil.copy(ROOT / "tests/states/mamba3-model-1.safetensors", folder / "model.safetensors")
+    shutil.copy(ROOT / "tests/states/mamba3-model-2.safetensors", folder / "model.safetensors")
 
 
 def saved_state(folder):
-    shutil.copy(ROOT / "tests/states/mamba3-state-1.safetensors", folder / "state.safetensors")
+    shutil.copy(ROOT / "tests/states/mamba3-state-2.safetensors", folder / "state.safetensors")
 
 
 def flux_block(folder):

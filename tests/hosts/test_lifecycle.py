@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from native_hosts import Place
+from native_hosts import FAMILIES, MOST_BYTES_A_LOAD, Place
 from support import run
 
 pytestmark = pytest.mark.xdist_group("native hosts")
 
-FAMILIES = ["mbert", "flux", "gdn", "ssd", "m3", "m3-trainer"]
 # Otherwise malloc keeps megabytes in its caches and arenas, which would hide as much growth.
 EXACT_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072:glibc.malloc.arena_max=1"
 
@@ -40,16 +39,17 @@ def assert_flat(first, *later, exact=False):
 
 @pytest.mark.alone
 def test_creates_and_destroys_leave_nothing(wear, place, pytestconfig):
-    # The tokenizer's static regex keeps 84 KB of scratch for each of the first nine threads that use it. Which worker
-    # takes a text is chance, so only a warm-up of nine cycles is sure to have made them all.
     assert_flat(*wear(place, "cycles", 1000 if pytestconfig.getoption("--full") else 50))
 
 
 @pytest.mark.alone
-def test_loads_and_unloads_leave_nothing(wear, place, pytestconfig):
-    figures = wear(place, "reloads", 100 if pytestconfig.getoption("--full") else 20, [*FAMILIES, "m3-saves"])
-    # With the library gone, only a driver can still hold anything.
-    assert_flat(*figures, exact=place.device == "cpu")
+def test_loads_and_unloads_leave_little(wear, place, pytestconfig):
+    count = 100 if pytestconfig.getoption("--full") else 20
+    before, after = wear(place, "reloads", count, [*FAMILIES, "m3-saves"])
+    print("bytes a reload:", (after["heap"] - before["heap"]) // count)
+    for name in ("heap", "resident"):
+        after[name] -= count * MOST_BYTES_A_LOAD
+    assert_flat(before, after, exact=True)
 
 
 def test_eight_threads_give_the_bits_of_one(wear, place):

@@ -41,7 +41,8 @@ def test_the_plugin_reports_the_librarys_error(programs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "ending", ["thread-after-unload", "exit-during-calls", "handle-after-exit", "call-after-exit", "fork"]
+    "ending",
+    ["thread-after-unload", "exit-during-calls", "handle-after-exit", "call-after-exit", "handle-after-reload", "fork"],
 )
 def test_a_host_may_end_in_any_order(programs, ending):
     assert run(programs.endings, native.PATH, ending, timeout=60) == "survived\n"

@@ -116,6 +116,8 @@ def flux(s):
         fields |= buffers(s, **sizes) | {f"{name}_format": native.WEIGHT_FORMATS["fp8"]}
     rows = tokens * hidden * 2
     fields |= buffers(s, x=rows, out=rows, vec=2 * hidden * 2, positions=3 * 128 * 4, query_norm=256, key_norm=256)
+    fields |= buffers(s, key_weight=2 * hidden * hidden, value_weight=2 * hidden * hidden, mlp_weight=2 * mlp * hidden)
+    fields |= buffers(s, fp8_scratch=s.call("ssb_engine_fp8_scratch_size", config))
     s.call("ssb_engine_forward", engine, s.make("ssb_forward_args", batch=2, length=3, **fields), None)
     s.call("ssb_engine_destroy", engine)
 
@@ -174,11 +176,20 @@ def gated_delta_net(s):
         "snapshot_slot_count": SLOTS,
     }
     common = pools | weights | snapshots | slots(s) | {"records": s.memory(SLOTS * records, 0)}
-    for verb, length in [("prefill", 3), ("decode", 1), ("verify", 2), ("commit", 2), ("flush", 2)]:
+    for verb, length in [
+        ("prefill", 3),
+        ("decode", 1),
+        ("verify", 2),
+        ("commit", 2),
+        ("flush", 2),
+        ("state_copy", 2),
+        ("state_reset", 2),
+    ]:
         row = 2 * SEQUENCES * length
         rows = buffers(s, qkv=row * channels, z=row * values, a=row * heads, b=row * heads, out=row * values)
         given = batch(s, length) | ({"has_state": None} if verb == "verify" else {})
-        s.call(f"gdn_{verb}", engine, s.make("gdn_args", accepted=s.values([1, 1]), **common, **rows, **given), None)
+        given |= {"destination_slots": None} if verb == "state_reset" else {}
+        s.call(f"gdn_{verb}", engine, s.make("gdn_args", accepted=s.values([1, 1]), **common | rows | given), None)
 
     rows = buffers(s, q=12 * keys, k=12 * keys, v=12 * values, out=12 * values)
     gates = {"g": s.memory(24 * heads, 0), "beta": s.memory(24 * heads), "normalize": 1}
@@ -201,10 +212,11 @@ def mamba2(s):
     common = buffers(s, states=SLOTS * width * keys * 4, conv_states=SLOTS * 3 * channels * 2) | slots(s)
     common |= buffers(s, a=4 * heads, dt_bias=4 * heads, d=4 * heads, norm_weight=2 * width)
     common |= buffers(s, conv_weight=8 * channels, conv_bias=2 * channels)
-    for name, length in [("ssd_prefill", 3), ("ssd_decode", 1)]:
+    for name, length in [("ssd_prefill", 3), ("ssd_decode", 1), ("ssd_state_copy", 1), ("ssd_state_reset", 1)]:
         row = 2 * SEQUENCES * length
         rows = buffers(s, x=row * width, z=row * width, out=row * width, b=row * keys, c=row * keys, dt=row * heads)
-        s.call(name, engine, s.make("ssd_args", **common, **rows, **batch(s, length)), None)
+        rows |= {"destination_slots": None} if name == "ssd_state_reset" else {}
+        s.call(name, engine, s.make("ssd_args", **common | rows | batch(s, length)), None)
     s.call("ssd_destroy", engine)
 
 
@@ -243,7 +255,8 @@ def mamba3_engine(s, model, info):
 
     saved = np.zeros(info.saved_state_size, np.uint8)
     s.call("m3_state_save", model, other, saved, saved.size, None)
-    s.call("m3_state_load", model, pool["states"], saved, saved.size, None)
+    for name in ("m3_state_load", "m3_state_load_any_weights"):
+        s.call(name, model, pool["states"], saved, saved.size, None)
     s.call("m3_engine_destroy", engine)
 
 
@@ -262,6 +275,7 @@ def mamba3_trainer(s, model, info, path):
     s.call("m3_trainer_backward", trainer, s.make("m3_backward_args", target_ids=s.values(range(6)), **rows), None)
     s.call("m3_trainer_update", trainer, s.make("m3_update_args", **buffers(s, learning_rate=4, status=4)), None)
     s.fill("m3_trainer_get_report", trainer, struct="m3_trainer_report", after=[None])
+    s.call("m3_trainer_set_learning_rate", trainer, 0.5, None)
     s.call("m3_trainer_save", trainer, path, 0, None)
     s.call("m3_trainer_resume", trainer, path, None)
     s.call("m3_trainer_destroy", trainer)

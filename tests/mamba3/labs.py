@@ -15,7 +15,7 @@ from inlay import mamba3
 from inlay.mamba3 import Shape, StatePieces
 from portable_path import PORTABLE
 from support import cases
-from tensors import GuardedEngines, Memory, error
+from tensors import GuardedEngines, Memory, error, same_bits
 
 GPU = Backend("cuda", "bf16")
 BACKENDS = [CPU, GPU, Backend("cuda", "bf16", True), Backend("cuda", "f16"), Backend("cuda", "f32", True)]
@@ -173,6 +173,29 @@ def assert_within(tolerance, errors):
 
 def assert_follows(lab, shape, outputs, states, expected):
     assert_within(lab.tolerance, {"outputs": error(outputs, expected[0]), **state_errors(shape, states, expected[1])})
+
+
+def snapshot(trainer):
+    """The weights and both moments."""
+    weights = {name: value.clone() for name, value in trainer.named_weights().items()}
+    # The step counts and the settings come last.
+    return weights, trainer._memory["parameters"][:-512].clone()
+
+
+def unchanged(trainer, before):
+    return same_bits(snapshot(trainer)[1], before[1])
+
+
+def batch_of(step, device, sequences=4, length=40):
+    """Each token follows from the two before it."""
+    tokens = torch.randint(1, 12, [sequences, 2], generator=torch.Generator().manual_seed(step))
+    for _ in range(length - 1):
+        tokens = torch.cat([tokens, (tokens[:, -1:] + tokens[:, -2:-1]) % 13], 1)
+    return tokens[:, :-1].to(device), tokens[:, 1:].to(device)
+
+
+def train(trainer, steps):
+    return torch.stack([trainer.step(*batch_of(step, trainer.device)) for step in steps])
 
 
 @pytest.fixture(params=cases(BACKENDS))

@@ -59,6 +59,13 @@ def test_the_official_layout(folder, activation):
     assert same_bits(logits(folder / "model.safetensors"), logits(folder))
 
 
+def test_a_tied_head_that_is_not_the_embedding_is_refused(folder):
+    stored = load_file(folder / "model.safetensors")
+    save_file(stored | {"lm_head.weight": stored["backbone.embedding.weight"].flip(0)}, folder / "model.safetensors")
+    with refused(Status.BAD_FILE, "lm_head.weight", "tie_embeddings"):
+        logits(folder)
+
+
 def test_an_untied_head_groups_and_the_output_norm(tmp_path):
     shape = Shape(32, 1, 96, 8, 12, 2, 1.0, a_floor=0.7, output_norm=True, vocabulary_size=272, logits_size=272)
     weights = reference.random_weights(shape)

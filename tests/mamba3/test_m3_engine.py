@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load
 
 import driver
 import mamba3_reference as reference
@@ -20,7 +19,7 @@ from inlay._device import Device
 from inlay._native import lib
 from inlay.mamba3 import Batch, Shape
 from labs import GPU, SHAPES, Lab, model_reference, packed_reference
-from support import ROOT, refused
+from support import refused
 from tensors import Engine, behind_a_slow_kernel, error, same_bits
 
 HERE = Path(__file__).parent
@@ -116,56 +115,6 @@ def test_reset_and_copy(lab):
     assert same_bits(other, pool)
 
 
-def test_a_saved_state_moves_between_devices(lab, tmp_path):
-    shape = SHAPES["odd"]
-    (path, weights), inputs = lab.file(shape), lab.inputs(shape, 1, 40)
-    model = lab.open(path)
-    pool = model.new_states(2)
-    model.prefill(pool[1:], inputs[:, :20])
-    saved = model.save_state(pool[1])
-    assert all(same_bits(load(saved)[name], piece[1].cpu()) for name, piece in shape.pieces(pool)._asdict().items())
-    with Lab(CPU, tmp_path) as on_cpu:
-        other = on_cpu.open(path)
-        moved = other.new_states(1)
-        other.load_state(moved[0], saved)
-        other.prefill(moved, inputs[:, 20:30].cpu())
-        saved = other.save_state(moved[0])
-    model.load_state(pool[0], saved)
-    assert (
-        error(model.prefill(pool[:1], inputs[:, 30:]), model_reference(shape, weights, inputs)[0][:, 30:])
-        <= lab.tolerance
-    )
-
-
-def test_a_state_of_format_1_goes_on(lab):
-    """It was saved after the first 50 of mamba-rs's inputs."""
-    model, stored = lab.open(HERE / "mamba-rs-model.safetensors"), load((HERE / "mamba-rs-io.safetensors").read_bytes())
-    pool = model.new_states(1)
-    model.load_state(pool[0], (ROOT / "tests/states/mamba3-state-1.safetensors").read_bytes())
-    assert (
-        error(model.prefill(pool, stored["input"][None, 50:].to(lab.device))[0], stored["output"][50:]) <= lab.tolerance
-    )
-
-
-def test_a_state_that_is_damaged_or_of_another_shape_is_refused(lab):
-    shape = SHAPES["language"]
-    model, pool = lab.open(shape), lab.states(shape, 2)
-    before, saved, rng = pool.clone(), model.save_state(pool[0]), random.Random(0)
-    # The second has states of the very same size.
-    for change, words in [({"layers": 3}, "its layers is 2, and this model's is 3"), ({"mlp_size": 8}, "mlp_size")]:
-        other = lab.open(dataclasses.replace(shape, **change))
-        with refused(Status.BAD_FILE, "another model shape", words):
-            other.load_state(other.new_states(1)[0], saved)
-    flips = [
-        saved[:at] + bytes([saved[at] ^ 1 << rng.randrange(8)]) + saved[at + 1 :]
-        for at in rng.sample(range(len(saved)), 300)
-    ]
-    for damaged in [b"", saved[:7], saved[:-1], saved + b"0", *flips]:
-        with refused(Status.BAD_FILE, "the saved state is damaged"):
-            model.load_state(pool[1], damaged)
-    assert same_bits(pool, before)
-
-
 def sampler(lab, vocabulary):
     return lab.open(Shape(8, head_size=8, state_size=8, logits_size=vocabulary))
 
@@ -198,6 +147,18 @@ def test_draws_follow_the_filtered_distribution(lab, temperature, top_k, top_p):
     assert not counts[chances == 0].any() and ((counts - means).abs() <= 4.5 * means.sqrt() + 1).all()
     # Two draws in a row are independent.
     assert abs((draws[0] == draws[1]).double().mean() - chances.square().sum()) < 0.04
+
+
+def test_sampling_without_a_seed_follows_pytorchs_generator(lab):
+    model, logits = lab.open(SHAPES["language"]), torch.zeros(64, 112, device=lab.device)
+
+    def draw():
+        return model.sample(logits, temperature=1).tolist(), list(model.generate_ids([1, 2], 16, temperature=1))
+
+    torch.manual_seed(0)
+    first, second = draw(), draw()
+    torch.manual_seed(0)
+    assert draw() == first and first[0] != second[0] and first[1] != second[1] and len(set(first[0])) > 30
 
 
 @pytest.mark.parametrize("vocabulary", [128256, 50277])

@@ -1,18 +1,13 @@
-"""The optimiser, determinism, files, ranks and faults of the trainer."""
+"""The optimiser, ranks, faults and graphs of the trainer."""
 
 import dataclasses
 import itertools
-import json
 import math
-import random
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -20,35 +15,12 @@ import mamba3_reference as reference
 from host import BAD_INDEX, Backend
 from inlay import Status, mamba3
 from inlay.mamba3 import Batch, Shape
-from labs import SHAPES, Lab
-from support import ROOT, child_environment, refused, run_python
+from labs import SHAPES, Lab, batch_of, snapshot, train, unchanged
+from support import ROOT, child_environment, refused
 from tensors import behind_a_slow_kernel, error, same_bits
 
 LANGUAGE = SHAPES["language"]
 ONE_LAYER = dataclasses.replace(LANGUAGE, layers=1)
-
-
-def snapshot(trainer):
-    """The weights and both moments."""
-    return {name: value.clone() for name, value in trainer.named_weights().items()}, trainer._memory["parameters"][
-        :-256
-    ].clone()
-
-
-def unchanged(trainer, before):
-    return same_bits(snapshot(trainer)[1], before[1])
-
-
-def batch_of(step, device, sequences=4, length=40):
-    """Each token follows from the two before it."""
-    tokens = torch.randint(1, 12, [sequences, 2], generator=torch.Generator().manual_seed(step))
-    for _ in range(length - 1):
-        tokens = torch.cat([tokens, (tokens[:, -1:] + tokens[:, -2:-1]) % 13], 1)
-    return tokens[:, :-1].to(device), tokens[:, 1:].to(device)
-
-
-def train(trainer, steps):
-    return torch.stack([trainer.step(*batch_of(step, trainer.device)) for step in steps])
 
 
 def adamw(weights, no_decay="dt_bias_and_d", **options):
@@ -142,125 +114,6 @@ def test_new_weights_have_the_authors_distributions_on_every_device(lab, tmp_pat
             same_bits(values, weights[name].cpu())
             for name, values in on_cpu.trainer(shape, seed=1).named_weights().items()
         )
-
-
-def test_runs_repeat_and_resume_to_the_same_bits(any_lab, tmp_path):
-    lab, path = any_lab, tmp_path / "rün 1.safetensors"
-    unbroken, first, second = (
-        lab.trainer(LANGUAGE, seed=seed, max_gradient_norm=0.5, growth_interval=4) for seed in (3, 3, 99)
-    )
-    losses, start = train(unbroken, range(12)), train(first, range(6))
-    first.save(path)
-    second.resume(path)
-    assert same_bits(torch.cat([start, train(second, range(6, 12))]), losses)
-    assert unchanged(second, snapshot(unbroken)) and second.report() == unbroken.report()
-
-
-@pytest.mark.parametrize("weights_only", [False, True])
-@pytest.mark.parametrize("name", ["language", "agent"])
-def test_saved_weights_open_for_inference_and_fine_tuning(lab, tmp_path, name, weights_only):
-    shape, path = SHAPES[name], tmp_path / "model.safetensors"
-    trainer, inputs = lab.trainer(shape), lab.inputs(shape, 2, 20)
-    trainer.step(inputs, lab.normal(2, 20, shape.output_size))
-    trainer.save(path, weights_only=weights_only)
-    expected, model = trainer._new(2, 20, shape.output_size), lab.open(tmp_path)
-    trainer.forward(inputs, out=expected)
-    assert model.shape == trainer.shape and error(model.prefill(model.new_states(2), inputs), expected) <= lab.tolerance
-    stored, tuned = load_file(path), lab.trainer(path)
-    assert len(stored) == len(trainer.named_weights()) * (1 if weights_only else 3) and tuned.report().steps == 0
-    for name, values in trainer.named_weights().items():
-        assert same_bits(values.cpu(), stored[name]) and same_bits(values, tuned.named_weights()[name])
-
-
-def test_a_file_of_format_1_resumes_whole(lab, tmp_path):
-    path = ROOT / "tests/states/mamba3-model-1.safetensors"
-    trainer = lab.trainer(path)
-    trainer.resume(path)
-    trainer.save(tmp_path / "again")
-    stored, again = load_file(path), load_file(tmp_path / "again")
-    assert (
-        trainer.report().steps == 3
-        and stored.keys() == again.keys()
-        and all(same_bits(stored[name], again[name]) for name in stored)
-    )
-
-
-def test_a_bad_resume_file_changes_nothing(lab, tmp_path):
-    trainer, path, rng = lab.trainer(LANGUAGE), tmp_path / "run", random.Random(0)
-    train(trainer, range(2))
-    trainer.save(path)
-    trainer.save(tmp_path / "weights", weights_only=True)
-    lab.trainer(dataclasses.replace(LANGUAGE, state_size=16)).save(tmp_path / "other")
-    train(trainer, range(2))
-    before, good = snapshot(trainer), path.read_bytes()
-    for name, words in [
-        ("missing", "cannot read"),
-        ("weights", "no optimiser state"),
-        ("other", "its state_size is 16"),
-    ]:
-        with refused(Status.BAD_FILE, name, words):
-            trainer.resume(tmp_path / name)
-    flips = [
-        good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in [len(good) - 4, *rng.sample(range(len(good)), 40)]
-    ]
-    for damaged in [b"", good[: len(good) // 2], good.replace(b'steps\\":2', b'steps\\":7'), *flips]:
-        path.write_bytes(damaged)
-        with refused(Status.BAD_FILE, path):
-            trainer.resume(path)
-    assert unchanged(trainer, before) and trainer.report().steps == 4
-
-
-def test_a_newer_format_is_refused_by_its_version(lab, tmp_path, monkeypatch):
-    dumps = json.dumps
-    monkeypatch.setattr(json, "dumps", lambda label: dumps(label | {"version": 2}))
-    with refused(Status.UNSUPPORTED, "format version 2", "newer library"):
-        lab.open(lab.file(LANGUAGE)[0])
-
-
-SAVER = """
-import resource, sys, torch
-from inlay import InlayError, mamba3
-trainer = mamba3.Trainer(mamba3.Shape(256, 4), "cpu", max_tokens=8)
-trainer.save(sys.argv[1])
-if sys.argv[2] == "full":
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-print(flush=True)
-try:
-    while True:
-        trainer.step(torch.randn(1, 8, 256), torch.randn(1, 8, 256))
-        trainer.save(sys.argv[1])
-except InlayError as error:
-    print(error)
-"""
-
-
-def saved_steps(path):
-    with mamba3.Trainer(path, "cpu", max_tokens=8) as trainer:
-        trainer.resume(path)
-        return trainer.report().steps
-
-
-def test_a_kill_during_a_save_loses_nothing(tmp_path):
-    path, command = tmp_path / "run", [sys.executable, "-c", SAVER, str(tmp_path / "run"), "kill"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=child_environment()) as child:
-        child.stdout.readline()
-        # Stop it until it is caught with a file half written.
-        while child.poll() is None:
-            child.send_signal(signal.SIGSTOP)
-            time.sleep(0.05)
-            if any(0 < partial.stat().st_size < path.stat().st_size for partial in tmp_path.glob(".inlay-*.partial")):
-                child.kill()
-                child.wait()
-            child.send_signal(signal.SIGCONT)
-            time.sleep(0.01)
-    with safe_open(path, "pt") as file:
-        steps = json.loads(file.metadata()["inlay"])["content"]["optimizer"]["steps"]
-    assert child.returncode == -signal.SIGKILL and saved_steps(path) == steps
-
-
-def test_a_full_disk_leaves_the_earlier_file(tmp_path):
-    assert f"cannot write {tmp_path / 'run'}" in run_python(SAVER, tmp_path / "run", "full")
-    assert saved_steps(tmp_path / "run") == 0 and [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 def test_two_ranks_match_one_with_both_batches(tmp_path):

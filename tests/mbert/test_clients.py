@@ -1,5 +1,6 @@
 """The Python package and the C example."""
 
+import copy
 import pickle
 import signal
 import threading
@@ -49,6 +50,23 @@ def test_any_iterable_of_strings_will_do(tiny):
         assert all((vectors == expected).all() for vectors in pool.map(encoder.encode, [["a", "b"]] * 20))
 
 
+@pytest.mark.parametrize("texts", [b"ab", {"title": "a", "text": "b"}, {"a", "b"}], ids=["bytes", "dict", "set"])
+def test_what_would_iterate_into_something_else_is_refused(tiny, texts):
+    with pytest.raises(TypeError, match=f"texts is of type {type(texts).__name__}"):
+        inlay.Encoder(tiny).encode(texts)
+
+
+def test_an_encoder_has_no_copies_and_no_settings_that_do_nothing(tiny):
+    encoder = inlay.Encoder(tiny)
+    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            duplicate(encoder)
+    for name in ("max_length", "dimension", "max_seq_length", "default_prompt_name"):
+        with pytest.raises(AttributeError, match=name):
+            setattr(encoder, name, 8)
+    assert (encoder.max_length, encoder.dimension) == (1024, 128)
+
+
 def test_errors_become_exceptions(tiny):
     with refused(Status.BAD_FILE, "no-such-folder is not a folder"):
         inlay.Encoder("no-such-folder")
@@ -62,8 +80,6 @@ def test_errors_become_exceptions(tiny):
             encoder.encode(["fine", float("nan")])
         with pytest.raises(ValueError, match="max_length is 18446744073709551626"):
             encoder.encode("fine", max_length=2**64 + 10)
-        with pytest.raises(TypeError, match="create one in each process"):
-            pickle.dumps(encoder)
     with refused(Status.INVALID_HANDLE, "destroyed"):
         encoder.encode("closed")
     assert pickle.loads(pickle.dumps(inlay.InlayError("text", Status.BUSY))).status == Status.BUSY

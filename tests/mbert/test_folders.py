@@ -6,8 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
-from transformers import ModernBertForMaskedLM
+from transformers import AutoModel, ModernBertForMaskedLM
 
 import checkpoints
 from checkpoints import edit_json, replace_tensor
@@ -279,6 +280,29 @@ def test_bad_tensors_are_named(device, folder):
     replace_tensor(folder, "final_norm.weight", lambda tensor: tensor.to(torch.int8))
     with refused(Status.UNSUPPORTED, "final_norm.weight", "I8"):
         open_model(folder, device)
+
+
+def test_an_adapter_is_refused_until_it_is_merged(device, folder, tmp_path):
+    import peft
+
+    targets = peft.LoraConfig(target_modules=["Wqkv"], init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModel.from_pretrained(folder), targets)
+    adapted.save_pretrained(folder)
+    with refused(Status.UNSUPPORTED, "adapter_config.json", "merge_and_unload"):
+        open_model(folder, device)
+    merged = shutil.copytree(folder, tmp_path / "merged", ignore=shutil.ignore_patterns("adapter_*"))
+    adapted.merge_and_unload().save_pretrained(merged)
+    assert_tokens_match(merged, device)
+
+
+@pytest.mark.parametrize(
+    "name", ["layers.1.attn.Wqkv.lora_A.weight", "layers.3.mlp.Wo.weight_scale_inv", "layers.0.attn.Wo.bias"]
+)
+def test_a_tensor_that_would_not_be_applied_is_refused(folder, name):
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(tensors | {name: torch.ones(128)}, folder / "model.safetensors")
+    with refused(Status.UNSUPPORTED, name):
+        open_model(folder)
 
 
 def test_an_overflow_is_an_error_and_not_a_vector(any_precision, folder):

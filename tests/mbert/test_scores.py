@@ -167,8 +167,18 @@ def test_rank_and_the_shapes_of_predict(ettin):
                 reranker.predict(wrong)
         with pytest.raises(TypeError, match=r"second_texts\[0\] is of type int"):
             reranker.rank("a", [1])
-        with pytest.raises(TypeError, match="one str"):
-            reranker.rank("a", "document")
+
+
+def test_documents_and_pairs_are_never_made_of_characters_or_keys(ettin):
+    reranker = inlay.Reranker(ettin)
+    for documents in ("one document", {"first": "a", "second": "b"}):
+        with pytest.raises(TypeError, match="documents is of type"):
+            reranker.rank("query", documents)
+    for pairs in ("ab", [{"query": "a", "document": "b"}], {"a": "b", "c": "d"}):
+        with pytest.raises(TypeError, match="pairs"):
+            reranker.predict(pairs)
+    reranker.labels.clear()
+    assert len(reranker.labels) == 1
 
 
 def test_a_checkpoint_without_the_head_that_is_asked_for_says_so(tiny, ettin):
