@@ -26,6 +26,7 @@ const UNSOUND_WHEN_SPLIT: i32 = 66;
 /// Masks of the ways in which the parts of a split sum may be joined.
 const NO_SPLIT: u32 = 0;
 const SPLIT_IN_F32: u32 = 2;
+const ALL_MULTIPROCESSORS: i32 = 0;
 /// The ids of the clusters of up to two blocks, and of an algorithm that names none.
 const SMALL_CLUSTERS: [i32; 4] = [0, 2, 3, 5];
 
@@ -179,14 +180,18 @@ impl Blas {
 
     /// The best algorithms by cuBLASLt's own estimate, among those that add up in a fixed order and in f32.
     pub fn choose(&self, entered: &Entered, geometry: &Geometry, workspace_bytes: usize) -> Result<Choice> {
-        let mut sound = self.suggest(entered, geometry, workspace_bytes, SPLIT_IN_F32)?;
-        if !sound.iter().any(|(_, has_small_clusters)| *has_small_clusters) {
-            sound.extend(self.suggest(entered, geometry, workspace_bytes, NO_SPLIT)?);
-        }
+        let sound = |multiprocessors| -> Result<_> {
+            let suggest = |splits| self.suggest(entered, geometry, workspace_bytes, splits, multiprocessors);
+            let sound = suggest(SPLIT_IN_F32)?;
+            if sound.is_empty() { suggest(NO_SPLIT) } else { Ok(sound) }
+        };
         let (left, right) = (geometry.left.shape, geometry.right.shape);
-        ensure!(!sound.is_empty(), Unsupported, "cuBLASLt has no sound product of {left:?} and {right:?} on this GPU");
-        let in_small_clusters = sound.iter().find(|(_, has_small_clusters)| *has_small_clusters).unwrap_or(&sound[0]);
-        Ok(Choice { best: sound[0].0, in_small_clusters: in_small_clusters.0 })
+        let Some(&(best, has_small_clusters)) = sound(ALL_MULTIPROCESSORS)?.first() else {
+            return Err(error!(Unsupported, "cuBLASLt has no sound product of {left:?} and {right:?} on this GPU"));
+        };
+        // For a whole GPU, all of its suggestions may have large clusters. For two multiprocessors, none can.
+        let other = if has_small_clusters { None } else { sound(2)?.into_iter().find(|&(_, are_small)| are_small) };
+        Ok(Choice { best, in_small_clusters: other.map_or(best, |(algorithm, _)| algorithm) })
     }
 
     /// The sound ones from the best down, each with whether its clusters are small.
@@ -196,11 +201,13 @@ impl Blas {
         geometry: &Geometry,
         workspace_bytes: usize,
         splits: u32,
+        multiprocessors: i32,
     ) -> Result<Vec<(Algorithm, bool)>> {
         let (f, [operation, a, b, d]) = (&self.functions, self.describe(geometry)?);
         let (mut candidates, mut count) = ([Candidate::default(); 64], 0);
         // SAFETY: a context is current, the attributes have the types of cublasLt.h, and `candidates` has the room stated.
         unsafe {
+            operation.set(f.set_operation, 15, multiprocessors)?;
             let wishes = Owned::new(f.destroy_preference, |raw| (f.create_preference)(raw))?;
             wishes.set(f.set_preference, 1, workspace_bytes as u64)?;
             wishes.set(f.set_preference, 3, splits)?;

@@ -6,7 +6,7 @@ use crate::cuda::params::{Ptr, Real};
 use crate::cuda::{Context, Entered, Launcher, Stream};
 use crate::device::Precision;
 use crate::error::Result;
-use crate::memory::Buffer;
+use crate::memory::{ALIGNMENT, Buffer};
 use crate::runtime::Runtime;
 
 /// What cuBLASLt may use.
@@ -116,7 +116,9 @@ impl Products {
         for ((linear, role, most), choices) in &self.algorithms {
             for (rows, choice) in largest_rows(*most).zip(choices) {
                 let geometry = linear.geometry(*role, rows);
-                let added = [0].into_iter().chain(geometry.wide.then_some(scratch.address));
+                // Adding nothing, adding in place and adding from elsewhere are different kernels.
+                let added = [0, scratch.address, scratch.address + ALIGNMENT];
+                let added = added.into_iter().filter(|&added| added == 0 || geometry.wide);
                 for (added, algorithm) in
                     added.flat_map(|added| [(added, &choice.best), (added, &choice.in_small_clusters)])
                 {
