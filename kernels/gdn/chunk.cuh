@@ -23,7 +23,7 @@ struct Prepared {
     Half q[KEY_HEADS][CHUNK][KEY], k[KEY_HEADS][CHUNK][KEY];
     Factors factors[HEADS];
 };
-static_assert(sizeof(Prepared) == PREPARED_BYTES, "differs from src/gdn/cuda.rs");
+static_assert(sizeof(Prepared) == PREPARED_BYTES, "differs from src/gdn/cuda/prefill.rs");
 
 // Sequences do not overlap and each wastes less than one chunk, so no two chunks share a number.
 INLINE Prepared& prepared_chunk(u8* workspace, const Place& place, int position) {

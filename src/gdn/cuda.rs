@@ -1,18 +1,15 @@
 //! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second where it writes convolution states.
-//! Prefill takes four: the convolution, the chunks' factors, the scan and the norm.
+
+mod prefill;
 
 use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, PENDING_MARK};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
-use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::error::Result;
-use crate::memory::{Arena, Buffer};
 use crate::ops::HalfType;
-use crate::ops::conv::CausalConv;
 use crate::ops::copy_slots::SlotCopier;
-use crate::ops::packing::WorkList;
-use crate::ops::pieces::{Cutter, GatedNorm, Pieces, most_pieces};
-use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
+use prefill::Prefill;
+pub use prefill::Workspace;
 
 /// One head each.
 const CONVOLVE_WARPS: usize = 2;
@@ -20,53 +17,35 @@ const COMMIT_THREADS: usize = 256;
 /// How many values of state ahead the step prefetches: about half of what a Hopper GPU's registers hold at once.
 /// Other GPUs may not have the L2 cache for it.
 const PREFETCHED_VALUES: usize = 9 << 18;
-/// Of `Factors` in kernels/gdn/chunk.cuh.
-const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 2 * CHUNK * size_of::<f32>();
 
-device_struct! {
-    struct PrepareParams {
-        slots: Slots,
-        pieces: Pieces,
-        qk: [View; 2],
-        gates: Gates,
-        prepared: Ptr<u8>,
-        normalise: i32,
-    }
-}
-
-device_struct! {
-    struct ScanParams {
-        slots: Slots,
-        v: View,
-        out: View,
-        prepared: Ptr<u8>,
-        states: Ptr<u8>,
-        state_stride: i64,
-        records: Ptr<u8>,
-    }
-}
-
-/// Of `Prepared` in kernels/gdn/chunk.cuh.
-fn prepared_bytes(layer: &Layer) -> usize {
-    CHUNK * layer.firsts()[2] * size_of::<Half>() + layer.heads * FACTORS_BYTES
-}
-
-/// Prefill's. Its convolution writes v straight to the output, where the scan and the norm work in place.
-pub struct Workspace {
-    list: WorkList,
-    qk: Buffer<Half>,
-    prepared: Buffer<u8>,
-}
-
-impl Workspace {
-    pub fn carve(arena: &mut Arena, layer: &Layer) -> Self {
-        let formats = &layer.formats;
-        Self {
-            list: Cutter::carve(arena, formats),
-            qk: arena.take(formats.max_tokens * layer.firsts()[2]),
-            prepared: arena.take(most_pieces(formats.max_tokens, formats.max_sequences) * prepared_bytes(layer)),
-        }
-    }
+/// What kernels/gdn/layer.cuh needs.
+fn spec(
+    layer: &Layer,
+    name: &'static str,
+    file: &'static str,
+    half: HalfType,
+    threads: usize,
+    shared_bytes: usize,
+) -> KernelSpec {
+    let Layer { formats, key, value, window, .. } = *layer;
+    KernelSpec::new(name, file, threads, shared_bytes)
+        .with_half(half)
+        .with_slots(&formats)
+        .define("KEY_HEADS", layer.key_heads)
+        .define("HEADS", layer.heads)
+        .define("KEY", key)
+        .define("VALUE", value)
+        .define("WINDOW", window)
+        .define("KEYS_INNERMOST", layer.keys_innermost)
+        .define("SIGMOID_GATE", layer.sigmoid_gate)
+        .define("CLAMP_NORM", layer.clamp_norm)
+        .define("LARGEST_NORM", LARGEST_NORM)
+        .define_float("LEAST_ALPHA", LEAST_ALPHA)
+        .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
+        .define("PENDING_MARK", PENDING_MARK)
+        .define("RECORDS_BYTES", layer.records_bytes())
+        .using::<Gates>()
+        .using::<Snapshots>()
 }
 
 pub struct Plan {
@@ -81,13 +60,7 @@ pub struct Plan {
     /// Whether its clusters take a key head each, and so can store the convolution's state.
     clusters_key_heads: bool,
     commit: Kernel,
-    cutter: Cutter,
-    conv: CausalConv,
-    prepare: Kernel,
-    scan: Kernel,
-    /// How many values a block of the scan carries.
-    slice: usize,
-    norm: Kernel,
+    prefill: Prefill,
     pub copier: SlotCopier,
 }
 
@@ -95,36 +68,8 @@ pub struct Plan {
 impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
         let Layer { formats, key, value, window, .. } = *layer;
-        let spec = |name, file, half, threads, shared_bytes| {
-            KernelSpec::new(name, file, threads, shared_bytes)
-                .with_half(half)
-                .with_slots(&formats)
-                .define("KEY_HEADS", layer.key_heads)
-                .define("HEADS", layer.heads)
-                .define("KEY", key)
-                .define("VALUE", value)
-                .define("WINDOW", window)
-                .define("KEYS_INNERMOST", layer.keys_innermost)
-                .define("SIGMOID_GATE", layer.sigmoid_gate)
-                .define("CLAMP_NORM", layer.clamp_norm)
-                .define("LARGEST_NORM", LARGEST_NORM)
-                .define_float("LEAST_ALPHA", LEAST_ALPHA)
-                .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
-                .define("PENDING_MARK", PENDING_MARK)
-                .define("RECORDS_BYTES", layer.records_bytes())
-                .define("PREPARED_BYTES", prepared_bytes(layer))
-                .using::<Gates>()
-                .using::<Snapshots>()
-        };
+        let spec = |name, file, half, threads, shared_bytes| spec(layer, name, file, half, threads, shared_bytes);
         let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 2 * value + 8) + 2 * value + 128;
-        let scratch = TILE_ALIGNMENT
-            + 2 * tile_bytes(key)
-            + (4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8))).next_multiple_of(TILE_ALIGNMENT);
-        let slice = if value.is_multiple_of(64) { 64 } else { 32 };
-        let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES.next_multiple_of(TILE_ALIGNMENT);
-        // Three stages cover the memory's latency, and leave room for a second block.
-        let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
-        let scan = spec("gdn_scan", "gdn/scan.cu", HalfType::F16, 2 * slice + 64, stages * stage + TILE_ALIGNMENT);
         let ahead = if gpu.has_hopper_path() { PREFETCHED_VALUES / (key * value) } else { 0 };
         // A cluster has at most eight blocks, and each needs a warp for q, one for k and one for v.
         let ratio = layer.heads / layer.key_heads;
@@ -150,18 +95,7 @@ impl Plan {
             commit: kernels
                 .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
             copier: SlotCopier::new(kernels),
-            cutter: Cutter::new(kernels),
-            conv: CausalConv::new(kernels, &formats),
-            prepare: kernels
-                .add(spec("gdn_prepare", "gdn/prepare.cu", HalfType::F16, 128, scratch).using::<PrepareParams>()),
-            scan: kernels.add(
-                scan.define("WGMMA_SCAN", u8::from(wgmma_scan(gpu, slice, key)))
-                    .define("SLICE", slice)
-                    .define("STAGES", stages)
-                    .using::<ScanParams>(),
-            ),
-            slice,
-            norm: kernels.add(spec("gdn_norm", "gdn/norm.cu", formats.half, 256, 0).using::<GatedNorm>()),
+            prefill: Prefill::new(kernels, gpu, layer),
         }
     }
 
@@ -220,53 +154,17 @@ impl Plan {
     }
 
     pub unsafe fn prefill(&self, launcher: &mut Launcher, workspace: &Workspace, step: &StepParams) -> Result {
-        let StepParams { slots, states, state_stride, records, gates, z, out, .. } = *step;
-        let [_, keys, width] = self.layer.firsts();
-        let q = View::packed(workspace.qk, width);
-        let qkv = [q, q.shifted(keys, size_of::<Half>()), out];
-        // SAFETY: the caller's promise; the workspace was carved for these capacities.
+        // SAFETY: the caller's promise.
         unsafe {
-            if !records.is_null() {
+            if !step.records.is_null() {
                 self.step(launcher, &step.flush_before())?;
             }
-            let (pieces, count) = self.cutter.launch(launcher, &slots, workspace.list)?;
-            self.conv.launch(launcher, slots, (pieces, count), step.conv, qkv)?;
-            let rule = Rule { slots, states, state_stride, qkv, normalise: true, gates, out };
-            self.chunks(launcher, workspace, (pieces, count), &rule, records)?;
-            let norm = GatedNorm { slots, pieces, out, z, weight: step.norm_weight, epsilon: step.epsilon };
-            launcher.launch(self.norm, count * self.layer.heads, arguments!(&norm))
+            self.prefill.run(launcher, workspace, step)
         }
     }
 
     pub unsafe fn rule(&self, launcher: &mut Launcher, workspace: &Workspace, rule: &Rule) -> Result {
-        // SAFETY: the caller's promise; the workspace was carved for these capacities.
-        unsafe {
-            let pieces = self.cutter.launch(launcher, &rule.slots, workspace.list)?;
-            self.chunks(launcher, workspace, pieces, rule, Ptr::default())
-        }
-    }
-
-    unsafe fn chunks(
-        &self,
-        launcher: &mut Launcher,
-        workspace: &Workspace,
-        (pieces, count): (Pieces, usize),
-        rule: &Rule,
-        records: Ptr<u8>,
-    ) -> Result {
-        let (Rule { slots, states, state_stride, qkv: [q, k, v], normalise, gates, out }, prepared) =
-            (*rule, workspace.prepared.into());
-        let prepare = PrepareParams { slots, pieces, qk: [q, k], gates, prepared, normalise: normalise.into() };
-        let scan = ScanParams { slots, v, out, prepared, states, state_stride, records };
         // SAFETY: the caller's promise.
-        unsafe {
-            launcher.launch(self.prepare, count * self.layer.key_heads, arguments!(&prepare))?;
-            launcher.spread_next();
-            launcher.launch(
-                self.scan,
-                slots.sequences as usize * self.layer.heads * self.layer.value / self.slice,
-                arguments!(&scan),
-            )
-        }
+        unsafe { self.prefill.rule(launcher, workspace, rule) }
     }
 }

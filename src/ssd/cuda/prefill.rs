@@ -1,0 +1,116 @@
+//! The chunked Mamba-2 scan on CUDA.
+
+use super::{slice_of, spec};
+use crate::cuda::params::Ptr;
+use crate::cuda::{Gpu, Kernel, Kernels, Launcher};
+use crate::error::Result;
+use crate::memory::{Arena, Buffer};
+use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
+use crate::ssd::{Layer, Scan};
+
+/// About as many blocks of the scan as a large GPU runs at once.
+const ENOUGH_BLOCKS: usize = 256;
+/// What the scan keeps in shared memory beside its stages (`Shared` in kernels/ssd/scan.cu).
+const FACTORS_BYTES: usize =
+    TILE_ALIGNMENT + (2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>()).next_multiple_of(TILE_ALIGNMENT);
+
+device_struct! {
+    struct ScanParams {
+        scan: Scan,
+        summaries: Ptr<f32>,
+        /// How many this launch covers for each sequence.
+        segments: i32,
+    }
+}
+
+/// How the scan divides a sequence. It depends on the shape alone, so a sequence's bits do not depend on its batch.
+#[derive(Clone, Copy)]
+struct Division {
+    /// How many of a head's channels a block carries.
+    slice: usize,
+    /// The most segments. Cutting costs half as much work again, so it is only for a sequence that would leave most
+    /// of the GPU idle.
+    segments: usize,
+    /// The fewest tokens in a segment: enough for its summary to take half the room of its x.
+    least_segment: usize,
+}
+
+impl Division {
+    fn of(layer: &Layer) -> Self {
+        let slice = slice_of(layer);
+        let segments = ENOUGH_BLOCKS / (layer.width() / slice);
+        Self {
+            slice,
+            segments: if segments > 4 { segments.min(32) } else { 1 },
+            least_segment: 4 * layer.state.max(64),
+        }
+    }
+}
+
+pub struct Workspace {
+    summaries: Buffer<f32>,
+}
+
+impl Workspace {
+    pub fn carve(arena: &mut Arena, layer: &Layer) -> Self {
+        let (division, tokens) = (Division::of(layer), layer.formats.max_tokens);
+        let summaries = if division.segments > 1 { tokens / division.least_segment } else { 0 };
+        Self { summaries: arena.take(summaries * layer.width() * (layer.state + 2)) }
+    }
+}
+
+pub struct Prefill {
+    layer: Layer,
+    first_pass: Kernel,
+    /// Takes its place where no two blocks need share a multiprocessor.
+    roomy_pass: Option<Kernel>,
+    second_pass: Option<Kernel>,
+}
+
+impl Prefill {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
+        let division = Division::of(layer);
+        let stage = 2 * tile_bytes(layer.state) + tile_bytes(division.slice);
+        let stages = (gpu.shared_bytes.saturating_sub(FACTORS_BYTES) / stage).clamp(2, 4);
+        let wgmma = wgmma_scan(gpu, division.slice, layer.state);
+        let pass = |name, first: bool, movers: bool| {
+            let helpers = if movers { 256 } else { 128 };
+            spec(layer, name, "ssd/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
+                .define("WGMMA_SCAN", u8::from(wgmma))
+                .define("MOVERS", u8::from(movers))
+                .define("STAGES", stages)
+                .define("SEGMENTS", division.segments)
+                .define("LEAST_SEGMENT", division.least_segment)
+                .define("FIRST_PASS", first)
+                .using::<ScanParams>()
+        };
+        Self {
+            layer: *layer,
+            first_pass: kernels.add(pass("ssd_scan", true, false)),
+            // A larger state leaves no registers for the movers.
+            roomy_pass: (wgmma && layer.state <= 128).then(|| kernels.add(pass("ssd_scan_roomy", true, true))),
+            second_pass: (division.segments > 1).then(|| kernels.add(pass("ssd_scan_segments", false, false))),
+        }
+    }
+
+    /// `follows` says whether another kernel of this call comes before it.
+    ///
+    /// # Safety
+    /// All buffers must be device memory, within the capacities, that stays valid until the work is done.
+    pub unsafe fn launch(&self, launcher: &mut Launcher, workspace: &Workspace, scan: &Scan, follows: bool) -> Result {
+        let (division, length) = (Division::of(&self.layer), scan.slots.length as usize);
+        let blocks = scan.slots.sequences as usize * self.layer.width() / division.slice;
+        // The first pass leaves out a sequence's last segment, unless that is its only one, and the second its first.
+        let later = length.div_ceil(division.least_segment).clamp(1, division.segments) - 1;
+        let roomy = self.roomy_pass.filter(|_| blocks * later.max(1) <= launcher.multiprocessors());
+        for (pass, segments) in [(roomy.or(Some(self.first_pass)), later.max(1)), (self.second_pass, later)] {
+            let params = ScanParams { scan: *scan, summaries: workspace.summaries.into(), segments: segments as i32 };
+            if follows {
+                launcher.spread_next();
+            }
+            // SAFETY: the caller's promise; the workspace was carved for these capacities.
+            pass.map_or(Ok(()), |pass| unsafe { launcher.launch(pass, blocks * segments, arguments!(&params)) })?;
+        }
+        Ok(())
+    }
+}
