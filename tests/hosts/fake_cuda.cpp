@@ -1,8 +1,10 @@
 // Stands in for the CUDA driver and cuBLASLt, so that the host's side of the CUDA device can be tested without a GPU.
-// It runs no kernel. It refuses what the driver would (a wrong context, too much shared memory, allocating or waiting
-// in a capture), counts every live object as used memory, and names on stderr what is left at exit.
+// It refuses what the driver would (a wrong context, too much shared memory, allocating or waiting in a capture),
+// counts every live object as used memory, and names on stderr what is left at exit. It runs no cubin. Built with
+// SIMULATOR and tests/simulator it runs PTX, and all of the host's memory is the device's.
 //
 // FAKE_CUDA_GPUS lists the compute capabilities, such as "90 75", and FAKE_CUDA_VERSION is such as 13000.
+// FAKE_CUDA_MULTIPROCESSORS is 132 by default.
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
@@ -14,11 +16,17 @@
 #include <string>
 #include <vector>
 
+#include "../simulator/simulator.hpp"
+
+#ifndef SIMULATOR
+#define SIMULATOR false
+#endif
+
 namespace {
 
 constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201,
               BAD_HANDLE = 400;
-constexpr int IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
+constexpr int LAUNCH_FAILED = 719, IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
 constexpr size_t MAPPING_BYTES = 256;
 
 struct Object {
@@ -30,6 +38,9 @@ struct Object {
     bool capturing = false;
     // Of a buffer, as with virtual memory. The rest of it is only reserved.
     size_t mapped = SIZE_MAX;
+    std::shared_ptr<simulator::Kernel> kernel = nullptr;
+    // What a stream has captured, or a graph holds.
+    std::vector<std::function<bool()>> work = {};
 };
 
 struct Driver {
@@ -44,6 +55,7 @@ struct Driver {
         for (int capability; list >> capability;) gpus.push_back(capability);
     }
     ~Driver() {
+        if (SIMULATOR) return;
         for (const auto& [_, object] : objects) std::fprintf(stderr, "a %s is left\n", object.kind.c_str());
         if (retains != 0) std::fprintf(stderr, "the primary context is retained %d times\n", retains);
     }
@@ -82,12 +94,23 @@ const std::pair<char* const, Object>* allocation(void* address, size_t size) {
     return within && found->second.context == current() ? &*found : nullptr;
 }
 
+bool is_device_memory(void* address, size_t size) { return SIMULATOR || size == 0 || allocation(address, size); }
+
 bool is_usable(void* stream) {
     const Object* object = find(stream, "stream");
     return object ? object->context == current() : reinterpret_cast<uintptr_t>(stream) <= 2;
 }
 
 bool is_capturing(void* stream) { return find(stream, "stream") && find(stream, "stream")->capturing; }
+
+int enqueue(void* stream, std::function<bool()> work) {
+    if (is_capturing(stream)) return find(stream, "stream")->work.push_back(work), OK;
+    return work() ? OK : LAUNCH_FAILED;
+}
+
+int copy(void* target, const void* source, size_t size, void* stream) {
+    return enqueue(stream, [=] { return std::memcpy(target, source, size), true; });
+}
 
 }  // namespace
 
@@ -133,8 +156,11 @@ int cuDeviceGetName(char* name, int size, int device) { return std::snprintf(nam
 int cuDeviceTotalMem_v2(size_t* size, int) { return *size = size_t{8} << 30, OK; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
     const int capability = driver.gpus[device];
-    const std::map<int, int> values = {
-        {16, 132}, {75, capability / 10}, {76, capability % 10}, {97, most_shared_bytes(capability)}};
+    const char* multiprocessors = std::getenv("FAKE_CUDA_MULTIPROCESSORS");
+    const std::map<int, int> values = {{16, multiprocessors ? std::atoi(multiprocessors) : 132},
+                                       {75, capability / 10},
+                                       {76, capability % 10},
+                                       {97, most_shared_bytes(capability)}};
     return *value = values.at(attribute), OK;
 }
 
@@ -178,7 +204,7 @@ int cuMemFree_v2(void* memory) { return destroy(memory, "buffer"); }
 int cuPointerGetAttributes(unsigned count, int* attributes, uint64_t** values, uintptr_t address) {
     IN_CONTEXT;
     constexpr int DEVICE_POINTER = 3, RANGE_START = 11, RANGE_SIZE = 12, MAPPING_SIZE = 18, MAPPING_START = 19;
-    std::map<int, uint64_t> known;
+    std::map<int, uint64_t> known = {{DEVICE_POINTER, SIMULATOR ? address : 0}};
     if (const auto* found = allocation(reinterpret_cast<void*>(address), 1)) {
         const uintptr_t start = reinterpret_cast<uintptr_t>(found->first);
         const size_t size = found->second.size, piece = found->second.mapped < size ? MAPPING_BYTES : size;
@@ -194,15 +220,16 @@ int cuPointerGetAttributes(unsigned count, int* attributes, uint64_t** values, u
 }
 int cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t size, void* stream) {
     ON_STREAM;
-    return size == 0 || allocation(target, size) ? (std::memcpy(target, source, size), OK) : BAD_VALUE;
+    return is_device_memory(target, size) ? copy(target, source, size, stream) : BAD_VALUE;
 }
 int cuMemcpyDtoHAsync_v2(void* target, void* source, size_t size, void* stream) {
     ON_STREAM;
-    return size == 0 || allocation(source, size) ? (std::memcpy(target, source, size), OK) : BAD_VALUE;
+    return is_device_memory(source, size) ? copy(target, source, size, stream) : BAD_VALUE;
 }
 int cuMemsetD32Async(unsigned* target, unsigned value, size_t count, void* stream) {
     ON_STREAM;
-    return count == 0 || allocation(target, 4 * count) ? (std::fill_n(target, count, value), OK) : BAD_VALUE;
+    REQUIRE(is_device_memory(target, 4 * count), BAD_VALUE);
+    return enqueue(stream, [=] { return std::fill_n(target, count, value), true; });
 }
 
 int cuStreamCreate(void** stream, unsigned) {
@@ -223,21 +250,27 @@ int cuStreamBeginCapture_v2(void* stream, int) {
     return find(stream, "stream")->capturing = true, ++driver.captures, OK;
 }
 int cuStreamEndCapture(void* stream, void** graph) {
+    std::vector<std::function<bool()>> work;
     {
         LOCKED;
         // Even a capture that fails has ended.
         find(stream, "stream")->capturing = false, --driver.captures;
+        work.swap(find(stream, "stream")->work);
     }
     ON_STREAM;
-    return make(graph, "graph");
+    REQUIRE(make(graph, "graph") == OK, NO_MEMORY);
+    return find(*graph, "graph")->work = work, OK;
 }
-int cuGraphInstantiateWithFlags(void** executable, void*, uint64_t) {
+int cuGraphInstantiateWithFlags(void** executable, void* graph, uint64_t) {
     IN_CONTEXT;
-    return make(executable, "executable graph");
+    REQUIRE(make(executable, "executable graph") == OK, NO_MEMORY);
+    return find(*executable, "executable graph")->work = find(graph, "graph")->work, OK;
 }
 int cuGraphLaunch(void* executable, void* stream) {
     ON_STREAM;
-    return find(executable, "executable graph") ? OK : BAD_HANDLE;
+    REQUIRE(find(executable, "executable graph"), BAD_HANDLE);
+    for (const auto& work : find(executable, "executable graph")->work) REQUIRE(work(), LAUNCH_FAILED);
+    return OK;
 }
 int cuGraphDestroy(void* graph) { return destroy(graph, "graph"); }
 int cuGraphExecDestroy(void* executable) { return destroy(executable, "executable graph"); }
@@ -245,7 +278,13 @@ int cuGraphExecDestroy(void* executable) { return destroy(executable, "executabl
 // A module stands for its one kernel.
 int cuModuleLoadData(void** module, const char* image) {
     SLOW;
-    return std::memcmp(image, "\177ELF", 4) == 0 ? make(module, "module") : BAD_IMAGE;
+    if (std::memcmp(image, "\177ELF", 4) == 0) return make(module, "module");
+    if constexpr (SIMULATOR) {
+        const auto kernel = simulator::load(image);
+        REQUIRE(kernel && make(module, "module") == OK, BAD_IMAGE);
+        return find(*module, "module")->kernel = kernel, OK;
+    }
+    return BAD_IMAGE;
 }
 int cuModuleUnload(void* module) { return destroy(module, "module"); }
 int cuModuleGetFunction(void** function, void* module, const char*) {
@@ -260,18 +299,40 @@ int cuFuncSetAttribute(void* function, int, unsigned bytes) {
 struct Launch {
     unsigned grid[3], block[3], shared_bytes;
     void* stream;
+    struct Attribute {
+        unsigned id, padding, value[16];
+    }* attributes;
+    unsigned attribute_count;
 };
-int cuLaunchKernelEx(const Launch* launch, void* function, void**, void**) {
+int cuLaunchKernelEx(const Launch* launch, void* function, void** arguments, void**) {
     void* stream = launch->stream;
     ON_STREAM;
     const Object* module = find(function, "module");
     REQUIRE(module && module->context == current(), BAD_HANDLE);
     const bool fits = launch->grid[0] > 0 && launch->grid[1] - 1 < 65535 && launch->block[0] - 1 < 1024;
-    return fits && launch->shared_bytes <= module->shared_bytes ? OK : BAD_VALUE;
+    REQUIRE(fits && launch->shared_bytes <= module->shared_bytes, BAD_VALUE);
+    if constexpr (SIMULATOR) {
+        if (!module->kernel) return OK;
+        constexpr unsigned CLUSTER_SIZE = 4;
+        simulator::Grid grid = {{launch->grid[0], launch->grid[1]}, launch->block[0], 1, launch->shared_bytes};
+        for (unsigned index = 0; index < launch->attribute_count; ++index) {
+            if (launch->attributes[index].id == CLUSTER_SIZE) grid.cluster = launch->attributes[index].value[0];
+        }
+        return enqueue(stream, simulator::prepare_launch(module->kernel, grid, arguments));
+    }
+    return OK;
 }
-int cuTensorMapEncodeTiled(void*, int, unsigned rank, uintptr_t address, uint64_t*, uint64_t* strides, unsigned* box) {
-    for (unsigned axis = 0; axis < rank; ++axis)
-        REQUIRE(box[axis] <= 256 && (axis ? strides[axis - 1] : address) % 16 == 0, BAD_VALUE);
+int cuTensorMapEncodeTiled(simulator::TensorMap* map, int type, unsigned rank, uint8_t* base, uint64_t* sizes,
+                           uint64_t* strides, unsigned* box, unsigned*, int, int swizzle) {
+    constexpr unsigned TYPE_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
+    *map = {base, {}, {}, {}, rank, TYPE_BYTES[type], 16u << swizzle};
+    const unsigned row_bytes = box[0] * map->element_bytes;
+    REQUIRE(row_bytes % 16 == 0 && (swizzle == 0 || row_bytes == map->swizzle_bytes), BAD_VALUE);
+    for (unsigned axis = 0; axis < rank; ++axis) {
+        REQUIRE(box[axis] <= 256 && (axis ? strides[axis - 1] : uintptr_t(base)) % 16 == 0, BAD_VALUE);
+        map->strides[axis] = axis ? strides[axis - 1] : map->element_bytes;
+        map->sizes[axis] = sizes[axis], map->box[axis] = box[axis];
+    }
     return OK;
 }
 
@@ -295,6 +356,6 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 int cublasLtMatmul(void*, void*, void*, void* a, void*, void* b, void*, void*, void*, void*, void* out, void*, void*,
                    void*, size_t, void* stream) {
     ON_STREAM;
-    return allocation(a, 1) && allocation(b, 1) && allocation(out, 1) ? OK : BAD_VALUE;
+    return is_device_memory(a, 1) && is_device_memory(b, 1) && is_device_memory(out, 1) ? OK : BAD_VALUE;
 }
 }
