@@ -1,15 +1,17 @@
 PYTHON ?= python3
+# What `make pack` added, if this tree came from there.
+PACKED := $(wildcard $(CURDIR)/packed)
 # Where the test tools are. Set it to nothing to use those on the PATH.
-TOOLS ?= .venv/bin/
+TOOLS ?= $(if $(PACKED),,.venv/bin/)
 # 0 uses the library as it is, on a machine without Rust.
-BUILD ?= 1
+BUILD ?= $(if $(PACKED),0,1)
 MODEL ?= ibm-granite/granite-embedding-small-english-r2
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 MAJOR := $(firstword $(subst ., ,$(VERSION)))
 SONAME := libinlay.so.$(MAJOR)
 BUILT := $(CURDIR)/target/release/libinlay.so
-export INLAY_LIBRARY ?= $(BUILT)
+export INLAY_LIBRARY ?= $(if $(PACKED),$(PACKED)/libinlay.so,$(BUILT))
 LIBRARY := $(if $(filter 1,$(BUILD)),$(BUILT),$(INLAY_LIBRARY))
 LINK := build/$(SONAME) -ldl -Wl,-rpath,'$$ORIGIN'
 DEMO_ENV := $(CURDIR)/build/demo-env
@@ -17,7 +19,7 @@ READY := $(if $(TOOLS),.venv/installed)
 C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
 	! -path include/inlay.h)
 
-.PHONY: all header abi demo plugin blender setup test test-full test-gpu test-rust soak lint format bench clean
+.PHONY: all header abi demo plugin blender setup test test-full test-rust soak lint format bench clean
 
 # A program that links the library asks for it by its soname.
 all:
@@ -79,13 +81,10 @@ build/ray-env/installed: tests/requirements-ray.txt
 	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-test-full: setup lint test-rust build/ray-env/installed
+test-full: setup lint test-rust build/ray-env/installed test-simulated
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
-# The tests that measure the GPU's free memory share it with no other.
-test-gpu: all $(READY)
-	$(TOOLS)pytest --full --require-gpu -m "gpu and not alone" $(PYTEST)
-	$(TOOLS)pytest --full --require-gpu -m "gpu and alone" $(PYTEST) -n 0
+include tests/gpu.mk
 
 soak: all $(READY)
 	$(TOOLS)pytest --full --soak -m soak -s $(PYTEST)
@@ -113,7 +112,7 @@ build/peers: $(READY)
 		$(TOOLS)pip install --quiet --no-compile --no-deps --no-build-isolation --target $@ -r bench/requirements.txt
 
 bench: all $(if $(INLAY_PEERS),,build/peers)
-	PYTHONPATH=python $(TOOLS)python bench/run.py $(SUITES)
+	PYTHONPATH=python:$$PYTHONPATH $(TOOLS)python bench/run.py $(SUITES)
 
 clean:
 	rm -rf build target .venv

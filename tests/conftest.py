@@ -2,6 +2,8 @@
 
 import gc
 import os
+import re
+import shutil
 import warnings
 from pathlib import Path
 
@@ -13,27 +15,41 @@ os.environ.setdefault("INLAY_LIBRARY", str(ROOT / "target/release/libinlay.so"))
 os.environ.setdefault("INLAY_CACHE_DIR", str(ROOT / "build/kernel-cache"))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
+import driver  # noqa: E402
 import inlay  # noqa: E402
-from host import BACKENDS, CPU, CUDA, MORE_PRECISIONS  # noqa: E402
+from host import BACKENDS, DEVICES, MORE_PRECISIONS, SIMULATED  # noqa: E402
 from labs import any_lab, lab  # noqa: E402, F401
 from native_hosts import place, programs  # noqa: E402, F401
 from recurrent import bench, every  # noqa: E402, F401
 from support import cases  # noqa: E402
 
+FAMILIES = {"mbert": "mbert", "flux": "flux", "gdn": "gdn|qwen", "ssd": "ssd|mamba_?2", "m3": "m3|mamba3"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")
     parser.addoption("--soak", action="store_true", help="also run the ten-minute soak")
-    parser.addoption("--require-gpu", action="store_true", help="stop instead of skipping when there is no GPU")
+    parser.addoption("--require-gpu", action="store_true", help="stop if there is no GPU or no compute-sanitizer")
+    parser.addoption("--family", choices=FAMILIES, help="leave out the tests of the other families")
 
 
 def pytest_configure(config):
+    if not SIMULATED:
+        driver.allow_fewer_multiprocessors()
     if config.getoption("--require-gpu") and not inlay.gpus():
         pytest.exit("there is no usable GPU", 1)
+    if config.getoption("--require-gpu") and not shutil.which("compute-sanitizer"):
+        pytest.exit("compute-sanitizer is not on the PATH; it comes with the CUDA toolkit", 1)
+
+
+def families_of(item):
+    """By the words of its path and name. One that names none may concern any."""
+    return {family for family, words in FAMILIES.items() if re.search(words, item.nodeid.lower())} or set(FAMILIES)
 
 
 def pytest_collection_modifyitems(config, items):
-    has_gpu = bool(inlay.gpus())
+    has_gpu, family = bool(inlay.gpus()), config.getoption("--family")
+    items[:] = [item for item in items if not family or family in families_of(item)]
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
@@ -55,7 +71,7 @@ def any_precision(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=cases([CPU, CUDA]))
+@pytest.fixture(scope="session", params=cases(DEVICES))
 def device(request):
     """Each device in its default form, for what does not depend on the kernels."""
     return request.param
@@ -93,7 +109,7 @@ def granite(granite_weights, tmp_path_factory):
 def give_gpu_memory_back(request):
     """Parallel workers share the GPU."""
     yield
-    if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2 << 30:
+    if request.node.get_closest_marker("gpu") and not SIMULATED and torch.cuda.memory_reserved() > 2 << 30:
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -3,9 +3,26 @@
 import contextlib
 import ctypes
 import functools
+import subprocess
+import tempfile
 from ctypes import byref, c_size_t, c_ulonglong, c_void_p
+from pathlib import Path
 
 library = functools.cache(lambda: ctypes.CDLL("libcuda.so.1"))
+
+
+def allow_fewer_multiprocessors():
+    """Call it before Inlay looks for the driver, which it first does by a name that PyTorch does not use."""
+    try:
+        library()
+    except OSError:
+        return
+    real = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libcuda.so" in line)
+    with tempfile.TemporaryDirectory() as folder:
+        source, shim = Path(__file__).with_name("fewer_multiprocessors.c"), f"{folder}/libcuda.so"
+        flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so,--no-as-needed", real, "-ldl"]
+        subprocess.run(["cc", source, "-o", shim, *flags], check=True)
+        ctypes.CDLL(shim)
 
 
 def call(name, *arguments):

@@ -4,6 +4,7 @@ Imports neither PyTorch nor pytest, so that it also runs quickly under compute-s
 """
 
 import itertools
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from portable_path import PORTABLE
 
 BAD_INDEX, BAD_OFFSET, NON_FINITE = 1, 2, 4
 GUARD_BYTE = 0xA5
+# Whether CUDA is the stand-in of tests/simulator, whose memory is the host's.
+SIMULATED = "INLAY_TEST_SIMULATED" in os.environ
 
 
 @dataclass(frozen=True)
@@ -23,24 +26,40 @@ class Backend:
     device: str
     precision: str
     portable: bool = False
+    shared_kib: int | None = None
 
     def __str__(self):
-        return f"{self.device}-{self.precision}" + "-portable" * self.portable
+        return f"{self.engine_device}-{self.precision}" + "-portable" * self.portable
+
+    @property
+    def engine_device(self):
+        """`device` is that of the tensors."""
+        return "cuda" if SIMULATED else self.device
+
+    @property
+    def limits(self):
+        """Fields of any engine's config."""
+        return PORTABLE if self.portable else {"max_shared_bytes": self.shared_kib << 10} if self.shared_kib else {}
 
     @property
     def tolerance(self):
         """The largest relative L2 error of one sequence's token embeddings."""
-        return {"f32": 2e-4, "tf32": 0.02, "f16": 0.02, "bf16": 0.08, "int8": 0.2, "fp8": 0.3}[self.precision]
+        return {"f32": 2e-5, "tf32": 0.007, "f16": 0.007, "bf16": 0.055, "int8": 0.2, "fp8": 0.3}[self.precision]
 
 
+GPU_MEMORY = "cpu" if SIMULATED else "cuda"
 CPU = Backend("cpu", "f32")
-CUDA = Backend("cuda", "f16")
-BACKENDS = [CPU, *(Backend("cuda", kind, portable) for portable in (False, True) for kind in ("f16", "bf16"))]
+CUDA = Backend(GPU_MEMORY, "f16")
+DEVICES = [CUDA] if SIMULATED else [CPU, CUDA]
+BACKENDS = [
+    *DEVICES[:-1],
+    *(Backend(GPU_MEMORY, kind, portable) for portable in (False, True) for kind in ("f16", "bf16")),
+]
 
 # Strict f32 has only portable kernels.
 MORE_PRECISIONS = [
-    Backend("cuda", "f32"),
-    *(Backend("cuda", kind, portable) for portable in (False, True) for kind in ("tf32", "int8", "fp8")),
+    Backend(GPU_MEMORY, "f32"),
+    *(Backend(GPU_MEMORY, kind, portable) for portable in (False, True) for kind in ("tf32", "int8", "fp8")),
 ]
 
 
@@ -146,7 +165,7 @@ class Results:
 
 
 def open_model(folder, backend=CPU, **fields):
-    device, precision = native.DEVICES[backend.device], native.PRECISIONS[backend.precision]
+    device, precision = native.DEVICES[backend.engine_device], native.PRECISIONS[backend.precision]
     fields = {"folder": str(folder), "device": device, "precision": precision, **fields}
     return lib.mbert_model_open(native.make(native.mbert_model_config, **fields))
 
@@ -157,15 +176,14 @@ class Host(ExitStack):
     def __init__(self, folder, backend=CPU, *, cache_dir=None, load_tokenizer=None, **config):
         super().__init__()
         with ExitStack() as cleanup:
-            self.backend, self.device = backend, Device(backend.device, cleanup)
+            self.backend, self.device = backend, Device(backend.engine_device, cleanup)
             self.model = open_model(folder, backend, load_tokenizer=load_tokenizer)
             cleanup.callback(lambda: lib.mbert_model_destroy(self.model))
             self.info = native.get_info(native.mbert_model_info, lib.mbert_model_get_info, self.model)
             self.weights = Buffer(self.device, lib.mbert_model_weights_size(self.model))
             lib.mbert_model_load(self.model, self.weights.address, self.weights.size, None)
             self.weights.check_guards()
-            if backend.portable:
-                config = PORTABLE | config
+            config = backend.limits | config
             runtime = create_runtime(cache_dir, cleanup)
             self.config = native.make(native.mbert_config, model=self.model, runtime=runtime, **config)
             self.workspace = Buffer(self.device, lib.mbert_workspace_size(self.config))

@@ -73,9 +73,11 @@ def same_states(first, second):
     return convs and same_bits(first.states, second.states)
 
 
-def assert_close(out, pool, expected, state_tolerance=0.01):
+def assert_close(out, pool, expected, state_tolerance=None):
     """Raw inputs lose nothing in the convolution's state, so that must be exact."""
-    assert error(out, expected[0]) <= 0.01 and error(pool.states, expected[1].states) <= state_tolerance
+    tolerance = 0.01 if torch.bfloat16 in (out.dtype, pool.stored_states.dtype) else 0.005
+    assert error(out, expected[0]) <= tolerance
+    assert error(pool.states, expected[1].states) <= (state_tolerance or tolerance)
     assert pool.conv_states is None or torch.equal(pool.conv_states.double(), expected[1].conv_states)
 
 

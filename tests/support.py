@@ -22,7 +22,7 @@ STRICT = [*WARNINGS, f"-I{ROOT / 'include'}"]
 
 
 def cases(backends):
-    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * (b.device == "cuda")) for b in backends]
+    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * (b.engine_device == "cuda")) for b in backends]
 
 
 @contextlib.contextmanager

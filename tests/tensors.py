@@ -11,7 +11,6 @@ from host import GUARD_BYTE
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
-from portable_path import PORTABLE
 
 GUARD = 256
 
@@ -47,10 +46,9 @@ class Engine(ExitStack):
     def __init__(self, prefix, kind, backend, **fields):
         super().__init__()
         self.memory = Memory(backend.device)
-        if backend.portable:
-            fields = PORTABLE | fields
+        fields = backend.limits | fields
         runtime = create_runtime(None, self)
-        place = {} if "model" in fields else {"device": native.DEVICES[backend.device]}
+        place = {} if "model" in fields else {"device": native.DEVICES[backend.engine_device]}
         self.config = native.make(kind, runtime=runtime, **place, **fields)
         self.workspace = self.memory.empty([getattr(lib, f"{prefix}_workspace_size")(self.config)])
         self.handle = getattr(lib, f"{prefix}_create")(self.config, self.workspace.data_ptr(), len(self.workspace))

@@ -9,18 +9,18 @@ import pytest
 import torch
 
 import mamba3_reference as reference
-from host import CPU, Backend
+from host import CPU, GPU_MEMORY, Backend
 from inlay import _native as native
 from inlay import mamba3
 from inlay.mamba3 import Shape, StatePieces
-from portable_path import PORTABLE
 from support import cases
 from tensors import GuardedEngines, Memory, error, same_bits
 
-GPU = Backend("cuda", "bf16")
-BACKENDS = [CPU, GPU, Backend("cuda", "bf16", True), Backend("cuda", "f16"), Backend("cuda", "f32", True)]
+GPU = Backend(GPU_MEMORY, "bf16")
+BACKENDS = [CPU, GPU, Backend(GPU_MEMORY, "bf16", True), Backend(GPU_MEMORY, "f16"), Backend(GPU_MEMORY, "f32", True)]
 DEVICES = [CPU, GPU]
 DTYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+TOLERANCES = {"f32": 1e-5, "tf32": 0.007, "f16": 0.007, "bf16": 0.02}
 
 # A CUDA step of the first three is one kernel, and of the others a kernel for each product.
 SHAPES = {
@@ -56,7 +56,7 @@ class Lab(ExitStack):
         super().__init__()
         self.backend, self.device, self.folder, self.memory = backend, backend.device, folder, Memory(backend.device)
         self.dtype, self.status = DTYPES[backend.precision], self.numbers(0)
-        self.tolerance = 1e-4 if backend.precision == "f32" else 0.02
+        self.tolerance = TOLERANCES[backend.precision]
         self.generator = torch.Generator().manual_seed(0)
         patch = self.enter_context(pytest.MonkeyPatch.context())
         patch.setattr(
@@ -110,7 +110,7 @@ class Lab(ExitStack):
         return self.open(path), exact
 
     def trainer(self, source, **config):
-        config = {"max_tokens": 512, "max_sequences": 16, **(PORTABLE if self.backend.portable else {}), **config}
+        config = {"max_tokens": 512, "max_sequences": 16, **self.backend.limits, **config}
         return self.enter_context(mamba3.Trainer(source, self.device, self.backend.precision, **config))
 
     def mixer(self, shape, weights=None):

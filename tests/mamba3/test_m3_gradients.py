@@ -12,7 +12,7 @@ from labs import SHAPES, assert_follows, mixer_reference, model_reference, packe
 from tensors import error, same_bits
 
 # The limits on the relative error of a matrix, and of a small parameter.
-LIMITS = {"f32": (1e-4, 1e-4), "bf16": (0.03, 0.1), "f16": (0.03, 0.1)}
+LIMITS = {"f32": (1e-5, 1e-5), "bf16": (0.03, 0.08), "f16": (0.005, 0.01)}
 
 
 def assert_gradients(lab, ours, expected):

@@ -15,7 +15,7 @@ from inlay import _native as native
 
 # Around the first effect of the window, and the edges of tiles.
 LENGTHS = [2, 33, 65, 66, 129, 130]
-LEAST_COSINE = {"f32": 0.999999, "tf32": 0.9999, "f16": 0.9999, "bf16": 0.999}
+LEAST_COSINE = {"f32": 0.999999, "tf32": 0.99998, "f16": 0.99998, "bf16": 0.999}
 # Bounded, since parallel workers share the GPU's memory.
 oracle = functools.lru_cache(3)(checkpoints.Oracle)
 
@@ -103,6 +103,23 @@ def test_each_bias_and_rope_scaling(device, tmp_path, config):
         assert_matches(host, folder, [[vocabulary - 1], *random_ids([180], vocabulary)])
 
 
+def rope_bases(factor):
+    bases = {"full_attention": 160_000.0, "sliding_attention": 10_000.0}
+    return {"rope_parameters": {kind: {"rope_theta": factor * base} for kind, base in bases.items()}}
+
+
+@pytest.mark.parametrize("miss", [{"hidden_activation": "gelu_new"}, rope_bases(1.01)], ids=["gelu", "rope"])
+def test_rounding_hides_no_near_miss(backend, tmp_path, miss):
+    """Rounding errors point every way, so on the line from the right result to a wrong one they all but cancel."""
+    folder = checkpoints.save_small(tmp_path, dtype=torch.bfloat16, **rope_bases(1))
+    sequences = random_ids([100] * 30, checkpoints.VOCABULARY)
+    with Host(folder, backend, max_tokens=3000) as host:
+        ours, exact = host.forward(sequences).tokens, np.concatenate([*map(oracle(folder), sequences)])
+    checkpoints.edit_json(folder / "config.json", **miss)
+    wrong = np.concatenate([*map(checkpoints.Oracle(folder), sequences)]) - exact
+    assert abs(((ours - exact) * wrong).sum() / (wrong**2).sum()) < 0.5
+
+
 @pytest.mark.parametrize("precision", cases([CPU, Backend("cuda", "f32")]))
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "swish"])
 def test_each_activation_is_itself_and_not_a_near_one(tmp_path, precision, name):
@@ -165,9 +182,9 @@ def test_granite(any_precision, longest, record_property):
 
 
 @pytest.mark.full
-def test_modernbert_base(backend, record_property):
+def test_modernbert_base(any_precision, record_property):
     folder = checkpoints.published_or_skip(checkpoints.BASE)
-    with Host(folder, backend, max_tokens=8192 + 512) as host:
+    with Host(folder, any_precision, max_tokens=8192 + 512) as host:
         assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, 8192]), record_property)
 
 

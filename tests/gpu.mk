@@ -1,0 +1,38 @@
+# The tests of the kernels: on a GPU, packed for another machine's, and simulated. See docs/development.md.
+.PHONY: test-gpu pack test-simulated
+include tests/simulator/simulator.mk
+
+GPU_WORKERS ?= $(shell nproc)
+OF_FAMILY := $(if $(FAMILY),--family $(FAMILY))
+
+ifneq ($(PACKED),)
+export INLAY_TEST_MODELS ?= $(PACKED)/models
+export INLAY_CACHE_DIR ?= $(CURDIR)/build/kernel-cache
+export PYTHONPATH := $(PACKED)/site:$(PYTHONPATH)
+endif
+
+# The tests that measure the GPU's free memory share it with no other. They run every family at once.
+test-gpu: all $(READY)
+	OMP_NUM_THREADS=1 $(TOOLS)pytest -n $(GPU_WORKERS) --full --require-gpu -m "gpu and not alone" $(OF_FAMILY) $(PYTEST)
+ifeq ($(FAMILY),)
+	$(TOOLS)pytest --full --require-gpu -m "gpu and alone" $(PYTEST)
+endif
+
+CAPABILITY ?= 90
+NVRTC = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/nvidia/cu13/lib)
+STAND_IN = INLAY_TEST_SIMULATED=1 OMP_NUM_THREADS=1 FAKE_CUDA_GPUS=$(CAPABILITY) FAKE_CUDA_VERSION=13000 \
+	LD_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC)
+
+# The kernels are those that the tests compile when no kernel runs and no assertion stops them. Some tests still fail.
+pack: setup simulator
+	-$(STAND_IN) INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC) INLAY_CACHE_DIR=$(CURDIR)/build/packed-kernels \
+		PYTHONOPTIMIZE=1 $(TOOLS)pytest --assert=plain --tb=line -n auto -m gpu --ignore tests/hosts $(OF_FAMILY) $(PYTEST) > build/pack.log
+	PYTHONPATH=python $(TOOLS)python tests/pack.py $(LIBRARY) build/packed-kernels build/inlay-tests.tar \
+		$(if $(filter-out mbert,$(FAMILY)),--no-checkpoints)
+
+# Few multiprocessors make small shapes take the plans of large ones.
+SIMULATED ?= tests/test_write_interval.py tests/gdn/test_gdn_pending.py tests/test_other_cards.py -k "not (m3 or a100)"
+test-simulated: setup simulator
+	$(STAND_IN) FAKE_CUDA_MULTIPROCESSORS=6 SIMULATED_NVRTC=$(NVRTC)/libnvrtc.so.13 \
+		INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR)/nvrtc INLAY_CACHE_DIR=$(CURDIR)/build/ptx-cache \
+		$(TOOLS)pytest -n 2 -m gpu $(OF_FAMILY) $(SIMULATED)
