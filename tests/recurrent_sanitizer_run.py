@@ -1,5 +1,6 @@
 """Runs every kernel of one recurrent family, bad input included. For compute-sanitizer: FAMILY"""
 
+import dataclasses
 import sys
 from contextlib import nullcontext
 
@@ -24,17 +25,24 @@ if sys.argv[1] == "gdn":
     layer.verify(pool, *inputs, window).commit(numbers(4, 0, 2), defer=True)
     out = layer.prefill(pool, *gdn_inputs(layer, 600), ragged)
     layer.decode(pool, *gdn_inputs(layer, 3))
+    layer = dataclasses.replace(layer, write_interval=6)
+    pool = layer.new_pool(3)
+    for _ in range(3):
+        layer.decode(pool, *gdn_inputs(layer, 3))
+        layer.verify(pool, *inputs, window).commit(numbers(3, 0, 1), defer=True)
 else:
     for head_size, state_size, path in [
         (32, 256, portable(ssd._layer)),
         (32, 48, portable(ssd._layer)),
         (64, 64, nullcontext()),
     ]:
-        layer = ssd_layer("cuda", 1, torch.bfloat16, head_size=head_size, state_size=state_size)
+        options = {"head_size": head_size, "state_size": state_size, "write_interval": 1 if state_size > 64 else 3}
+        layer = ssd_layer("cuda", 1, torch.bfloat16, **options)
         pool = layer.new_pool(3)
         with path:
+            for _ in range(4):
+                layer.decode(pool, *ssd_inputs(layer, torch.bfloat16, 3))
             out = layer.prefill(pool, *ssd_inputs(layer, torch.bfloat16, 600), ragged)
-        layer.decode(pool, *ssd_inputs(layer, torch.bfloat16, 3))
     # Enough sequences for blocks to share a multiprocessor.
     layer.prefill(layer.new_pool(140), *ssd_inputs(layer, torch.bfloat16, 140, 40))
 assert int(status) == 3 and out.cpu()[71:].isfinite().all()

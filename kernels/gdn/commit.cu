@@ -5,6 +5,7 @@
 // records as pending for gdn/step.cu to apply.
 #include "gdn/layer.cuh"
 #include "ops/conv_state.cuh"
+#include "ops/pending.cuh"
 
 constexpr int SHARE = ceil_div(CHANNELS / 4, HEADS), STATE_WORDS = KEY * VALUE * STATE_BYTES / 16;
 
@@ -31,19 +32,24 @@ KERNEL(CONV_WIDTH <= 4 ? 3 : 1)(const __grid_constant__ CommitParams p) {
 
     Records* records = p.records ? &records_of(p.records, place.destination) : nullptr;
     const i64 slot = place.destination * p.state_stride;
-    const float first_value = p.replay ? state::load(p.states, slot + head * KEY * VALUE) : 0;
+    const i64 first_index = slot + head * KEY * VALUE;
+    const float first_value = p.replay ? state::load(p.states, first_index) : 0;
     bool good = accepted >= 1 && accepted <= place.length;
     const int snapshot = place.snapshot(good ? accepted - 1 : 0);
     const auto holds_window = [&](const Records::Head& counts) {
-        return accepted <= counts.recorded && (p.stamp == 0 || p.stamp == counts.stamp);
+        // Overwriting the state ends the records that the window follows, and so the window too.
+        const bool is_intact = counts.pending == 0 || *mark_of(p.states, first_index) == PENDING_MARK;
+        return accepted <= counts.recorded && (p.stamp == 0 || p.stamp == counts.stamp) && is_intact;
     };
     good = good && (p.replay ? holds_window(records->heads[head]) : snapshot >= 0);
     __syncthreads();
     if (!good) return report(p.slots, threadIdx.x == 0 ? STATUS_BAD_INDEX : 0);
     if (records && threadIdx.x == 0) {
         Records::Head& counts = records->heads[head];
-        counts.pending = p.replay ? accepted : 0, counts.recorded = 0;
-        if (p.replay) counts.first_value = first_value, *mark_of(p.states, slot, head) = PENDING_MARK;
+        if (p.replay && counts.pending == 0) {
+            counts.first_value = first_value, *mark_of(p.states, first_index) = PENDING_MARK;
+        }
+        counts.pending = p.replay ? counts.pending + accepted : 0, counts.recorded = 0;
     }
 
     p.conv.is_packed ? commit_convolution<true>(p, place, head, accepted, snapshot)

@@ -1,12 +1,13 @@
-// The convolution's snapshots and new state for a window of tokens, and with RESULTS also its results.
+// The convolution's snapshots and new state for a window of tokens, and with RESULTS also its results and records.
 //
-// In a verify, gdn/step.cu computes the results, in several blocks for each head of q and k. Unless they form a
+// In a small batch, gdn/step.cu computes the results, in several blocks for each head of q and k. Unless they form a
 // cluster, the state can only be written afterwards, here; the loads overlap that kernel. The grid is sequences by
 // groups of heads.
 #include "gdn/head_conv.cuh"
 
 template <bool PACKED>
 INLINE void convolve(const ConvolveParams& p, int index) {
+    if (RESULTS) wait_for_previous_kernel();
     const Window place(p.slots, p.snapshots, blockIdx.x);
     if (!place.live || index >= 2 * KEY_HEADS + HEADS) return wait_for_previous_kernel();
     const int part = min(index / KEY_HEADS, 2);
@@ -20,7 +21,9 @@ INLINE void convolve(const ConvolveParams& p, int index) {
             head.results(p.l2_epsilon, [&](int i, float4 four) {
                 const float v[4] = {four.x, four.y, four.z, four.w};
                 const i64 start = row_of(p.out, place, position) + head.channel(i);
-                UNROLL for (int j = 0; j < 4; ++j) {
+                if (p.records) record_inputs(p.records, place, position, head, i);
+                if (PACKED) *reinterpret_cast<float4*>(p.out.base + start * sizeof(float)) = four;
+                UNROLL for (int j = 0; j < 4 && !PACKED; ++j) {
                     if (p.out_is_f32) reinterpret_cast<float*>(p.out.base)[start + j] = v[j];
                     if (!p.out_is_f32) reinterpret_cast<Half*>(p.out.base)[start + j] = narrow(v[j]);
                 }

@@ -83,3 +83,10 @@ struct HeadConv {
         }
     }
 };
+
+// Keeps four `i` of the current token's raw inputs for a commit by replay.
+template <bool PACKED>
+INLINE void record_inputs(u8* records, const Place& place, int position, const HeadConv<PACKED>& head, int i) {
+    Half& record = records_of(records, place.source).inputs[position][head.channel(i)];
+    reinterpret_cast<uint2&>(record) = head.windows[i].halves(CONV_WIDTH - 1);
+}

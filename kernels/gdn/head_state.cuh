@@ -36,9 +36,11 @@ struct HeadState {
 
     // `slot` is where the slot starts in `pool`, in values.
     INLINE void load(u8* pool, i64 slot, int head, bool zero) {
+        each_four([](int, float& a, float& b, float& c, float& d) { a = b = c = d = 0; });
+        if (zero) return;
         const u8* own = own_part(pool, slot, head);
         each_four([&](int offset, float& a, float& b, float& c, float& d) {
-            const float4 v = zero ? float4{} : state::load_four(own, offset);
+            const float4 v = state::load_four(own, offset);
             a = v.x, b = v.y, c = v.z, d = v.w;
         });
     }

@@ -73,18 +73,14 @@ struct alignas(16) Record {
 struct Records {
     struct Head {
         // `Counts` in src/gdn/layer.rs explains these.
-        int pending, recorded;
+        u16 first, pending;
+        int recorded;
         u32 stamp;
         float first_value;
-        Record tokens[WINDOW];
+        Record tokens[MOST_RECORDS];
     } heads[HEADS];
     Half inputs[WINDOW][CHANNELS];
 };
 static_assert(sizeof(Records) == RECORDS_BYTES, "differs from src/gdn/layer.rs");
 
 INLINE Records& records_of(u8* pool, int slot) { return reinterpret_cast<Records*>(pool)[slot]; }
-
-// The top 16 bits of a head's first value, which are PENDING_MARK while its records are pending. `slot` counts values.
-INLINE u16* mark_of(u8* pool, i64 slot, int head) {
-    return reinterpret_cast<u16*>(pool + (slot + head * KEY * VALUE + 1) * STATE_BYTES) - 1;
-}

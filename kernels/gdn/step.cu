@@ -1,10 +1,11 @@
 // A window of tokens through the whole layer; decode is a window of one. A block takes one value head of one
-// sequence. While its state loads, three warps convolve its q, k and v, unless the host has done so. It then applies
-// the records that a deferred commit left, and for each token
+// sequence. While its state loads, three warps convolve its q, k and v, unless gdn/convolve.cu or the host has done so.
+// It then applies the pending records, and for each token
 //
 //   u = β·(v − α·stateᵀ·k),   state = α·state + k·uᵀ,   o = stateᵀ·q / sqrt(KEY)
 //
-// With `flush`, it only applies the records.
+// With `flush`, it only applies the records. While they and the window are fewer than WRITE_INTERVAL tokens, the state
+// is not written: the window's records follow the others, and the next call applies them all again.
 //
 // A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, two blocks SPLIT a head's
 // values, and the first gathers o for the norm. The arithmetic is the same. Where their CLUSTER holds all the blocks
@@ -13,9 +14,10 @@
 #include "common/tma.cuh"
 #include "gdn/head_conv.cuh"
 #include "gdn/head_state.cuh"
+#include "ops/pending.cuh"
 
 struct alignas(16) Staged {
-    Record pending[WINDOW];
+    Record pending[MOST_RECORDS];
     // Each token's o replaces its v.
     float q[WINDOW][KEY], k[WINDOW][KEY], v[WINDOW][VALUE];
     Half z[WINDOW][VALUE], norm_weight[VALUE];
@@ -42,60 +44,120 @@ INLINE void convolve(const StepParams& p, const Place& place, int value_head, He
         float* row = part == 0 ? staged.q[t] : part == 1 ? staged.k[t] : staged.v[t];
         head.results(L2_EPSILON, [&](int i, float4 four) {
             *reinterpret_cast<float4*>(row + head.offset(i)) = four;
-            if (!recording) return;
-            Half& record = records_of(p.records, place.source).inputs[t][head.channel(i)];
-            reinterpret_cast<uint2&>(record) = head.windows[i].halves(CONV_WIDTH - 1);
+            if (recording) record_inputs(p.records, place, t, head, i);
         });
     }
 }
 
-// With so few blocks on a multiprocessor, memory would idle while they all compute. So each brings into L2 what the
-// block AHEAD places later will load, expecting as many pending records there as it has tokens itself.
-INLINE void prefetch_for_later_block(const StepParams& p, int length) {
-    const int later = blockIdx.x + AHEAD, sequence = later / HEADS, head = later % HEADS;
-    if (later >= gridDim.x) return;
-    const int slot = p.slots.sources ? p.slots.sources[sequence] : sequence;
-    if (u32(slot) >= p.slots.slot_count) return;
-    constexpr int BYTES = KEY * VALUE * STATE_BYTES, COUNTS_BYTES = sizeof(Records::Head) - WINDOW * sizeof(Record);
-    prefetch_to_l2(p.states + slot * p.state_stride * STATE_BYTES + head * BYTES, BYTES);
-    if (p.records) prefetch_to_l2(&records_of(p.records, slot).heads[head], COUNTS_BYTES + length * sizeof(Record));
+// A head's pending records, from `first` up to `end`.
+struct Pending {
+    int first, end;
+
+    INLINE int count() const { return end - first; }
+};
+
+// Stands for `first` after the write that ends an interval.
+constexpr u16 JUST_WRITTEN = 0xffff;
+
+// What tells them. Nothing waits for these loads before `pending`.
+struct LoadedCounts {
+    u16 first = 0, count = 0, mark = 0;
+
+    INLINE LoadedCounts(const StepParams& p, const Place& place, int head) {
+        if (!p.records || place.fresh) return;
+        const Records::Head& counts = records_of(p.records, place.source).heads[head];
+        first = WRITE_INTERVAL > 1 ? __ldcg(&counts.first) : 0, count = __ldcg(&counts.pending);
+        mark = __ldcg(mark_of(p.states, place.source * p.state_stride + head * KEY * VALUE));
+    }
+
+    // Heads start their first interval at different points, so that each call writes a share of them.
+    INLINE Pending pending() const {
+        const int start = first == JUST_WRITTEN ? 0 : blockIdx.x / SPLIT % WRITE_INTERVAL;
+        if (mark != PENDING_MARK || count == 0) return {start, start};
+        return {min(int(first), MOST_RECORDS), min(first + count, MOST_RECORDS)};
+    }
+};
+
+// With so few blocks on a multiprocessor, memory would idle while they all compute. So one thread of each brings into
+// L2 what the block AHEAD places later will load, and the counts of the block twice as far on, which will then be at
+// hand.
+struct Prefetcher {
+    int slots[2] = {-1, -1};
+    u16 first = 0, count = 0;
+
+    static INLINE int head(int i) { return (blockIdx.x + (i + 1) * AHEAD) % HEADS; }
+    INLINE const Records::Head& counts(const StepParams& p, int i) const {
+        return records_of(p.records, slots[i]).heads[head(i)];
+    }
+
+    INLINE Prefetcher(const StepParams& p) {
+        const bool fetches = AHEAD > 0 && SPLIT == 1 && threadIdx.x == THREADS / 2 && !p.flush;
+        UNROLL for (int i = 0; i < 2 && fetches; ++i) slots[i] = slot_ahead(p.slots, (i + 1) * AHEAD, HEADS);
+    }
+
+    INLINE void fetch_state(const StepParams& p) {
+        constexpr int BYTES = KEY * VALUE * STATE_BYTES;
+        if (u32(slots[0]) >= p.slots.slot_count) return;
+        prefetch_to_l2(p.states + slots[0] * p.state_stride * STATE_BYTES + head(0) * BYTES, BYTES);
+        if (p.records) first = __ldcg(&counts(p, 0).first), count = __ldcg(&counts(p, 0).pending);
+        if (p.records && u32(slots[1]) < p.slots.slot_count) prefetch_line(&counts(p, 1));
+    }
+
+    INLINE void fetch_records(const StepParams& p) const {
+        if (count > 0 && first + count <= MOST_RECORDS)
+            prefetch_to_l2(counts(p, 0).tokens + first, count * sizeof(Record));
+    }
+};
+
+// Whether the state stays as it lies. A verify needs room for its records, and a decode takes the last place itself.
+INLINE bool skips_write(const StepParams& p, const Place& place, const Pending& pending) {
+    if (WRITE_INTERVAL == 1 || !p.records || p.flush || p.snapshots.taken) return false;
+    const bool in_place = !place.fresh && place.source == place.destination;
+    return p.advance ? in_place && pending.end + place.length < WRITE_INTERVAL
+                     : pending.end + place.length <= WRITE_INTERVAL;
 }
 
-// A slot that several sequences of a flush start from is left to the first of them. For whole warps.
-INLINE bool is_flushed_by_another(const Slots& slots, const Place& place) {
-    bool found = false;
-    NO_UNROLL for (int other = lane_id(); other < place.sequence && slots.sources; other += 32) {
-        const Place earlier = place_of(slots, other, 0, 0);
-        found |= earlier.live && !earlier.fresh && earlier.source == place.source;
+// For the thread that holds the head's `first_value`, before the window changes it.
+INLINE void update_counts(const StepParams& p, const Place& place, int head, const Pending& pending,
+                          float first_value) {
+    Records::Head& counts = records_of(p.records, p.advance ? place.destination : place.source).heads[head];
+    // A window that awaits its commit outlasts a flush.
+    if (p.flush) return counts.first = pending.end, counts.pending = 0, void();
+    const bool skips = skips_write(p, place, pending);
+    const int count = skips ? pending.count() + (p.advance ? place.length : 0) : 0;
+    counts.first = skips ? pending.first : p.advance ? JUST_WRITTEN : 0, counts.pending = count;
+    counts.recorded = p.advance ? 0 : place.length, counts.stamp = p.stamp;
+    if (count > 0 && pending.count() == 0) {
+        counts.first_value = first_value;
+        *mark_of(p.states, place.source * p.state_stride + head * KEY * VALUE) = PENDING_MARK;
     }
-    return __any_sync(FULL_WARP, found);
 }
 
 // A second block fits where the state takes at most half of the registers.
 constexpr int BLOCKS_PER_SM = KEY * VALUE <= 128 * 128 ? 2 : 1;
 
 KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_conv_states) {
-    if constexpr (SPLIT > 1) {
+    // The blocks that start beside the previous kernel.
+    if constexpr (AHEAD > 0) {
         // The slot may still change, in which case this only wastes a prefetch.
-        const int sequence = blockIdx.x / SPLIT / HEADS,
-                  slot = p.slots.sources ? __ldcv(p.slots.sources + sequence) : sequence;
+        const int sequence = blockIdx.x / SPLIT / HEADS;
+        const bool is_early = threadIdx.x == 0 && int(blockIdx.x) < 2 * AHEAD && !p.flush;
+        const int slot = !is_early ? -1 : p.slots.sources ? __ldcv(p.slots.sources + sequence) : sequence;
         constexpr int BYTES = KEY * VALUE * STATE_BYTES / SPLIT;
         const u8* own = p.states + slot * p.state_stride * STATE_BYTES + blockIdx.x % (SPLIT * HEADS) * BYTES;
-        if (threadIdx.x == 0 && u32(slot) < p.slots.slot_count && !p.flush) prefetch_to_l2(own, BYTES);
+        if (u32(slot) < p.slots.slot_count) prefetch_to_l2(own, BYTES);
     }
     wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
+    Prefetcher prefetcher(p);
     const bool leader = blockIdx.x % SPLIT == 0;
     const int head = blockIdx.x / SPLIT % HEADS, warp = warp_id();
     const Window place(p.slots, p.snapshots, blockIdx.x / SPLIT / HEADS);
     const bool skipped = !place.live || (p.flush && place.fresh);
     Records::Head* records = p.records && !skipped ? &records_of(p.records, place.source).heads[head] : nullptr;
     if (skipped) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
-    const auto count_pending = [&]() -> u32 {
-        const u32 count = __ldcg(&records->pending);
-        return __ldcg(mark_of(p.states, place.source * p.state_stride, head)) == PENDING_MARK ? count : 0;
-    };
-    if (p.flush && (count_pending() == 0 || is_flushed_by_another(p.slots, place))) return;
+    if (p.flush && (LoadedCounts(p, place, head).pending().count() == 0 || is_flushed_by_another(p.slots, place)))
+        return;
 
     const int length = p.flush ? 0 : place.length;
     HeadState state;
@@ -105,47 +167,49 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     // Loads return in order, so the convolution's go first.
     if (convolves(warp)) start(warp);
     __syncwarp();
-    u32 pending = records && !place.fresh ? count_pending() : 0;
+    const LoadedCounts counts(p, place, head);
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
-    if constexpr (AHEAD > 0 && SPLIT == 1) {
-        if (threadIdx.x == THREADS / 2 && !p.flush) prefetch_for_later_block(p, length);
-    }
+    if constexpr (AHEAD > 0) prefetcher.fetch_state(p);
     __syncwarp();
     if (convolves(warp)) convolve(p, place, head, conv, staged);
     for (int part = warp + THREADS / 32; THREADS < 96 && convolves(part); part += THREADS / 32) {
         start(part), convolve(p, place, head, conv, staged);
     }
+    NO_UNROLL for (int row = warp; row < 3 * length && !p.conv.weight; row += THREADS / 32) {
+        const int t = row / 3, part = row % 3;
+        const float* from = at<float>(p.qkv[part], place, t, 0);
+        part < 2 ? stage<4>(part ? staged.k[t] : staged.q[t], from + head / RATIO * KEY)
+                 : stage<4>(staged.v[t], from + head * VALUE);
+    }
+    const Pending pending = counts.pending();
     // What does not go to the first three warps goes to the last.
     const bool last_warp = warp == THREADS / 32 - 1;
     if (last_warp && length > 0) {
         stage<8>(staged.norm_weight, p.norm_weight);
         const Half* z = at(p.z, place, 0, head * VALUE);
         NO_UNROLL for (int t = 0; t < length; ++t) stage<8>(staged.z[t], z + t * p.z.token_stride);
-        if (!p.conv.weight) {
-            stage<4>(staged.q[0], at<float>(p.qkv[0], place, 0, head / RATIO * KEY));
-            stage<4>(staged.k[0], at<float>(p.qkv[1], place, 0, head / RATIO * KEY));
-            stage<4>(staged.v[0], at<float>(p.qkv[2], place, 0, head * VALUE));
-        }
     }
     if (last_warp) {
-        const float2 gates = lane_id() < length ? load_gates(p.gates, place, lane_id(), head) : float2{};
-        NO_UNROLL for (int byte = 16 * lane_id(); byte < min(pending, WINDOW) * sizeof(Record); byte += 16 * 32) {
-            start_copy(shared_address(staged.pending) + byte, reinterpret_cast<const u8*>(records->tokens) + byte);
+        NO_UNROLL for (int byte = 16 * lane_id(); byte < pending.count() * sizeof(Record); byte += 16 * 32) {
+            start_copy(shared_address(staged.pending) + byte,
+                       reinterpret_cast<const u8*>(records->tokens + pending.first) + byte);
         }
-        if (pending > 0 && lane_id() == 0) start_copy<4>(shared_address(&staged.first_value), &records->first_value);
+        if (pending.count() > 0 && lane_id() == 0)
+            start_copy<4>(shared_address(&staged.first_value), &records->first_value);
+        const float2 gates = lane_id() < length ? load_gates(p.gates, place, lane_id(), head) : float2{};
         const float alpha = p.gates.a_log ? expf(gates.x) : gates.x;
         const float limited = p.gates.limit_alpha ? bounded(alpha, LEAST_ALPHA, 1 - LEAST_ALPHA) : alpha;
         if (lane_id() < length) staged.gates[lane_id()] = make_float2(limited, gates.y);
         if constexpr (SPLIT > 1) {
             if (lane_id() == 0) staged.gathered.init(1);
         }
-        commit_copies();
-        wait_for_copies<0>();
     }
+    commit_copies();
+    wait_for_copies<0>();
     // Keeps the loads of the count and the mark ahead of the barrier, past which the first thread replaces them.
-    pending = min(pending, WINDOW);
-    asm volatile("" ::"r"(pending) : "memory");
+    asm volatile("" ::"r"(pending.first), "r"(pending.end) : "memory");
     __syncthreads();
+    if constexpr (AHEAD > 0) prefetcher.fetch_records(p);
     // Past this, both blocks have read the old records, which either may then replace.
     if constexpr (SPLIT > 1) {
         if (threadIdx.x == 0) staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
@@ -155,19 +219,17 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     }
 
     const int own = HeadState::first_value() / 4;
-    if (pending > 0 && leader && threadIdx.x == 0) state.s[0][0][0] = staged.first_value;
-    NO_UNROLL for (int t = 0; t < pending; ++t) {
+    if (pending.count() > 0 && leader && threadIdx.x == 0) state.s[0][0][0] = staged.first_value;
+    NO_UNROLL for (int t = 0; t < pending.count(); ++t) {
         const Record& record = staged.pending[t];
         state.update(record.alpha, record.key, reinterpret_cast<const float4*>(record.update)[own]);
         state.settle(staged.scratch);
     }
-    if (pending > 0 && !p.advance) state.store(p.states, place.source * p.state_stride, head);
-    if (records && leader && threadIdx.x == 0) {
-        Records::Head& counts = p.advance ? records_of(p.records, place.destination).heads[head] : *records;
-        counts.pending = 0, counts.recorded = p.advance ? 0 : length, counts.stamp = p.stamp;
-    }
+    const bool writes = !skips_write(p, place, pending);
+    if (writes && pending.count() > 0 && !p.advance) state.store(p.states, place.source * p.state_stride, head);
+    if (records && leader && threadIdx.x == 0) update_counts(p, place, head, pending, state.s[0][0][0]);
 
-    const bool writer = HeadState::first_key() == 0, recording = records && !p.advance;
+    const bool writer = HeadState::first_key() == 0, recording = records && !(p.advance && writes);
     NO_UNROLL for (int t = 0; t < length; ++t) {
         const int snapshot = place.snapshot(t);
         const float alpha = staged.gates[t].x, beta = staged.gates[t].y;
@@ -188,7 +250,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
         state.settle(staged.scratch);
         if (snapshot >= 0) state.store(p.snapshots.states[t], snapshot * p.snapshots.state_stride, head);
         if (recording) {
-            Record& record = records->tokens[t];
+            Record& record = records->tokens[(writes ? 0 : pending.end) + t];
             if (writer) reinterpret_cast<float4*>(record.update)[own] = u;
             for (int i = threadIdx.x; i < KEY / 4 && leader; i += THREADS) {
                 reinterpret_cast<float4*>(record.key)[i] = reinterpret_cast<float4*>(staged.k[t])[i];
@@ -196,7 +258,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
             if (leader && threadIdx.x == 0) record.alpha = alpha;
         }
     }
-    if (p.advance) state.store(p.states, place.destination * p.state_stride, head);
+    if (p.advance && writes) state.store(p.states, place.destination * p.state_stride, head);
 
     if (!leader) return;
     __syncthreads();

@@ -200,6 +200,7 @@ class gdn_verify_config(ctypes.Structure):
         **_all(c_int32, "keys_innermost interleaved sigmoid_gate limit_alpha clamp_norm"),
         beta_scale=c_float,
         norm_epsilon=c_float,
+        write_interval=c_int64,
     )
 
 
@@ -268,6 +269,7 @@ class ssd_config(ctypes.Structure):
         **_all(c_int32, "heads head_size state_size groups norm_groups"),
         **_all(c_int32, "gate_after_norm"),
         norm_epsilon=c_double,
+        write_interval=c_int64,
     )
 
 
@@ -281,6 +283,7 @@ class ssd_args(ctypes.Structure):
         dt_min=c_float,
         dt_max=c_float,
         **_all(c_int32, "dt_softplus dt_f32 a_is_log d_per_channel"),
+        records=c_void_p,
     )
 
 
@@ -503,7 +506,8 @@ SIGNATURES: dict[str, list[Any]] = {
         gdn_decode_norm_snap=gdn_decode_norm_snap_args,
     ),
     "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
-    **_engine("ssd", ssd_config, **_all(ssd_args, "ssd_prefill ssd_decode ssd_state_reset ssd_state_copy")),
+    **_engine("ssd", ssd_config, **_all(ssd_args, "ssd_prefill ssd_decode ssd_flush ssd_state_reset ssd_state_copy")),
+    "ssd_records_size": [c_size_t, POINTER(ssd_config)],
     **{
         f"{kind.__name__}_init": [None, POINTER(kind), c_size_t]
         for kind in (m3_shape, m3_model_config, m3_mixer_weights)

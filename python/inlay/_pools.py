@@ -23,13 +23,13 @@ _INDICES = {
     "snapshot_slots": "a snapshot's slot",
     "accepted": "a count of accepted tokens",
 }
-# For the memory of records in which a commit was ever deferred, how to flush a pool with each shape of slot. A graph
-# may defer again at any time, so an entry stays.
+# For the memory of records in which tokens were ever pending, how to flush a pool with each shape of slot. A graph
+# may leave more at any time, so an entry stays.
 _flushes = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[torch.Size, Callable[["Pool"], None]]]()
 
 
 class _CurrentStates:
-    """A field that applies deferred commits when it is read."""
+    """A field that applies pending tokens when it is read."""
 
     def __get__(self, pool: "Pool | None", _kind: type) -> Tensor:
         if pool is None:
@@ -50,9 +50,9 @@ class Pool:
 
     Attributes:
         states: [slots, heads, ...], in float32 or 16 bits, and dense within a slot. Reading this attribute first
-            applies any deferred commits, on the current stream.
+            applies any pending tokens, on the current stream.
         conv_states: [slots, channels, columns], with as many columns as the convolution is wide, or one fewer.
-        records: Gated DeltaNet's replay records.
+        records: Where tokens are pending, after a deferred commit or under a `write_interval`.
     """
 
     states: _CurrentStates = _CurrentStates()
@@ -61,7 +61,7 @@ class Pool:
 
     @property
     def stored_states(self) -> Tensor:
-        """`states` as they lie. A head with a deferred commit starts with a NaN there."""
+        """`states` as they lie. A head with pending tokens starts with a NaN there."""
         return vars(self)["states"]
 
     def flush_when_read(self, flush: Callable[["Pool"], None]) -> None:
@@ -124,6 +124,12 @@ class Arguments:
     def copy(self) -> "Arguments":
         other = copy.copy(self)
         other.fields, other._alive = dict(self.fields), list(self._alive)
+        return other
+
+    def without_tensors(self) -> "Arguments":
+        """A copy that keeps no tensor alive, so that its addresses mean nothing."""
+        other = self.copy()
+        other._alive.clear()
         return other
 
     @property

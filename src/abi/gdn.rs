@@ -77,6 +77,9 @@ pub struct gdn_verify_config {
     pub beta_scale: f32,
     /// Of the gated norm. Default: 1e-6.
     pub norm_epsilon: f32,
+    /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
+    /// pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+    pub write_interval: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -93,6 +96,7 @@ unsafe impl Growable for gdn_verify_config {
         max_window: 4,
         beta_scale: 1.0,
         norm_epsilon: 1e-6,
+        write_interval: 1,
         // SAFETY: the same.
         ..unsafe { std::mem::zeroed() }
     };

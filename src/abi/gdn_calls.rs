@@ -10,7 +10,6 @@ use crate::gdn::{CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
 use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::slots::View;
 use std::ffi::c_void;
-use std::ptr::null;
 
 /// The arguments of all calls on a whole layer, each of which reads those that it needs.
 ///
@@ -47,9 +46,9 @@ pub struct gdn_args {
     pub conv_slot_stride: i64,
     pub conv_channel_stride: i64,
     pub conv_column_stride: i64,
-    /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if replay is not used. They must be zero at first,
-    /// unless the slot starts with `has_state` at 0. Once a commit is deferred, the next call that reads the
-    /// slot needs them.
+    /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
+    /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
+    /// first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
     pub records: *mut c_void,
     /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
     pub qkv: *const c_void,
@@ -88,8 +87,7 @@ pub struct gdn_args {
     pub accepted: *const i32,
     /// 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
     pub advance: i32,
-    /// 1 leaves a commit by replay pending, for the slot's next call to apply. Until then the first value of each head's
-    /// state is a NaN that stands for the records, so overwriting the state ends them. Default: 0.
+    /// 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
     pub defer: i32,
     /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
     /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
@@ -137,9 +135,7 @@ fn begin<'a>(
     let (slots, count) = (call.slots, call.slots.slot_count as usize);
     let (states, state_stride) =
         call.pool(call.state(layer.state_values()), named!(args.states), named!(args.state_stride), count)?;
-    let records =
-        convert::optional_buffer::<u8>("args.records", args.records.cast(), count * layer.records_bytes(), 16)?;
-    let records = records.map(|records| call.uses.read("args.records", records)).into();
+    let records = call.records(args.records, layer.records_bytes(), "gdn_verify_records_size")?;
     Ok((call, StepParams { slots, states, state_stride, records, ..StepParams::default() }))
 }
 
@@ -289,7 +285,7 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
     }
 }
 
-/// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read or save a slot
+/// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
 /// yourself. Reads only the slots, `status`, `states` and `records`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
@@ -297,14 +293,7 @@ pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const 
     unsafe {
         compute(engine, args, |engine, args| {
             ensure!(!args.records.is_null(), InvalidArgument, "args.records is NULL; pass the records of those slots");
-            let sequences = Sequences {
-                tokens: 0,
-                offsets: null(),
-                destination_slots: null(),
-                has_state: null(),
-                ..sequences!(args)
-            };
-            let (call, step) = begin(engine, args, sequences, ("", 0))?;
+            let (call, step) = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
             engine.step(&call.uses, &StepParams { flush: 1, ..step }, convert::stream(stream))
         })
     }

@@ -30,6 +30,12 @@ macro_rules! formats {
             conv_columns: conv_width - 1
                 + usize::from(convert::flag("config.conv_keeps_width", $config.conv_keeps_width)?),
             conv_state_is_f32: convert::flag("config.conv_state_f32", $config.conv_state_f32)?,
+            write_interval: in_range(
+                "config.write_interval",
+                $config.write_interval,
+                1,
+                $crate::ops::slots::LONGEST_WRITE_INTERVAL,
+            )?,
             padding: $config.padding_slot,
             max_tokens: in_range("config.max_tokens", $config.max_tokens, 1, $crate::abi::pools::MOST_TOKENS)?,
             max_sequences: in_range(
@@ -139,6 +145,12 @@ impl Sequences {
             "a copy needs args.destination_slots, and a reset takes none"
         );
         Ok(Self { tokens: 0, offsets: std::ptr::null(), has_state: std::ptr::null(), ..self })
+    }
+
+    /// Only the slots that they start from.
+    pub fn for_flush(self) -> Self {
+        let (offsets, has_state) = (std::ptr::null(), std::ptr::null());
+        Self { tokens: 0, offsets, destination_slots: offsets, has_state, ..self }
     }
 
     /// Each with the same length and the slot of its own number.
@@ -264,6 +276,17 @@ impl<'a> Checked<'a> {
             self.uses.input::<u8>(name, values, extent.saturating_mul(row.value_bytes), row.alignment)?.into(),
             stride as i64,
         ))
+    }
+
+    /// The pool's records, of `slot_bytes` for each slot. They may be NULL unless the config relies on them.
+    pub fn records(&mut self, records: *mut c_void, slot_bytes: usize, size_query: &str) -> Result<Ptr<u8>> {
+        let (interval, bytes) = (self.formats.write_interval, self.slots.slot_count as usize * slot_bytes);
+        ensure!(
+            interval == 1 || bytes == 0 || !records.is_null(),
+            InvalidArgument,
+            "args.records is NULL, but config.write_interval is {interval}; give each slot {size_query} bytes"
+        );
+        self.uses.optional("args.records", records.cast(), bytes, 16)
     }
 
     /// One slot of recurrent state.

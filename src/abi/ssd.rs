@@ -6,7 +6,7 @@ use super::handles::{self, Handle};
 use super::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::error::{Result, in_range};
-use crate::ssd::{Engine, Layer, Settings};
+use crate::ssd::{Engine, Layer, Settings, records_bytes};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -66,6 +66,9 @@ pub struct ssd_config {
     pub gate_after_norm: i32,
     /// Default: 1e-5.
     pub norm_epsilon: f64,
+    /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
+    /// pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+    pub write_interval: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -82,6 +85,7 @@ unsafe impl Growable for ssd_config {
         groups: 1,
         norm_groups: -1,
         norm_epsilon: 1e-5,
+        write_interval: 1,
         // SAFETY: the same.
         ..unsafe { std::mem::zeroed() }
     };
@@ -124,6 +128,13 @@ pub unsafe extern "C" fn ssd_config_init(config: *mut ssd_config, struct_size: u
 pub unsafe extern "C" fn ssd_workspace_size(config: *const ssd_config) -> usize {
     // SAFETY: the calling rules.
     guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+}
+
+/// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssd_records_size(config: *const ssd_config) -> usize {
+    // SAFETY: the calling rules.
+    guard(0, || Ok(records_bytes(&unsafe { settings(config) }?.layer)))
 }
 
 /// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.

@@ -2,14 +2,13 @@
 
 use super::convert::{self, Growable, init};
 use super::guard::compute;
-use super::pools::{Checked, IMPLIED, Named, Row};
+use super::pools::{Checked, IMPLIED, Named, Row, Sequences};
 use super::ssd::ssd_engine;
 use crate::error::Result;
 use crate::memory::Uses;
 use crate::ops::conv::Convolution;
-use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::slots::View;
-use crate::ssd::{Call, Engine, Scan};
+use crate::ssd::{Call, Engine, Scan, records_bytes};
 use std::ffi::c_void;
 
 /// The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
@@ -95,6 +94,10 @@ pub struct ssd_args {
     pub a_is_log: i32,
     /// Default: 0.
     pub d_per_channel: i32,
+    /// `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1. While
+    /// tokens are pending in them, the first value of each head's state is a NaN that stands for those, so overwriting
+    /// the state ends them.
+    pub records: *mut c_void,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
@@ -125,12 +128,25 @@ unsafe impl Growable for ssd_args {
     };
 }
 
-fn check(engine: &Engine, args: &ssd_args, longest: Named<usize>) -> Result<(Uses, Call)> {
-    let (layer, width) = (&engine.layer, engine.layer.width());
-    let mut call = Checked::new(engine.uses(), &layer.formats, sequences!(args), longest)?;
-    let (slots, state) = (call.slots, call.state(width * layer.state));
+/// A call's checked sequences, and a scan with only their states and records.
+fn begin<'a>(
+    engine: &'a Engine,
+    args: &ssd_args,
+    sequences: Sequences,
+    longest: Named<usize>,
+) -> Result<(Checked<'a>, Scan)> {
+    let layer = &engine.layer;
+    let mut call = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
+    let (slots, state) = (call.slots, call.state(layer.width() * layer.state));
     let (states, state_stride) =
         call.pool(state, named!(args.states), named!(args.state_stride), slots.slot_count as usize)?;
+    let records = call.records(args.records, records_bytes(layer), "ssd_records_size")?;
+    Ok((call, Scan { slots, states, state_stride, records, ..Scan::default() }))
+}
+
+fn check(engine: &Engine, args: &ssd_args, longest: Named<usize>) -> Result<(Uses, Call)> {
+    let (layer, width) = (&engine.layer, engine.layer.width());
+    let (mut call, pool) = begin(engine, args, sequences!(args), longest)?;
     let (values, keys) = (Row::halves(width), Row::halves(layer.groups * layer.state));
     let (dt_f32, d_per_channel) =
         (convert::flag("args.dt_f32", args.dt_f32)?, convert::flag("args.d_per_channel", args.d_per_channel)?);
@@ -139,9 +155,6 @@ fn check(engine: &Engine, args: &ssd_args, longest: Named<usize>) -> Result<(Use
         convert::float("args.dt_min", args.dt_min, 0.0..=f32::MAX)?,
     );
     let scan = Scan {
-        slots,
-        states,
-        state_stride,
         x: call.view(values, named!(args.x), [named!(args.x_stride), named!(args.x_sequence_stride)], false)?,
         b: call.view(keys, named!(args.b), [named!(args.b_stride), named!(args.b_sequence_stride)], false)?,
         c: call.view(keys, named!(args.c), [named!(args.c_stride), named!(args.c_sequence_stride)], false)?,
@@ -167,6 +180,7 @@ fn check(engine: &Engine, args: &ssd_args, longest: Named<usize>) -> Result<(Use
         dt_is_f32: dt_f32.into(),
         a_is_log: convert::flag("args.a_is_log", args.a_is_log)?.into(),
         d_per_channel: d_per_channel.into(),
+        ..pool
     };
     ensure!(
         !args.conv_weight.is_null() || (args.conv_bias.is_null() && args.conv_states.is_null()),
@@ -226,40 +240,41 @@ pub unsafe extern "C" fn ssd_decode(engine: *mut ssd_engine, args: *const ssd_ar
     }
 }
 
-fn copy_slots(engine: &Engine, args: &ssd_args, from_zeros: bool) -> Result<(Uses, SlotCopy)> {
-    let (layer, values) = (&engine.layer, engine.layer.width() * engine.layer.state);
-    let mut call = Checked::new(engine.uses(), &layer.formats, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
-    let (states, stride) =
-        call.pool(call.state(values), named!(args.states), named!(args.state_stride), call.slots.slot_count as usize)?;
-    let conv = match args.conv_states.is_null() {
-        true => None,
-        false => Some(SlotPart::convolution(conv_pool!(call, args, layer.channels()), layer.channels())),
-    };
-    let copy = SlotCopy::of_layer(call.slots, &layer.formats, (states, stride, values), conv);
-    Ok((call.uses, if from_zeros { copy.zeroed() } else { copy }))
+/// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot yourself.
+/// Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssd_flush(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `ssd_prefill`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (call, pool) = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
+            engine.flush(&call.uses, &pool, convert::stream(stream))
+        })
+    }
 }
 
-/// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status` and the pools, of which
-/// `conv_states` may be NULL. On CUDA it only enqueues.
+unsafe fn copy_slots(engine: &Engine, args: &ssd_args, from_zeros: bool, stream: *mut c_void) -> Result {
+    let (mut call, pool) = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    let conv = match args.conv_states.is_null() {
+        true => None,
+        false => Some(conv_pool!(call, args, engine.layer.channels())),
+    };
+    // SAFETY: the caller's promise, as in `ssd_prefill`.
+    unsafe { engine.copy_slots(&call.uses, &pool, conv, from_zeros, convert::stream(stream)) }
+}
+
+/// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records` and the
+/// pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_state_reset(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `ssd_prefill`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (uses, copy) = copy_slots(engine, args, true)?;
-            engine.copy_slots(&uses, &copy, convert::stream(stream))
-        })
-    }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, true, stream)) }
 }
 
-/// The same, but it copies `slots` to `destination_slots`, none of which another copy of the call may read or write.
+/// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
+/// the call may read or write.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_state_copy(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `ssd_prefill`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (uses, copy) = copy_slots(engine, args, false)?;
-            engine.copy_slots(&uses, &copy, convert::stream(stream))
-        })
-    }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, false, stream)) }
 }

@@ -2,14 +2,14 @@
 //!
 //! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
 
-use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW, PENDING_MARK};
+use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
 use crate::device::Precision;
 use crate::error::Fault;
 use crate::memory::Buffer;
 use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, inverse_root, rounded, sigmoid, silu, softplus, vectorised};
-use crate::ops::slots::Slots;
+use crate::ops::slots::{PENDING_MARK, Slots};
 use rayon::prelude::*;
 
 const LARGEST_SIZE: usize = 256;
@@ -241,7 +241,7 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
             }
             let counted = Records::of(layer, p.records, place.destination).filter(|_| advance).unwrap_or(records);
             let recorded = if advance { 0 } else { length as u32 };
-            *counted.counts(head) = Counts { pending: 0, recorded, stamp: p.stamp, first_value: 0.0 };
+            *counted.counts(head) = Counts { first: 0, pending: 0, recorded, stamp: p.stamp, first_value: 0.0 };
         }
 
         let (record, q) = (&mut [0.0; 2 * LARGEST_SIZE + 1][..key + value + 1], &mut [0.0; LARGEST_SIZE][..key]);
@@ -343,7 +343,7 @@ pub unsafe fn commit(layer: &Layer, p: &CommitParams) {
                 if replayed.is_some() {
                     let (value, mark) =
                         first_value(layer, (p.states, place.destination * p.state_stride as usize), head);
-                    (counts.pending, counts.first_value) = (accepted as u32, value.get(0));
+                    (counts.pending, counts.first_value) = (accepted as u16, value.get(0));
                     mark.as_mut_slice()[0] = PENDING_MARK;
                 }
             }

@@ -1,22 +1,22 @@
-//! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second where it writes convolution states.
+//! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second for the convolution or its states.
 
 mod prefill;
 
-use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, PENDING_MARK};
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
+use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::error::Result;
 use crate::ops::HalfType;
+use crate::ops::conv::Convolution;
 use crate::ops::copy_slots::SlotCopier;
+use crate::ops::slots::blocks_ahead;
 use prefill::Prefill;
 pub use prefill::Workspace;
 
 /// One head each.
 const CONVOLVE_WARPS: usize = 2;
 const COMMIT_THREADS: usize = 256;
-/// How many values of state ahead the step prefetches: about half of what a Hopper GPU's registers hold at once.
-/// Other GPUs may not have the L2 cache for it.
-const PREFETCHED_VALUES: usize = 9 << 18;
 
 /// What kernels/gdn/layer.cuh needs.
 fn spec(
@@ -42,7 +42,7 @@ fn spec(
         .define("LARGEST_NORM", LARGEST_NORM)
         .define_float("LEAST_ALPHA", LEAST_ALPHA)
         .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
-        .define("PENDING_MARK", PENDING_MARK)
+        .define("MOST_RECORDS", layer.most_records())
         .define("RECORDS_BYTES", layer.records_bytes())
         .using::<Gates>()
         .using::<Snapshots>()
@@ -50,8 +50,9 @@ fn spec(
 
 pub struct Plan {
     layer: Layer,
-    convolve: Kernel,
     /// For any pool, and for a packed one.
+    convolve: [Kernel; 2],
+    /// The same.
     store_conv_states: [Kernel; 2],
     /// The same.
     step: [Kernel; 2],
@@ -69,14 +70,15 @@ impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
         let Layer { formats, key, value, window, .. } = *layer;
         let spec = |name, file, half, threads, shared_bytes| spec(layer, name, file, half, threads, shared_bytes);
-        let staged = window * (4 * (layer.record_floats() + 2 * key + value) + 2 * value + 8) + 2 * value + 128;
-        let ahead = if gpu.has_hopper_path() { PREFETCHED_VALUES / (key * value) } else { 0 };
+        let pending = layer.most_records() * layer.record_floats() * size_of::<f32>();
+        let staged = pending + window * (4 * (2 * key + value) + 2 * value + 8) + 2 * value + 128;
         // A cluster has at most eight blocks, and each needs a warp for q, one for k and one for v.
         let ratio = layer.heads / layer.key_heads;
         let clusters_key_heads = ratio <= 4 && value >= 96;
         let step = |name, blocks, cluster| {
             let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(cluster);
-            let spec = spec.define("SPLIT", blocks).define("AHEAD", ahead);
+            let spec =
+                spec.with_pending(&formats).define("SPLIT", blocks).define("AHEAD", blocks_ahead(gpu, key * value));
             [false, true].map(|packed| spec.clone().define("PACKED_POOL", packed).using::<StepParams>())
         };
         let convolve = |name, results: bool, packed: bool| {
@@ -85,26 +87,43 @@ impl Plan {
         };
         Self {
             layer: *layer,
-            convolve: kernels.add(convolve("gdn_convolve", true, false)),
+            convolve: [false, true].map(|packed| kernels.add(convolve("gdn_convolve", true, packed))),
             store_conv_states: [false, true].map(|packed| kernels.add(convolve("gdn_conv_states", false, packed))),
             step: step("gdn_step", 1, 1).map(|spec| kernels.add(spec)),
             split_step: (gpu.has_hopper_path() && !layer.clamp_norm).then(|| {
                 step("gdn_split_step", 2, if clusters_key_heads { 2 * ratio } else { 2 }).map(|spec| kernels.add(spec))
             }),
             clusters_key_heads,
-            commit: kernels
-                .add(spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0).using::<CommitParams>()),
+            commit: kernels.add(
+                spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0)
+                    .with_pending(&formats)
+                    .using::<CommitParams>(),
+            ),
             copier: SlotCopier::new(kernels),
             prefill: Prefill::new(kernels, gpu, layer),
         }
     }
 
     pub unsafe fn convolve(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
-        // SAFETY: the caller's promise. As the call's first kernel, it starts after the host's work.
-        unsafe { self.by_head(launcher, self.convolve, params) }
+        // SAFETY: the caller's promise.
+        unsafe { self.by_head(launcher, self.convolve[params.conv.pool.is_packed as usize], params) }
     }
 
+    /// Whether a batch is so large that its blocks should not each wait for a convolution of their own.
+    fn convolves_first(&self, launcher: &Launcher, step: &StepParams) -> bool {
+        let blocks = step.slots.sequences as usize * self.layer.heads;
+        blocks >= 2 * launcher.multiprocessors() && step.slots.tokens as usize <= self.layer.most_window_tokens()
+    }
+
+    /// `convolve` leaves its results where `step.qkv` finds them.
     pub unsafe fn window(&self, launcher: &mut Launcher, step: &StepParams, convolve: &ConvolveParams) -> Result {
+        if self.convolves_first(launcher, step) {
+            let conv = Convolution { weight: Ptr::default(), ..step.conv };
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.convolve(launcher, convolve).and_then(|()| self.step(launcher, &StepParams { conv, ..*step }))
+            };
+        }
         let (advance, snapshots) = (convolve.advance != 0, convolve.snapshots.taken != 0);
         // The step keeps only the last token's convolution window, and has none for an empty sequence.
         let has_tokens = step.slots.offsets.is_null() && step.slots.length > 0;

@@ -11,17 +11,15 @@ pub(super) const INVERSE_L2_EPSILON: u32 = 1_000_000;
 pub(super) const LARGEST_NORM: u32 = 1000;
 /// How far the optional limit keeps a decay from 0 and from 1.
 pub(super) const LEAST_ALPHA: f32 = 1e-6;
-/// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep what
-/// was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
-/// gives: a reader that ignores the records cannot take the state for current.
-pub(super) const PENDING_MARK: u16 = 0x7fed;
 
 /// What each head's records start with. `Records::Head` in kernels/gdn/layer.cuh is the same.
 #[repr(C)]
 pub(super) struct Counts {
-    /// How many records the state in the pool still lacks, if it has the mark.
-    pub pending: u32,
-    /// How many the last verify left for a commit, and that verify's stamp.
+    /// The records that the state in the pool still lacks, if it has the mark: `pending` of them from `first`, which on
+    /// the CPU is 0.
+    pub first: u16,
+    pub pending: u16,
+    /// How many the last verify left after those for a commit, and that verify's stamp.
     pub recorded: u32,
     pub stamp: u32,
     /// The value that the mark stands in for.
@@ -71,8 +69,17 @@ impl Layer {
         self.key + self.value + 4
     }
 
+    /// In one verify.
+    pub(super) fn most_window_tokens(&self) -> usize {
+        self.formats.max_tokens.min(self.formats.max_sequences * self.window)
+    }
+
+    pub(super) fn most_records(&self) -> usize {
+        self.window.max(self.formats.write_interval)
+    }
+
     pub(super) fn head_record_floats(&self) -> usize {
-        4 + self.window * self.record_floats()
+        4 + self.most_records() * self.record_floats()
     }
 
     pub fn records_bytes(&self) -> usize {
@@ -130,7 +137,7 @@ device_struct! {
         pub states: Ptr<u8>,
         pub state_stride: i64,
         pub records: Ptr<u8>,
-        /// Without weights, the step takes `qkv` instead: f32, with q and k normalised, and on CUDA of one token.
+        /// Without weights, the step takes `qkv` instead: f32, with q and k normalised.
         pub conv: Convolution,
         pub qkv: [View; 3],
         pub gates: Gates,
@@ -148,10 +155,9 @@ device_struct! {
 }
 
 impl StepParams {
-    /// The flush of this call's source slots. It leaves their faults for the call itself to report.
+    /// The flush of this call's source slots.
     pub(super) fn flush_before(&self) -> Self {
-        let slots = Slots { offsets: Ptr::default(), status: Ptr::default(), tokens: 0, length: 0, ..self.slots };
-        Self { slots, flush: 1, advance: 0, ..*self }
+        Self { slots: self.slots.for_flush(), flush: 1, advance: 0, ..*self }
     }
 }
 

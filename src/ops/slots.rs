@@ -12,6 +12,11 @@ use crate::memory::Buffer;
 
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
 pub(crate) const CHUNK: usize = 32;
+pub(crate) const LONGEST_WRITE_INTERVAL: usize = 16;
+/// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep what
+/// was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
+/// gives: a reader that ignores the records cannot take the state for current.
+pub(crate) const PENDING_MARK: u16 = 0x7fed;
 
 device_struct! {
     #[derive(Clone, Copy, Default)]
@@ -30,6 +35,13 @@ device_struct! {
         pub length: i32,
         pub slot_count: i32,
         pub padding: i32,
+    }
+}
+
+impl Slots {
+    /// For the flush of a call's source slots. It leaves their faults for the call itself to report.
+    pub fn for_flush(self) -> Self {
+        Self { offsets: Ptr::default(), status: Ptr::default(), tokens: 0, length: 0, ..self }
     }
 }
 
@@ -78,6 +90,8 @@ pub struct Formats {
     /// How many inputs a channel keeps: `conv_width`, or one less.
     pub conv_columns: usize,
     pub conv_state_is_f32: bool,
+    /// On CUDA, the most tokens from one write of a state to the next.
+    pub write_interval: usize,
     pub padding: i32,
     pub max_tokens: usize,
     pub max_sequences: usize,
@@ -104,6 +118,11 @@ impl KernelSpec {
             .using::<ConvPool>()
             .using::<Convolution>()
     }
+
+    /// What kernels/ops/pending.cuh needs besides, and the kernels that keep records.
+    pub fn with_pending(self, formats: &Formats) -> Self {
+        self.define("PENDING_MARK", PENDING_MARK).define("WRITE_INTERVAL", formats.write_interval)
+    }
 }
 
 /// The bytes of a chunk's tile of 16-bit values in shared memory (`PanelTile` in kernels/common/mma.cuh).
@@ -121,3 +140,9 @@ pub fn wgmma_scan(gpu: &Gpu, slice: usize, keys: usize) -> bool {
 
 /// Of a `Triangle` in kernels/ops/chunk.cuh.
 pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;
+
+/// How many blocks ahead a step prefetches, when each holds `values` of state: about half of what a Hopper GPU's
+/// registers hold at once. Other GPUs may not have the L2 cache for it.
+pub fn blocks_ahead(gpu: &Gpu, values: usize) -> usize {
+    if gpu.has_hopper_path() { (9 << 18) / values } else { 0 }
+}

@@ -11,7 +11,7 @@ use crate::ops::conv::CausalConv;
 use crate::ops::copy_slots::SlotCopier;
 use crate::ops::packing::WorkList;
 use crate::ops::pieces::{Cutter, GatedNorm};
-use crate::ops::slots::{CHUNK, View};
+use crate::ops::slots::{CHUNK, View, blocks_ahead};
 use prefill::Prefill;
 
 /// How many of a head's channels a block carries.
@@ -32,6 +32,38 @@ fn spec(layer: &Layer, name: &'static str, file: &'static str, threads: usize, s
         .define("GROUPS", layer.groups)
         .define("SLICE", slice_of(layer))
         .using::<Scan>()
+}
+
+/// The token that fills the interval needs no record, but an array needs an entry.
+fn most_records(layer: &Layer) -> usize {
+    (layer.formats.write_interval - 1).max(1)
+}
+
+/// Of `Records` in kernels/ssd/decode.cu.
+pub fn records_bytes(layer: &Layer) -> usize {
+    let (slice, records) = (slice_of(layer), most_records(layer));
+    let keys = layer.groups * records * layer.state * size_of::<Half>();
+    layer.width() / slice * (16 + records * (slice * size_of::<Half>() + 16)) + keys
+}
+
+fn decode_spec(gpu: &Gpu, layer: &Layer, flush: bool) -> KernelSpec {
+    let (slice, interval) = (slice_of(layer), layer.formats.write_interval);
+    let is_small = layer.state <= 128 && slice <= 64;
+    // Records cost each thread the same loads, however many channels it applies them to.
+    let (rows, blocks) = match (is_small, interval) {
+        (false, _) => (2, 1),
+        (true, 1) => (2, 3),
+        (true, _) => (4, 4),
+    };
+    let staged = interval * (layer.state.next_multiple_of(32) + slice + 4) * size_of::<f32>();
+    spec(layer, if flush { "ssd_flush" } else { "ssd_decode" }, "ssd/decode.cu", 8 * slice / rows, staged)
+        .with_pending(&layer.formats)
+        .define("FLUSH", flush)
+        .define("ROWS", rows)
+        .define("BLOCKS_PER_SM", blocks)
+        .define("AHEAD", if interval > 1 && !flush { blocks_ahead(gpu, slice * layer.state) } else { 0 })
+        .define("MOST_RECORDS", most_records(layer))
+        .define("RECORDS_BYTES", records_bytes(layer))
 }
 
 /// The convolution writes x straight to the output, where the scan and the norm work in place.
@@ -58,10 +90,13 @@ pub struct Plan {
     conv: CausalConv,
     prefill: Prefill,
     decode: Kernel,
+    /// Where tokens can be pending.
+    flush: Option<Kernel>,
     norm: Kernel,
     pub copier: SlotCopier,
 }
 
+/// Every launch needs all buffers to be device memory, within the capacities, that stays valid until the work is done.
 impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
         let norm_width = layer.width() / layer.norm_groups;
@@ -74,7 +109,8 @@ impl Plan {
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &layer.formats),
             prefill: Prefill::new(kernels, gpu, layer),
-            decode: kernels.add(spec("ssd_decode", "ssd/decode.cu", 4 * slice_of(layer), 0)),
+            decode: kernels.add(decode_spec(gpu, layer, false)),
+            flush: (layer.formats.write_interval > 1).then(|| kernels.add(decode_spec(gpu, layer, true))),
             norm: kernels.add(
                 norm.define("NORM_WIDTH", norm_width)
                     .define("GATE_AFTER_NORM", layer.gate_after_norm)
@@ -83,15 +119,27 @@ impl Plan {
         }
     }
 
-    /// # Safety
-    /// All buffers must be device memory, within the capacities, that stays valid until the work is done.
+    unsafe fn by_slice(&self, launcher: &mut Launcher, kernel: Kernel, scan: &Scan) -> Result {
+        let blocks = scan.slots.sequences as usize * self.layer.width() / slice_of(&self.layer);
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch(kernel, blocks, arguments!(scan)) }
+    }
+
+    pub unsafe fn flush(&self, launcher: &mut Launcher, scan: &Scan) -> Result {
+        // SAFETY: the caller's promise.
+        self.flush.map_or(Ok(()), |kernel| unsafe { self.by_slice(launcher, kernel, scan) })
+    }
+
     pub unsafe fn run(&self, launcher: &mut Launcher, workspace: &Workspace, call: &Call, decode: bool) -> Result {
         let (layer, has_norm) = (&self.layer, !call.norm_weight.is_null());
         let (mut scan, Scan { slots, out, z, .. }) = (call.scan, call.scan);
-        let (blocks, length) = (slots.sequences as usize * layer.width() / slice_of(layer), slots.length as usize);
+        let length = slots.length as usize;
         launcher.start_early();
         // SAFETY: the caller's promise; the workspace was carved for these capacities. Every kernel waits first.
         unsafe {
+            if !decode {
+                self.flush(launcher, &scan.flush_before())?;
+            }
             let (pieces, count) = match call.conv.is_some() || has_norm {
                 true => self.cutter.launch(launcher, &slots, workspace.list)?,
                 false => Default::default(),
@@ -105,9 +153,10 @@ impl Plan {
                 scan.z = View::default();
             }
             if decode {
-                launcher.launch(self.decode, blocks, arguments!(&scan))?;
+                self.by_slice(launcher, self.decode, &scan)?;
             } else {
-                self.prefill.launch(launcher, &workspace.prefill, &scan, call.conv.is_some() || has_norm)?;
+                let follows_another = call.conv.is_some() || has_norm || self.flush.is_some();
+                self.prefill.launch(launcher, &workspace.prefill, &scan, follows_another)?;
             }
             if has_norm {
                 let params = GatedNorm { slots, pieces, out, z, weight: call.norm_weight, epsilon: layer.epsilon };

@@ -1,11 +1,12 @@
 //! An engine: a layer's shape with capacities and a workspace. It holds no weights, so one serves a whole model.
 
-use super::{Call, Layer, cpu, cuda};
+use super::{Call, Layer, Scan, cpu, cuda};
 use crate::cuda::{Gpu, Stream};
 use crate::error::Result;
 use crate::executor::{Executor, Placement};
 use crate::memory::{Arena, Buffer, Uses};
-use crate::ops::copy_slots::SlotCopy;
+use crate::ops::conv::ConvPool;
+use crate::ops::copy_slots::{SlotCopy, SlotPart};
 
 pub struct Settings {
     pub placement: Placement,
@@ -60,10 +61,48 @@ impl Engine {
 
     /// # Safety
     /// As for [`Self::run`].
-    pub unsafe fn copy_slots(&self, uses: &Uses, copy: &SlotCopy, stream: Stream) -> Result {
+    pub unsafe fn flush(&self, uses: &Uses, pool: &Scan, stream: Stream) -> Result {
+        // Only with an interval does CUDA look at the slots, and the CPU, which leaves nothing pending, does the same.
+        let report_bad_slots = || {
+            if self.layer.formats.write_interval > 1 {
+                // SAFETY: the caller's promise.
+                unsafe { pool.slots.places() };
+            }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.executor.run(uses, stream, report_bad_slots, |plan, launcher| plan.flush(launcher, pool)) }
+    }
+
+    /// Copies the source slots, with their pending records applied, or resets them.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    pub unsafe fn copy_slots(
+        &self,
+        uses: &Uses,
+        pool: &Scan,
+        conv: Option<ConvPool>,
+        from_zeros: bool,
+        stream: Stream,
+    ) -> Result {
+        let layer = &self.layer;
+        let states = (pool.states, pool.state_stride, layer.width() * layer.state);
+        let conv = conv.map(|conv| SlotPart::convolution(conv, layer.channels()));
+        let copy = SlotCopy::of_layer(pool.slots, &layer.formats, states, conv);
+        let copy = if from_zeros { copy.zeroed() } else { copy };
         // SAFETY: the caller's promise.
         unsafe {
-            self.executor.run(uses, stream, || copy.compute(), |plan, launcher| plan.copier.launch(launcher, copy))
+            self.executor.run(
+                uses,
+                stream,
+                || copy.compute(),
+                |plan, launcher| {
+                    if !from_zeros {
+                        plan.flush(launcher, &pool.flush_before())?;
+                    }
+                    plan.copier.launch(launcher, &copy)
+                },
+            )
         }
     }
 }

@@ -30,11 +30,12 @@ impl Layer {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, Default)]
     pub struct Scan {
         pub slots: Slots,
         pub states: Ptr<u8>,
         pub state_stride: i64,
+        pub records: Ptr<u8>,
         pub x: View,
         pub b: View,
         pub c: View,
@@ -51,6 +52,13 @@ device_struct! {
         pub dt_is_f32: i32,
         pub a_is_log: i32,
         pub d_per_channel: i32,
+    }
+}
+
+impl Scan {
+    /// The flush of this call's source slots.
+    pub(super) fn flush_before(&self) -> Self {
+        Self { slots: self.slots.for_flush(), ..*self }
     }
 }
 

@@ -5,5 +5,6 @@ mod cuda;
 mod engine;
 mod layer;
 
+pub use cuda::records_bytes;
 pub use engine::{Engine, Settings};
 pub use layer::{Call, Layer, Scan};

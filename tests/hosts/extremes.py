@@ -62,7 +62,8 @@ VALID = {
         {_POOLS} z=NULL dt_bias=NULL d=NULL conv_bias=NULL norm_weight=NULL dt_max=0,max,inf dt_min=max dt_softplus=0
         a_is_log=0 [xbcz]_sequence_stride=0 dt_sequence_stride=0
     """,
-    "ssd_state_.*": f"""
+    "ssd_flush": "conv_*=*",
+    "ssd_(flush|state_.*)": f"""
         {_POOLS} tokens=* conv_states=NULL [xbczad]=* [xbcz]_*=* d[t_]*=* a_is_log=* out*=* conv_weight=* conv_bias=*
         norm_weight=*
     """,

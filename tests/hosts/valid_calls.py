@@ -208,11 +208,15 @@ def gated_delta_net(s):
 
 def mamba2(s):
     heads, width, keys, channels = 2, 32, 16, 64
-    engine = s.engine("ssd", s.make("ssd_config", device=s.kind, heads=heads, head_size=16, state_size=16, **CAPACITY))
+    shape = {"heads": heads, "head_size": 16, "state_size": 16, "write_interval": 4}
+    config = s.make("ssd_config", device=s.kind, **shape, **CAPACITY)
+    engine, records = s.engine("ssd", config), s.call("ssd_records_size", config)
     common = buffers(s, states=SLOTS * width * keys * 4, conv_states=SLOTS * 3 * channels * 2) | slots(s)
     common |= buffers(s, a=4 * heads, dt_bias=4 * heads, d=4 * heads, norm_weight=2 * width)
     common |= buffers(s, conv_weight=8 * channels, conv_bias=2 * channels)
-    for name, length in [("ssd_prefill", 3), ("ssd_decode", 1), ("ssd_state_copy", 1), ("ssd_state_reset", 1)]:
+    common["records"] = s.memory(SLOTS * records, 0)
+    for name in ["ssd_prefill", "ssd_decode", "ssd_flush", "ssd_state_copy", "ssd_state_reset"]:
+        length = 3 if name == "ssd_prefill" else 1
         row = 2 * SEQUENCES * length
         rows = buffers(s, x=row * width, z=row * width, out=row * width, b=row * keys, c=row * keys, dt=row * heads)
         rows |= {"destination_slots": None} if name == "ssd_state_reset" else {}

@@ -2,8 +2,9 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,21 +12,13 @@ from torch import Tensor
 
 from .. import _native as native
 from .._native import lib
-from .._pools import Arguments, Batch, Pool, on_slots, slot_stride, zero_pool
+from .._pools import Arguments, Batch, Pool, slot_stride, zero_pool
+from .._recurrent import RecurrentLayer, as_type
 from .._torch import Engines, is_capturing
 from ._snapshots import Claim, Taken
 
 _engines = Engines("gdn_verify", native.gdn_verify_config)
 _window_numbers = itertools.count()
-# The most sequences of one call.
-_MOST_SLOTS = 16384
-
-
-def _run(
-    function: Callable[..., Any], call: Arguments, kind: type[ctypes.Structure] = native.gdn_args, other_cause: str = ""
-) -> None:
-    with call.raising_faults(other_cause):
-        _engines.call(function, native.make(kind, **call.fields), call.device, call.settings, call.capacities)
 
 
 @dataclass(frozen=True)
@@ -52,14 +45,16 @@ class Window:
         call.fields["defer"] = defer
         if defer:
             self._pool.flush_when_read(self._layer.flush)
-        _run(lib.gdn_commit, call, other_cause=", or a window that was committed before or replaced by a later call")
+        self._layer._run(
+            "commit", call, other_cause=", or a window that was committed before or replaced by a later call"
+        )
 
     def __reduce__(self) -> str:
         raise TypeError("a Window belongs to its pool, and cannot be copied or pickled; copy its out")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(RecurrentLayer):
     """Everything between a layer's input and output projections. The options are those of gdn_verify_config.
 
     Inputs have the type of `conv_weight`. `qkv` has the convolution's channels, `z` and the result all value heads'
@@ -82,6 +77,9 @@ class Layer:
     beta_scale: float = 1.0
     norm_epsilon: float = 1e-6
     padding_slot: int = -1
+    write_interval: int = 1
+
+    _prefix, _args = "gdn", native.gdn_args
 
     @property
     def dtype(self) -> torch.dtype:
@@ -94,7 +92,7 @@ class Layer:
         heads, value = len(self.a_log), len(self.norm_weight)
         key = (len(self.conv_weight) - heads * value) // max(2 * self.key_heads, 1)
         shape = {"value_heads": heads, "key_size": key, "value_size": value, "conv_width": self.conv_weight.shape[-1]}
-        return shape | {field.name: getattr(self, field.name) for field in fields(self) if field.kw_only}
+        return shape | {name: getattr(self, name) for name in _OPTIONS}
 
     @property
     def state_shape(self) -> list[int]:
@@ -103,10 +101,9 @@ class Layer:
         return [len(self.a_log), *(sizes[::-1] if self.keys_innermost else sizes)]
 
     def new_pool(self, slots: int, dtype: torch.dtype = torch.float32, replay: bool = False) -> Pool:
-        """Zero states, and with `replay` the records that a commit without snapshots needs."""
-        size, device = self._records_size(), self.conv_weight.device
-        pool = zero_pool(slots, self.state_shape, dtype, self.conv_weight, device)
-        return replace(pool, records=torch.zeros(slots, size, dtype=torch.uint8, device=device)) if replay else pool
+        """Zero states. With `replay` or a `write_interval`, also the records that those need."""
+        pool = zero_pool(slots, self.state_shape, dtype, self.conv_weight, self.conv_weight.device)
+        return self._with_records(pool) if replay or self.write_interval > 1 else pool
 
     def prefill(
         self,
@@ -119,8 +116,8 @@ class Layer:
         out: Tensor | None = None,
     ) -> Tensor:
         """Runs and keeps sequences of any length: [batch, length, ...], or [tokens, ...] with offsets."""
-        call, out = self._arguments(pool, [qkv, z, a, b], batch, out)
-        _run(lib.gdn_prefill, call)
+        call, out = self._arguments(pool, self._tensors(qkv, z, a, b, out), batch)
+        self._run("prefill", call)
         return out
 
     def decode(
@@ -134,9 +131,10 @@ class Layer:
         out: Tensor | None = None,
     ) -> Tensor:
         """Runs and keeps one token of each sequence: [batch, ...]."""
-        call, out = self._arguments(pool, [qkv, z, a, b], batch, out, one_token=True)
-        _run(lib.gdn_decode, call)
-        return out
+        tensors = self._tensors(qkv, z, a, b, out)
+        return self._decode(
+            pool, batch, tensors, _options_of(self), lambda: self._arguments(pool, tensors, batch, True)
+        )
 
     def verify(
         self,
@@ -160,43 +158,27 @@ class Layer:
             snapshot_slots: int32 [sequences, max_window]. By default each sequence's number.
             advance: Keeps the whole window at once. Otherwise the states stay before it until the commit.
         """
-        call, out = self._arguments(pool, [qkv, z, a, b], batch, out, snapshot_slots=snapshot_slots)
+        call, out = self._arguments(pool, self._tensors(qkv, z, a, b, out), batch, snapshot_slots=snapshot_slots)
         sequences, claim = call.fields["sequences"], None
         call.fields |= {"advance": advance, "window_id": 1 + next(_window_numbers) % 0xFFFF_FFFF}
         call.fields |= self._snapshot_fields(pool, snapshots, call)
-        _run(lib.gdn_verify, call)
+        if self.write_interval > 1:
+            pool.flush_when_read(self.flush)
+        self._run("verify", call)
         # A graph's replays are out of sight.
         if any(snapshots) and not is_capturing(call.device):
             lengths = call.leading[-1] if batch is None or batch.offsets is None else batch.offsets.diff()
             claim = Claim(snapshots, Taken(snapshots, snapshot_slots, lengths, self.padding_slot), sequences)
         return Window(out, self, pool, tuple(snapshots), claim, call)
 
-    def flush(self, pool: Pool, batch: Batch | None = None) -> None:
-        """Applies deferred commits, as reading `pool.states` does: for the batch's slots, by default for all."""
-        if pool.records is not None and not pool.records.is_contiguous():
-            # As in `pool[::2]`. The library takes a stride for the states alone.
-            records = pool.records.contiguous()
-            self.flush(Pool(pool.stored_states, pool.conv_states, records), batch)
-            pool.records.copy_(records)
-        elif batch is not None and batch.slots is not None:
-            self._run_on_slots(lib.gdn_flush, pool, on_slots(batch.slots, None, batch.status, self.dtype))
-        else:
-            for first in range(0, len(pool.stored_states), _MOST_SLOTS):
-                part = pool[first : first + _MOST_SLOTS]
-                call = Arguments(part.stored_states, None, self.dtype, one_token=True)
-                self._run_on_slots(lib.gdn_flush, part, call)
+    @property
+    def _input_type(self) -> torch.dtype:
+        return self.dtype
 
-    def reset(self, pool: Pool, slots: Tensor, status: Tensor | None = None) -> None:
-        """Makes the int32 `slots` those of new sequences."""
-        self._run_on_slots(lib.gdn_state_reset, pool, on_slots(slots, None, status, self.dtype))
-
-    def copy(self, pool: Pool, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
-        """Copies slots, with all their committed tokens."""
-        self._run_on_slots(lib.gdn_state_copy, pool, on_slots(slots, destination_slots, status, self.dtype))
-
-    def _run_on_slots(self, function: Callable[..., Any], pool: Pool, call: Arguments) -> None:
-        self._add_pool(call, pool)
-        _run(function, call)
+    def _enqueue(
+        self, function: Callable[..., Any], args: ctypes.Structure, call: Arguments, capacities: Mapping[str, int]
+    ) -> None:
+        _engines.call(function, args, call.device, call.settings, capacities)
 
     def _records_size(self) -> int:
         config = native.make(native.gdn_verify_config, device=native.DEVICES["cpu"], **self.settings)
@@ -207,31 +189,44 @@ class Layer:
         call.states(pool.stored_states, self.state_shape)
         channels = 2 * self.key_heads * settings["key_size"] + len(self.a_log) * len(self.norm_weight)
         call.convolution(self.conv_weight, pool, channels)
-        if pool.records is not None:
-            call.dense("records", pool.records, [len(pool.stored_states), self._records_size()], torch.uint8)
+        self._add_records(call, pool)
+
+    def _tensors(
+        self, qkv: Tensor, z: Tensor | None, a: Tensor | None, b: Tensor, out: Tensor | None
+    ) -> dict[str, Tensor | None]:
+        return {
+            "qkv": qkv,
+            "z": z,
+            "a": a,
+            "b": b,
+            "out": out,
+            "conv_weight": self.conv_weight,
+            "a_log": as_type(self.a_log, torch.float32),
+            "dt_bias": as_type(self.dt_bias, torch.float32),
+            "norm_weight": as_type(self.norm_weight, self.conv_weight.dtype),
+        }
 
     def _arguments(
         self,
         pool: Pool,
-        inputs: list[Tensor | None],
+        tensors: dict[str, Tensor | None],
         batch: Batch | None,
-        out: Tensor | None,
         one_token: bool = False,
         snapshot_slots: Tensor | None = None,
     ) -> tuple[Arguments, Tensor]:
-        (qkv, z, a, b), heads, value = inputs, len(self.a_log), len(self.norm_weight)
-        call = Arguments(qkv, batch, self.dtype, one_token)
+        heads, value = len(self.a_log), len(self.norm_weight)
+        call = Arguments(tensors["qkv"], batch, self.dtype, one_token)
         call.dense("snapshot_slots", snapshot_slots, [call.fields["sequences"], self.max_window], torch.int32)
         self._add_pool(call, pool)
-        call.rows("qkv", qkv, len(self.conv_weight) + self.interleaved * heads * value)
-        call.rows("b", b, heads * (1 + self.interleaved), step=1)
+        call.rows("qkv", tensors["qkv"], len(self.conv_weight) + self.interleaved * heads * value)
+        call.rows("b", tensors["b"], heads * (1 + self.interleaved), step=1)
         if not self.interleaved:
-            call.rows("z", z, heads * value)
-            call.rows("a", a, heads, step=1)
-        call.parameter("a_log", self.a_log, [heads], torch.float32)
-        call.parameter("dt_bias", self.dt_bias, [heads], torch.float32)
-        call.parameter("norm_weight", self.norm_weight, [value], call.dtype)
-        return call, call.output(out, heads * value)
+            call.rows("z", tensors["z"], heads * value)
+            call.rows("a", tensors["a"], heads, step=1)
+        call.parameter("a_log", tensors["a_log"], [heads], torch.float32)
+        call.parameter("dt_bias", tensors["dt_bias"], [heads], torch.float32)
+        call.parameter("norm_weight", tensors["norm_weight"], [value], call.dtype)
+        return call, call.output(tensors["out"], heads * value)
 
     def _snapshot_fields(self, pool: Pool, snapshots: Sequence[Pool | None], call: Arguments) -> dict[str, Any]:
         def within_slot(some: Pool) -> list[object]:
@@ -264,6 +259,10 @@ class Layer:
         }
 
 
+_OPTIONS = [field.name for field in fields(Layer) if field.kw_only]
+_options_of = attrgetter(*_OPTIONS)
+
+
 def delta_rule(
     states: Tensor,
     q: Tensor,
@@ -292,7 +291,9 @@ def delta_rule(
         call.rows(name, tensor.float(), heads, torch.float32, step=1)
     call.fields["normalize"] = normalize
     out = call.output(out, heads, value)
-    _run(lib.gdn_delta_rule, call, native.gdn_delta_rule_args)
+    with call.raising_faults():
+        args = native.make(native.gdn_delta_rule_args, **call.fields)
+        _engines.call(lib.gdn_delta_rule, args, call.device, call.settings, call.capacities)
     return out
 
 

@@ -1,8 +1,10 @@
 """A layer's calls. They run on the tensors' device and PyTorch's current stream, without gradients."""
 
+import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,21 +12,27 @@ from torch import Tensor
 
 from .. import _native as native
 from .._native import lib
-from .._pools import Arguments, Batch, Pool, on_slots, zero_pool
+from .._pools import Arguments, Batch, Pool, zero_pool
+from .._recurrent import RecurrentLayer, as_type
 from .._torch import Engines
 
 _engines = Engines("ssd", native.ssd_config)
-
-
-def _call(function: Callable[..., Any], call: Arguments) -> None:
-    with call.raising_faults():
-        _engines.call(
-            function, native.make(native.ssd_args, **call.fields), call.device, call.settings, call.capacities
-        )
+# The fields of a Layer that are those of ssd_config, and its others but the tensors.
+_SETTINGS = [
+    "head_size",
+    "state_size",
+    "groups",
+    "norm_groups",
+    "norm_epsilon",
+    "gate_after_norm",
+    "padding_slot",
+    "write_interval",
+]
+_options_of = attrgetter(*_SETTINGS, "a_is_log", "dt_softplus")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(RecurrentLayer):
     """The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
 
     `a` is A_log, or A itself if not `a_is_log`. `d` is [heads] or [heads, head_size]. The other options are those of
@@ -51,6 +59,9 @@ class Layer:
     dt_softplus: bool = True
     dt_limit: tuple[float, float] = (0.0, math.inf)
     padding_slot: int = -1
+    write_interval: int = 1
+
+    _prefix, _args = "ssd", native.ssd_args
 
     @property
     def state_shape(self) -> list[int]:
@@ -58,7 +69,9 @@ class Layer:
         return [len(self.a), self.head_size, self.state_size]
 
     def new_pool(self, slots: int, dtype: torch.dtype = torch.float32) -> Pool:
-        return zero_pool(slots, self.state_shape, dtype, self.conv_weight, self.a.device)
+        """Zero states, and with a `write_interval` the records that it needs."""
+        pool = zero_pool(slots, self.state_shape, dtype, self.conv_weight, self.a.device)
+        return self._with_records(pool) if self.write_interval > 1 else pool
 
     def prefill(
         self,
@@ -72,7 +85,9 @@ class Layer:
         out: Tensor | None = None,
     ) -> Tensor:
         """Runs sequences of any length: [batch, length, ...], or [tokens, ...] with offsets."""
-        return self._run(pool, [x, dt, b, c, z], batch, out, one_token=False)
+        call, out = self._arguments(pool, self._tensors(x, dt, b, c, z, out), batch, one_token=False)
+        self._run("prefill", call)
+        return out
 
     def decode(
         self,
@@ -86,65 +101,69 @@ class Layer:
         out: Tensor | None = None,
     ) -> Tensor:
         """Runs one token of each sequence: [batch, ...]."""
-        return self._run(pool, [x, dt, b, c, z], batch, out, one_token=True)
-
-    def reset(self, pool: Pool, slots: Tensor, status: Tensor | None = None) -> None:
-        """Makes the int32 `slots` those of new sequences."""
-        self._run_on_slots(lib.ssd_state_reset, pool, slots, None, status)
-
-    def copy(self, pool: Pool, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
-        self._run_on_slots(lib.ssd_state_copy, pool, slots, destination_slots, status)
-
-    def _run_on_slots(
-        self,
-        function: Callable[..., Any],
-        pool: Pool,
-        slots: Tensor,
-        destinations: Tensor | None,
-        status: Tensor | None,
-    ) -> None:
-        call = on_slots(
-            slots, destinations, status, torch.bfloat16 if self.conv_weight is None else self.conv_weight.dtype
+        tensors, options = self._tensors(x, dt, b, c, z, out), (_options_of(self), *self.dt_limit)
+        return self._decode(
+            pool, batch, tensors, options, lambda: self._arguments(pool, tensors, batch, one_token=True)
         )
-        self._add_pool(call, pool)
-        _call(function, call)
+
+    @property
+    def _input_type(self) -> torch.dtype:
+        return torch.bfloat16 if self.conv_weight is None else self.conv_weight.dtype
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        norm_groups = self.groups if self.norm_groups is None else self.norm_groups
+        return {name: getattr(self, name) for name in _SETTINGS} | {"heads": len(self.a), "norm_groups": norm_groups}
+
+    def _enqueue(
+        self, function: Callable[..., Any], args: ctypes.Structure, call: Arguments, capacities: Mapping[str, int]
+    ) -> None:
+        _engines.call(function, args, call.device, call.settings, capacities)
+
+    def _records_size(self) -> int:
+        return int(lib.ssd_records_size(native.make(native.ssd_config, device=native.DEVICES["cpu"], **self._settings)))
 
     def _add_pool(self, call: Arguments, pool: Pool) -> None:
-        heads, options = (
-            len(self.a),
-            ["head_size", "state_size", "groups", "norm_epsilon", "gate_after_norm", "padding_slot"],
-        )
-        call.settings |= {name: getattr(self, name) for name in options}
-        call.settings |= {"heads": heads, "norm_groups": self.groups if self.norm_groups is None else self.norm_groups}
-        call.states(pool.states, self.state_shape)
+        call.settings |= self._settings
+        call.states(pool.stored_states, self.state_shape)
         if self.conv_weight is not None:
-            call.convolution(self.conv_weight, pool, heads * self.head_size + 2 * self.groups * self.state_size)
+            call.convolution(self.conv_weight, pool, len(self.a) * self.head_size + 2 * self.groups * self.state_size)
+        self._add_records(call, pool)
 
-    def _run(
-        self, pool: Pool, inputs: list[Tensor], batch: Batch | None, out: Tensor | None, one_token: bool
-    ) -> Tensor:
-        (x, dt, b, c, z), heads = inputs, len(self.a)
-        call, width, keys = (
-            Arguments(x, batch, x.dtype, one_token),
-            heads * self.head_size,
-            self.groups * self.state_size,
-        )
+    def _tensors(
+        self, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, z: Tensor | None, out: Tensor | None
+    ) -> dict[str, Tensor | None]:
+        return {
+            "x": x,
+            "dt": dt,
+            "b": b,
+            "c": c,
+            "z": z,
+            "out": out,
+            "a": as_type(self.a, torch.float32),
+            "dt_bias": as_type(self.dt_bias, torch.float32),
+            "d": as_type(self.d, torch.float32),
+            "conv_weight": self.conv_weight,
+            "conv_bias": as_type(self.conv_bias, x.dtype),
+            "norm_weight": as_type(self.norm_weight, x.dtype),
+        }
+
+    def _arguments(
+        self, pool: Pool, tensors: dict[str, Tensor], batch: Batch | None, one_token: bool
+    ) -> tuple[Arguments, Tensor]:
+        x, dt, heads = tensors["x"], tensors["dt"], len(self.a)
+        width, keys = heads * self.head_size, self.groups * self.state_size
+        call = Arguments(x, batch, x.dtype, one_token)
         self._add_pool(call, pool)
-        for name, tensor, size in [
-            ("x", x, width),
-            ("b", b, keys),
-            ("c", c, keys),
-            *[("z", z, width)] * (z is not None),
-        ]:
-            call.rows(name, tensor, size, by_sequence=True)
+        for name, size in [("x", width), ("b", keys), ("c", keys), *[("z", width)] * (tensors["z"] is not None)]:
+            call.rows(name, tensors[name], size, by_sequence=True)
         dt_f32, per_channel = dt.dtype == torch.float32, self.d is not None and self.d.ndim == 2
         call.rows("dt", dt, heads, dt.dtype if dt_f32 else None, step=1, by_sequence=True)
-        call.parameter("a", self.a, [heads], torch.float32)
-        call.parameter("dt_bias", self.dt_bias, [heads], torch.float32)
-        call.parameter("d", self.d, [heads, self.head_size][: 1 + per_channel], torch.float32)
-        call.parameter("conv_bias", self.conv_bias, [width + 2 * keys], x.dtype)
-        call.parameter("norm_weight", self.norm_weight, [width], x.dtype)
-        out = call.output(out, *x.shape[len(call.leading) :])
+        call.parameter("a", tensors["a"], [heads], torch.float32)
+        call.parameter("dt_bias", tensors["dt_bias"], [heads], torch.float32)
+        call.parameter("d", tensors["d"], [heads, self.head_size][: 1 + per_channel], torch.float32)
+        call.parameter("conv_bias", tensors["conv_bias"], [width + 2 * keys], x.dtype)
+        call.parameter("norm_weight", tensors["norm_weight"], [width], x.dtype)
         flags = {
             "dt_f32": dt_f32,
             "d_per_channel": per_channel,
@@ -152,8 +171,7 @@ class Layer:
             "dt_softplus": self.dt_softplus,
         }
         call.fields |= flags | {"dt_min": self.dt_limit[0], "dt_max": self.dt_limit[1]}
-        _call(lib.ssd_decode if one_token else lib.ssd_prefill, call)
-        return out
+        return call, call.output(tensors["out"], *x.shape[len(call.leading) :])
 
 
 def release() -> None:
