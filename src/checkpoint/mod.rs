@@ -1,5 +1,6 @@
 //! Reading a checkpoint folder: JSON, safetensors and the tokenizer. Knows no device.
 
+mod byte_level;
 mod files;
 pub mod json_room;
 mod replace;

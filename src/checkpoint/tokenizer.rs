@@ -1,5 +1,6 @@
 //! Text to token ids through `tokenizer.json`, reading no more of a text than its truncation keeps.
 
+use super::byte_level::ByteLevelWords;
 use super::files::{malformed, read_text};
 use super::splitter::Splitter;
 use super::{TokenizerConfig, tokenizer_limits};
@@ -11,8 +12,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::normalizers::{ByteLevel, Lowercase, Sequence};
 use tokenizers::{
-    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, ModelWrapper, NormalizerWrapper, PostProcessor,
-    PostProcessorWrapper, TokenizerImpl, TruncationDirection, TruncationParams, truncate_encodings,
+    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetReferential,
+    OffsetType, PostProcessor, PostProcessorWrapper, TokenizerImpl, TruncationDirection, TruncationParams,
+    truncate_encodings,
 };
 
 /// Tokens near the end of a prefix may differ from the whole text's. This many are not trusted.
@@ -187,7 +189,30 @@ impl Tokenizer {
 
     fn prefix(&self, prompt: &str, text: &str, bytes: usize, with_spans: bool) -> Result<Encoding> {
         let joined = [prompt, &text[..text.floor_char_boundary(bytes)]].concat();
-        attempt(|| if with_spans { self.inner.encode(joined, false) } else { self.inner.encode_fast(joined, false) })
+        attempt(|| match self.inner.get_pre_tokenizer().and_then(|splitter| splitter.plain_words.as_ref()) {
+            _ if with_spans => self.inner.encode(joined, false),
+            Some(words) => self.encode_words(words, &joined),
+            None => self.inner.encode_fast(joined, false),
+        })
+    }
+
+    /// What `encode_fast` gives.
+    fn encode_words(&self, words: &ByteLevelWords, text: &str) -> tokenizers::Result<Encoding> {
+        let changes_text = |normalizer: &&_| !(matches!(normalizer, NormalizerWrapper::NFC(_)) && text.is_ascii());
+        let normalizer = self.inner.get_normalizer().filter(changes_text);
+        let pieces = self.inner.get_added_vocabulary().extract_and_normalize(normalizer, text);
+        let mut ids = Vec::new();
+        for (piece, _, added) in pieces.get_splits(OffsetReferential::Normalized, OffsetType::None) {
+            match added {
+                Some(tokens) => ids.extend(tokens.iter().map(|token| token.id)),
+                None => words.for_each(piece, |word| {
+                    ids.extend(self.inner.get_model().tokenize(word)?.iter().map(|token| token.id));
+                    Ok(())
+                })?,
+            }
+        }
+        let encoding = ids.into_iter().map(|id| (id, String::new(), (0, 0), None, 0)).collect();
+        self.inner.post_process(encoding, None, false)
     }
 
     /// Cuts to `kept` tokens and adds the framing. With `prompt_bytes`, also gives the spans.

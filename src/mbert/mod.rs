@@ -2,6 +2,7 @@
 
 mod activation;
 mod architecture;
+mod batches;
 mod checks;
 mod classifier;
 mod cpu;

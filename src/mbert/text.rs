@@ -1,11 +1,11 @@
 //! From texts to ids and to results in host memory. These calls wait.
 
-use super::{Engine, Forward, Output, Summary, Task};
+use super::batches::Batches;
+use super::{Engine, Summary, Task};
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::error::{Error, Fault, Result, in_range};
+use crate::error::{Error, Result, in_range};
 use crate::memory::try_with_capacity;
-use crate::ops::packing::Batch;
 use crate::process::room::Room;
 use crate::runtime::LogLevel;
 use rayon::prelude::*;
@@ -24,12 +24,6 @@ pub struct Texts<'a> {
     max_length: usize,
     /// Whether `max_length` is the engine's capacity and not a limit that the host or the checkpoint chose.
     cut_by_capacity: bool,
-}
-
-/// Sequences waiting for one forward pass.
-struct Pending {
-    ids: Vec<i32>,
-    offsets: Vec<i64>,
 }
 
 impl<'a> Texts<'a> {
@@ -93,7 +87,7 @@ impl<'a> Texts<'a> {
     pub fn run(
         &self,
         (task, mut summary): (Task, Summary),
-        mut results: &mut [f32],
+        results: &mut [f32],
         done: impl Fn(usize, &mut [f32]) -> Result,
         stream: Stream,
     ) -> Result {
@@ -110,69 +104,10 @@ impl<'a> Texts<'a> {
                 .install(count)
                 .map_err(|cause| Error { message: format!("the prompt {cause}"), ..cause })?;
         }
-        let offsets = try_with_capacity(settings.max_sequences.min(self.count()) + 1)?;
-        let mut pending = Pending { ids: try_with_capacity(settings.max_tokens)?, offsets };
-        pending.offsets.push(0);
-        let mut next = 0;
-        let mut flush = |pending: &mut Pending| {
-            let texts = next..next + pending.offsets.len() - 1;
-            let len = head.rows(pending.ids.len(), texts.len()) * summary.dimension;
-            let rows = results.split_off_mut(..len).expect("the caller made room for every row");
-            let output = Output { task, head, summary, values: self.engine.staging.results.part(0, len) };
-            let faults = self.run_batch(pending, output, rows, stream)?;
-            let which = format!("one of texts[{}] to texts[{}]", texts.start, texts.end - 1);
-            ensure!(
-                faults & Fault::BadIndex as u32 == 0,
-                BadFile,
-                "tokenizer.json gave {which} an id outside the vocabulary of {}; use files of one checkpoint",
-                settings.model.architecture.vocabulary
-            );
-            ensure!(
-                faults == 0,
-                NonFinite,
-                "{which} overflowed in {:?}; try a precision with more range",
-                settings.model.precision()
-            );
-            pending.ids.clear();
-            pending.offsets.truncate(1);
-            next = texts.end;
-            done(next, rows)
-        };
-        self.for_each_sequence(false, |Tokens { ids, .. }| {
-            if pending.ids.len() + ids.len() > settings.max_tokens || pending.offsets.len() > settings.max_sequences {
-                flush(&mut pending)?;
-            }
-            pending.ids.extend(ids);
-            pending.offsets.push(pending.ids.len() as i64);
-            Ok(())
-        })?;
-        if self.count() > 0 { flush(&mut pending) } else { Ok(()) }
-    }
-
-    /// One batch, through the staging part of the workspace. Returns its status word.
-    fn run_batch(&self, pending: &Pending, output: Output, rows: &mut [f32], stream: Stream) -> Result<u32> {
-        let (engine, staging) = (self.engine, &self.engine.staging);
-        let device = &engine.settings.model.loaded()?.device;
-        let (offsets, tokens) = (staging.offsets.part(0, pending.offsets.len()), pending.ids.len());
-        let call = Forward {
-            token_ids: staging.token_ids.part(0, tokens),
-            batch: Batch { offsets, tokens, max_length: self.max_length, status: Some(staging.status) },
-            token_embeddings: None,
-            outputs: [Some(output), None],
-        };
-        let mut status = [0];
-        // SAFETY: every buffer is a piece of this engine's workspace, which is free for the length of the call.
-        unsafe {
-            device.write(call.token_ids, &pending.ids, stream)?;
-            device.write(offsets, &pending.offsets, stream)?;
-            device.write(staging.status, &status, stream)?;
-            engine.run(&call, stream)?;
-            device.read(staging.status, &mut status, stream)?;
-            if status == [0] {
-                device.read(output.values, rows, stream)?;
-            }
-        }
-        Ok(status[0])
+        let mut batches =
+            Batches::new(self.engine, (task, head, summary), [self.count(), self.max_length], results, done, stream)?;
+        self.for_each_sequence(false, |tokens| batches.add(&tokens.ids))?;
+        batches.finish()
     }
 
     /// Hands each text's tokens to `take`, in order and on this thread, while the pool tokenises the next chunk.
