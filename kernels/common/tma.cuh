@@ -138,11 +138,20 @@ INLINE void load_lane_ordered_box(void* target, const TensorMap& map, int row, i
 
 // Copies `rows` rows (1 to BOX_ROWS) from (row, column) and fills the rest of the box with zeros.
 // The map comes from TensorMap::ragged in src/cuda/tensor_map.rs, which explains the coordinates.
-template <int BOX_ROWS>
+template <int BOX_ROWS, int BLOCKS = 1>
 INLINE void load_ragged_box(void* target, const TensorMap& map, int row, int rows, int column, Barrier& done) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-            "r"(shared_address(target)),
-        "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done))
-        : "memory");
+    if (BLOCKS == 1) {
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+            "[%5];" ::"r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done))
+            : "memory");
+    } else {
+        asm volatile(
+            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+            "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(target)),
+            "l"(&map), "r"(column), "r"(BOX_ROWS - rows), "r"(row + rows), "r"(shared_address(&done)),
+            "h"(u16((1 << BLOCKS) - 1))
+            : "memory");
+    }
 }

@@ -37,11 +37,12 @@ struct Unit {
 };
 
 // The work list is read through L2, because that happens before wait_for_previous_kernel. Without a list, every
-// sequence has the same length, and a head's tiles follow one another so that its keys stay in L2.
+// sequence has the same length, and a head's tiles follow one another so that its keys stay in L2. They fill whole
+// clusters, so the last may have no queries.
 INLINE Unit load_unit(const AttentionParams& p, int index, int units) {
     if (p.backwards) index = units - 1 - index;
     if (!p.tiles) {
-        const int tiles = ceil_div(p.length, TILE), sequence = index / tiles / p.heads;
+        const int tiles = ceil_div(p.length, TILE * CLUSTER) * CLUSTER, sequence = index / tiles / p.heads;
         return {{sequence * p.length, p.length, index % tiles * TILE, sequence}, index / tiles % p.heads};
     }
     const int4 v = __ldcg(reinterpret_cast<const int4*>(p.tiles + index / p.heads));
@@ -95,6 +96,23 @@ struct Softmax {
                 total[half] += row[i] + row[i + 1];
             }
         }
+    }
+
+    // Makes all of a tile's `operand`s without looking for new peaks, which nearly always serves after the first tile.
+    // Returns false, having changed nothing else, if a weight is then too large for 16 bits.
+    INLINE bool try_same_peaks(const float (&scores)[KEYS / 2], float scale_log2, uint4 (&weights)[KEYS / 16]) {
+        const float shift[2] = {-peak[0] * scale_log2, -peak[1] * scale_log2};
+        float sums[2] = {};
+        UNROLL for (int step = 0; step < KEYS / 16; ++step) {
+            float w[8];
+            UNROLL for (int i = 0; i < 8; ++i) w[i] =
+                fast_exp2(fmaf(scores[8 * step + i], scale_log2, shift[i / 2 % 2]));
+            UNROLL for (int i = 0; i < 8; i += 2) sums[i / 2 % 2] += w[i] + w[i + 1];
+            weights[step] = pack(w);
+        }
+        if (__any_sync(FULL_WARP, fmaxf(sums[0], sums[1]) > 0x1p15f)) return false;
+        total[0] += sums[0], total[1] += sums[1];
+        return true;
     }
 
     INLINE void rescale(float (&out)[HEAD / 2]) const {

@@ -1,14 +1,17 @@
 // Hopper attention (ops/attention.cuh). Blocks are persistent. One thread feeds rings of queries, keys and values
 // through the copy engine, running ahead into the next unit of work, and each of GROUPS warpgroups takes 64 queries.
-// A warpgroup's softmax of one key tile overlaps the product of the previous tile's weights with its values. With
-// TAKE_TURNS, the warpgroups also start their products in strict rotation, so that they never all do softmax at once.
+// A warpgroup alternates between its two products and its softmax, while the others fill the gaps. With TAKE_TURNS,
+// they start their products in strict rotation.
+//
+// The CLUSTER blocks of a cluster take neighbouring queries and share the keys: each loads a panel and multicasts it.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "ops/attention.cuh"
 
 constexpr int GROUPS = TILE / 64;
 static_assert(THREADS == 128 * (GROUPS + 1) && (GROUPS == 2 || GROUPS == 3), "a producer beside the consumers");
-static_assert(!TAKE_TURNS || WINDOW < 0, "every warpgroup must see every key tile");
+static_assert(!TAKE_TURNS || WINDOW < 0, "a warpgroup sees every key tile or none");
+static_assert(CLUSTER == 1 || (HEAD == 64 * CLUSTER && WINDOW < 0 && !QUANTISED_WIDTH), "a panel for each block");
 
 struct Pipeline {
     OperandTile<TILE, HEAD> q[QUERY_STAGES];
@@ -36,13 +39,14 @@ INLINE void for_each_unit(const AttentionParams& p, Visit visit) {
     }
 }
 
-template <int ROWS, int SLOTS>
+template <int BLOCKS, int ROWS, int SLOTS>
 INLINE void load_head(OperandTile<ROWS, HEAD> (&tiles)[SLOTS], Ring<SLOTS>& ring, u32 use, const TensorMap& map,
                       int row, int rows, int head) {
     auto& tile = tiles[use % SLOTS];
     Barrier& full = ring.claim(use, sizeof(tile));
-    UNROLL for (int panel = 0; panel < tile.PANELS; ++panel) {
-        load_ragged_box<ROWS>(tile.panels[panel], map, row, rows, head * HEAD + panel * tile.PANEL, full);
+    UNROLL for (int own = 0; own < tile.PANELS / BLOCKS; ++own) {
+        const int panel = own + blockIdx.x % BLOCKS;
+        load_ragged_box<ROWS, BLOCKS>(tile.panels[panel], map, row, rows, head * HEAD + panel * tile.PANEL, full);
     }
 }
 
@@ -53,12 +57,14 @@ INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
         const KeyRange keys(tile);
         NO_UNROLL for (int index = 0; index < keys.count; ++index, ++use) {
             const int row = tile.start + keys.key(index);
-            load_head(pipeline.k, pipeline.keys, use, p.k_map, row, keys.valid(index), head);
-            if (index == 0) {
+            load_head<CLUSTER>(pipeline.k, pipeline.keys, use, p.k_map, row, keys.valid(index), head);
+            if (index == 0 && CLUSTER > 1 && tile.first >= tile.length) {
+                pipeline.queries.claim(turn, 0);
+            } else if (index == 0) {
                 const int queries = min(tile.length - tile.first, TILE);
-                load_head(pipeline.q, pipeline.queries, turn, p.q_map, tile.start + tile.first, queries, head);
+                load_head<1>(pipeline.q, pipeline.queries, turn, p.q_map, tile.start + tile.first, queries, head);
             }
-            load_head(pipeline.v, pipeline.values, use, p.v_map, row, keys.valid(index), head);
+            load_head<CLUSTER>(pipeline.v, pipeline.values, use, p.v_map, row, keys.valid(index), head);
         }
     });
 }
@@ -66,18 +72,20 @@ INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
 INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
     const int group = warp / 4;
     u32 use = 0;
+    const auto give_turn = [&] { give_turn_to(group + 1 == GROUPS ? 0 : group + 1); };
     // A tile that this warpgroup does not need is still awaited: releasing it early would count toward an older use.
     const auto pass_over = [&](int count) {
         NO_UNROLL for (; count > 0; --count, ++use) {
-            pipeline.keys.wait_full(use), pipeline.keys.release(use);
-            pipeline.values.wait_full(use), pipeline.values.release(use);
+            pipeline.keys.wait_full(use), pipeline.keys.release<CLUSTER>(use);
+            pipeline.values.wait_full(use), pipeline.values.release<CLUSTER>(use);
+            if (TAKE_TURNS && count > 1) wait_for_turn(group), give_turn();
         }
     };
     if (TAKE_TURNS && group == GROUPS - 1) give_turn_to(0);
     int heads = 0;
     for_each_unit(p, [&](u32 turn, const Tile& tile, int head, bool stays) {
         const KeyRange keys(tile);
-        const int2 seen = TAKE_TURNS ? make_int2(0, keys.count) : keys.seen_by(tile, tile.first + 64 * group, 64);
+        const int2 seen = keys.seen_by(tile, tile.first + 64 * group, 64);
         const int query = tile.first + 16 * warp;
         pipeline.queries.wait_full(turn);
         if (seen.y == 0) {
@@ -90,62 +98,52 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         uint4 weights[KEYS / 16];
         Softmax softmax;
         const auto start_scores = [&] {
-            const auto& q = pipeline.q[turn % QUERY_STAGES];
             const auto& k = pipeline.k[use % STAGES];
-            wgmma_begin();
+            const auto& q = pipeline.q[turn % QUERY_STAGES];
             wgmma<false>(scores, q.descriptor(64 * group, 0), k.descriptor(0, 0));
             UNROLL for (int c = 16; c < HEAD; c += 16) wgmma(scores, q.descriptor(64 * group, c), k.descriptor(0, c));
-            wgmma_commit();
         };
         const auto start_output = [&] {
-            pipeline.values.wait_full(use - 1);
-            pin(out);
-            wgmma_begin();
             UNROLL for (int step = 0; step < KEYS / 16; ++step) {
                 wgmma_from_registers(out, weights[step], pipeline.v[(use - 1) % STAGES].descriptor(16 * step, 0));
             }
-            wgmma_commit();
         };
-        const auto weigh = [&](int index) {
+        const auto finish_scores = [&](int index) {
+            wgmma_wait<0>();
             pin(scores);
-            pipeline.keys.release(use);
+            pipeline.keys.release<CLUSTER>(use++);
             if (index + 1 == seen.y) pipeline.queries.release(turn);
             Softmax::mask(scores, query, keys.key(index), tile.length);
+        };
+        const auto weigh_with_new_peaks = [&] {
             softmax.update(scores, p.scale_log2);
-            pin(scores);
-            // Awaiting the next keys here also stops the assembler from hoisting the wait for the output above the
-            // softmax.
-            if (index + 1 < seen.y) pipeline.keys.wait_full(use + 1);
-        };
-        const auto finish_output = [&] {
-            wgmma_wait<0>();
-            pin(out);
-            pipeline.values.release(use - 1);
-        };
-        const auto keep_weights = [&] {
             UNROLL for (int step = 0; step < KEYS / 16; ++step) weights[step] = Softmax::operand(scores, step);
-            ++use;
         };
 
         pass_over(seen.x);
         pipeline.keys.wait_full(use);
-        start_scores();
-        wgmma_wait<0>();
-        weigh(seen.x);
-        keep_weights();
+        wgmma_begin(), start_scores(), wgmma_commit();
+        finish_scores(seen.x);
+        weigh_with_new_peaks();
         NO_UNROLL for (int index = seen.x + 1; index < seen.y; ++index) {
+            pipeline.values.wait_full(use - 1), pipeline.keys.wait_full(use);
             if (TAKE_TURNS) wait_for_turn(group);
-            start_scores();
-            start_output();
-            if (TAKE_TURNS) give_turn_to(group + 1 == GROUPS ? 0 : group + 1);
+            pin(out);
+            wgmma_begin(), start_output(), wgmma_commit();
+            start_scores(), wgmma_commit();
+            if (TAKE_TURNS) give_turn();
             wgmma_wait<1>();
-            weigh(index);
-            finish_output();
-            softmax.rescale(out);
-            keep_weights();
+            pin(out);
+            pipeline.values.release<CLUSTER>(use - 1);
+            finish_scores(index);
+            if (!softmax.try_same_peaks(scores, p.scale_log2, weights)) weigh_with_new_peaks(), softmax.rescale(out);
         }
-        start_output();
-        finish_output();
+        pipeline.values.wait_full(use - 1);
+        pin(out);
+        wgmma_begin(), start_output(), wgmma_commit();
+        wgmma_wait<0>();
+        pin(out);
+        pipeline.values.release<CLUSTER>(use - 1);
         softmax.store(p, tile, head, query, out);
         pass_over(keys.count - seen.y);
         ++heads;
@@ -158,14 +156,19 @@ KERNEL(1)(const __grid_constant__ AttentionParams p) {
     Pipeline& pipeline = shared_memory<Pipeline>();
     const int warp = warp_id();
     if (threadIdx.x == 0) {
-        pipeline.queries.init(4 * GROUPS), pipeline.keys.init(4 * GROUPS), pipeline.values.init(4 * GROUPS);
+        pipeline.queries.init(4 * GROUPS);
+        pipeline.keys.init(4 * GROUPS * CLUSTER), pipeline.values.init(4 * GROUPS * CLUSTER);
     }
     __syncthreads();
+    if (CLUSTER > 1) cluster_sync();
     if (warp < 4) {
-        keep_registers<GROUPS == 2 ? 24 : 32>();
+        keep_registers<GROUPS == 2 ? 40 : 32>();
         if (threadIdx.x == 0) produce(p, pipeline);
+        if (CLUSTER > 1) __syncwarp();
     } else {
-        take_registers<GROUPS == 2 ? 240 : 160>();
+        take_registers<GROUPS == 2 ? 232 : 160>();
         consume(p, pipeline, warp - 4);
     }
+    // A block's barriers must outlast its neighbour's last arrival at them.
+    if (CLUSTER > 1) cluster_sync();
 }

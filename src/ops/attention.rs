@@ -61,6 +61,7 @@ pub struct Attention {
     hopper: bool,
     queries: usize,
     keys: usize,
+    cluster: usize,
 }
 
 impl Attention {
@@ -92,6 +93,8 @@ impl Attention {
             (false, _) => (64, if queries == 64 { 2 } else { 3 }, 1),
         };
         let take_turns = wide && heads.window.is_none();
+        // Wide heads would otherwise read their keys about as fast as L2 can give them.
+        let cluster = if hopper && take_turns && !operand.is_quantised() { 2 } else { 1 };
         let tiles = (query_stages * queries + 2 * stages * keys) * heads.size * stored.bytes();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {
@@ -103,6 +106,7 @@ impl Attention {
             KernelSpec::new(name, "ops/attention_sm80.cu", 128, tiles)
         };
         let spec = spec
+            .clustered(cluster)
             .with_operand(stored)
             .quantising_to(operand)
             .define("QUANTISED_WIDTH", if operand.is_quantised() { heads.count * heads.size } else { 0 })
@@ -113,7 +117,7 @@ impl Attention {
             .define("STAGES", stages)
             .using::<Tile>()
             .using::<AttentionParams>();
-        Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys }
+        Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys, cluster }
     }
 
     /// How many heads of a tile a persistent block takes in a row when it quantises. Whoever is last with a tile
@@ -164,10 +168,14 @@ impl Attention {
         };
         let (list, length, tiles) = match sequences {
             Sequences::Listed(list) => (Some(list), 0, list.tiles.len),
-            Sequences::Uniform(length) => (None, length, tokens / length * length.div_ceil(self.queries)),
+            Sequences::Uniform(length) => {
+                (None, length, tokens / length * length.div_ceil(self.queries).next_multiple_of(self.cluster))
+            }
         };
+        assert!(self.cluster == 1 || list.is_none(), "a list does not pair its tiles");
         let units = tiles * self.heads.count;
-        let blocks = if self.hopper { units.min(launcher.multiprocessors()) } else { units };
+        let blocks =
+            if self.hopper { units.min(launcher.multiprocessors().next_multiple_of(self.cluster)) } else { units };
         let params = AttentionParams {
             q_map: map(q, self.queries)?,
             k_map: map(k, self.keys)?,
