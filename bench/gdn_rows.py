@@ -10,10 +10,11 @@ from torch.nn import functional
 import triton_peers
 from inlay import gdn
 from recurrent_reference import delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
-from recurrent_rows import numbers, portable, randomised, rotated, rotation_us
+from recurrent_rows import cycle_us, host_us, numbers, portable, randomised, rotated, rotation_us
 from timing import Row, Rows, checked_error
 
 TOLERANCE = 0.01
+WRITE_INTERVAL = 8
 
 
 def vllm_window(layer: gdn.Layer, inputs: list[Tensor], slots: Tensor, offsets: Tensor) -> Callable[[gdn.Pool], Tensor]:
@@ -44,10 +45,11 @@ def vllm_window(layer: gdn.Layer, inputs: list[Tensor], slots: Tensor, offsets: 
     return run
 
 
-def window_row(kind: str, count: int, window: int, with_peer: bool) -> Row:
-    layer = gdn_layer("cuda", keys_innermost=True, max_window=window, padding_slot=0)
+def window_row(kind: str, count: int, window: int, with_peer: bool, interval: int = 1) -> Row:
+    layer = gdn_layer("cuda", keys_innermost=True, max_window=window, padding_slot=0, write_interval=interval)
     slots, offsets = 1 + numbers(*range(count * window)).view(count, window), window * numbers(*range(count + 1))
-    batch, accepted = gdn.Batch(offsets, slots[:, 0].contiguous()), torch.full_like(offsets[1:], window)
+    batch = gdn.Batch(offsets, slots[:, 0].contiguous(), status=numbers(0))
+    accepted, by_slot = torch.full_like(offsets[1:], window), gdn.Batch(slots=batch.slots, status=batch.status)
     inputs, start = (
         gdn_inputs(layer, count * window),
         randomised(layer.new_pool(count * window + 1, replay=kind == "replay")),
@@ -58,23 +60,27 @@ def window_row(kind: str, count: int, window: int, with_peer: bool) -> Row:
 
     def ours(pool: gdn.Pool) -> None:
         if kind == "decode":
-            layer.decode(pool, qkv, z, a, b, batch=gdn.Batch(slots=batch.slots), out=out)
+            layer.decode(pool, qkv, z, a, b, batch=by_slot, out=out)
         elif kind == "verify":
             layer.verify(pool, qkv, z, a, b, batch=batch, out=out, snapshots=[pool] * window, snapshot_slots=slots)
         else:
             layer.verify(pool, qkv, z, a, b, batch=batch, out=out).commit(accepted, defer=True)
 
-    # In replay, the second step is the one that applies a deferred commit.
-    steps = 2 if kind == "replay" else 1
+    # The step that is checked follows a write, and has pending tokens.
+    cycle = max(interval // window, 1)
+    steps = 1 if kind == "verify" else cycle + 2
     for _ in range(steps):
         ours(pools[0])
     repeated = [part.unflatten(0, (count, window)).repeat(1, steps, 1) for part in inputs]
     expected = gdn_reference(layer, start[batch.slots], *repeated)[0][:, -window:].flatten(0, 1)
     row: Row = {"tokens": count * window, "error": checked_error(out, expected, TOLERANCE)}
-    row["ours_us"] = rotation_us([partial(ours, pool) for pool in pools])
+    row["ours_us"] = cycle_us([partial(ours, pool) for pool in pools], cycle)
+    if (kind, count) == ("decode", 1):
+        row["host_us"] = host_us(partial(layer.decode, pools[0], qkv, z, a, b, by_slot))
     if with_peer:
         peer = vllm_window(layer, inputs, slots, offsets)
         start = gdn.Pool(start.states, layer.new_pool(len(start.states)).conv_states)
+        pools = [gdn.Pool(pool.states) for pool in pools]
         expected = gdn_reference(layer, start[batch.slots], *(part[:, :window] for part in repeated))[0].flatten(0, 1)
         row["peer_error"] = checked_error(peer(start).flatten(1), expected, 2 * TOLERANCE)
         row["peer_us"] = rotation_us([partial(peer, pool) for pool in pools])
@@ -107,16 +113,18 @@ def prefill_row(count: int, length: int, with_peer: bool) -> Row:
 
 
 def rows(with_peer: bool) -> Rows:
-    for kind, count, window in [
-        ("verify", 1, 4),
-        ("verify", 64, 4),
-        ("replay", 64, 4),
-        ("decode", 1, 1),
-        ("decode", 64, 1),
+    for kind, count, window, interval in [
+        ("verify", 1, 4, 1),
+        ("verify", 64, 4, 1),
+        ("replay", 64, 4, WRITE_INTERVAL),
+        ("decode", 1, 1, 1),
+        ("decode", 64, 1, WRITE_INTERVAL),
     ]:
-        yield f"gdn-{kind}-{count}", window_row(kind, count, window, with_peer)
+        yield f"gdn-{kind}-{count}", window_row(kind, count, window, with_peer, interval)
+    yield "gdn-replay-64-writing", window_row("replay", 64, 4, False)
+    yield "gdn-decode-64-writing", window_row("decode", 64, 1, False)
     yield "gdn-prefill-8192", prefill_row(1, 8192, with_peer)
     # Without the peer, to show that nothing depends on the round sizes above.
-    yield "gdn-replay-61", window_row("replay", 61, 4, False)
+    yield "gdn-replay-61", window_row("replay", 61, 4, False, WRITE_INTERVAL)
     yield "gdn-prefill-8001", prefill_row(1, 8001, False)
     yield "gdn-prefill-8x2048", prefill_row(8, 2048, False)

@@ -89,7 +89,7 @@ def decode_row(width: int, layers: int, count: int = 1) -> Row:
         model.sample(model.step(states, token, batch, out=logits), out=token)
 
     moved = sum(value.numel() * (2 if value.dim() == 2 else 4) for value in weights.values()) + 2 * states.nbytes
-    floor: Row = {"peer_us": round(moved / BYTES_PER_US, 1), "peer": "the floor: weights and state moved once"}
+    floor: Row = {"floor_us": round(moved / BYTES_PER_US, 1)}
     return {"tokens": count, "ours_us": rotation_us([advance]), "error": error, "peer_error": peer_error, **floor}
 
 
@@ -100,7 +100,7 @@ def small_step_row(count: int) -> Row:
     error = checked_error(out, reference.model(peer.AGENT, weights, inputs.double())[0][:, -1], TOLERANCE)
     calls = [partial(model.step, states.clone(), inputs[:, 0].clone(), out=out) for _ in range(copies(states.nbytes))]
     # With the cost of starting a graph, as the peer has it.
-    return {"tokens": count, "ours_us": rotation_us(calls), "alone_us": graph_us(calls[:1]), "error": error}
+    return {"tokens": count, "ours_us": graph_us(calls[:1]), "in_a_longer_graph_us": rotation_us(calls), "error": error}
 
 
 def small_prefill_row(length: int) -> Row:

@@ -29,7 +29,8 @@ BATCHES = {
 NEIGHBOURS = {"65x500": [500] * 65, "4x8001": [8001] * 4, "1x37": [37]}
 EIGHT_BIT_BATCHES = ["64x512", "ragged", "1x32", "65x500"]
 CAPACITY = 40_000
-TOLERANCES = {"f16": 0.02, "bf16": 0.08, "f32": 2e-4, "tf32": 0.02, "int8": 0.2, "fp8": 0.2}
+TOLERANCES = {"f16": 0.001, "bf16": 0.01, "f32": 1e-5, "tf32": 0.001, "int8": 0.05, "fp8": 0.12}
+PEER_TOLERANCE = 0.005
 
 
 class Engine:
@@ -48,8 +49,10 @@ class Engine:
         self.handle = lib.mbert_create(config, self.workspace.data_ptr(), len(self.workspace))
         cleanup.callback(lib.mbert_destroy, self.handle)
 
-    def forward(self, ids: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor) -> None:
-        buffers = {"token_ids": ids.data_ptr(), "offsets": offsets.data_ptr(), "token_embeddings": out.data_ptr()}
+    def forward(
+        self, ids: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor, field: str = "token_embeddings"
+    ) -> None:
+        buffers = {"token_ids": ids.data_ptr(), "offsets": offsets.data_ptr(), field: out.data_ptr()}
         args = native.make(native.mbert_forward_args, tokens=len(ids), sequences=len(offsets) - 1, **buffers)
         lib.mbert_forward(self.handle, args, current_stream())
 
@@ -74,7 +77,7 @@ class Work:
 
     def measure_peer(self) -> Row:
         peer = partial(packed_forward(copy.deepcopy(self.model).half(), self.lengths), self.ids)
-        return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, TOLERANCES["f16"])}
+        return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, PEER_TOLERANCE)}
 
 
 def costs(engine: Engine, granite: Floats) -> Row:

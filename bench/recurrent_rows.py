@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -28,6 +30,23 @@ def copies(size: int) -> int:
 def rotation_us(calls: Sequence[Callable[[], object]]) -> float:
     """With at least eight calls in the graph, so that the 10 µs that it takes to start one count for little."""
     return graph_us([*calls] * -(-8 // len(calls)))
+
+
+def cycle_us(calls: Sequence[Callable[[], object]], steps: int) -> float:
+    """The mean over a whole write interval of `steps` steps, its write included."""
+    return rotation_us([*calls] * steps)
+
+
+def host_us(call: Callable[[], object]) -> float:
+    """What an uncaptured call costs its thread, while the GPU keeps up."""
+    times = []
+    for _ in range(15):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            call()
+        times.append(1e4 * (time.perf_counter() - start))
+    return round(statistics.median(times), 1)
 
 
 def randomised(pool: Pool) -> Pool:

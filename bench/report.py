@@ -1,6 +1,7 @@
-"""Rewrites the tables and the chart of docs/performance.md from bench/results."""
+"""Rewrites the tables of docs/performance.md and the README, and the chart, from bench/results."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,35 +10,81 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from floors import floor_us
+from recorded_peers import FASTEST
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs/performance.md"
+PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
 Results = dict[str, dict[str, Any]]
+FAMILIES = {
+    "mbert-": ("ModernBERT", "`torch.compile` with FlashAttention-2"),
+    "flux-": ("A FLUX block", "`torch.compile` with cuDNN"),
+    "gdn-": ("Gated DeltaNet", "vLLM, flash-linear-attention"),
+    "ssd-": ("Mamba-2", "mamba-ssm, vLLM"),
+    "m3-": ("Mamba-3", "mamba-ssm, mamba-rs"),
+}
 
 
 def read(name: str) -> Results:
     results: Results = json.loads((ROOT / f"bench/results/{name}.json").read_text())
+    if "flux-bf16-4608" in results:
+        row = results["flux-bf16-4608"]
+        results["flux-portable-4608"] = {
+            "tokens": row["tokens"],
+            "ours_us": row["portable_us"],
+            "error": row["portable_error"],
+        }
     return results
 
 
+def fastest_us(name: str, row: dict[str, Any]) -> float | None:
+    """Of the recorded peer and the usual one."""
+    return min([*FASTEST.get(name, ())[1:], *([row["peer_us"]] if "peer_us" in row else [])], default=None)
+
+
+def has_floor(name: str, row: dict[str, Any]) -> bool:
+    return "cpu" not in name and (fastest_us(name, row) is not None or "floor_us" in row)
+
+
 def table(rows: Results) -> str:
+    def time(us: float | None) -> str:
+        return "" if us is None else f"{us:,.{int(us < 1000)}f}"
+
     def cells(name: str, row: dict[str, Any]) -> dict[str, str]:
-        times = {
-            key: f"{row[key]:,.{int(row[key] < 1000)}f}" if key in row else ""
-            for key in ("ours_us", "peer_us", "portable_us")
-        }
+        ours, usual, (peer, recorded) = row["ours_us"], row.get("peer_us"), FASTEST.get(name, ("", None))
         return {
             "Row": f"`{name}`",
             "Tokens": f"{row['tokens']:,}",
-            "Inlay, µs": times["ours_us"],
-            "Peer, µs": times["peer_us"],
-            "Speed-up": f"{row['peer_us'] / row['ours_us']:.2f}" if "peer_us" in row else "",
-            "Portable, µs": times["portable_us"],
+            "Inlay, µs": time(ours),
+            "Fastest peer, µs": f"{peer}: {time(recorded)}" if recorded else "",
+            "Speed-up": f"{recorded / ours:.2f}" if recorded else "",
+            "Usual peer, µs": time(usual),
+            "Speed-up over it": f"{usual / ours:.2f}" if usual else "",
+            "Share of the floor": f"{floor_us(name, row) / ours:.2f}" if has_floor(name, row) else "",
+            "Portable, µs": time(row.get("portable_us")),
             "Error": f"{row['error']:.1e}",
-            "Peer's error": f"{row['peer_error']:.1e}" if "peer_error" in row else "",
+            "Usual peer's error": f"{row['peer_error']:.1e}" if "peer_error" in row else "",
         }
 
     return markdown([cells(name, row) for name, row in rows.items()]) if rows else "No figures are recorded.\n"
+
+
+def summary_table(rows: Results) -> str:
+    def cells(prefix: str, family: str, usual_peer: str) -> dict[str, str]:
+        own = {name: row for name, row in rows.items() if name.startswith(prefix) and "text" not in name}
+        ratios = {name: us / row["ours_us"] for name, row in own.items() if (us := fastest_us(name, row))}
+        usual = [row["peer_us"] / row["ours_us"] for row in own.values() if "peer_us" in row]
+        worst, best = (
+            f"{ratios[name]:.2f} (`{name.removeprefix(prefix)}`)"
+            for name in (pick(ratios, key=ratios.__getitem__) for pick in (min, max))
+        )
+        return {
+            "Family": family,
+            "Worst": worst,
+            "Best": best,
+            "What most people run": f"{usual_peer}: {min(usual):.1f} to {max(usual):.1f}",
+        }
+
+    return markdown([cells(prefix, *names) for prefix, names in FAMILIES.items()])
 
 
 def precision_table(rows: Results) -> str:
@@ -61,31 +108,37 @@ def markdown(lines: list[dict[str, str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in grid)
 
 
-def page() -> str:
+def page(path: Path) -> str:
     """The page, with the table between <!-- FILE PREFIX --> and <!-- end --> made from the rows so named."""
 
     def fill(match: re.Match[str]) -> str:
-        rows = {name: row for name, row in read(match[2]).items() if name.startswith(match[3])}
-        made = precision_table(read(match[2])) if match[3] == "precisions" else table(rows)
-        return f"{match[1]}\n{made}<!-- end -->"
+        results, special = read(match[2]), {"precisions": precision_table, "summary": summary_table}.get(match[3])
+        rows = {name: row for name, row in results.items() if name.startswith(match[3])}
+        return f"{match[1]}\n{special(results) if special else table(rows)}<!-- end -->"
 
-    return re.sub(r"(<!-- (\w+) (\S+) -->).*?<!-- end -->", fill, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL)
+    return re.sub(r"(<!-- (\w+) (\S+) -->).*?<!-- end -->", fill, path.read_text(encoding="utf-8"), flags=re.DOTALL)
 
 
 def draw(rows: Results, path: Path) -> None:
-    rows = {name: row for name, row in rows.items() if "peer_us" in row}
-    peers = [row["peer_us"] / row["ours_us"] for row in rows.values()]
+    rows = {
+        name: row
+        for name, row in sorted(rows.items(), key=lambda item: [*FAMILIES].index(item[0].split("-")[0] + "-"))
+        if has_floor(name, row)
+    }
+    peers = [(fastest_us(name, row) or math.nan) / row["ours_us"] for name, row in rows.items()]
     floors = [floor_us(name, row) / row["ours_us"] for name, row in rows.items()]
     figure = Figure((8, 1.3 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    axes.hlines(list(rows), floors, [max(peer, 1) for peer in peers], color="#d0d0d0", zorder=0)
+    axes.hlines(list(rows), floors, [max(1, peer) for peer in peers], color="#d0d0d0", zorder=0)
     for label, ratios, color, marker, side in [
         ("The floor", floors, "#666666", "|", -1),
         ("Inlay", [1.0] * len(rows), "#2a7f9e", "o", 0),
-        ("The peer", peers, "#c8622b", "s", 1),
+        ("The fastest peer", peers, "#c8622b", "s", 1),
     ]:
         axes.scatter(ratios, list(rows), color=color, marker=marker, label=label)
         for place, ratio in enumerate(ratios if side else []):
+            if math.isnan(ratio):
+                continue
             axes.annotate(
                 f"{ratio:.2f}",
                 (ratio, place),
@@ -106,5 +159,6 @@ def draw(rows: Results, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for each in PAGES:
+        each.write_text(page(each), encoding="utf-8")
     draw(read("h100"), ROOT / "docs/performance.svg")

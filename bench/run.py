@@ -28,7 +28,9 @@ def main() -> None:
     parser.add_argument(
         "--results", type=Path, default=Path(__file__).with_name("results"), help="the folder to update"
     )
-    parser.add_argument("--no-peer", action="store_true", help="only print our times, since the peers compile slowly")
+    parser.add_argument(
+        "--no-peer", action="store_true", help="keep the peers' recorded times, since they compile slowly"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
@@ -43,10 +45,14 @@ def main() -> None:
         path, (module, function) = options.results / f"{name}.json", SUITES[suite]
         for key, row in getattr(importlib.import_module(module), function)(not options.no_peer):
             print(key, row, flush=True)
-            if not options.no_peer:
-                results = json.loads(path.read_text()) if path.exists() else {}
-                results[key] = row | {"hardware": hardware, "torch": torch.__version__}
-                path.write_text(json.dumps(results, indent=2) + "\n")
+            results = json.loads(path.read_text()) if path.exists() else {}
+            kept = {
+                field: value
+                for field, value in results.get(key, {}).items()
+                if options.no_peer and field.startswith("peer")
+            }
+            results[key] = kept | row | {"hardware": hardware, "torch": torch.__version__}
+            path.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ from torch import Tensor
 import triton_peers
 from inlay import ssd
 from recurrent_reference import ssd_inputs, ssd_layer, ssd_reference
-from recurrent_rows import copies, numbers, portable, randomised, rotated, rotation_us
+from recurrent_rows import copies, cycle_us, host_us, numbers, portable, randomised, rotated, rotation_us
 from timing import Row, Rows, checked_error
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 TOLERANCE = 0.01
+WRITE_INTERVAL = 12
 # Heads and groups.
 MAMBA2, NEMOTRON = (80, 1), (128, 8)
 
@@ -116,26 +117,34 @@ def decode_peers(
     return {"mamba-ssm": list(authors), "vLLM": [partial(vllm, pool) for pool in pools[::-1]]}
 
 
-def decode_row(count: int, with_peer: bool) -> Row:
-    layer = ssd_layer("cuda", NEMOTRON[0], groups=NEMOTRON[1], padding_slot=0)
-    start, inputs, slots = (
-        randomised(layer.new_pool(count + 1)),
-        inputs_for(layer, count),
-        numbers(*range(1, count + 1)),
-    )
-    expected = ssd_reference(layer, start[1:], *(part[:, None] for part in inputs))[0][:, 0]
-    out, size = torch.empty_like(inputs[0]), start.states.nbytes
-    calls = [
-        partial(layer.decode, pool, *inputs, batch=ssd.Batch(slots=slots), out=out) for pool in rotated(start, size)
-    ]
-    row: Row = {"tokens": count, "error": checked_error(calls[0](), expected, TOLERANCE), "ours_us": rotation_us(calls)}
-    return row | fastest(decode_peers(layer, inputs, rotated(start, size), slots), expected) if with_peer else row
+def decode_row(count: int, with_peer: bool, interval: int = 1) -> Row:
+    layer = ssd_layer("cuda", NEMOTRON[0], groups=NEMOTRON[1], padding_slot=0, write_interval=interval)
+    start, inputs = randomised(layer.new_pool(count + 1)), inputs_for(layer, count)
+    batch, out = ssd.Batch(slots=numbers(*range(1, count + 1)), status=numbers(0)), torch.empty_like(inputs[0])
+    pools = rotated(start, start.states.nbytes)
+    calls = [partial(layer.decode, pool, *inputs, batch=batch, out=out) for pool in pools]
+    # The step that is checked follows a write, and has pending tokens.
+    expected = ssd_reference(layer, start[1:], *(part[:, None].expand(-1, interval + 2, -1) for part in inputs))[0]
+    for _ in range(interval + 2):
+        calls[0]()
+    row: Row = {
+        "tokens": count,
+        "error": checked_error(out, expected[:, -1], TOLERANCE),
+        "ours_us": cycle_us(calls, interval),
+    }
+    if count == 1:
+        row["host_us"] = host_us(partial(layer.decode, pools[0], *inputs, batch=batch))
+    if not with_peer:
+        return row
+    return row | fastest(decode_peers(layer, inputs, rotated(start, start.states.nbytes), batch.slots), expected[:, 0])
 
 
 def rows(with_peer: bool) -> Rows:
     for shape, count, length in [(NEMOTRON, 8, 2048), (MAMBA2, 1, 8192), (MAMBA2, 1, 512)]:
         yield f"ssd-{count}x{length}", prefill_row(shape, count, length, with_peer)
-    yield "ssd-decode-64", decode_row(64, with_peer)
+    yield "ssd-decode-64", decode_row(64, with_peer, WRITE_INTERVAL)
+    yield "ssd-decode-64-writing", decode_row(64, False)
+    yield "ssd-decode-1", decode_row(1, False)
     # Without the peers: an odd size, a very long sequence, and one with few heads.
     yield "ssd-1x8001", prefill_row(MAMBA2, 1, 8001, False)
     yield "ssd-1x131072", prefill_row(MAMBA2, 1, 131072, False)

@@ -54,9 +54,10 @@ def test_the_readmes_snippet_with_a_folder(granite, capsys):
 
 
 def test_the_tables_are_made_from_the_results():
-    assert report.page() == report.PAGE.read_text(encoding="utf-8")
+    for page in report.PAGES:
+        assert report.page(page) == page.read_text(encoding="utf-8")
 
 
 def test_no_row_is_faster_than_its_floor():
     for name, row in report.read("h100").items():
-        assert "peer_us" not in row or floor_us(name, row) < row["ours_us"], name
+        assert not report.has_floor(name, row) or floor_us(name, row) < row["ours_us"], name
