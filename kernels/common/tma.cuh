@@ -155,3 +155,27 @@ INLINE void load_ragged_box(void* target, const TensorMap& map, int row, int row
             : "memory");
     }
 }
+
+// Copies a box between shared memory and a map of four axes, the innermost first.
+INLINE void load_box_4d(void* target, const TensorMap& map, int4 at, Barrier& done) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(target)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&done))
+        : "memory");
+}
+
+INLINE void store_box_4d(const void* source, const TensorMap& map, int4 at) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+                     shared_address(source)),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+                 : "memory");
+}
+
+INLINE void commit_stored_boxes() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING groups of boxes that this thread stored have left shared memory.
+template <int PENDING>
+INLINE void wait_for_stored_boxes() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}

@@ -114,3 +114,11 @@ INLINE void wgmma_32_from_registers(float (&d)[16], const uint4& a, u64 b) {
                  : STRIP_16(d, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(ADD)));
 }
 // clang-format on
+
+// d = a·bᵀ (+ d when ADD), with a [64][16] in registers and b [64][16] in shared memory.
+template <bool ADD>
+INLINE void wgmma_64_from_registers(float (&d)[32], const uint4& a, u64 b) {
+    asm volatile(WGMMA(64) " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"
+                 : STRIP_32(d, 0)
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(ADD)));
+}

@@ -43,10 +43,7 @@ KERNEL(KEY <= 128 ? 5 : 1)(const __grid_constant__ PrepareParams p) {
     }
     const auto gates_of = [&](int member) {
         if (member >= RATIO || lane >= piece.count) return float2{};
-        const float2 gates = load_gates(p.gates, piece, piece.first + lane, key_head * RATIO + member);
-        const bool limit = p.gates.limit_alpha;
-        return make_float2(bounded(gates.x, limit ? logf(LEAST_ALPHA) : LEAST_LOG_DECAY, limit ? -LEAST_ALPHA : 0),
-                           gates.y);
+        return HeadGates(p.gates, piece, key_head * RATIO + member).load(piece.first + lane);
     };
     float2 gates = gates_of(warp);
     normalise(words[0], p.normalise, scratch.q, prepared.q[key_head]);

@@ -14,9 +14,9 @@ struct Stage {
 KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
     Stage(&stages)[STAGES] = shared_memory<Stage[STAGES]>();
     const int column = blockIdx.x % (HEADS * VALUE / SLICE) * SLICE, head = column / VALUE, warp = warp_id();
-    const Place place = locate(p.slots, blockIdx.x / (HEADS * VALUE / SLICE));
+    const Place place = locate(p.carried.slots, blockIdx.x / (HEADS * VALUE / SLICE));
     wait_for_previous_kernel();
-    if (!place.live) return report(p.slots, threadIdx.x == 0 ? place.fault : 0);
+    if (!place.live) return report(p.carried.slots, threadIdx.x == 0 ? place.fault : 0);
     const int chunks = ceil_div(place.length, CHUNK);
     const auto next_chunk = [] { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); };
 
@@ -39,21 +39,12 @@ KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
             }
             commit_copies();
         }
-        if (p.records && thread == 0 && column % VALUE == 0) {
-            Records::Head& counts = records_of(p.records, place.destination).heads[head];
-            counts.pending = counts.recorded = 0;
-        }
+        if (thread == 0) clear_records(p.carried, place, column);
         return;
     }
 
-    const auto state_index = [&](int slot, int channel, int key) {
-        const int value = column % VALUE + 16 * warp + channel;
-        return slot * p.state_stride + head * KEY * VALUE + (KEYS_INNERMOST ? value * KEY + key : key * VALUE + value);
-    };
-    StateStrip<KEY> state;
-    state.each([&](float& v, int channel, int key) {
-        v = place.fresh ? 0 : state::load(p.states, state_index(place.source, channel, key));
-    });
+    CarriedState state;
+    state.load(p.carried, place, column + 16 * warp);
     Half* out = at(p.out, place, 0, column);
     NO_UNROLL for (int index = 0; index < chunks; ++index) {
         Stage& stage = stages[index % STAGES];
@@ -75,10 +66,5 @@ KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
             });
         });
     }
-    bool finite = true;
-    state.each([&](float v, int channel, int key) {
-        state::store(p.states, state_index(place.destination, channel, key), v);
-        finite &= is_finite(v);
-    });
-    report(p.slots, finite ? 0 : STATUS_NON_FINITE);
+    state.store(p.carried, place, column + 16 * warp);
 }

@@ -34,6 +34,18 @@ impl TensorMap {
         Self::encode(origin, &[columns, tile[0], rows + 1], &[stride; 2], &[tile[1], tile[0], 1])
     }
 
+    /// The same with a last axis for sequences. `strides` are those between rows and between sequences.
+    pub fn ragged_sequences(
+        address: usize,
+        [sequences, rows, columns]: [usize; 3],
+        [row_stride, sequence_stride]: [usize; 2],
+        tile: [usize; 2],
+    ) -> Result<Self> {
+        let origin = address.wrapping_sub(tile[0] * row_stride * size_of::<Half>());
+        let strides = [row_stride, row_stride, sequence_stride];
+        Self::encode(origin, &[columns, tile[0], rows + 1, sequences], &strides, &[tile[1], tile[0], 1, 1])
+    }
+
     fn encode(address: usize, sizes: &[usize], strides: &[usize], tile: &[usize]) -> Result<Self> {
         let swizzle = match tile[0] {
             32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,

@@ -8,6 +8,7 @@ pub mod gemm;
 pub mod operand;
 pub mod packing;
 pub mod pieces;
+pub mod pipeline;
 pub mod product;
 pub mod sample;
 pub mod slots;
