@@ -1,5 +1,5 @@
-// The chunked scan for SLICE channels of one head of one sequence. With c the running sum of A·Δ within a chunk and
-// S the entering state:
+// The chunked scan for SLICE channels of one head of one segment (ssd/chunk.cuh). With c the running sum of A·Δ within
+// a chunk and S the entering state:
 //
 //   y = exp(c)·C·Sᵀ + mix·x + D·x,      mix[t][s] = (C_t·B_s)·exp(c_t − c_s)·Δ_s for s <= t
 //   S = exp(c_last)·S + (exp(c_last − c)·Δ·x)ᵀ·B
@@ -10,16 +10,10 @@
 //
 // A block that has its multiprocessor to itself is as slow as its busiest warp. With MOVERS, four further helpers take
 // over the copies, and the stores of y. The arithmetic is the same.
-//
-// Where there are few heads, a long sequence is cut into at most SEGMENTS segments, by its own length alone. A launch
-// with FIRST_PASS then scans the first segment in full, and of the others but the last only finds what they add to the
-// state. In the second launch, each starts from the sum of those before it. Only the first pass reads the stored state,
-// so the last segment can overwrite it.
-#include "ops/chunk.cuh"
-#include "ssd/layer.cuh"
+#include "ssd/chunk.cuh"
 
 constexpr int CARRIERS = 2 * SLICE, COPIERS = 128, HELPERS = COPIERS * (1 + MOVERS), SLICES = HEADS * HEAD / SLICE;
-static_assert(THREADS == CARRIERS + HELPERS && LEAST_SEGMENT % CHUNK == 0, "whole warps and chunks");
+static_assert(THREADS == CARRIERS + HELPERS, "whole warps");
 
 // How many chunks ahead dt is brought into L2.
 constexpr int DT_AHEAD = 6;
@@ -38,23 +32,6 @@ struct Shared {
     Stage stages[STAGES];
     Triangle mix[2];
     Decays decays[3];
-};
-
-// What a segment does to one warp's channels: state = decay·state + added.
-struct Summary {
-    float added[STATE / 2][32], decay[32];
-};
-
-// The tokens from `first` up to `end` of a sequence, whose segments have `size` tokens.
-struct Segment {
-    int size, first, end;
-    bool has_output;
-
-    INLINE Segment(const Place& place, int index) {
-        size = max(ceil_div(ceil_div(place.length, SEGMENTS), CHUNK) * CHUNK, LEAST_SEGMENT);
-        first = index * size, end = min(first + size, place.length);
-        has_output = SEGMENTS == 1 || !FIRST_PASS || index == 0;
-    }
 };
 
 // Where a block's y goes, through the gate if there is one.
@@ -157,25 +134,8 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
                   int warp) {
     const Scan& p = params.scan;
     const int lane = lane_id(), own = column + 16 * warp;
-    // Segments do not overlap and all but the last have LEAST_SEGMENT tokens or more, so no two share a number.
-    const auto summary_of = [&](int first) -> Summary& {
-        return reinterpret_cast<Summary*>(
-            params.summaries)[i64((place.start + first) / LEAST_SEGMENT) * (HEADS * HEAD / 16) + own / 16];
-    };
-    const auto state_index = [&](int slot, int channel, int key) {
-        return slot * p.state_stride + (own + channel) * STATE + key;
-    };
-    const bool stored = segment.first == 0 && !place.fresh;
-    StateStrip<STATE> state;
-    state.each_pair([&](float& even, float& odd, int channel, int key) {
-        const float2 pair = stored ? state::load_pair(p.states, state_index(place.source, channel, key)) : float2{};
-        even = pair.x, odd = pair.y;
-    });
-    NO_UNROLL for (int first = 0; first < segment.first && !FIRST_PASS; first += segment.size) {
-        const Summary& summary = summary_of(first);
-        UNROLL for (int i = 0; i < STATE / 2; ++i) state.v[i] =
-            fmaf(summary.decay[lane], state.v[i], summary.added[i][lane]);
-    }
+    CarriedState state;
+    state.begin(params, place, segment, own);
 
     const float skip[2] = {skip_weight(p, own + lane / 4), skip_weight(p, own + lane / 4 + 8)};
     const Output output(p, place, segment, column);
@@ -202,19 +162,7 @@ INLINE void carry(const ScanParams& params, Shared& shared, const Place& place, 
         });
     }
     if (MOVERS) next_chunk();
-
-    if (FIRST_PASS && SEGMENTS > 1 && segment.end < place.length) {
-        Summary& summary = summary_of(segment.first);
-        summary.decay[lane] = total_decay;
-        UNROLL for (int i = 0; i < STATE / 2; ++i) summary.added[i][lane] = state.v[i];
-    } else if (segment.end == place.length) {
-        bool finite = true;
-        state.each_pair([&](float even, float odd, int channel, int key) {
-            state::store_pair(p.states, state_index(place.destination, channel, key), even, odd);
-            finite &= is_finite(even) & is_finite(odd);
-        });
-        report(p.slots, finite ? 0 : STATUS_NON_FINITE);
-    }
+    state.end(params, place, segment, own, total_decay);
 }
 
 KERNEL(STATE <= 128 && SLICE <= 64 && !MOVERS ? 2 : 1)(const __grid_constant__ ScanParams p) {
@@ -223,8 +171,8 @@ KERNEL(STATE <= 128 && SLICE <= 64 && !MOVERS ? 2 : 1)(const __grid_constant__ S
               warp = warp_id();
     const Place place = locate(p.scan.slots, blockIdx.x / SLICES / p.segments);
     if (!place.live) return report(p.scan.slots, threadIdx.x == 0 ? place.fault : 0);
-    const Segment segment(place, index);
-    if (index > 0 && (FIRST_PASS ? segment.end == place.length : segment.first >= place.length)) return;
+    const Segment segment(place, index, FIRST_PASS, CHUNK);
+    if (segment.is_idle) return;
     if (warp < CARRIERS / 32) {
 #if WGMMA_SCAN && STATE <= 128 && !MOVERS
         take_registers<160>();

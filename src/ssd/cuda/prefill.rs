@@ -2,9 +2,10 @@
 
 use super::{slice_of, spec};
 use crate::cuda::params::Ptr;
-use crate::cuda::{Gpu, Kernel, Kernels, Launcher};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
+use crate::ops::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
 use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
 use crate::ssd::{Layer, Scan};
 
@@ -21,6 +22,48 @@ device_struct! {
         /// How many this launch covers for each sequence.
         segments: i32,
     }
+}
+
+device_struct! {
+    struct PipelineParams {
+        /// Of x, B, C and the output.
+        views: RowMaps,
+        pass: ScanParams,
+        is_first: i32,
+    }
+}
+
+/// The pipeline's chunks are twice as long.
+const PIPELINE_CHUNK: usize = 2 * CHUNK;
+
+/// What kernels/ssd/chunk.cuh needs.
+fn chunk_spec(
+    layer: &Layer,
+    name: &'static str,
+    file: &'static str,
+    threads: usize,
+    shared_bytes: usize,
+) -> KernelSpec {
+    let division = Division::of(layer);
+    spec(layer, name, file, threads, shared_bytes)
+        .define("SEGMENTS", division.segments)
+        .define("LEAST_SEGMENT", division.least_segment)
+        .using::<ScanParams>()
+}
+
+fn pipeline_spec(gpu: &Gpu, layer: &Layer, carriers: usize) -> KernelSpec {
+    // Of `Stage` and `Shared` in kernels/ssd/scan_sm90.cu.
+    let (tile, decays) = (2 * tile_bytes(SLICE), 4 * PIPELINE_CHUNK * size_of::<f32>());
+    let stage = 4 * tile_bytes(layer.state) + carriers * (tile + decays);
+    let rest = 3 * carriers * tile + SIGNAL_BYTES + TILE_ALIGNMENT;
+    let stages = ((gpu.shared_bytes - rest) / stage).min(4);
+    let name = if carriers == 1 { "ssd_pipeline" } else { "ssd_paired_pipeline" };
+    chunk_spec(layer, name, "ssd/scan_sm90.cu", 128 * (carriers + 2), stages * stage + rest)
+        .define("WGMMA_SCAN", 1)
+        .define("CARRIERS", carriers)
+        .define("STAGES", stages)
+        .using::<RowMaps>()
+        .using::<PipelineParams>()
 }
 
 /// How the scan divides a sequence. It depends on the shape alone, so a sequence's bits do not depend on its batch.
@@ -61,6 +104,8 @@ impl Workspace {
 
 pub struct Prefill {
     layer: Layer,
+    /// Takes the place of the others, except in calls with a gate.
+    pipeline: Option<Pipeline>,
     first_pass: Kernel,
     /// Takes its place where no two blocks need share a multiprocessor.
     roomy_pass: Option<Kernel>,
@@ -75,17 +120,18 @@ impl Prefill {
         let wgmma = wgmma_scan(gpu, division.slice, layer.state);
         let pass = |name, first: bool, movers: bool| {
             let helpers = if movers { 256 } else { 128 };
-            spec(layer, name, "ssd/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
+            chunk_spec(layer, name, "ssd/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
                 .define("WGMMA_SCAN", u8::from(wgmma))
                 .define("MOVERS", u8::from(movers))
                 .define("STAGES", stages)
-                .define("SEGMENTS", division.segments)
-                .define("LEAST_SEGMENT", division.least_segment)
                 .define("FIRST_PASS", first)
-                .using::<ScanParams>()
         };
+        let pipeline = |carriers| kernels.add(pipeline_spec(gpu, layer, carriers));
         Self {
             layer: *layer,
+            pipeline: (division.slice == SLICE)
+                .then(|| Pipeline::new(gpu, layer.state, layer.width() / layer.groups, pipeline))
+                .flatten(),
             first_pass: kernels.add(pass("ssd_scan", true, false)),
             // A larger state leaves no registers for the movers.
             roomy_pass: (wgmma && layer.state <= 128).then(|| kernels.add(pass("ssd_scan_roomy", true, true))),
@@ -99,17 +145,31 @@ impl Prefill {
     /// All buffers must be device memory, within the capacities, that stays valid until the work is done.
     pub unsafe fn launch(&self, launcher: &mut Launcher, workspace: &Workspace, scan: &Scan, follows: bool) -> Result {
         let (division, length) = (Division::of(&self.layer), scan.slots.length as usize);
-        let blocks = scan.slots.sequences as usize * self.layer.width() / division.slice;
+        let (width, keys) = (self.layer.width(), self.layer.groups * self.layer.state);
         // The first pass leaves out a sequence's last segment, unless that is its only one, and the second its first.
         let later = length.div_ceil(division.least_segment).clamp(1, division.segments) - 1;
-        let roomy = self.roomy_pass.filter(|_| blocks * later.max(1) <= launcher.multiprocessors());
-        for (pass, segments) in [(roomy.or(Some(self.first_pass)), later.max(1)), (self.second_pass, later)] {
-            let params = ScanParams { scan: *scan, summaries: workspace.summaries.into(), segments: segments as i32 };
-            if follows {
-                launcher.spread_next();
+        for (is_first, segments) in [(true, later.max(1)), (false, later)] {
+            let channels = scan.slots.sequences as usize * segments * width;
+            let pass = ScanParams { scan: *scan, summaries: workspace.summaries.into(), segments: segments as i32 };
+            if channels == 0 {
+                break;
+            } else if let Some(pipeline) = self.pipeline.filter(|_| scan.z.base.is_null()) {
+                let views = [(scan.x, width), (scan.b, keys), (scan.c, keys), (scan.out, width)];
+                let views = RowMaps::new(views, &scan.slots, PIPELINE_CHUNK)?;
+                let params = PipelineParams { views, pass, is_first: is_first.into() };
+                let (kernel, blocks) = pipeline.choose(launcher, channels);
+                // SAFETY: the caller's promise. The maps cover just the rows of the call's views.
+                unsafe { launcher.launch(kernel, blocks, arguments!(&params)) }?;
+            } else {
+                let blocks = channels / division.slice;
+                let roomy = self.roomy_pass.filter(|_| blocks <= launcher.multiprocessors());
+                let kernel = self.second_pass.filter(|_| !is_first).or(roomy).unwrap_or(self.first_pass);
+                if follows {
+                    launcher.spread_next();
+                }
+                // SAFETY: the caller's promise; the workspace was carved for these capacities.
+                unsafe { launcher.launch(kernel, blocks, arguments!(&pass)) }?;
             }
-            // SAFETY: the caller's promise; the workspace was carved for these capacities.
-            pass.map_or(Ok(()), |pass| unsafe { launcher.launch(pass, blocks * segments, arguments!(&params)) })?;
         }
         Ok(())
     }
