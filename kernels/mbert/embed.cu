@@ -23,13 +23,14 @@ KERNEL(1)(const EmbedParams p) {
     }
     if (lane_id() == 0) p.positions[token] = position;
 
-    // The first layer reads h itself, with no norm, so the narrow copy keeps its mean.
     row.normalise(gain, p.bias, p.epsilon);
-    row.each([&](int channel, float4& v) { store_values(narrow_row(p.stream, token) + channel, v * NARROW_SCALE); });
     if (EIGHT_BIT) {
         row.store_quantised(p.stream, token);
     } else {
+        // The first layer reads h itself, with no norm, so its input keeps the mean.
+        Stored* input = reinterpret_cast<Stored*>(p.first_input) + i64(token) * HIDDEN;
+        row.each([&](int channel, float4& v) { store_values(input + channel, v * NARROW_SCALE); });
         row.centre();
-        row.store(p.stream.residual, token);
     }
+    row.store(p.stream, token);
 }

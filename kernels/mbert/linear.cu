@@ -145,40 +145,70 @@ struct Gate : RowFactors {
     }
 };
 
-// residual += product, in f32: the sums start from the residual. Also writes its narrow copy and its squares.
+// residual += product, in f32: the sums start from the residual. Also writes its squares.
 template <int WIDTH>
 struct Accumulate {
+    static INLINE Half* narrow_place(const LinearParams& p, Strip strip, int half, int group) {
+        Stored* first = narrow_row(p.stream, strip.row(0)) + strip.column + lane_id() % 4 * 8;
+        return reinterpret_cast<Half*>(first + (8 * N * half + 32 * group));
+    }
+
+    static INLINE uint4* remainder_place(const LinearParams& p, Strip strip, int group) {
+        return remainder_strip(p.stream, strip.first_row, strip.column) + lane_id() + 32 * group;
+    }
+
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        const float4* from = residual_strip(p.residual, strip.first_row, strip.column) + lane_id();
-        UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
-            const float4 v =
-                strip.has_row(0) && strip.has_column(octet / 8 * 64) ? __ldcg(from + 32 * octet) : float4{};
-            sums[4 * octet] = v.x, sums[4 * octet + 1] = v.y, sums[4 * octet + 2] = v.z, sums[4 * octet + 3] = v.w;
+        NarrowEight narrow[WIDTH / 32][2] = {};
+        uint4 remainders[WIDTH / 32] = {};
+        UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
+            const auto exists = [&](int half) { return strip.has_row(half) && strip.has_column(32 * group); };
+            if (HAS_REMAINDER && exists(0)) remainders[group] = __ldcg(remainder_place(p, strip, group));
+            UNROLL for (int i = 0; i < 2 * STORED_ELEMENTS; ++i) {
+                const int half = i / STORED_ELEMENTS, word = i % STORED_ELEMENTS;
+                if (exists(half))
+                    narrow[group][half].words[word] = load_eight(narrow_place(p, strip, half, group) + 8 * word);
+            }
+        }
+        UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
+            const uint4 r = remainders[group];
+            const u32 remainder[4] = {r.x, r.y, r.z, r.w};
+            UNROLL for (int i = 0; i < 4; ++i) {
+                const float4 v = StoredFour{narrow[group][i / 2].fours[i % 2], remainder[i]}.values();
+                float* to = sums + 16 * group + 8 * (i % 2) + 2 * (i / 2);
+                to[0] = v.x, to[1] = v.y, to[4] = v.z, to[5] = v.w;
+            }
         }
     }
 
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         static_assert(ceil_div(N, WIDTH) == PARTS, "one partial sum for each strip of a row");
-        UNROLL for (int group = 0; group < WIDTH / 32 && BIASES; ++group) apply_affine(p, strip, group, {1, 1}, sums);
-        float4* to = residual_strip(p.residual, strip.first_row, strip.column) + lane_id();
-        UNROLL for (int octet = 0; octet < WIDTH / 8; ++octet) {
-            const float* v = sums + 4 * octet;
-            if (strip.has_row(0) && strip.has_column(octet / 8 * 64)) {
-                to[32 * octet] = make_float4(v[0], v[1], v[2], v[3]);
+        float squares[2] = {};
+        UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
+            if (!strip.has_column(32 * group)) continue;
+            if (BIASES) apply_affine(p, strip, group, {1, 1}, sums);
+            u32 remainder[4];
+            UNROLL for (int half = 0; half < 2; ++half) {
+                float v[8];
+                lane_columns(sums, group, half, v);
+                UNROLL for (int i = 0; i < 8; ++i) squares[half] = fmaf(v[i], v[i], squares[half]);
+                NarrowEight narrow;
+                UNROLL for (int i = 0; i < 2; ++i) {
+                    const StoredFour stored = StoredFour::of({v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]});
+                    narrow.fours[i] = stored.narrow, remainder[2 * half + i] = stored.remainder;
+                }
+                UNROLL for (int word = 0; word < STORED_ELEMENTS; ++word) {
+                    if (strip.has_row(half))
+                        store_eight(narrow_place(p, strip, half, group) + 8 * word, narrow.words[word]);
+                }
+            }
+            if (HAS_REMAINDER && strip.has_row(0)) {
+                store_eight(remainder_place(p, strip, group), {remainder[0], remainder[1], remainder[2], remainder[3]});
             }
         }
         UNROLL for (int half = 0; half < 2; ++half) {
-            float squares = 0;
-            UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
-                if (!strip.has_column(32 * group)) continue;
-                float v[8];
-                lane_columns(sums, group, half, v);
-                UNROLL for (int i = 0; i < 8; ++i) squares = fmaf(v[i], v[i], squares), v[i] *= NARROW_SCALE;
-                if (strip.has_row(half)) store_values(lane_place(p, N, strip.row(half), strip.column) + 32 * group, v);
-            }
-            squares = lanes_sum<4>(squares);
+            const float total = lanes_sum<4>(squares[half]);
             if (strip.has_row(half) && strip.has_column(0) && lane_id() % 4 == 0) {
-                p.squares[i64(strip.row(half)) * PARTS + strip.column / WIDTH] = squares;
+                p.squares[i64(strip.row(half)) * PARTS + strip.column / WIDTH] = total;
             }
         }
     }

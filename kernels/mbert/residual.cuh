@@ -1,29 +1,95 @@
 // The residual stream, as the kernels keep it between layers. src/mbert/cuda/weights.rs has the algebra.
 //
-//   residual  f32, with each token's mean removed, in the tiled layout below
-//   narrow    Stored [tokens][HIDDEN], the same times NARROW_SCALE: what the next product reads
-//   squares   f32 [tokens][parts], partial sums of the residual's squares: what the next LayerNorm needs
+//   narrow     Stored [tokens][HIDDEN], with each token's mean removed, times NARROW_SCALE: what the next product reads
+//   remainder  in 16 bits, a byte for each value: the next eight bits, which `narrow` has rounded away
+//   squares    f32 [tokens][parts], partial sums of the residual's squares: what the next LayerNorm needs
 //
 // In 8 bits there is only `narrow`, in f16 and with its mean. Products read `normed`, which a LayerNorm makes of it.
 #pragma once
 #include "ops/quantise.cuh"
 
+constexpr bool HAS_REMAINDER = !EIGHT_BIT && STORED_ELEMENTS == 1;
+
 INLINE Stored* narrow_row(const ResidualStream& stream, int token) {
     return reinterpret_cast<Stored*>(stream.narrow) + i64(token) * HIDDEN;
 }
 
-// The residual of 16 tokens from `token`, from a multiple of 32 channels on. It is laid out as a warp holds it in
-// a product's accumulators, [octet][lane][upper or lower row][2], so each access there covers 512 adjacent bytes.
-INLINE float4* residual_strip(float* residual, int token, int channel) {
-    return reinterpret_cast<float4*>(residual + i64(token) * HIDDEN + 16 * channel);
+// The remainders of 16 tokens from `token`, from a multiple of 32 channels on. They lie as a warp holds the values in
+// a product's accumulators, [group of 32 channels][lane][upper or lower row][8], so each access covers 512 bytes.
+INLINE uint4* remainder_strip(const ResidualStream& stream, int token, int channel) {
+    return reinterpret_cast<uint4*>(stream.remainder + i64(token) * HIDDEN + 16 * channel);
 }
 
-// Two adjacent channels of one token. The next two of the same aligned eight lie NEXT_PAIR further on.
-constexpr int NEXT_PAIR = 64;
-INLINE float2* residual_pair(float* residual, int token, int channel) {
-    float2* group = reinterpret_cast<float2*>(residual_strip(residual, token / 16 * 16, channel / 32 * 32));
-    return group + channel / 2 % 4 * NEXT_PAIR + (token % 8 * 4 + channel / 8 % 4) * 2 + token / 8 % 2;
+INLINE u32* remainder_four(const ResidualStream& stream, int token, int channel) {
+    uint4* lane = remainder_strip(stream, token / 16 * 16, channel / 32 * 32) + token % 8 * 4 + channel / 8 % 4;
+    return reinterpret_cast<u32*>(lane) + token / 8 % 2 * 2 + channel / 4 % 2;
 }
+
+// Four adjacent values of the residual, as they are stored.
+#if MMA_TF32
+struct StoredFour {
+#if SPLIT_TF32
+    static constexpr u32 HALF_STEP = 0;
+#else
+    // The tensor cores cut a value to TF32. Half a step more makes that a rounding, and can be taken off again.
+    static constexpr u32 HALF_STEP = 0x1000;
+#endif
+    using Narrow = uint4;
+    Narrow narrow;
+    u32 remainder;
+
+    static INLINE StoredFour of(float4 v) {
+        const auto one = [](float x) { return __float_as_uint(x * NARROW_SCALE) + HALF_STEP; };
+        return {{one(v.x), one(v.y), one(v.z), one(v.w)}, 0};
+    }
+
+    INLINE float4 values() const {
+        const auto one = [](u32 bits) { return __uint_as_float(bits - HALF_STEP) * (1.0f / NARROW_SCALE); };
+        return {one(narrow.x), one(narrow.y), one(narrow.z), one(narrow.w)};
+    }
+};
+#else
+struct StoredFour {
+    // A remainder is the difference of two f32, taken as integers, in these units. It saturates only where the narrow
+    // value is subnormal or has overflowed, and then leaves it nearly as it is.
+    static constexpr int SHIFT = HALF_IS_BF16 ? 8 : 5;
+    using Narrow = uint2;
+    Narrow narrow;
+    u32 remainder;
+
+    static INLINE StoredFour of(float4 v) {
+        v = v * NARROW_SCALE;
+        const uint2 narrow = pack(v);
+        const float4 rounded = unpack(narrow);
+        const auto rest = [](float x, float near) {
+            return (__float_as_int(x) - __float_as_int(near) + (1 << SHIFT - 1)) >> SHIFT;
+        };
+        const u32 high = push_bytes(0, rest(v.w, rounded.w), rest(v.z, rounded.z));
+        return {narrow, push_bytes(high, rest(v.y, rounded.y), rest(v.x, rounded.x))};
+    }
+
+    INLINE float4 values() const {
+        const float4 rounded = unpack(narrow);
+        const auto one = [&](float near, int byte) {
+            const int rest = HAS_REMAINDER ? static_cast<signed char>(remainder >> 8 * byte) : 0;
+            return __int_as_float(__float_as_int(near) + rest * (1 << SHIFT)) * (1.0f / NARROW_SCALE);
+        };
+        return {one(rounded.x, 0), one(rounded.y, 1), one(rounded.z, 2), one(rounded.w, 3)};
+    }
+
+    // Shifts two signed bytes, saturated, into the low half of `word`.
+    static INLINE u32 push_bytes(u32 word, int high, int low) {
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+        return word;
+    }
+};
+#endif
+
+// A lane's eight adjacent narrow values.
+union NarrowEight {
+    uint4 words[STORED_ELEMENTS];
+    StoredFour::Narrow fours[2];
+};
 
 // One token's channels, spread over a warp in fours.
 struct TokenRow {
@@ -41,20 +107,16 @@ struct TokenRow {
 
     INLINE void load(const ResidualStream& stream, int token) {
         each([&](int channel, float4& v) {
-            if (EIGHT_BIT) {
-                v = load_values(narrow_row(stream, token) + channel) * (1.0f / NARROW_SCALE);
-            } else {
-                const float2* from = residual_pair(stream.residual, token, channel);
-                const float2 low = from[0], high = from[NEXT_PAIR];
-                v = make_float4(low.x, low.y, high.x, high.y);
-            }
+            const auto narrow = *reinterpret_cast<const StoredFour::Narrow*>(narrow_row(stream, token) + channel);
+            v = StoredFour{narrow, HAS_REMAINDER ? *remainder_four(stream, token, channel) : 0}.values();
         });
     }
 
-    INLINE void store(float* residual, int token) {
+    INLINE void store(const ResidualStream& stream, int token) {
         each([&](int channel, float4& v) {
-            float2* to = residual_pair(residual, token, channel);
-            to[0] = make_float2(v.x, v.y), to[NEXT_PAIR] = make_float2(v.z, v.w);
+            const StoredFour stored = StoredFour::of(v);
+            *reinterpret_cast<StoredFour::Narrow*>(narrow_row(stream, token) + channel) = stored.narrow;
+            if (HAS_REMAINDER) *remainder_four(stream, token, channel) = stored.remainder;
         });
     }
 

@@ -33,8 +33,8 @@ pub fn check_supported(architecture: &Architecture) -> Result {
 
 /// kernels/mbert/residual.cuh describes the first four. What a precision has no use for is empty.
 pub struct Workspace {
-    residual: Buffer<f32>,
     narrow: Buffer<Half>,
+    remainder: Buffer<u8>,
     squares: Buffer<f32>,
     /// It then takes attention's result in 8 bits, and keeps its padding.
     normed: Buffer<u8>,
@@ -42,6 +42,7 @@ pub struct Workspace {
     positions: Buffer<i32>,
     /// q, k and v; then the MLP's gated values; after the last layer, the partial results of pooling.
     wide: Buffer<Half>,
+    /// Before that, the first layer's input.
     attended: Buffer<Half>,
     /// The gated values in 8 bits.
     gated: Buffer<u8>,
@@ -59,8 +60,8 @@ impl Workspace {
         let (plain, quantised) = if operand.is_quantised() { (0, tokens) } else { (tokens, 0) };
         let partials = Operand::F32.elements((tokens / SLICE + sequences) * hidden);
         Self {
-            residual: arena.take(plain.next_multiple_of(16) * hidden),
             narrow: arena.take(stored(hidden)),
+            remainder: arena.take(if operand.bytes() == 2 { tokens.next_multiple_of(16) * hidden } else { 0 }),
             squares: arena.take(plain * hidden / 32),
             normed: arena.take(quantised * operand.padded(hidden)),
             normed_largest: arena.take(quantised),
@@ -77,8 +78,8 @@ impl Workspace {
 
     fn stream(&self) -> ResidualStream {
         ResidualStream {
-            residual: self.residual.into(),
             narrow: self.narrow.into(),
+            remainder: self.remainder.into(),
             normed: self.normed.into(),
             normed_largest: self.normed_largest.into(),
             largest: self.largest.into(),
@@ -147,6 +148,7 @@ impl Pass<'_> {
             tiles: list.tiles.into(),
             sequences: list.sequences.into(),
             stream: workspace.stream(),
+            first_input: workspace.attended.into(),
             positions: workspace.positions.into(),
             status: call.batch.status.into(),
             vocabulary: architecture.vocabulary as u32,
@@ -180,7 +182,7 @@ impl Pass<'_> {
                         normalise: bool| {
             let params = LinearParams {
                 out: out.into(),
-                residual: w.residual.into(),
+                stream: w.stream(),
                 squares: w.squares.into(),
                 positions: w.positions.into(),
                 scales: matrix.scales.into(),
@@ -196,7 +198,8 @@ impl Pass<'_> {
         };
 
         norm(launcher, &weights.attention_norm)?;
-        multiply(launcher, &products.qkv, normed, &weights.qkv, w.wide, index > 0)?;
+        let input = if index == 0 && !operand.is_quantised() { attended } else { normed };
+        multiply(launcher, &products.qkv, input, &weights.qkv, w.wide, index > 0)?;
         let (out, quantised) =
             ((w.attended, operand.stored().elements(hidden)), w.quantised(w.normed, operand.padded(hidden)));
         // SAFETY: the caller's promise.

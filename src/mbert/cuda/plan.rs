@@ -22,8 +22,8 @@ device_struct! {
     /// kernels/mbert/residual.cuh describes it.
     #[derive(Clone, Copy)]
     pub struct ResidualStream {
-        pub residual: Ptr<f32>,
         pub narrow: Ptr<Half>,
+        pub remainder: Ptr<u8>,
         pub normed: Ptr<u8>,
         pub normed_largest: Ptr<f32>,
         /// Those of the [`Quantised`] that follows each norm.
@@ -41,6 +41,7 @@ device_struct! {
         pub tiles: Ptr<Tile>,
         pub sequences: Ptr<Sequence>,
         pub stream: ResidualStream,
+        pub first_input: Ptr<Half>,
         pub positions: Ptr<i32>,
         pub status: Ptr<u32>,
         pub vocabulary: u32,
@@ -61,7 +62,7 @@ device_struct! {
 device_struct! {
     pub struct LinearParams {
         pub out: Ptr<Half>,
-        pub residual: Ptr<f32>,
+        pub stream: ResidualStream,
         pub squares: Ptr<f32>,
         pub positions: Ptr<i32>,
         pub scales: Ptr<f32>,
