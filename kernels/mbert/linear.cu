@@ -44,7 +44,9 @@ struct RowFactors {
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[COUNT]) {
         UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = 0;
         UNROLL for (int half = 0; half < 2; ++half) {
-            loaded[half] = EIGHT_BIT && strip.has_row(half) ? __ldcg(p.input_largest + strip.row(half)) : 0;
+            loaded[half] = EIGHT_BIT ? LARGEST_QUANTISED : 0;
+            if (EIGHT_BIT && p.input_largest && strip.has_row(half))
+                loaded[half] = __ldcg(p.input_largest + strip.row(half));
             const float* row = p.squares + i64(strip.row(half)) * PARTS + lane_id() % 4;
             UNROLL for (int part = 0; part < PARTS && !EIGHT_BIT; part += 4) {
                 if (p.normalise && strip.has_row(half) && part + lane_id() % 4 < PARTS)
@@ -119,23 +121,38 @@ struct Rotate : RowFactors {
 // activation(a)·b·GATED_SCALE. The weight rows alternate between 32 of a and the matching 32 of b.
 template <int WIDTH>
 struct Gate : RowFactors {
+    float bound[2];
+
+    INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            bound[half] = QUANTISE_TO_FP8 && strip.has_row(half) ? __ldcg(p.quantised.largest + strip.row(half)) : 0;
+        }
+        RowFactors::begin(p, strip, sums);
+    }
+
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         static_assert(WIDTH % 64 == 0, "both halves in one strip");
         apply_first(p, strip, sums);
         UNROLL for (int half = 0; half < 2; ++half) {
             const float scale = remaining_factor(p, half);
+            const float b_scale = scale * GATED_SCALE * (QUANTISE_TO_FP8 ? quantising_factor(bound[half]) : 1);
             float largest = 0;
             UNROLL for (int group = 0; group < WIDTH / 32; group += 2) {
                 float a[8], b[8];
                 lane_columns(sums, group, half, a);
                 lane_columns(sums, group + 1, half, b);
-                UNROLL for (int i = 0; i < 8; ++i) a[i] = activate(a[i] * scale) * (b[i] * (scale * GATED_SCALE));
-                if (strip.has_row(half) && strip.has_column(32 * group)) {
+                UNROLL for (int i = 0; i < 8; ++i) a[i] = activate(a[i] * scale) * (b[i] * b_scale);
+                if (!strip.has_row(half) || !strip.has_column(32 * group)) continue;
+                if (QUANTISE_TO_FP8) {
+                    u8* row = p.quantised.values + i64(strip.row(half)) * (N / 2) + strip.column / 2;
+                    reinterpret_cast<uint2*>(row + 16 * group)[lane_id() % 4] = quantise(a, 1);
+                } else {
                     store_values(lane_place(p, N / 2, strip.row(half), strip.column / 2) + 16 * group, a);
                     UNROLL for (int i = 0; i < 8 && EIGHT_BIT; ++i) largest = larger_magnitude(largest, a[i]);
                 }
             }
-            if (EIGHT_BIT) report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
+            if (EIGHT_BIT && !QUANTISE_TO_FP8)
+                report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
         }
     }
 

@@ -2,7 +2,7 @@
 // matrix. Query i sees key j of its own sequence when WINDOW < 0 or |i − j| <= WINDOW. A unit of work is one head
 // of one tile of queries; keys come KEYS at a time, and those outside the window are never loaded.
 //
-// With QUANTISED_WIDTH, which is that of all heads, `out` is dense and only stages the result (ops/quantise.cuh).
+// With QUANTISED_WIDTH, which is that of all heads, the result has 8 bits; a dense `out` stages INT8 (ops/quantise.cuh).
 #pragma once
 #include "common/math.cuh"
 #include "common/operand_types.cuh"
@@ -139,6 +139,16 @@ struct Softmax {
                 const float2 pair = make_float2(f32_operand(from[0] * factor), f32_operand(from[1] * factor));
                 if (row < tile.length) target[4 * octet + lane_id() % 4] = pair;
             }
+        }
+    }
+#elif QUANTISED_WIDTH && QUANTISE_TO_FP8
+    // Divides by the total and stores. The values lie within e4m3's range, so the result needs no scale.
+    INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query,
+                      const float (&out)[HEAD / 2]) const {
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const float factor = __fdividef(1.0f, lanes_sum<4>(total[half]));
+            const int row = query + lane_id() / 4 + 8 * half;
+            store_bounded(p.quantised, tile.start + row, row < tile.length, head * HEAD, out, half, factor);
         }
     }
 #else

@@ -2,9 +2,12 @@
 // there is. A product undoes that with the row's `largest`, which is not finite if a value was not: 8 bits would hide
 // that.
 //
-// Where several warps or blocks make one row, each stores its columns in f16 and reports their largest magnitude.
-// The last to arrive reads the row back, mostly from L2, and quantises it. Nobody waits, and the result does not
-// depend on who that is. An earlier kernel must have cleared `largest` and `arrivals`.
+// Where several warps or blocks make one row, they differ:
+//
+// - e4m3 is as precise over 14 binades, so a bound that is known beforehand serves as the row's `largest`.
+// - In INT8, each stores its columns in f16 and reports their largest magnitude. The last to arrive reads the row
+//   back, mostly from L2, and quantises it. Nobody waits, and the result does not depend on who that is. An earlier
+//   kernel must have cleared `largest` and `arrivals`.
 #pragma once
 #include "common/operand_types.cuh"
 
@@ -38,6 +41,31 @@ INLINE u32 quantise(float4 v, float factor) {
 #endif
 }
 
+INLINE uint2 quantise(const float (&v)[8], float factor) {
+    return {quantise(float4{v[0], v[1], v[2], v[3]}, factor), quantise(float4{v[4], v[5], v[6], v[7]}, factor)};
+}
+
+// Stores factor·sums in e4m3, for the upper or lower row of a strip (common/mma.cuh) that is not in lane order. The
+// row's four lanes trade pairs of bytes, so that each holds eight adjacent ones.
+template <int COUNT>
+INLINE void store_bounded(const Quantised& q, int row, bool exists, int column, const float (&sums)[COUNT], int half,
+                          float factor) {
+    const int lane = lane_id();
+    uint2* to = reinterpret_cast<uint2*>(q.values + row * q.stride + column) + lane % 4;
+    UNROLL for (int group = 0; group < COUNT / 16; ++group) {
+        const float* v = sums + 16 * group + 2 * half;
+        const u32 low = quantise(float4{v[0], v[1], v[4], v[5]}, factor),
+                  high = quantise(float4{v[8], v[9], v[12], v[13]}, factor);
+        const u32 far = __shfl_xor_sync(FULL_WARP, lane & 2 ? low : high, 2);
+        const u32 first = lane & 2 ? far : low, second = lane & 2 ? high : far;
+        const u32 kept = __byte_perm(first, second, lane & 1 ? 0x7632 : 0x5410);
+        const u32 near = __shfl_xor_sync(FULL_WARP, __byte_perm(first, second, lane & 1 ? 0x5410 : 0x7632), 1);
+        const uint2 bytes = {__byte_perm(kept, near, lane & 1 ? 0x1054 : 0x5410),
+                             __byte_perm(kept, near, lane & 1 ? 0x3276 : 0x7632)};
+        if (exists) to[4 * group] = bytes;
+    }
+}
+
 // Reports for a strip's row, whose four lanes each have a `largest`. It is rounded as the stored values were.
 INLINE void report_largest(const Quantised& q, int row, bool exists, float largest) {
     const float rounded = unpack(pack(lanes_largest<4>(largest), 0.0f)).x;
@@ -65,8 +93,7 @@ INLINE void quantise_rows(const Quantised& q, const Half* staged, int first_row,
             UNROLL for (int i = 0; i < AT_ONCE; ++i) {
                 float v[8];
                 unpack(words[pass][i], v);
-                const uint2 bytes = {quantise({v[0], v[1], v[2], v[3]}, factor),
-                                     quantise({v[4], v[5], v[6], v[7]}, factor)};
+                const uint2 bytes = quantise(v, factor);
                 if (own + 4 * pass <= last && exists(i)) to[8 * i] = bytes;
             }
         }
@@ -78,6 +105,7 @@ INLINE void quantise_rows(const Quantised& q, const Half* staged, int first_row,
 template <int WIDTH, int STRIPS>
 INLINE void quantise_complete_rows(const Quantised& q, const Half* staged, int first_row, int spacing, int end,
                                    int columns) {
+    if (QUANTISE_TO_FP8) return;
     __threadfence();
     __syncwarp();
     const int own = first_row + lane_id() * spacing;

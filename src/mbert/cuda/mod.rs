@@ -1,5 +1,6 @@
 //! The encoder on CUDA: five kernels a layer, or seven in 8 bits, and a few at either end.
 
+mod bounds;
 mod head;
 mod matrix;
 mod plan;
@@ -164,8 +165,12 @@ impl Pass<'_> {
         let &Architecture { hidden, intermediate, epsilon, .. } = architecture;
         // Each product's input, with its tokens' largest magnitudes in 8 bits.
         let [normed, attended, gated] = match operand.is_quantised() {
-            true => [(w.normed.cast(), w.normed_largest), (w.normed.cast(), w.largest), (w.gated.cast(), w.largest)],
-            false => [w.narrow, w.attended, w.wide].map(|input| (input, w.largest)),
+            true => [
+                (w.normed.cast(), Some(w.normed_largest)),
+                (w.normed.cast(), (operand == Operand::Int8).then_some(w.largest)),
+                (w.gated.cast(), Some(w.largest)),
+            ],
+            false => [w.narrow, w.attended, w.wide].map(|input| (input, None)),
         };
         let norm = |launcher: &mut Launcher, norm: &Option<Norm>| {
             let (Some(kernel), Some(norm)) = (self.plan.norm, norm) else { return Ok(()) };
@@ -176,7 +181,7 @@ impl Pass<'_> {
         };
         let multiply = |launcher: &mut Launcher,
                         gemm: &Gemm,
-                        (input, largest): (_, Buffer<f32>),
+                        (input, largest): (_, Option<Buffer<f32>>),
                         matrix: &Matrix,
                         out: Buffer<Half>,
                         normalise: bool| {

@@ -67,7 +67,7 @@ device_struct! {
         pub positions: Ptr<i32>,
         pub scales: Ptr<f32>,
         pub bias: Ptr<f32>,
-        /// In 8 bits: each token's largest input, and where the gated product goes from `out`.
+        /// In 8 bits: each token's largest input, or null if the input has no scale, and where the gated product goes from `out`.
         pub input_largest: Ptr<f32>,
         pub quantised: Quantised,
         /// Whether a LayerNorm comes before the product.
@@ -158,7 +158,9 @@ impl Planner<'_> {
             .with_status_bits()
             .define("HIDDEN", self.architecture.hidden)
             .define("NORM_BIAS", self.architecture.norm_bias)
+            .define("BIASES", has_biases(self.architecture))
             .define_reciprocal("NARROW_SCALE", NARROW_DIVISOR)
+            .define_reciprocal("GATED_SCALE", GATED_DIVISOR)
             .using::<Tile>()
             .using::<Sequence>()
             .using::<ResidualStream>()
@@ -194,15 +196,12 @@ impl Planner<'_> {
                     .define("PARTS", parts)
                     .define("HEAD", self.architecture.head_size())
                     .define("ACTIVATION", format_args!("{:?}", self.architecture.activation))
-                    .define("BIASES", has_biases(self.architecture))
-                    .define_reciprocal("GATED_SCALE", GATED_DIVISOR)
                     .using::<LinearParams>()
             })
         };
-        let (accumulate, mlp_in) = match (operand.is_quantised(), tiling(2 * intermediate, hidden, 64)) {
-            (true, mlp_in) => ("AccumulateNarrow", mlp_in.in_whole_rows()),
-            (false, mlp_in) => ("Accumulate", mlp_in),
-        };
+        let accumulate = if operand.is_quantised() { "AccumulateNarrow" } else { "Accumulate" };
+        let mlp_in = tiling(2 * intermediate, hidden, 64);
+        let mlp_in = if operand == Operand::Int8 { mlp_in.in_whole_rows() } else { mlp_in };
         Products {
             qkv: gemm("mbert_qkv", "Rotate", tiling(3 * hidden, hidden, 32)),
             attention_out: gemm("mbert_attention_out", accumulate, tiling(hidden, hidden, 32)),

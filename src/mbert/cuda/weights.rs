@@ -9,8 +9,10 @@
 //! - Rows are ordered for the epilogues of kernels/mbert/linear.cu, and RoPE's gain goes into those of q and k.
 //!
 //! In 8 bits, gains and means stay where they are: small gains are what keeps the outliers from setting a token's
-//! scale, and centring would spread one huge row of a matrix over all the others.
+//! scale, and centring would spread one huge row of a matrix over all the others. In FP8, each channel of v and of
+//! the gated product is also divided by a bound, which the matrix that follows takes: see [`super::bounds`].
 
+use super::bounds;
 use super::head::StepWeights;
 use super::matrix::{Loader, Matrix, Norm};
 use crate::cuda::Stream;
@@ -80,10 +82,11 @@ impl Weights {
             let target = self.table.part(start * stored.bytes(), values.len() * stored.bytes());
             loader.rounded(&tensors.table.name, target, values, stored)
         })?;
-        loader.norm(&self.embedding_norm, &tensors.embedding_norm.read()?)?;
+        let embedding_norm = tensors.embedding_norm.read()?;
+        loader.norm(&self.embedding_norm, &embedding_norm)?;
         loader.norm(&self.final_norm, &tensors.final_norm.read()?)?;
         for ((weights, tensors), layer) in self.layers.iter().zip(&tensors.layers).zip(&model.architecture.layers) {
-            weights.load(&loader, tensors, layer, self.operand)?;
+            weights.load(&loader, tensors, &embedding_norm, layer, self.operand)?;
         }
         let steps = model.heads().flat_map(|head| &head.steps);
         self.heads.iter().flatten().zip(steps).try_for_each(|(weights, step)| weights.load(&loader, step))
@@ -91,7 +94,14 @@ impl Weights {
 }
 
 impl LayerWeights {
-    fn load(&self, loader: &Loader, tensors: &LayerTensors, layer: &Layer, operand: Operand) -> Result {
+    fn load(
+        &self,
+        loader: &Loader,
+        tensors: &LayerTensors,
+        embedding_norm: &AffineValues,
+        layer: &Layer,
+        operand: Operand,
+    ) -> Result {
         let (hidden, intermediate, head) = (tensors.qkv.inputs, tensors.mlp_out.inputs, layer.heads.size);
         let after_norm = |tensor: &Affine, norm: Option<&Affine>, kept: &Option<Norm>| -> Result<AffineValues> {
             let mut values = tensor.read()?;
@@ -106,8 +116,7 @@ impl LayerWeights {
             }
             Ok(values)
         };
-        let into_residual = |tensor: &Affine, target: &Matrix, input_divisor: u32| {
-            let mut values = tensor.read()?;
+        let into_residual = |tensor: &Affine, mut values: AffineValues, target: &Matrix, input_divisor: u32| {
             if operand.is_quantised() {
                 scale(values.weight.iter_mut().chain(&mut values.bias), 1.0 / NARROW_DIVISOR as f32);
             } else {
@@ -120,20 +129,33 @@ impl LayerWeights {
 
         let mut qkv = after_norm(&tensors.qkv, tensors.attention_norm.as_ref(), &self.attention_norm)?;
         scale(qkv.weight[..2 * hidden * hidden].iter_mut().chain(&mut qkv.bias[..2 * hidden]), layer.rope.gain);
+        let mut attention_out = tensors.attention_out.read()?;
+        if operand == Operand::Fp8 {
+            // Another layer's norm has left its bias in the weights already.
+            let norm = match &tensors.attention_norm {
+                Some(norm) => &AffineValues { bias: vec![0.0; hidden], ..norm.read()? },
+                None => embedding_norm,
+            };
+            bounds::scale_values(norm, &mut qkv, &mut attention_out);
+        }
         // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
         loader.matrix(&tensors.qkv.name, &self.qkv, &qkv, |column| match column < 2 * hidden {
             true => Some(column / head * head + column % head / 2 + column % 2 * (head / 2)),
             false => Some(column),
         })?;
-        into_residual(&tensors.attention_out, &self.attention_out, 1)?;
+        into_residual(&tensors.attention_out, attention_out, &self.attention_out, 1)?;
 
-        let mlp_in = after_norm(&tensors.mlp_in, Some(&tensors.mlp_norm), &self.mlp_norm)?;
+        let mut mlp_in = after_norm(&tensors.mlp_in, Some(&tensors.mlp_norm), &self.mlp_norm)?;
+        let mut mlp_out = tensors.mlp_out.read()?;
+        if operand == Operand::Fp8 {
+            bounds::scale_gated(&mut mlp_in, &mut mlp_out);
+        }
         // 32 channels of the activated half, then the same 32 of the other.
         loader.matrix(&tensors.mlp_in.name, &self.mlp_in, &mlp_in, |column| {
             let channel = column / 64 * 32 + column % 32;
             (channel < intermediate).then_some(channel + column / 32 % 2 * intermediate)
         })?;
-        into_residual(&tensors.mlp_out, &self.mlp_out, GATED_DIVISOR)
+        into_residual(&tensors.mlp_out, mlp_out, &self.mlp_out, GATED_DIVISOR)
     }
 }
 

@@ -1,0 +1,57 @@
+//! Bounds that let attention and the gated product store e4m3 without looking at a token's other channels.
+//!
+//! Each follows from the Cauchy-Schwarz inequality and the length of a LayerNorm's result, so it holds for any input,
+//! outliers included. A channel is divided by its bound, and the matrix that reads it is multiplied. With published
+//! weights, typical values then lie 7 to 10 binades below the bound, where e4m3 still has its full precision.
+
+use crate::mbert::tensors::AffineValues;
+use crate::ops::operand::Operand;
+
+/// Rounding to e4m3 can lengthen each operand of a product by a sixteenth.
+const ROUNDING: f64 = (17.0 / 16.0) * (17.0 / 16.0);
+
+/// Keeps v within e4m3's range, and with it attention's result, which is a weighted mean of it. `norm` makes the input.
+pub fn scale_values(norm: &AffineValues, qkv: &mut AffineValues, attention_out: &mut AffineValues) {
+    let hidden = norm.weight.len();
+    let bound = |row: usize| {
+        let weights = &qkv.weight[row * hidden..][..hidden];
+        let squares: f64 =
+            weights.iter().zip(&norm.weight).map(|(&weight, &gain)| f64::from(weight * gain).powi(2)).sum();
+        let offset = dot(weights, &norm.bias) + f64::from(qkv.bias[row]);
+        ROUNDING * ((hidden as f64 * squares).sqrt() + offset.abs()) / f64::from(Operand::Fp8.largest())
+    };
+    let bounds: Vec<_> = (2 * hidden..3 * hidden).map(bound).collect();
+    divide_last_outputs(&bounds, qkv, attention_out);
+}
+
+/// Keeps activation(a·x)·(b·x) within ±|x|², where x has a last element of 1 if there are biases. No activation
+/// enlarges its argument, and |a·x|·|b·x| ≤ |x|²·(|a|·|b| + |a·b|) / 2.
+pub fn scale_gated(mlp_in: &mut AffineValues, mlp_out: &mut AffineValues) {
+    let (hidden, intermediate) = (mlp_out.bias.len(), mlp_in.bias.len() / 2);
+    let product = |one: usize, other: usize| {
+        let [left, right] = [one, other].map(|row| &mlp_in.weight[row * hidden..][..hidden]);
+        dot(left, right) + f64::from(mlp_in.bias[one]) * f64::from(mlp_in.bias[other])
+    };
+    let bound = |a: usize| {
+        let b = a + intermediate;
+        ROUNDING * ROUNDING * ((product(a, a) * product(b, b)).sqrt() + product(a, b).abs()) / 2.0
+    };
+    let bounds: Vec<_> = (0..intermediate).map(bound).collect();
+    divide_last_outputs(&bounds, mlp_in, mlp_out);
+}
+
+/// Divides the last outputs of `first`, and multiplies the inputs of `second`. A channel whose bound is 0 is 0 anyway.
+fn divide_last_outputs(bounds: &[f64], first: &mut AffineValues, second: &mut AffineValues) {
+    let inputs = first.weight.len() / first.bias.len();
+    let rows = first.weight.chunks_mut(inputs).zip(&mut first.bias).rev();
+    for ((weights, bias), &bound) in rows.zip(bounds.iter().rev()).filter(|&(_, &bound)| bound > 0.0) {
+        weights.iter_mut().chain([bias]).for_each(|value| *value = (f64::from(*value) / bound) as f32);
+    }
+    for weights in second.weight.chunks_mut(bounds.len()) {
+        weights.iter_mut().zip(bounds).for_each(|(value, bound)| *value = (f64::from(*value) * bound) as f32);
+    }
+}
+
+fn dot(left: &[f32], right: &[f32]) -> f64 {
+    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
+}
