@@ -190,3 +190,10 @@ INLINE void wait_for_previous_kernel() {
     asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// Unlike a branch around store_eight, it leaves the work that makes the words free to overlap with other work.
+INLINE void store_eight_if(bool wanted, void* to, uint4 words) {
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0; @wanted st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(u32(wanted)));
+}

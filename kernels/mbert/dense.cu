@@ -4,6 +4,8 @@
 
 template <int WIDTH>
 struct Dense {
+    INLINE void prepare(const DenseParams&, Strip) {}
+
     INLINE void begin(const DenseParams&, Strip, float (&sums)[WIDTH / 2]) {
         UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = 0;
     }

@@ -24,13 +24,17 @@ KERNEL(1)(const EmbedParams p) {
     if (lane_id() == 0) p.positions[token] = position;
 
     row.normalise(gain, p.bias, p.epsilon);
-    if (EIGHT_BIT) {
+    if (EIGHT_BIT && !MIXED) {
         row.store_quantised(p.stream, token);
     } else {
         // The first layer reads h itself, with no norm, so its input keeps the mean.
         Stored* input = reinterpret_cast<Stored*>(p.first_input) + i64(token) * HIDDEN;
         row.each([&](int channel, float4& v) { store_values(input + channel, v * NARROW_SCALE); });
-        row.centre();
     }
+    if (MIXED) {
+        const float largest = row.largest_magnitude() * NARROW_SCALE;
+        if (lane_id() == 0) p.stream.normed_largest[token] = largest, p.stream.largest[token] = 0;
+    }
+    row.centre();
     row.store(p.stream, token);
 }

@@ -1,7 +1,12 @@
 // A layer's four products, each with what follows it fused in. EPILOGUE picks one of those below.
 #include "mbert/activation.cuh"
-#include "mbert/residual.cuh"
+#include "mbert/linear.cuh"
 #include "ops/gemm.cuh"
+
+// Whether the product quantises its input in registers, so that it needs each row's largest magnitude.
+constexpr bool QUANTISES_INPUT = MIXED && MAINLOOP != 0;
+// Small tiles are for short calls, which would feel a load after the product. They have the registers to load before.
+constexpr bool LOADS_EARLY = MAINLOOP != 1 && TILE_M <= 64 && TILE_N <= 64;
 
 // A lane's eight columns of the 32 from `column`, in a result that is `width` wide.
 INLINE Stored* lane_place(const LinearParams& p, int width, int row, int column) {
@@ -17,63 +22,93 @@ INLINE void load_columns(const float* from, float (&v)[8]) {
     }
 }
 
-// sums = sums·row_factor·scale + bias in one group of 32 columns, where only 8-bit weights have a scale.
-template <int COUNT>
-INLINE void apply_affine(const LinearParams& p, Strip strip, int group, float2 row_factor, float (&sums)[COUNT]) {
-    if (!strip.has_column(32 * group)) return;
-    const int own = strip.column + lane_id() % 4 * 8;
-    float scale[8], bias[8];
-    if (EIGHT_BIT) load_columns(p.scales + own + 32 * group, scale);
-    if (BIASES) load_columns(p.bias + own + 32 * group, bias);
-    UNROLL for (int i = 0; i < 16; ++i) {
-        float& sum = sums[16 * group + i];
-        const int column = i / 4 * 2 + i % 2;
-        sum *= (i / 2 % 2 ? row_factor.y : row_factor.x) * (EIGHT_BIT ? scale[column] : 1);
-        if (BIASES) sum += bias[column];
-    }
-}
+// A lane's share of a vector that has a value for each column.
+template <int WIDTH>
+struct ColumnValues {
+    float held[WIDTH / 32][8];
 
-// One factor for each token: in 8 bits its scale, and else what is left of the LayerNorm before the product, whose
-// gain and bias are in the weights.
-struct RowFactors {
-    // Otherwise an epilogue merges the factor with its own arithmetic.
-    static constexpr bool APPLIED_FIRST = EIGHT_BIT || BIASES;
-    float loaded[2];
-
-    template <int COUNT>
-    INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[COUNT]) {
-        UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = 0;
-        UNROLL for (int half = 0; half < 2; ++half) {
-            loaded[half] = EIGHT_BIT ? LARGEST_QUANTISED : 0;
-            if (EIGHT_BIT && p.input_largest && strip.has_row(half))
-                loaded[half] = __ldcg(p.input_largest + strip.row(half));
-            const float* row = p.squares + i64(strip.row(half)) * PARTS + lane_id() % 4;
-            UNROLL for (int part = 0; part < PARTS && !EIGHT_BIT; part += 4) {
-                if (p.normalise && strip.has_row(half) && part + lane_id() % 4 < PARTS)
-                    loaded[half] += __ldcg(row + part);
-            }
+    INLINE void prepare(const float* from, Strip strip) {
+        UNROLL for (int group = 0; group < WIDTH / 32 && LOADS_EARLY; ++group) {
+            load_columns(from + strip.column + 32 * group + lane_id() % 4 * 8, held[group]);
+        }
+        if (!LOADS_EARLY && (TILE_M <= 64 || MIXED) && 32 * lane_id() < WIDTH && strip.has_column(32 * lane_id())) {
+            prefetch_line(from + strip.column + 32 * lane_id());
         }
     }
 
-    INLINE float factor(const LinearParams& p, int half) const {
-        if (EIGHT_BIT) return loaded[half];
-        const float variance = lanes_sum<4>(loaded[half]) * (1.0f / HIDDEN);
-        return (p.normalise ? rsqrtf(variance + p.epsilon) : 1.0f) * (1.0f / NARROW_SCALE);
+    INLINE void get(const float* from, Strip strip, int group, float (&v)[8]) const {
+        UNROLL for (int i = 0; i < 8 && LOADS_EARLY; ++i) v[i] = held[group][i];
+        if (!LOADS_EARLY) load_columns(from + strip.column + lane_id() % 4 * 8 + 32 * group, v);
+    }
+};
+
+// What turns sums into values (mbert/linear.cuh), in a product that follows a LayerNorm or in one that does not.
+template <int WIDTH, bool AFTER_NORM>
+struct Affine {
+    // Otherwise an epilogue merges the row's factor with its own arithmetic.
+    static constexpr bool APPLIED_FIRST = EIGHT_BIT || BIASES;
+    static constexpr bool ENDS_NORM = AFTER_NORM && (!EIGHT_BIT || MIXED), REMOVES_MEAN = AFTER_NORM && MIXED;
+    ColumnValues<WIDTH> scales, mean_weights, biases;
+    float largest[2];
+    Moments moments[2];
+    // In the product for a few rows, `begin` has time to make them.
+    RowTerms early_terms[2];
+
+    INLINE void prepare(const LinearParams& p, Strip strip) {
+        if (EIGHT_BIT) scales.prepare(p.scales, strip);
+        if (REMOVES_MEAN) mean_weights.prepare(p.mean_weights, strip);
+        if (BIASES) biases.prepare(p.bias, strip);
     }
 
-    template <int COUNT>
-    INLINE void apply_first(const LinearParams& p, Strip strip, float (&sums)[COUNT]) const {
-        if (!APPLIED_FIRST) return;
-        const float2 factors = make_float2(factor(p, 0), factor(p, 1));
-        UNROLL for (int group = 0; group < COUNT / 16; ++group) apply_affine(p, strip, group, factors, sums);
+    INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
+        UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = 0;
+        if (MAINLOOP != 0) prepare(p, strip);
+        UNROLL for (int half = 0; half < 2; ++half) {
+            const int row = strip.row(half);
+            const bool exists = strip.has_row(half), scaled = EIGHT_BIT && (QUANTISES_INPUT || !MIXED);
+            largest[half] = scaled && exists && p.input_largest ? __ldcg(p.input_largest + row) : LARGEST_QUANTISED;
+            if (QUANTISES_INPUT && exists && strip.column == 0 && lane_id() % 4 == 0) p.spent_largest[row] = 0;
+            if (ENDS_NORM) moments[half] = PartialMoments(p, row, exists).added();
+        }
+        UNROLL for (int half = 0; half < 2 && MAINLOOP == 0; ++half) early_terms[half] = make_terms(p, half);
     }
 
-    INLINE float remaining_factor(const LinearParams& p, int half) const { return APPLIED_FIRST ? 1 : factor(p, half); }
+    INLINE RowQuantiser quantiser(int half) const { return largest[half]; }
+
+    INLINE RowTerms terms(const LinearParams& p, int half) const {
+        return MAINLOOP == 0 ? early_terms[half] : make_terms(p, half);
+    }
+
+    INLINE RowTerms make_terms(const LinearParams& p, int half) const {
+        const float factor = QUANTISES_INPUT ? quantiser(half).largest : EIGHT_BIT ? largest[half] : 1;
+        return ENDS_NORM ? moments[half].terms(p, factor) : RowTerms{factor, 0};
+    }
+
+    INLINE void apply(const LinearParams& p, Strip strip, int group, const RowTerms (&rows)[2],
+                      float (&sums)[WIDTH / 2]) const {
+        if (!strip.has_column(32 * group)) return;
+        float scale[8], mean_weight[8], bias[8];
+        if (EIGHT_BIT) scales.get(p.scales, strip, group, scale);
+        if (REMOVES_MEAN) mean_weights.get(p.mean_weights, strip, group, mean_weight);
+        if (BIASES) biases.get(p.bias, strip, group, bias);
+        UNROLL for (int i = 0; i < 16; ++i) {
+            float& sum = sums[16 * group + i];
+            const int column = i / 4 * 2 + i % 2;
+            sum = rows[i / 2 % 2].template value<REMOVES_MEAN>(sum, scale[column], mean_weight[column], bias[column]);
+        }
+    }
+
+    // Returns the factors of the upper and the lower row that are still to be applied.
+    INLINE float2 apply_first(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) const {
+        const RowTerms rows[2] = {terms(p, 0), terms(p, 1)};
+        UNROLL for (int group = 0; group < WIDTH / 32 && APPLIED_FIRST; ++group) apply(p, strip, group, rows, sums);
+        return APPLIED_FIRST ? make_float2(1, 1) : make_float2(rows[0].factor, rows[1].factor);
+    }
 };
 
 // q, k and v, with q and k turned by RoPE. Their weight rows are ordered so that each pair is adjacent.
 template <int WIDTH>
-struct Rotate : RowFactors {
+struct Rotate : Affine<WIDTH, true> {
     // A head's 32-column groups each have their own angles, which repeat from head to head.
     static constexpr int PHASES = (WIDTH < HEAD ? WIDTH : HEAD) / 32;
     int position[2];
@@ -82,12 +117,12 @@ struct Rotate : RowFactors {
         UNROLL for (int half = 0; half < 2; ++half) {
             position[half] = strip.has_row(half) ? __ldcg(p.positions + strip.row(half)) : 0;
         }
-        RowFactors::begin(p, strip, sums);
+        Affine<WIDTH, true>::begin(p, strip, sums);
     }
 
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        apply_first(p, strip, sums);
-        const float scale[2] = {remaining_factor(p, 0), remaining_factor(p, 1)};
+        const float2 remaining = this->apply_first(p, strip, sums);
+        const float scale[2] = {remaining.x, remaining.y};
         if (strip.column >= 2 * HIDDEN) {
             UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] *= scale[i / 2 % 2];
         } else {
@@ -120,22 +155,24 @@ struct Rotate : RowFactors {
 
 // activation(a)·b·GATED_SCALE. The weight rows alternate between 32 of a and the matching 32 of b.
 template <int WIDTH>
-struct Gate : RowFactors {
+struct Gate : Affine<WIDTH, true> {
+    static constexpr bool BOUNDED = QUANTISE_TO_FP8 && !MIXED,
+                          MEASURED = MIXED ? QUANTISES_INPUT : EIGHT_BIT && !BOUNDED;
     float bound[2];
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         UNROLL for (int half = 0; half < 2; ++half) {
-            bound[half] = QUANTISE_TO_FP8 && strip.has_row(half) ? __ldcg(p.quantised.largest + strip.row(half)) : 0;
+            bound[half] = BOUNDED && strip.has_row(half) ? __ldcg(p.quantised.largest + strip.row(half)) : 0;
         }
-        RowFactors::begin(p, strip, sums);
+        Affine<WIDTH, true>::begin(p, strip, sums);
     }
 
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         static_assert(WIDTH % 64 == 0, "both halves in one strip");
-        apply_first(p, strip, sums);
+        const float2 remaining = this->apply_first(p, strip, sums);
         UNROLL for (int half = 0; half < 2; ++half) {
-            const float scale = remaining_factor(p, half);
-            const float b_scale = scale * GATED_SCALE * (QUANTISE_TO_FP8 ? quantising_factor(bound[half]) : 1);
+            const float scale = half ? remaining.y : remaining.x;
+            const float b_scale = scale * GATED_SCALE * (BOUNDED ? quantising_factor(bound[half]) : 1);
             float largest = 0;
             UNROLL for (int group = 0; group < WIDTH / 32; group += 2) {
                 float a[8], b[8];
@@ -143,16 +180,15 @@ struct Gate : RowFactors {
                 lane_columns(sums, group + 1, half, b);
                 UNROLL for (int i = 0; i < 8; ++i) a[i] = activate(a[i] * scale) * (b[i] * b_scale);
                 if (!strip.has_row(half) || !strip.has_column(32 * group)) continue;
-                if (QUANTISE_TO_FP8) {
+                if (BOUNDED) {
                     u8* row = p.quantised.values + i64(strip.row(half)) * (N / 2) + strip.column / 2;
                     reinterpret_cast<uint2*>(row + 16 * group)[lane_id() % 4] = quantise(a, 1);
                 } else {
                     store_values(lane_place(p, N / 2, strip.row(half), strip.column / 2) + 16 * group, a);
-                    UNROLL for (int i = 0; i < 8 && EIGHT_BIT; ++i) largest = larger_magnitude(largest, a[i]);
+                    UNROLL for (int i = 0; i < 8 && MEASURED; ++i) largest = larger_magnitude(largest, a[i]);
                 }
             }
-            if (EIGHT_BIT && !QUANTISE_TO_FP8)
-                report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
+            if (MEASURED) report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
         }
     }
 
@@ -162,19 +198,31 @@ struct Gate : RowFactors {
     }
 };
 
-// residual += product, in f32: the sums start from the residual. Also writes its squares.
-template <int WIDTH>
-struct Accumulate {
-    static INLINE Half* narrow_place(const LinearParams& p, Strip strip, int half, int group) {
-        Stored* first = narrow_row(p.stream, strip.row(0)) + strip.column + lane_id() % 4 * 8;
-        return reinterpret_cast<Half*>(first + (8 * N * half + 32 * group));
-    }
+// A lane's eight columns of a group of 32 in the narrow residual, or in something of its shape.
+INLINE Half* narrow_place(void* matrix, Strip strip, int half, int group) {
+    Stored* first = static_cast<Stored*>(matrix) + i64(strip.row(0)) * N + strip.column + lane_id() % 4 * 8;
+    return reinterpret_cast<Half*>(first + (8 * N * half + 32 * group));
+}
 
+// Stores one of the moments of a strip's row, from the shares of its four lanes.
+template <int WIDTH>
+INLINE void store_moment(const LinearParams& p, Strip strip, int half, int moment, float share) {
+    static_assert(ceil_div(N, WIDTH) == PARTS, "one partial sum for each strip of a row");
+    const float total = lanes_sum<4>(share);
+    if (strip.has_row(half) && strip.has_column(0) && lane_id() % 4 == 0) {
+        p.moments[(i64(strip.row(half)) * MOMENTS + moment) * PARTS + strip.column / WIDTH] = total;
+    }
+}
+
+// residual += product, in f32: the sums start from the residual. Also writes its moments.
+template <int WIDTH>
+struct Accumulate : Affine<WIDTH, false> {
     static INLINE uint4* remainder_place(const LinearParams& p, Strip strip, int group) {
         return remainder_strip(p.stream, strip.first_row, strip.column) + lane_id() + 32 * group;
     }
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
+        if (MAINLOOP != 0) this->prepare(p, strip);
         NarrowEight narrow[WIDTH / 32][2] = {};
         uint4 remainders[WIDTH / 32] = {};
         UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
@@ -183,7 +231,8 @@ struct Accumulate {
             UNROLL for (int i = 0; i < 2 * STORED_ELEMENTS; ++i) {
                 const int half = i / STORED_ELEMENTS, word = i % STORED_ELEMENTS;
                 if (exists(half))
-                    narrow[group][half].words[word] = load_eight(narrow_place(p, strip, half, group) + 8 * word);
+                    narrow[group][half].words[word] =
+                        load_eight(narrow_place(p.stream.narrow, strip, half, group) + 8 * word);
             }
         }
         UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
@@ -198,11 +247,10 @@ struct Accumulate {
     }
 
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        static_assert(ceil_div(N, WIDTH) == PARTS, "one partial sum for each strip of a row");
         float squares[2] = {};
         UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
             if (!strip.has_column(32 * group)) continue;
-            if (BIASES) apply_affine(p, strip, group, {1, 1}, sums);
+            if (BIASES) this->apply(p, strip, group, {{1, 0}, {1, 0}}, sums);
             u32 remainder[4];
             UNROLL for (int half = 0; half < 2; ++half) {
                 float v[8];
@@ -214,20 +262,14 @@ struct Accumulate {
                     narrow.fours[i] = stored.narrow, remainder[2 * half + i] = stored.remainder;
                 }
                 UNROLL for (int word = 0; word < STORED_ELEMENTS; ++word) {
-                    if (strip.has_row(half))
-                        store_eight(narrow_place(p, strip, half, group) + 8 * word, narrow.words[word]);
+                    Half* to = narrow_place(p.stream.narrow, strip, half, group) + 8 * word;
+                    store_eight_if(strip.has_row(half), to, narrow.words[word]);
                 }
             }
-            if (HAS_REMAINDER && strip.has_row(0)) {
-                store_eight(remainder_place(p, strip, group), {remainder[0], remainder[1], remainder[2], remainder[3]});
-            }
+            const uint4 bytes = {remainder[0], remainder[1], remainder[2], remainder[3]};
+            if (HAS_REMAINDER) store_eight_if(strip.has_row(0), remainder_place(p, strip, group), bytes);
         }
-        UNROLL for (int half = 0; half < 2; ++half) {
-            const float total = lanes_sum<4>(squares[half]);
-            if (strip.has_row(half) && strip.has_column(0) && lane_id() % 4 == 0) {
-                p.squares[i64(strip.row(half)) * PARTS + strip.column / WIDTH] = total;
-            }
-        }
+        UNROLL for (int half = 0; half < 2; ++half) store_moment<WIDTH>(p, strip, half, 0, squares[half]);
     }
 };
 
@@ -236,30 +278,78 @@ INLINE u32 add_f16(u32 pair, u32 other) {
     return pair;
 }
 
-// The same in 8 bits: narrow += product, whose weights hold NARROW_SCALE.
+// The same in 8 bits: narrow += product, whose weights hold NARROW_SCALE. With MIXED, it also starts the next
+// LayerNorm.
 template <int WIDTH>
-struct AccumulateNarrow : RowFactors {
+struct AccumulateNarrow : Affine<WIDTH, false> {
+    static constexpr int GROUPS = WIDTH / 32;
+    ColumnValues<WIDTH> gains;
+    uint4 narrow[GROUPS][2];
+
+    static INLINE bool exists(Strip strip, int half, int group) {
+        return strip.has_row(half) && strip.has_column(32 * group);
+    }
+
+    INLINE void prepare(const LinearParams& p, Strip strip) {
+        Affine<WIDTH, false>::prepare(p, strip);
+        if (MIXED) gains.prepare(p.next_gain, strip);
+    }
+
+    INLINE void load_narrow(const LinearParams& p, Strip strip) {
+        UNROLL for (int i = 0; i < 2 * GROUPS; ++i) {
+            const Half* from = narrow_place(p.stream.narrow, strip, i % 2, i / 2);
+            narrow[i / 2][i % 2] = exists(strip, i % 2, i / 2) ? load_eight(from) : uint4{};
+        }
+    }
+
+    INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
+        Affine<WIDTH, false>::begin(p, strip, sums);
+        if (MIXED && MAINLOOP != 0) gains.prepare(p.next_gain, strip);
+        if (LOADS_EARLY) load_narrow(p, strip);
+    }
+
     INLINE void finish(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        const auto exists = [&](int half, int group) { return strip.has_row(half) && strip.has_column(32 * group); };
-        Half* const first = reinterpret_cast<Half*>(lane_place(p, N, strip.row(0), strip.column));
-        const auto place = [&](int half, int group) { return first + (8 * N * half + 32 * group); };
         // Rounding first frees the registers in which all of the strip's loads can be under way at once.
-        uint4 update[2][WIDTH / 32], before[2][WIDTH / 32];
-        UNROLL for (int i = 0; i < 2 * WIDTH / 32; ++i) {
-            if (i % 2 == 0) apply_affine(p, strip, i / 2, {factor(p, 0), factor(p, 1)}, sums);
+        const RowTerms rows[2] = {this->terms(p, 0), this->terms(p, 1)};
+        uint4 update[GROUPS][2];
+        UNROLL for (int i = 0; i < 2 * GROUPS; ++i) {
+            if (i % 2 == 0) this->apply(p, strip, i / 2, rows, sums);
             float v[8];
             lane_columns(sums, i / 2, i % 2, v);
-            update[i % 2][i / 2] = pack(v);
+            update[i / 2][i % 2] = pack(v);
         }
         // This keeps the assembler from starting the loads any earlier.
-        __syncwarp();
-        UNROLL for (int i = 0; i < 2 * WIDTH / 32; ++i) {
-            before[i % 2][i / 2] = exists(i % 2, i / 2) ? load_eight(place(i % 2, i / 2)) : uint4{};
+        if (!LOADS_EARLY && !MIXED) __syncwarp();
+        if (!LOADS_EARLY) load_narrow(p, strip);
+        UNROLL for (int i = 0; i < 2 * GROUPS; ++i) {
+            const uint4 a = update[i / 2][i % 2];
+            uint4& b = narrow[i / 2][i % 2];
+            b = {add_f16(a.x, b.x), add_f16(a.y, b.y), add_f16(a.z, b.z), add_f16(a.w, b.w)};
+            if (exists(strip, i % 2, i / 2)) store_eight(narrow_place(p.stream.narrow, strip, i % 2, i / 2), b);
         }
-        UNROLL for (int i = 0; i < 2 * WIDTH / 32; ++i) {
-            const uint4 a = update[i % 2][i / 2], b = before[i % 2][i / 2];
-            const uint4 sum = {add_f16(a.x, b.x), add_f16(a.y, b.y), add_f16(a.z, b.z), add_f16(a.w, b.w)};
-            if (exists(i % 2, i / 2)) store_eight(place(i % 2, i / 2), sum);
+        if (MIXED) start_norm(p, strip);
+    }
+
+    INLINE void start_norm(const LinearParams& p, Strip strip) const {
+        float squares[2] = {}, total[2] = {}, largest[2] = {};
+        UNROLL for (int group = 0; group < GROUPS; ++group) {
+            if (!strip.has_column(32 * group)) continue;
+            float gain[8], v[8];
+            gains.get(p.next_gain, strip, group, gain);
+            UNROLL for (int half = 0; half < 2; ++half) {
+                unpack(narrow[group][half], v);
+                UNROLL for (int i = 0; i < 8; ++i) {
+                    squares[half] = fmaf(v[i], v[i], squares[half]), total[half] += v[i];
+                    v[i] *= gain[i];
+                    largest[half] = larger_magnitude(largest[half], v[i]);
+                }
+                store_eight_if(strip.has_row(half), narrow_place(p.stream.normed, strip, half, group), pack(v));
+            }
+        }
+        UNROLL for (int half = 0; half < 2; ++half) {
+            store_moment<WIDTH>(p, strip, half, 0, squares[half] * (1.0f / NARROW_SCALE / NARROW_SCALE));
+            store_moment<WIDTH>(p, strip, half, 1, total[half] * (1.0f / NARROW_SCALE));
+            if (QUANTISES_INPUT) report_largest(p.quantised, strip.row(half), strip.has_row(half), largest[half]);
         }
     }
 };

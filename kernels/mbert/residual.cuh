@@ -2,12 +2,15 @@
 //
 //   narrow     Stored [tokens][HIDDEN], with each token's mean removed, times NARROW_SCALE: what the next product reads
 //   remainder  in 16 bits, a byte for each value: the next eight bits, which `narrow` has rounded away
-//   squares    f32 [tokens][parts], partial sums of the residual's squares: what the next LayerNorm needs
+//   moments    f32 [tokens][MOMENTS][parts], partial sums of the residual's squares: what the next LayerNorm needs
 //
-// In 8 bits there is only `narrow`, in f16 and with its mean. Products read `normed`, which a LayerNorm makes of it.
+// In 8 bits there is no remainder, and `narrow` is f16 and may have a mean. Products read `normed`. That is either the
+// quantised result of a LayerNorm kernel or, with MIXED, `narrow` times the LayerNorm's gain, in f16. The moments then
+// include partial sums of the residual itself.
 #pragma once
 #include "ops/quantise.cuh"
 
+constexpr int MOMENTS = MIXED ? 2 : 1;
 constexpr bool HAS_REMAINDER = !EIGHT_BIT && STORED_ELEMENTS == 1;
 
 INLINE Stored* narrow_row(const ResidualStream& stream, int token) {
@@ -120,15 +123,19 @@ struct TokenRow {
         });
     }
 
-    // Writes `normed` with its padding, and prepares for quantising the next result. In FP8 that takes a bound of the
-    // gated values, whose weights are scaled to make it the squared length of the row, with a 1 for the biases.
-    INLINE void store_quantised(const ResidualStream& stream, int token) {
+    INLINE float largest_magnitude() {
         float largest = 0;
         each([&](int, float4& v) {
             largest = larger_magnitude(larger_magnitude(largest, v.x), v.y);
             largest = larger_magnitude(larger_magnitude(largest, v.z), v.w);
         });
-        largest = lanes_largest<32>(largest);
+        return lanes_largest<32>(largest);
+    }
+
+    // Writes `normed` with its padding, and prepares for quantising the next result. In FP8 that takes a bound of the
+    // gated values, whose weights are scaled to make it the squared length of the row, with a 1 for the biases.
+    INLINE void store_quantised(const ResidualStream& stream, int token) {
+        const float largest = largest_magnitude();
         const float factor = quantising_factor(largest);
         u32* to = reinterpret_cast<u32*>(stream.normed) + i64(token) * (32 * FOURS) + lane_id();
         UNROLL for (int i = 0; i < FOURS; ++i) to[32 * i] = quantise(four[i], factor);

@@ -10,6 +10,9 @@
 //   void finish(const Params&, Strip, float (&sums)[WIDTH / 2]);  stores the result
 //
 // Both are called by whole warps. A strip may reach past `rows` or N; the epilogue must not store there.
+// The product for a few rows first calls one more, while the previous kernel may still be running:
+//
+//   void prepare(const Params&, Strip);                           loads what no kernel writes
 //
 // K counts the 16-bit elements of common/operand_types.cuh. With FP8, the sums must be multiplied by FP8_SUM_FACTOR,
 // and with MMA_INT8 they must start from zero. With HOST_WEIGHTS, w is as the host stores it and is put in lane order
@@ -20,12 +23,18 @@
 //
 // Only the Hopper product asks for each group. The portable one takes a whole tile from the place of its first.
 //
+// With MIXED, only w has 8 bits, in rows that are padded to 128 bytes; `a` is f16, and K counts its values. The product
+// for a few rows widens the weights. The Hopper one quantises `a` in registers, as the epilogue says after `begin`:
+//
+//   RowQuantiser quantiser(int half) const;                       for the lane's upper or lower row
+//
 // With WHOLE_ROWS, a block stays on the same rows for as long as it can. When a warp leaves them, it tells the epilogue
 // how many columns it has finished in each of its STRIPS strips, which are `spacing` rows apart:
 //
 //   template <int STRIPS> static void leave(const Params&, Strip first, int spacing, int columns);
 #pragma once
 #include "common/operand_types.cuh"
+#include "ops/strip.cuh"
 
 static_assert(N % 64 == 0 && K % 64 == 0, "whole 128-byte rows");
 
@@ -52,24 +61,6 @@ struct WeightRows {
     const Half* matrix;
     int row;
 };
-
-// Where a strip lies in the result.
-struct Strip {
-    int first_row, column, rows;
-
-    // This lane's upper (0) or lower (1) row.
-    INLINE int row(int half) const { return first_row + lane_id() / 4 + 8 * half; }
-    INLINE bool has_row(int half) const { return row(half) < rows; }
-    // Whether the columns from `offset` within the strip exist.
-    INLINE bool has_column(int offset) const { return N % TILE_N == 0 || column + offset < N; }
-};
-
-// Where the weight rows are in "lane order" (src/ops/gemm.rs), a lane's share of each group of 32 columns is
-// the eight adjacent columns from 8·(lane % 4), which it can store with one instruction. This gathers them.
-template <int COUNT>
-INLINE void lane_columns(const float (&sums)[COUNT], int group, int half, float (&values)[8]) {
-    UNROLL for (int i = 0; i < 8; ++i) values[i] = sums[16 * group + 4 * (i / 2) + 2 * half + i % 2];
-}
 
 #if MAINLOOP == 0
 #include "ops/gemm_skinny.cuh"

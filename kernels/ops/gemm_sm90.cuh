@@ -5,16 +5,20 @@
 #pragma once
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#if MIXED
+#include "ops/mixed_operand.cuh"
+#endif
 
 constexpr int BLOCKS_PER_SM = 1;
 constexpr int GROUPS = THREADS / 128 - 1, SHARERS = TAKE_TURNS ? 1 : GROUPS;
 constexpr int STRIPS = TILE_M / 64 / SHARERS;
-constexpr int K_TILES = K / TILE_K;
+// A tile of `a` holds as many values of each row as one of the weights.
+constexpr int A_TILE_K = MIXED ? 2 * TILE_K : TILE_K, K_TILES = ceil_div(K, A_TILE_K);
 static_assert(GROUPS == 2 || (GROUPS == 3 && !TAKE_TURNS), "a producer beside the consumers");
 static_assert(TILE_K == 64 && TILE_M % (64 * SHARERS) == 0, "whole strips for each warp");
 
 struct Pipeline {
-    OperandTile<TILE_M, TILE_K> a[STAGES];
+    OperandTile<TILE_M, A_TILE_K> a[STAGES];
     OperandTile<TILE_N, TILE_K> w[STAGES];
     Ring<STAGES> ring;
 };
@@ -61,10 +65,62 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
         const int2 corner = schedule.corner(g, turn);
         NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
             if (use >= EARLY) load_weights(use, corner.y, k_tile);
-            load_box(&pipeline.a[use % STAGES], g.a_map, corner.x, k_tile * TILE_K, pipeline.ring.full[use % STAGES]);
+            UNROLL for (int k = 0; k < A_TILE_K; k += TILE_K) {
+                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, corner.x, k_tile * A_TILE_K + k,
+                         pipeline.ring.full[use % STAGES]);
+            }
         }
     }
 }
+
+// Multiplies a tile's operands, which the ring holds from `use` on, for this warpgroup's rows from `row`. The products
+// of the last slot are left running. `wait_to_start` must come before any use of the ring.
+#if MIXED
+template <class Epilogue, class Wait>
+INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue (&epilogue)[1],
+                           float (&sums)[1][TILE_N / 2], Wait wait_to_start) {
+    const RowQuantiser quantisers[2] = {epilogue[0].quantiser(0), epilogue[0].quantiser(1)};
+    const bool boosted = __any_sync(FULL_WARP, quantisers[0].is_small || quantisers[1].is_small);
+    // One set of operands is quantised while the tensor cores read the other.
+    uint4 a[2][4];
+    const auto multiply = [&](int set, bool follows) {
+        pipeline.ring.wait_full(use);
+        load_quantised(pipeline.a[use % STAGES], row + threadIdx.x / 32 % 4 * 16, quantisers, boosted, a[set]);
+        UNROLL for (int step = 0; step < 4; ++step) pin(a[set][step]);
+        wgmma_begin();
+        UNROLL for (int step = 0; step < 4; ++step) {
+            wgmma_quantised(sums[0], a[set][step], pipeline.w[use % STAGES].descriptor(0, 16 * step));
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (follows) pipeline.ring.release<CLUSTER>(use - 1);
+        ++use;
+    };
+    wait_to_start();
+    if (K_TILES % 2) multiply(1, false);
+    NO_UNROLL for (int k_tile = K_TILES % 2; k_tile < K_TILES; k_tile += 2) multiply(0, k_tile > 0), multiply(1, true);
+}
+#else
+template <class Epilogue, class Wait>
+INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue&, float (&sums)[STRIPS][TILE_N / 2],
+                           Wait wait_to_start) {
+    NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
+        // Before the loop, the assembler would put the making of the starting sums after the wait.
+        if (k_tile == 0) wait_to_start();
+        pipeline.ring.wait_full(use);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < TILE_K; k += 16) {
+            UNROLL for (int m = 0; m < STRIPS; ++m) {
+                wgmma(sums[m], pipeline.a[use % STAGES].descriptor(row + 64 * m, k),
+                      pipeline.w[use % STAGES].descriptor(0, k));
+            }
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (k_tile > 0) pipeline.ring.release<CLUSTER>(use - 1);
+    }
+}
+#endif
 
 template <template <int> class Epilogue, class Params>
 INLINE void consume(const GemmParams& g, const Params& params, const Schedule& schedule, Pipeline& pipeline, int warp) {
@@ -78,26 +134,14 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
         float sums[STRIPS][TILE_N / 2];
         UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(params, {row + 64 * m, column, g.rows}, sums[m]);
 
-        if (TAKE_TURNS && turn > 0) wait_for_turn(group);
         UNROLL for (int m = 0; m < STRIPS; ++m) pin(sums[m]);
-        u32 use = u32(turn) * K_TILES;
-        NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
-            pipeline.ring.wait_full(use);
-            wgmma_begin();
-            UNROLL for (int k = 0; k < TILE_K; k += 16) {
-                UNROLL for (int m = 0; m < STRIPS; ++m) {
-                    wgmma(sums[m], pipeline.a[use % STAGES].descriptor(own_rows + 64 * m, k),
-                          pipeline.w[use % STAGES].descriptor(0, k));
-                }
-            }
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (k_tile > 0) pipeline.ring.release<CLUSTER>(use - 1);
-        }
+        start_products(pipeline, u32(turn) * K_TILES, own_rows, epilogue, sums, [&] {
+            if (TAKE_TURNS && turn > 0) wait_for_turn(group);
+        });
         if (TAKE_TURNS && turn + 1 < schedule.count) give_turn_to(1 - group);
         wgmma_wait<0>();
         UNROLL for (int m = 0; m < STRIPS; ++m) pin(sums[m]);
-        pipeline.ring.release<CLUSTER>(use - 1);
+        pipeline.ring.release<CLUSTER>(u32(turn + 1) * K_TILES - 1);
 
         UNROLL for (int m = 0; m < STRIPS; ++m) {
             settle(sums[m]), epilogue[m].finish(params, {row + 64 * m, column, g.rows}, sums[m]);

@@ -7,7 +7,8 @@
 // - e4m3 is as precise over 14 binades, so a bound that is known beforehand serves as the row's `largest`.
 // - In INT8, each stores its columns in f16 and reports their largest magnitude. The last to arrive reads the row
 //   back, mostly from L2, and quantises it. Nobody waits, and the result does not depend on who that is. An earlier
-//   kernel must have cleared `largest` and `arrivals`.
+//   kernel must have cleared `largest` and `arrivals`. Where there are no `values`, the row stays in f16, and the
+//   product that reads it quantises it in registers.
 #pragma once
 #include "common/operand_types.cuh"
 
@@ -66,6 +67,54 @@ INLINE void store_bounded(const Quantised& q, int row, bool exists, int column, 
     }
 }
 
+// Quantises a row of f16 in f16 arithmetic, two values at a time.
+struct RowQuantiser {
+#if QUANTISE_TO_FP8
+    // Divided by 256, e4m3's exponents line up with f16's lowest, and both have the same subnormals.
+    static constexpr float UNIT = 0x1p-8f;
+#else
+    static constexpr float UNIT = 1;
+#endif
+    // The factor of a small row would overflow, so such a row goes through `boost` first.
+    static constexpr float SMALL = 0x1p-7f * UNIT, BOOST = 0x1p15f;
+    bool is_small;
+    u32 factor;
+    // What becomes the largest value there is, given that the factor is rounded. It is NaN unless the row is finite.
+    float largest;
+
+    INLINE RowQuantiser(float measured) : is_small(measured < SMALL) {
+        const float boost = is_small ? BOOST : 1, exact = fminf(UNIT * quantising_factor(measured * boost), 65504.0f);
+        factor = pack(exact, exact);
+        largest = fmaf(measured, 0.0f, __fdividef(UNIT * LARGEST_QUANTISED, boost * unpack(factor).x));
+    }
+
+    INLINE void boost(uint2& four) const {
+        const u32 pair = is_small ? pack(BOOST, BOOST) : pack(1.0f, 1.0f);
+        four = {times(four.x, pair), times(four.y, pair)};
+    }
+
+    INLINE u32 operator()(uint2 four) const {
+#if QUANTISE_TO_FP8
+        // The conversion instruction is slower than this. Ties go away from zero.
+        const u32 low = times(four.x, factor), high = times(four.y, factor);
+        const u32 magnitudes = __byte_perm(2 * low + 0x00800080, 2 * high + 0x00800080, 0x7531);
+        return magnitudes | (__byte_perm(low, high, 0x7531) & 0x80808080);
+#else
+        // Adding 1.5·2¹⁰ leaves the nearest integer in the low bits.
+        const auto two = [&](u32 pair) {
+            asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair), "r"(factor), "r"(0x66006600));
+            return pair;
+        };
+        return __byte_perm(two(four.x), two(four.y), 0x6420);
+#endif
+    }
+
+    static INLINE u32 times(u32 pair, u32 other) {
+        asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+        return pair;
+    }
+};
+
 // Reports for a strip's row, whose four lanes each have a `largest`. It is rounded as the stored values were.
 INLINE void report_largest(const Quantised& q, int row, bool exists, float largest) {
     const float rounded = unpack(pack(lanes_largest<4>(largest), 0.0f)).x;
@@ -105,7 +154,7 @@ INLINE void quantise_rows(const Quantised& q, const Half* staged, int first_row,
 template <int WIDTH, int STRIPS>
 INLINE void quantise_complete_rows(const Quantised& q, const Half* staged, int first_row, int spacing, int end,
                                    int columns) {
-    if (QUANTISE_TO_FP8) return;
+    if (QUANTISE_TO_FP8 || !q.values) return;
     __threadfence();
     __syncwarp();
     const int own = first_row + lane_id() * spacing;

@@ -44,6 +44,7 @@ pub(super) struct Staging {
     pub status: Buffer<u32>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one, and only while an engine is measured or made")]
 enum Scratch {
     Cpu(cpu::Workspace),
     Cuda(cuda::Workspace),

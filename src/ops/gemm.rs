@@ -8,6 +8,8 @@ use crate::memory::Buffer;
 
 /// How much of an operand can be expected to stay in L2 while the other streams through it.
 const CACHED_BYTES: usize = 16 << 20;
+/// The shared memory that is left for Hopper's ring of operands.
+const HOPPER_OPERAND_BYTES: usize = 225 << 10;
 
 device_struct! {
     struct GemmParams {
@@ -35,13 +37,17 @@ impl Rows {
     pub(crate) const ALL: [Self; 4] = [Self::Tiny, Self::Small, Self::Medium, Self::Large];
 
     /// The bounds are where neighbouring plans take equally long on an H100.
-    pub fn of(rows: usize) -> Self {
-        match rows {
-            0..=48 => Self::Tiny,
-            49..=192 => Self::Small,
-            193..=1792 => Self::Medium,
-            _ => Self::Large,
+    pub const fn most(self) -> usize {
+        match self {
+            Self::Tiny => 48,
+            Self::Small => 192,
+            Self::Medium => 1792,
+            Self::Large => usize::MAX,
         }
+    }
+
+    pub fn of(rows: usize) -> Self {
+        Self::ALL[Self::ALL.partition_point(|class| class.most() < rows)]
     }
 }
 
@@ -73,6 +79,7 @@ pub struct Tiling {
     threads: usize,
     cluster: usize,
     whole_rows: bool,
+    mixed: bool,
 }
 
 /// The output column whose weights belong in row `row` for "lane order", in which an epilogue's lane holds eight
@@ -92,6 +99,7 @@ impl Tiling {
             threads,
             cluster,
             whole_rows: false,
+            mixed: false,
         };
         // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
         let rows = if rows == Rows::Medium && shape.n <= 1024 { Rows::Small } else { rows };
@@ -101,9 +109,14 @@ impl Tiling {
         };
         match (rows, gpu.has_hopper_path()) {
             (Rows::Tiny, _) => {
-                let steps = shape.k / 64;
-                let warps = steps.div_ceil(steps.div_ceil(if shape.least_width == 32 { 16 } else { 12 }));
-                tiling(Mainloop::Skinny, [16, shape.least_width, 64], 1, 32 * warps, 1)
+                // More warps can hold a longer `k` in their registers, but have more sums to add up.
+                let splits = match (shape.least_width, shape.k) {
+                    (32, ..=1152) => 4,
+                    (32, _) => 15,
+                    (_, ..=768) => 8,
+                    _ => 11,
+                };
+                tiling(Mainloop::Skinny, [16, shape.least_width, 64], 1, 32 * (splits.min(shape.k / 32) + 1), 1)
             }
             (Rows::Small, false) => tiling(Mainloop::Portable, [64, 64, 64], 4, 128, 1),
             (Rows::Medium, false) => tiling(Mainloop::Portable, [64, 128, 64], 3, 128, 1),
@@ -125,6 +138,20 @@ impl Tiling {
             // These have no mma.sync for FP8, and widening it takes registers too.
             (Operand::Fp8, _) if (100..120).contains(&gpu.capability) => portable(rows.min(Rows::Small)),
             _ => Self::choose(gpu, rows, shape),
+        }
+    }
+
+    /// For 8-bit weights and an input in f16, whose values `k` counts. Without Hopper's path, there is only the product
+    /// for a few rows.
+    pub fn for_mixed(gpu: &Gpu, rows: Rows, shape: Shape) -> Option<Self> {
+        let plain = Self { mixed: true, ..Self::choose(gpu, rows, shape) };
+        let stages = HOPPER_OPERAND_BYTES / plain.stage_bytes();
+        match plain.mainloop {
+            Mainloop::Skinny => Some(plain),
+            Mainloop::Portable => None,
+            // Quantising takes registers, so a warp has one strip.
+            _ if plain.tile[0] > 64 => Some(Self { mainloop: Mainloop::HopperTogether, stages, ..plain }),
+            _ => Some(Self { stages, ..plain }),
         }
     }
 
@@ -152,6 +179,7 @@ impl Tiling {
             threads: 128 + 2 * m,
             cluster: 2,
             whole_rows: false,
+            mixed: false,
         };
         vec![together(192, 4), together(128, 5)]
     }
@@ -178,11 +206,25 @@ impl Tiling {
         self.shape.n.div_ceil(self.strip_width())
     }
 
-    fn shared_bytes(&self) -> usize {
+    /// The 16-bit elements in a row of the weights.
+    fn weight_stride(&self) -> usize {
+        if self.mixed { self.shape.k.next_multiple_of(128) / 2 } else { self.shape.k }
+    }
+
+    /// Among how many warps the product for a few rows shares `k`.
+    fn splits(&self) -> usize {
+        self.threads / 32 - 1
+    }
+
+    fn stage_bytes(&self) -> usize {
         let [m, n, k] = self.tile;
-        let operands = self.stages * (m + n) * k * size_of::<Half>();
+        (if self.mixed { 2 * m } else { m } + n) * k * size_of::<Half>()
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let operands = self.stages * self.stage_bytes();
         match self.mainloop {
-            Mainloop::Skinny => self.threads / 32 * m * n * size_of::<f32>(),
+            Mainloop::Skinny => self.splits() * self.tile[0] * self.tile[1] * size_of::<f32>(),
             Mainloop::Portable => operands,
             // The barriers and the alignment take 1 KiB each.
             Mainloop::HopperInTurns | Mainloop::HopperTogether => operands + 2048,
@@ -204,21 +246,28 @@ impl Gemm {
         specialise: impl FnOnce(KernelSpec) -> KernelSpec,
     ) -> Self {
         let [m, n, k] = tiling.tile;
-        let spec = KernelSpec::new(format!("{name}_{m}x{n}"), file, tiling.threads, tiling.shared_bytes())
-            .clustered(tiling.cluster)
-            .define("MAINLOOP", tiling.mainloop as u8)
-            .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
-            .define("HOST_WEIGHTS", tiling.shape.host_weights)
-            .define("BANDED", tiling.is_banded())
-            .define("WHOLE_ROWS", tiling.whole_rows)
-            .define("STRIP_WIDTH", tiling.strip_width())
-            .define("N", tiling.shape.n)
-            .define("K", tiling.shape.k)
-            .define("TILE_M", m)
-            .define("TILE_N", n)
-            .define("TILE_K", k)
-            .define("STAGES", tiling.stages)
-            .using::<GemmParams>();
+        let spec = KernelSpec::new(
+            format!("{name}_{m}x{n}{}", if tiling.mixed { "_mixed" } else { "" }),
+            file,
+            tiling.threads,
+            tiling.shared_bytes(),
+        )
+        .clustered(tiling.cluster)
+        .define("MAINLOOP", tiling.mainloop as u8)
+        .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
+        .define("HOST_WEIGHTS", tiling.shape.host_weights)
+        .define("BANDED", tiling.is_banded())
+        .define("WHOLE_ROWS", tiling.whole_rows)
+        .define("MIXED", u8::from(tiling.mixed))
+        .define("SPLITS", tiling.splits())
+        .define("STRIP_WIDTH", tiling.strip_width())
+        .define("N", tiling.shape.n)
+        .define("K", tiling.shape.k)
+        .define("TILE_M", m)
+        .define("TILE_N", n)
+        .define("TILE_K", k)
+        .define("STAGES", tiling.stages)
+        .using::<GemmParams>();
         Self { kernel: kernels.add(specialise(spec)), tiling }
     }
 
@@ -249,7 +298,8 @@ impl Gemm {
 
     /// Whole rows of weights as the kernel's copy engine takes them, if it has one.
     pub fn weight_map(&self, w: Buffer<Half>) -> Result<TensorMap> {
-        let Tiling { shape: Shape { k, host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
+        let Tiling { shape: Shape { host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
+        let k = self.tiling.weight_stride();
         match (self.tiling.is_hopper(), host_weights) {
             (false, _) => Ok(TensorMap::default()),
             (true, true) => TensorMap::lane_order(w, [w.len / k, k]),
@@ -267,7 +317,7 @@ impl Gemm {
         epilogue: &impl DeviceStruct,
     ) -> Result {
         let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, _, tile_k], cluster, .. } = self.tiling;
-        let (a, w) = (a.part(0, rows * k), w.map(|w| w.part(0, n * k)));
+        let (a, w) = (a.part(0, rows * k), w.map(|w| w.part(0, n * self.tiling.weight_stride())));
         let [down, across] = self.tiling.grid(rows);
         let bands = down.div_ceil((CACHED_BYTES / (tile_m * cluster * k * size_of::<Half>())).max(1));
         let mut clusters = down * across;

@@ -10,14 +10,14 @@ use crate::ops::operand::Operand;
 /// Rounding to e4m3 can lengthen each operand of a product by a sixteenth.
 const ROUNDING: f64 = (17.0 / 16.0) * (17.0 / 16.0);
 
-/// Keeps v within e4m3's range, and with it attention's result, which is a weighted mean of it. `norm` makes the input.
-pub fn scale_values(norm: &AffineValues, qkv: &mut AffineValues, attention_out: &mut AffineValues) {
-    let hidden = norm.weight.len();
+/// Keeps v within e4m3's range, and with it attention's result, which is a weighted mean of it. The input is a
+/// normalised row times `gain`, plus `shift` unless that is empty.
+pub fn scale_values(gain: &[f32], shift: &[f32], qkv: &mut AffineValues, attention_out: &mut AffineValues) {
+    let hidden = gain.len();
     let bound = |row: usize| {
         let weights = &qkv.weight[row * hidden..][..hidden];
-        let squares: f64 =
-            weights.iter().zip(&norm.weight).map(|(&weight, &gain)| f64::from(weight * gain).powi(2)).sum();
-        let offset = dot(weights, &norm.bias) + f64::from(qkv.bias[row]);
+        let squares: f64 = weights.iter().zip(gain).map(|(&weight, &gain)| f64::from(weight * gain).powi(2)).sum();
+        let offset = dot(weights, shift) + f64::from(qkv.bias[row]);
         ROUNDING * ((hidden as f64 * squares).sqrt() + offset.abs()) / f64::from(Operand::Fp8.largest())
     };
     let bounds: Vec<_> = (2 * hidden..3 * hidden).map(bound).collect();

@@ -67,7 +67,7 @@ impl StepWeights {
 
     pub fn load(&self, loader: &Loader, step: &Step) -> Result {
         step.tensors().into_iter().enumerate().try_for_each(|(index, tensor)| match self {
-            Self::Matrices(matrices) => loader.matrix(&tensor.name, &matrices[index], &tensor.read()?, Some),
+            Self::Matrices(matrices) => loader.matrix(&tensor.name, &matrices[index], &tensor.read()?, &[], Some),
             Self::Norm(norm) => loader.norm(norm, &tensor.read()?),
         })
     }

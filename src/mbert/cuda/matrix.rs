@@ -8,6 +8,7 @@ use crate::mbert::tensors::AffineValues;
 use crate::memory::{Arena, Buffer, try_zeroed};
 use crate::ops::gemm::lane_order;
 use crate::ops::operand::Operand;
+use crate::ops::widen_fp8;
 
 /// The only copy of a matrix, in lane order and padded with zeros.
 pub struct Matrix {
@@ -17,6 +18,8 @@ pub struct Matrix {
     pub values: Buffer<Half>,
     /// In 8 bits, for each output: what turns its sum, times the token's largest magnitude, into its value.
     pub scales: Option<Buffer<f32>>,
+    /// In 8 bits after a LayerNorm, for each output: its value if the input were that norm's gain.
+    pub mean_weights: Option<Buffer<f32>>,
     pub bias: Option<Buffer<f32>>,
 }
 
@@ -35,8 +38,15 @@ impl Matrix {
             k,
             values: arena.take(outputs * operand.elements(k)),
             scales: operand.is_quantised().then(|| arena.take(outputs)),
+            mean_weights: None,
             bias: has_bias.then(|| arena.take(outputs)),
         }
+    }
+
+    /// The same for a product that follows a LayerNorm.
+    pub fn carve_after_norm(arena: &mut Arena, shape: [usize; 2], operand: Operand, has_bias: bool) -> Self {
+        let matrix = Self::carve(arena, shape, operand, has_bias);
+        Self { mean_weights: operand.is_quantised().then(|| arena.take(shape[0])), ..matrix }
     }
 }
 
@@ -65,14 +75,7 @@ impl<'a> Loader<'a> {
     }
 
     pub fn rounded(&self, name: &str, target: Buffer<u8>, values: &[f32], operand: Operand) -> Result {
-        let largest = largest_magnitude(values);
-        ensure!(
-            largest <= operand.largest(),
-            Unsupported,
-            "{name} reaches {largest}, too much for {:?}; use a precision with more range",
-            operand.precision()
-        );
-        self.write(Some(target), &operand.round(values)?)
+        self.write(Some(target), &round_checked(name, values, operand)?)
     }
 
     pub fn norm(&self, target: &Norm, values: &AffineValues) -> Result {
@@ -80,12 +83,14 @@ impl<'a> Loader<'a> {
         self.write(target.bias, &values.bias)
     }
 
-    /// Output c takes its weights and its bias from row `source(c)` of `values`, or is zero.
+    /// Output c takes its weights and its bias from row `source(c)` of `values`, or is zero. `gain` is that of the
+    /// LayerNorm before the product, if there is one.
     pub fn matrix(
         &self,
         name: &str,
         target: &Matrix,
         values: &AffineValues,
+        gain: &[f32],
         source: impl Fn(usize) -> Option<usize>,
     ) -> Result {
         let (operand, inputs) = (target.operand, values.weight.len() / values.bias.len());
@@ -103,10 +108,35 @@ impl<'a> Loader<'a> {
                 scales[output] = largest / operand.largest().powi(2);
             }
         }
-        self.rounded(name, target.values.bytes(), &arranged, operand)?;
+        let bytes = round_checked(name, &arranged, operand)?;
+        self.write(Some(target.values.bytes()), &bytes)?;
+        if target.mean_weights.is_some() {
+            // From the rounded weights, since it must cancel what those make of a token's mean.
+            let widened: [f32; 256] = std::array::from_fn(|byte| match operand {
+                Operand::Fp8 => widen_fp8(byte as u8),
+                _ => f32::from(byte as i8),
+            });
+            let mut mean_weights = try_zeroed(outputs)?;
+            for (index, row) in bytes.chunks(target.k).enumerate() {
+                let sum: f32 = row.iter().zip(gain).map(|(&byte, gain)| widened[usize::from(byte)] * gain).sum();
+                mean_weights[lane_order(index)] = sum * scales[lane_order(index)] * operand.largest();
+            }
+            self.write(target.mean_weights, &mean_weights)?;
+        }
         self.write(target.scales, &scales)?;
         self.write(target.bias, &bias)
     }
+}
+
+fn round_checked(name: &str, values: &[f32], operand: Operand) -> Result<Vec<u8>> {
+    let largest = largest_magnitude(values);
+    ensure!(
+        largest <= operand.largest(),
+        Unsupported,
+        "{name} reaches {largest}, too much for {:?}; use a precision with more range",
+        operand.precision()
+    );
+    operand.round(values)
 }
 
 fn largest_magnitude(values: &[f32]) -> f32 {

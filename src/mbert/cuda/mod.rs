@@ -1,7 +1,9 @@
-//! The encoder on CUDA: five kernels a layer, or seven in 8 bits, and a few at either end.
+//! The encoder on CUDA: five kernels a layer, and a few at either end. Long calls in
+//! 8 bits take seven.
 
 mod bounds;
 mod head;
+mod layer;
 mod matrix;
 mod plan;
 mod weights;
@@ -15,12 +17,9 @@ use crate::cuda::Launcher;
 use crate::cuda::params::{Half, Ptr};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
-use crate::ops::attention::Sequences;
-use crate::ops::gemm::Gemm;
-use crate::ops::operand::{Operand, Quantised};
+use crate::ops::operand::Operand;
 use crate::ops::packing::WorkList;
-use matrix::{Matrix, Norm};
-use plan::{EmbedParams, LinearParams, NormParams, OutputParams, ResidualStream, SLICE, TOKENS_PER_BLOCK};
+use plan::{EmbedParams, OutputParams, ResidualStream, SLICE, TOKENS_PER_BLOCK, most_mixed_tokens};
 
 pub fn check_supported(architecture: &Architecture) -> Result {
     ensure!(
@@ -36,19 +35,17 @@ pub fn check_supported(architecture: &Architecture) -> Result {
 pub struct Workspace {
     narrow: Buffer<Half>,
     remainder: Buffer<u8>,
-    squares: Buffer<f32>,
-    /// It then takes attention's result in 8 bits, and keeps its padding.
+    moments: Buffer<f32>,
+    /// Where it has 8 bits, it then takes attention's result, and keeps its padding.
     normed: Buffer<u8>,
-    normed_largest: Buffer<f32>,
     positions: Buffer<i32>,
     /// q, k and v; then the MLP's gated values; after the last layer, the partial results of pooling.
     wide: Buffer<Half>,
-    /// Before that, the first layer's input.
     attended: Buffer<Half>,
     /// The gated values in 8 bits.
     gated: Buffer<u8>,
-    /// For quantising attention's result, and then the gated values.
-    largest: Buffer<f32>,
+    /// In 8 bits, each token's largest input to each of a layer's products.
+    largest: [Buffer<f32>; 4],
     arrivals: Buffer<i32>,
     list: WorkList,
     head_rows: [Buffer<f32>; 2],
@@ -59,38 +56,34 @@ impl Workspace {
         let (hidden, intermediate) = (model.architecture.hidden, operand.padded(model.architecture.intermediate));
         let stored = |width| tokens * operand.stored().elements(width);
         let (plain, quantised) = if operand.is_quantised() { (0, tokens) } else { (tokens, 0) };
+        let mixed = quantised.min(most_mixed_tokens(operand));
         let partials = Operand::F32.elements((tokens / SLICE + sequences) * hidden);
         Self {
             narrow: arena.take(stored(hidden)),
             remainder: arena.take(if operand.bytes() == 2 { tokens.next_multiple_of(16) * hidden } else { 0 }),
-            squares: arena.take(plain * hidden / 32),
-            normed: arena.take(quantised * operand.padded(hidden)),
-            normed_largest: arena.take(quantised),
+            moments: arena.take((plain + 2 * mixed) * hidden / 32),
+            normed: arena.take((quantised * operand.padded(hidden)).max(mixed * hidden * size_of::<Half>())),
             positions: arena.take(tokens),
             wide: arena.take(partials.max(stored(intermediate.max(3 * hidden)))),
             attended: arena.take(stored(hidden)),
             gated: arena.take(quantised * intermediate),
-            largest: arena.take(quantised),
+            largest: [(); 4].map(|()| arena.take(quantised)),
             arrivals: arena.take(quantised),
             list: WorkList::carve(arena, tokens, sequences),
             head_rows: model.carve_head_rows(arena, tokens, sequences),
         }
     }
 
-    fn stream(&self) -> ResidualStream {
+    /// For the norm before a layer's product of that number.
+    fn stream(&self, product: usize) -> ResidualStream {
         ResidualStream {
             narrow: self.narrow.into(),
             remainder: self.remainder.into(),
             normed: self.normed.into(),
-            normed_largest: self.normed_largest.into(),
-            largest: self.largest.into(),
+            normed_largest: self.largest[product].into(),
+            largest: self.largest[(product + 1) % 4].into(),
             arrivals: self.arrivals.into(),
         }
-    }
-
-    fn quantised(&self, values: Buffer<u8>, stride: usize) -> Quantised {
-        let (largest, arrivals) = (self.largest.into(), self.arrivals.into());
-        Quantised { values: values.into(), largest, arrivals, stride: stride as i64 }
     }
 }
 
@@ -106,7 +99,7 @@ struct Pass<'a> {
     architecture: &'a Architecture,
     plan: &'a Plan,
     call: &'a Forward<'a>,
-    products: &'a plan::Products,
+    class: &'a plan::Class,
     tiled: &'a plan::Tiled,
     list: WorkList,
 }
@@ -122,11 +115,11 @@ impl Encoder {
         call: &Forward,
     ) -> Result {
         let Self { weights, workspace } = self;
-        let (products, tiled) = plan.choose(call.batch.tokens, call.batch.sequences());
-        // SAFETY: the caller's promise. The work list is three kernels old when attention first reads it.
+        let (class, tiled) = plan.choose(call.batch.tokens, call.batch.sequences());
+        // SAFETY: the caller's promise. The work list is at least two kernels old when attention first reads it.
         unsafe {
             let list = tiled.packer.launch(launcher, &call.batch, workspace.list)?;
-            let pass = Pass { weights, workspace, architecture, plan, call, products, tiled, list };
+            let pass = Pass { weights, workspace, architecture, plan, call, class, tiled, list };
             if call.batch.tokens > 0 {
                 pass.embed(launcher)?;
                 (0..architecture.layers.len()).try_for_each(|index| pass.layer(launcher, index))?;
@@ -148,7 +141,7 @@ impl Pass<'_> {
             bias: weights.embedding_norm.bias.into(),
             tiles: list.tiles.into(),
             sequences: list.sequences.into(),
-            stream: workspace.stream(),
+            stream: workspace.stream(0),
             first_input: workspace.attended.into(),
             positions: workspace.positions.into(),
             status: call.batch.status.into(),
@@ -159,77 +152,12 @@ impl Pass<'_> {
         unsafe { launcher.launch(tiled.embed, list.tiles.len * tiled.tile / TOKENS_PER_BLOCK, arguments!(&params)) }
     }
 
-    unsafe fn layer(&self, launcher: &mut Launcher, index: usize) -> Result {
-        let Self { workspace: w, architecture, products, .. } = *self;
-        let (operand, weights, tokens) = (self.weights.operand, &self.weights.layers[index], self.call.batch.tokens);
-        let &Architecture { hidden, intermediate, epsilon, .. } = architecture;
-        // Each product's input, with its tokens' largest magnitudes in 8 bits.
-        let [normed, attended, gated] = match operand.is_quantised() {
-            true => [
-                (w.normed.cast(), Some(w.normed_largest)),
-                (w.normed.cast(), (operand == Operand::Int8).then_some(w.largest)),
-                (w.gated.cast(), Some(w.largest)),
-            ],
-            false => [w.narrow, w.attended, w.wide].map(|input| (input, None)),
-        };
-        let norm = |launcher: &mut Launcher, norm: &Option<Norm>| {
-            let (Some(kernel), Some(norm)) = (self.plan.norm, norm) else { return Ok(()) };
-            let (stream, gain, backwards) = (w.stream(), norm.gain.into(), launcher.backwards());
-            let params = NormParams { stream, gain, tokens: tokens as i32, backwards, epsilon };
-            // SAFETY: the caller's promise; the kernel gets the struct that the plan declared to it.
-            unsafe { launcher.launch(kernel, tokens.div_ceil(TOKENS_PER_BLOCK), arguments!(&params)) }
-        };
-        let multiply = |launcher: &mut Launcher,
-                        gemm: &Gemm,
-                        (input, largest): (_, Option<Buffer<f32>>),
-                        matrix: &Matrix,
-                        out: Buffer<Half>,
-                        normalise: bool| {
-            let params = LinearParams {
-                out: out.into(),
-                stream: w.stream(),
-                squares: w.squares.into(),
-                positions: w.positions.into(),
-                scales: matrix.scales.into(),
-                bias: matrix.bias.into(),
-                input_largest: largest.into(),
-                quantised: w.quantised(w.gated, operand.padded(intermediate)),
-                normalise: normalise.into(),
-                epsilon,
-                frequencies: architecture.layers[index].rope.frequencies,
-            };
-            // SAFETY: as above.
-            unsafe { gemm.launch(launcher, input, matrix.values, tokens, &params) }
-        };
-
-        norm(launcher, &weights.attention_norm)?;
-        let input = if index == 0 && !operand.is_quantised() { attended } else { normed };
-        multiply(launcher, &products.qkv, input, &weights.qkv, w.wide, index > 0)?;
-        let (out, quantised) =
-            ((w.attended, operand.stored().elements(hidden)), w.quantised(w.normed, operand.padded(hidden)));
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.tiled.attention[index].launch_into(
-                launcher,
-                Sequences::Listed(&self.list),
-                tokens,
-                w.wide,
-                out,
-                quantised,
-            )
-        }?;
-        multiply(launcher, &products.attention_out, attended, &weights.attention_out, w.narrow, false)?;
-        norm(launcher, &weights.mlp_norm)?;
-        multiply(launcher, &products.mlp_in, normed, &weights.mlp_in, w.wide, true)?;
-        multiply(launcher, &products.mlp_out, gated, &weights.mlp_out, w.narrow, false)
-    }
-
     /// The last norm runs once for each way of pooling. The first run also writes the host's token embeddings.
     unsafe fn finish(&self, launcher: &mut Launcher) -> Result {
         let Self { weights, workspace: w, architecture, plan, call, tiled, list, .. } = *self;
         let (hidden, slices) = (architecture.hidden, list.tiles.len * tiled.tile / SLICE);
         let base = OutputParams {
-            stream: w.stream(),
+            stream: w.stream(0),
             gain: weights.final_norm.gain.into(),
             bias: weights.final_norm.bias.into(),
             tiles: list.tiles.into(),

@@ -63,13 +63,19 @@ device_struct! {
     pub struct LinearParams {
         pub out: Ptr<Half>,
         pub stream: ResidualStream,
-        pub squares: Ptr<f32>,
+        pub moments: Ptr<f32>,
         pub positions: Ptr<i32>,
         pub scales: Ptr<f32>,
+        pub mean_weights: Ptr<f32>,
         pub bias: Ptr<f32>,
-        /// In 8 bits: each token's largest input, or null if the input has no scale, and where the gated product goes from `out`.
+        /// That of the LayerNorm that reads the residual next.
+        pub next_gain: Ptr<f32>,
+        /// In 8 bits: each token's largest input, or null if the input has no scale.
         pub input_largest: Ptr<f32>,
+        /// For the input of the next product.
         pub quantised: Quantised,
+        /// For that of the one after it, to be cleared.
+        pub spent_largest: Ptr<f32>,
         /// Whether a LayerNorm comes before the product.
         pub normalise: i32,
         pub epsilon: f32,
@@ -114,9 +120,29 @@ pub struct Tiled {
     pub final_norm: Kernel,
 }
 
+/// Up to so many tokens, Hopper's path keeps the activations of an 8-bit model in f16, since the kernels and passes that
+/// quantise them would take longer than they save. The portable path does so for a few rows.
+pub(super) fn most_mixed_tokens(operand: Operand) -> usize {
+    match operand {
+        Operand::Int8 => 5632,
+        Operand::Fp8 => Rows::Small.most(),
+        _ => 0,
+    }
+}
+
+/// The kernels for calls of up to `most_tokens`.
+pub struct Class {
+    most_tokens: usize,
+    /// Whether the products multiply 8-bit weights by inputs in f16.
+    pub mixed: bool,
+    pub products: Products,
+    /// For long sequences, and for short ones.
+    tiled: [Tiled; 2],
+}
+
 pub struct Plan {
-    /// By [`Rows`], as far as the capacity reaches.
-    classes: Vec<(Products, Tiled)>,
+    /// From the smallest, as far as the capacity reaches.
+    classes: Vec<Class>,
     /// In 8 bits.
     pub norm: Option<Kernel>,
     pub pool: Kernel,
@@ -125,23 +151,35 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, model: &Model, operand: Operand, max_tokens: usize) -> Self {
-        let planner = Planner { gpu, architecture: &model.architecture, operand };
-        let classes = Rows::ALL.into_iter().filter(|&rows| rows <= Rows::of(max_tokens));
-        let classes = classes.map(|rows| (planner.products(kernels, rows), planner.tiled(kernels, rows))).collect();
-        let norm = planner.common(KernelSpec::new("mbert_norm", "mbert/norm.cu", 32 * TOKENS_PER_BLOCK, 0));
+        let planner = Planner { gpu, architecture: &model.architecture, operand, mixed: false };
+        let most_mixed =
+            most_mixed_tokens(operand).min(if gpu.has_hopper_path() { usize::MAX } else { Rows::Tiny.most() });
+        let mut limits = Rows::ALL.map(Rows::most).to_vec();
+        if let (1.., Err(place)) = (most_mixed, limits.binary_search(&most_mixed)) {
+            limits.insert(place, most_mixed);
+        }
+        limits.truncate(limits.partition_point(|&limit| limit < max_tokens) + 1);
+        let class = |most_tokens| {
+            let (rows, mixed) = (Rows::of(most_tokens), most_tokens <= most_mixed);
+            let planner = Planner { mixed, ..planner };
+            let tiled = [rows, Rows::Tiny].map(|tile| planner.tiled(kernels, tile, rows));
+            Class { most_tokens, mixed, products: planner.products(kernels, rows), tiled }
+        };
+        let classes: Vec<_> = limits.into_iter().map(class).collect();
+        let has_norm = operand.is_quantised() && classes.iter().any(|class| !class.mixed);
+        let norm = planner.by_token(KernelSpec::new("mbert_norm", "mbert/norm.cu", 32 * TOKENS_PER_BLOCK, 0));
         let pool = KernelSpec::new("mbert_pool", "mbert/pool.cu", 32 * model.architecture.hidden.div_ceil(128), 0);
         Self {
             classes,
-            norm: operand.is_quantised().then(|| kernels.add(norm.using::<NormParams>())),
+            norm: has_norm.then(|| kernels.add(norm.using::<NormParams>())),
             pool: kernels.add(planner.output(pool, SLICE)),
             heads: HeadPlan::new(kernels, gpu, model),
         }
     }
 
-    pub fn choose(&self, tokens: usize, sequences: usize) -> (&Products, &Tiled) {
-        let rows = Rows::of(tokens);
-        let short = tokens < SHORT_SEQUENCE * sequences;
-        (&self.classes[rows as usize].0, &self.classes[if short { 0 } else { rows as usize }].1)
+    pub fn choose(&self, tokens: usize, sequences: usize) -> (&Class, &Tiled) {
+        let class = &self.classes[self.classes.partition_point(|class| class.most_tokens < tokens)];
+        (class, &class.tiled[usize::from(tokens < SHORT_SEQUENCE * sequences)])
     }
 }
 
@@ -149,6 +187,7 @@ struct Planner<'a> {
     gpu: &'a Gpu,
     architecture: &'a Architecture,
     operand: Operand,
+    mixed: bool,
 }
 
 impl Planner<'_> {
@@ -166,8 +205,14 @@ impl Planner<'_> {
             .using::<ResidualStream>()
     }
 
+    /// For a kernel that works token by token.
+    fn by_token(&self, spec: KernelSpec) -> KernelSpec {
+        self.common(spec).define("MIXED", u8::from(self.mixed))
+    }
+
     fn output(&self, spec: KernelSpec, tile: usize) -> KernelSpec {
-        self.common(spec)
+        Self { mixed: false, ..*self }
+            .by_token(spec)
             .define("TILE", tile)
             .define("SLICE", SLICE)
             .define("POOL_CLS", Pooling::Cls as i32)
@@ -183,25 +228,38 @@ impl Planner<'_> {
         let (operand, hidden) = (self.operand, self.architecture.hidden);
         let intermediate = operand.padded(self.architecture.intermediate);
         let tiling = |n, inputs, least_width| {
-            let shape = Shape { n, k: operand.elements(operand.padded(inputs)), least_width, host_weights: false };
+            let shape = Shape { n, k: inputs, least_width, host_weights: false };
+            if self.mixed {
+                return Tiling::for_mixed(self.gpu, rows, shape).expect("only Hopper mixes more than a few rows");
+            }
+            let shape = Shape { k: operand.elements(operand.padded(inputs)), ..shape };
             let tiling = Tiling::for_operand(self.gpu, rows, shape, operand);
-            if operand.is_quantised() && has_biases(self.architecture) { tiling.with_spare_registers() } else { tiling }
+            // Only in 16 bits does the residual fit beside the sums of the largest tile.
+            let crowded = n == hidden && least_width == 32 && operand.bytes() != 2;
+            if crowded || operand.is_quantised() && has_biases(self.architecture) {
+                tiling.with_spare_registers()
+            } else {
+                tiling
+            }
         };
         // Both products that write the residual have the same width, and so the same strips.
         let parts = tiling(hidden, hidden, 32).strips_across();
+        let linear = |spec| {
+            self.common(spec)
+                .define("PARTS", parts)
+                .define("HEAD", self.architecture.head_size())
+                .using::<LinearParams>()
+        };
         let mut gemm = |name, epilogue, tiling| {
             Gemm::new(kernels, (name, "mbert/linear.cu"), tiling, |spec| {
-                self.common(spec)
+                linear(spec)
                     .define("EPILOGUE", epilogue)
-                    .define("PARTS", parts)
-                    .define("HEAD", self.architecture.head_size())
                     .define("ACTIVATION", format_args!("{:?}", self.architecture.activation))
-                    .using::<LinearParams>()
             })
         };
         let accumulate = if operand.is_quantised() { "AccumulateNarrow" } else { "Accumulate" };
         let mlp_in = tiling(2 * intermediate, hidden, 64);
-        let mlp_in = if operand == Operand::Int8 { mlp_in.in_whole_rows() } else { mlp_in };
+        let mlp_in = if operand == Operand::Int8 && !self.mixed { mlp_in.in_whole_rows() } else { mlp_in };
         Products {
             qkv: gemm("mbert_qkv", "Rotate", tiling(3 * hidden, hidden, 32)),
             attention_out: gemm("mbert_attention_out", accumulate, tiling(hidden, hidden, 32)),
@@ -210,13 +268,20 @@ impl Planner<'_> {
         }
     }
 
-    fn tiled(&self, kernels: &mut Kernels, rows: Rows) -> Tiled {
-        let (tile, threads) =
-            (Attention::query_tile(self.gpu, rows, self.architecture.head_size(), self.operand), 32 * TOKENS_PER_BLOCK);
-        let embed = self.common(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
+    /// With the tiles that suit `rows`, in the class for `class`.
+    fn tiled(&self, kernels: &mut Kernels, rows: Rows, class: Rows) -> Tiled {
+        // Before a mixed product, attention leaves its result in f16. As for INT8, it can find each row's largest.
+        let result = match (self.mixed, class) {
+            (true, Rows::Tiny) => self.operand.stored(),
+            (true, _) => Operand::Int8,
+            (false, _) => self.operand,
+        };
+        let tile = Attention::query_tile(self.gpu, rows, self.architecture.head_size(), result);
+        let threads = 32 * TOKENS_PER_BLOCK;
+        let embed = self.by_token(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
         let shares = TOKENS_PER_BLOCK * self.architecture.hidden * size_of::<f32>();
         let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", threads, shares);
-        let attention = |layer: &Layer| Attention::for_operand(kernels, self.gpu, rows, layer.heads, self.operand);
+        let attention = |layer: &Layer| Attention::for_operand(kernels, self.gpu, rows, layer.heads, result);
         Tiled {
             tile,
             attention: self.architecture.layers.iter().map(attention).collect(),

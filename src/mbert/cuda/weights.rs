@@ -9,7 +9,8 @@
 //! - Rows are ordered for the epilogues of kernels/mbert/linear.cu, and RoPE's gain goes into those of q and k.
 //!
 //! In 8 bits, gains and means stay where they are: small gains are what keeps the outliers from setting a token's
-//! scale, and centring would spread one huge row of a matrix over all the others. In FP8, each channel of v and of
+//! scale, and centring would spread one huge row of a matrix over all the others. Where the kernels leave the mean
+//! in a product's input, its `mean_weights` take it off the result. In FP8, each channel of v and of
 //! the gated product is also divided by a bound, which the matrix that follows takes: see [`super::bounds`].
 
 use super::bounds;
@@ -62,9 +63,9 @@ impl Weights {
         let layer = |index| LayerWeights {
             attention_norm: (operand.is_quantised() && index > 0).then(|| Norm::carve(arena, hidden, false)),
             mlp_norm: operand.is_quantised().then(|| Norm::carve(arena, hidden, false)),
-            qkv: Matrix::carve(arena, [3 * hidden, hidden], operand, biases),
+            qkv: Matrix::carve_after_norm(arena, [3 * hidden, hidden], operand, biases),
             attention_out: Matrix::carve(arena, [hidden, hidden], operand, biases),
-            mlp_in: Matrix::carve(arena, [2 * padded, hidden], operand, biases),
+            mlp_in: Matrix::carve_after_norm(arena, [2 * padded, hidden], operand, biases),
             mlp_out: Matrix::carve(arena, [hidden, padded], operand, biases),
         };
         let layers = (0..model.architecture.layers.len()).map(layer).collect();
@@ -103,16 +104,16 @@ impl LayerWeights {
         operand: Operand,
     ) -> Result {
         let (hidden, intermediate, head) = (tensors.qkv.inputs, tensors.mlp_out.inputs, layer.heads.size);
-        let after_norm = |tensor: &Affine, norm: Option<&Affine>, kept: &Option<Norm>| -> Result<AffineValues> {
+        let after_norm = |tensor: &Affine, norm: Option<&AffineValues>, kept: &Option<Norm>| -> Result<AffineValues> {
             let mut values = tensor.read()?;
-            if let Some(norm) = norm.map(Affine::read).transpose()? {
+            if let Some(norm) = norm {
                 for (row, bias) in values.weight.chunks_mut(hidden).zip(&mut values.bias) {
                     *bias += row.iter().zip(&norm.bias).map(|(weight, shift)| weight * shift).sum::<f32>();
                     if kept.is_none() {
                         row.iter_mut().zip(&norm.weight).for_each(|(weight, gain)| *weight *= gain);
                     }
                 }
-                kept.iter().try_for_each(|kept| loader.norm(kept, &norm))?;
+                kept.iter().try_for_each(|kept| loader.norm(kept, norm))?;
             }
             Ok(values)
         };
@@ -121,37 +122,37 @@ impl LayerWeights {
                 scale(values.weight.iter_mut().chain(&mut values.bias), 1.0 / NARROW_DIVISOR as f32);
             } else {
                 centre_columns(&mut values.weight, tensor.inputs);
-                centre_columns(&mut values.bias, 1);
             }
+            centre_columns(&mut values.bias, 1);
             scale(&mut values.weight, input_divisor as f32);
-            loader.matrix(&tensor.name, target, &values, Some)
+            loader.matrix(&tensor.name, target, &values, &[], Some)
         };
 
-        let mut qkv = after_norm(&tensors.qkv, tensors.attention_norm.as_ref(), &self.attention_norm)?;
+        let attention_norm = tensors.attention_norm.as_ref().map(Affine::read).transpose()?;
+        let gain = &attention_norm.as_ref().unwrap_or(embedding_norm).weight;
+        let mut qkv = after_norm(&tensors.qkv, attention_norm.as_ref(), &self.attention_norm)?;
         scale(qkv.weight[..2 * hidden * hidden].iter_mut().chain(&mut qkv.bias[..2 * hidden]), layer.rope.gain);
         let mut attention_out = tensors.attention_out.read()?;
         if operand == Operand::Fp8 {
-            // Another layer's norm has left its bias in the weights already.
-            let norm = match &tensors.attention_norm {
-                Some(norm) => &AffineValues { bias: vec![0.0; hidden], ..norm.read()? },
-                None => embedding_norm,
-            };
-            bounds::scale_values(norm, &mut qkv, &mut attention_out);
+            // Another layer's norm has left its bias in that of the product.
+            let shift = if attention_norm.is_none() { &embedding_norm.bias[..] } else { &[] };
+            bounds::scale_values(gain, shift, &mut qkv, &mut attention_out);
         }
         // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
-        loader.matrix(&tensors.qkv.name, &self.qkv, &qkv, |column| match column < 2 * hidden {
+        loader.matrix(&tensors.qkv.name, &self.qkv, &qkv, gain, |column| match column < 2 * hidden {
             true => Some(column / head * head + column % head / 2 + column % 2 * (head / 2)),
             false => Some(column),
         })?;
         into_residual(&tensors.attention_out, attention_out, &self.attention_out, 1)?;
 
-        let mut mlp_in = after_norm(&tensors.mlp_in, Some(&tensors.mlp_norm), &self.mlp_norm)?;
+        let mlp_norm = tensors.mlp_norm.read()?;
+        let mut mlp_in = after_norm(&tensors.mlp_in, Some(&mlp_norm), &self.mlp_norm)?;
         let mut mlp_out = tensors.mlp_out.read()?;
         if operand == Operand::Fp8 {
             bounds::scale_gated(&mut mlp_in, &mut mlp_out);
         }
         // 32 channels of the activated half, then the same 32 of the other.
-        loader.matrix(&tensors.mlp_in.name, &self.mlp_in, &mlp_in, |column| {
+        loader.matrix(&tensors.mlp_in.name, &self.mlp_in, &mlp_in, &mlp_norm.weight, |column| {
             let channel = column / 64 * 32 + column % 32;
             (channel < intermediate).then_some(channel + column / 32 % 2 * intermediate)
         })?;
