@@ -179,3 +179,13 @@ template <int PENDING>
 INLINE void wait_for_stored_boxes() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+
+// The same as the other send_to_block, for one word.
+INLINE void send_to_block(u32 rank, u32& target, u32 word, Barrier& done) {
+    asm volatile(
+        "{ .reg .b32 to, counter; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 counter, %1, %3;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [counter]; }" ::"r"(
+            shared_address(&target)),
+        "r"(shared_address(&done)), "r"(word), "r"(rank)
+        : "memory");
+}

@@ -11,6 +11,7 @@ import transformers
 
 import checkpoints
 import driver
+import inlay
 from checkpoints import VOCABULARY
 from host import CUDA, Backend, Buffer, Call, Host, open_model, random_ids, relative_error, text_args
 from inlay import Status
@@ -29,7 +30,9 @@ def test_a_graph_replays_on_changed_inputs(small, path, tokens):
     with Host(small["head64"], path, max_tokens=tokens) as host, driver.entered(host.device.context):
         stream, call = host.device.create_stream(), Call(host, random_ids([tokens // 4] * 4, VOCABULARY))
         with contextlib.closing(driver.Graph(stream, lambda: call.enqueue(stream))) as graph:
-            assert graph.nodes == 5 * 4 + 5 + 7 * (path.precision == "int8")
+            hopper = inlay.gpus()[0].compute_capability == 90 and not path.portable
+            norms = 7 * (path.precision == "int8" and tokens > 48 and not hopper)
+            assert graph.nodes == (4 if hopper and tokens <= 48 and path.precision != "tf32" else 5) * 4 + 5 + norms
             assert np.isnan(call.results(stream).tokens).all()
             for seed, offsets in enumerate([[0, 3, tokens // 3, 2 * tokens // 3, tokens], [0, 7, 7, 30, 30]]):
                 [ids] = random_ids([tokens], VOCABULARY, seed + 1)

@@ -57,6 +57,13 @@ impl Pass<'_> {
     /// From the residual to attention's result.
     unsafe fn attend(&self, launcher: &mut Launcher, layer: usize) -> Result {
         let (w, operand, tokens) = (self.workspace, self.weights.operand, self.call.batch.tokens);
+        if let Some(short) = self.short_attention {
+            let operands = [self.input(layer, Product::Qkv), self.matrix(layer, Product::Qkv).values];
+            let params = LinearParams { out: w.attended.into(), ..self.params(layer, Product::Qkv) };
+            let heads = self.architecture.layers[layer].heads;
+            // SAFETY: the caller's promise.
+            return unsafe { short.launch(launcher, heads, (&self.list, tokens), operands, &params) };
+        }
         let out = (w.attended, operand.stored().elements(self.architecture.hidden));
         let (sequences, quantised) = (Sequences::Listed(&self.list), self.result_for(Product::AttentionOut));
         // SAFETY: the caller's promise.
@@ -80,12 +87,17 @@ impl Pass<'_> {
         [&weights.qkv, &weights.attention_out, &weights.mlp_in, &weights.mlp_out][product as usize]
     }
 
+    /// The first layer's input lies where that layer's first kernel does not write.
+    pub(super) fn first_input(&self) -> Buffer<Half> {
+        if self.short_attention.is_some() { self.workspace.wide } else { self.workspace.attended }
+    }
+
     fn input(&self, layer: usize, product: Product) -> Buffer<Half> {
         let w = self.workspace;
         match product {
             Product::MlpOut if self.is_quantised() => w.gated.cast(),
             _ if self.is_quantised() => w.normed.cast(),
-            Product::Qkv if layer == 0 => w.attended,
+            Product::Qkv if layer == 0 => self.first_input(),
             Product::Qkv | Product::MlpIn if self.class.mixed => w.normed.cast(),
             Product::Qkv | Product::MlpIn => w.narrow,
             Product::AttentionOut => w.attended,

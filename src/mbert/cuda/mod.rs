@@ -1,11 +1,12 @@
-//! The encoder on CUDA: five kernels a layer, and a few at either end. Long calls in
-//! 8 bits take seven.
+//! The encoder on CUDA: five kernels a layer, and a few at either end. The shortest calls take four, and long ones in
+//! 8 bits seven.
 
 mod bounds;
 mod head;
 mod layer;
 mod matrix;
 mod plan;
+mod short_attention;
 mod weights;
 
 pub use plan::Plan;
@@ -20,6 +21,7 @@ use crate::memory::{Arena, Buffer};
 use crate::ops::operand::Operand;
 use crate::ops::packing::WorkList;
 use plan::{EmbedParams, OutputParams, ResidualStream, SLICE, TOKENS_PER_BLOCK, most_mixed_tokens};
+use short_attention::ShortAttention;
 
 pub fn check_supported(architecture: &Architecture) -> Result {
     ensure!(
@@ -100,6 +102,7 @@ struct Pass<'a> {
     plan: &'a Plan,
     call: &'a Forward<'a>,
     class: &'a plan::Class,
+    short_attention: Option<&'a ShortAttention>,
     tiled: &'a plan::Tiled,
     list: WorkList,
 }
@@ -116,10 +119,11 @@ impl Encoder {
     ) -> Result {
         let Self { weights, workspace } = self;
         let (class, tiled) = plan.choose(call.batch.tokens, call.batch.sequences());
+        let short_attention = class.products.short_attention.as_ref().filter(|_| launcher.allows_large_clusters());
         // SAFETY: the caller's promise. The work list is at least two kernels old when attention first reads it.
         unsafe {
             let list = tiled.packer.launch(launcher, &call.batch, workspace.list)?;
-            let pass = Pass { weights, workspace, architecture, plan, call, class, tiled, list };
+            let pass = Pass { weights, workspace, architecture, plan, call, class, short_attention, tiled, list };
             if call.batch.tokens > 0 {
                 pass.embed(launcher)?;
                 (0..architecture.layers.len()).try_for_each(|index| pass.layer(launcher, index))?;
@@ -142,7 +146,7 @@ impl Pass<'_> {
             tiles: list.tiles.into(),
             sequences: list.sequences.into(),
             stream: workspace.stream(0),
-            first_input: workspace.attended.into(),
+            first_input: self.first_input().into(),
             positions: workspace.positions.into(),
             status: call.batch.status.into(),
             vocabulary: architecture.vocabulary as u32,

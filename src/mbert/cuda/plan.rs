@@ -1,6 +1,7 @@
 //! Which kernels an engine needs, and which of them a call uses. A pure function of shapes and the GPU's limits.
 
 use super::head::HeadPlan;
+use super::short_attention::ShortAttention;
 use super::weights::{GATED_DIVISOR, NARROW_DIVISOR, has_biases};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
@@ -105,6 +106,8 @@ device_struct! {
 /// A layer's products for one range of token counts.
 pub struct Products {
     pub qkv: Gemm,
+    /// It takes the place of `qkv` and attention.
+    pub short_attention: Option<ShortAttention>,
     pub attention_out: Gemm,
     pub mlp_in: Gemm,
     pub mlp_out: Gemm,
@@ -250,6 +253,8 @@ impl Planner<'_> {
                 .define("HEAD", self.architecture.head_size())
                 .using::<LinearParams>()
         };
+        let short_attention = (rows == Rows::Tiny && ShortAttention::serves(self.gpu, self.architecture, operand))
+            .then(|| ShortAttention::new(kernels, self.architecture, operand, linear));
         let mut gemm = |name, epilogue, tiling| {
             Gemm::new(kernels, (name, "mbert/linear.cu"), tiling, |spec| {
                 linear(spec)
@@ -261,6 +266,7 @@ impl Planner<'_> {
         let mlp_in = tiling(2 * intermediate, hidden, 64);
         let mlp_in = if operand == Operand::Int8 && !self.mixed { mlp_in.in_whole_rows() } else { mlp_in };
         Products {
+            short_attention,
             qkv: gemm("mbert_qkv", "Rotate", tiling(3 * hidden, hidden, 32)),
             attention_out: gemm("mbert_attention_out", accumulate, tiling(hidden, hidden, 32)),
             mlp_in: gemm("mbert_mlp_in", "Gate", mlp_in),
