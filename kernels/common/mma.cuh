@@ -156,3 +156,53 @@ struct alignas(1024) PanelTile : Fragments<PanelTile<ROWS, COLUMNS>> {
         }
     }
 };
+
+// A lane's place in the operands of SwizzledTiles of one width, worked out once for a loop that must spend few
+// instructions and registers on addresses. Rows are counted from a multiple of 16.
+template <int COLUMNS>
+struct FragmentReader {
+    static constexpr u32 ROW_BYTES = 2 * COLUMNS;
+    u32 offset;
+
+    static INLINE FragmentReader at(u32 row, u32 chunk) {
+        return {row * ROW_BYTES + 16 * (chunk ^ (COLUMNS == 32 ? row / 2 % 4 : row % 8))};
+    }
+    // For what Fragments::left and Fragments::right_transposed load, from `row` on.
+    static INLINE FragmentReader left(int row = 0) { return at(row + threadIdx.x % 16, threadIdx.x / 16 % 2); }
+    static INLINE FragmentReader right(int row = 0) {
+        return at(row + threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8, threadIdx.x / 8 % 2);
+    }
+
+    // `tile` is a shared address.
+    INLINE u32 address(u32 tile, int row, int k) const {
+        return (offset ^ k % 4 * 32) + tile + (row * ROW_BYTES + k / 4 * 128);
+    }
+    INLINE uint4 load(u32 tile, int row, int k) const { return Fragments<void>::load(address(tile, row, k)); }
+    INLINE uint4 load_transposed(u32 tile, int row, int n) const {
+        uint4 v;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                     : "r"(address(tile, row, n)));
+        return v;
+    }
+};
+
+// The same for a thread's part in copying such tiles, which takes PASSES copies for each.
+template <int ROWS, int COLUMNS, bool IN_LANE_ORDER = false>
+struct TileCopier {
+    static constexpr int CHUNKS = COLUMNS / 8, PASS = THREADS / CHUNKS, PASSES = ROWS / PASS;
+    static_assert(ROWS % PASS == 0 && PASS % 8 == 0 && (PASS & (PASS - 1)) == 0, "whole passes, all alike");
+
+    static INLINE int source_row(int row) { return IN_LANE_ORDER ? lane_order(row) : row; }
+    static INLINE int own_row() { return source_row(threadIdx.x / CHUNKS); }
+    // From the tile's corner to this thread's first chunk.
+    static INLINE i64 own_offset(i64 stride) { return own_row() * stride + threadIdx.x % CHUNKS * 8; }
+
+    // `own` is that chunk. Rows from `valid_rows` on become zero, and are not read.
+    static INLINE void start(u32 tile, const Half* own, i64 stride, int valid_rows, int pass) {
+        const u32 target = FragmentReader<COLUMNS>::at(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS).offset + tile;
+        const int row = source_row(pass * PASS);
+        start_copy(target + pass * THREADS * 16, own + row * stride,
+                   valid_rows >= ROWS || row < valid_rows - own_row());
+    }
+};

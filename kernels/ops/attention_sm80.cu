@@ -13,6 +13,17 @@ struct Tiles {
     SwizzledTile<KEYS, ELEMENTS> k[STAGES], v[STAGES];
 };
 
+using Reader = FragmentReader<ELEMENTS>;
+
+// Rows from `valid_rows` on become zero.
+template <int ROWS>
+INLINE void start_tile_copy(SwizzledTile<ROWS, ELEMENTS>& tile, const Half* source, i64 stride, int valid_rows) {
+    using Copier = TileCopier<ROWS, ELEMENTS>;
+    source += Copier::own_offset(stride);
+    UNROLL for (int pass = 0; pass < Copier::PASSES; ++pass)
+        Copier::start(shared_address(&tile), source, stride, valid_rows, pass);
+}
+
 // out += weights·values
 INLINE void add_values(float (&out)[STRIPS][HEAD / 2], const float (&weights)[STRIPS][KEYS / 2],
                        const SwizzledTile<KEYS, ELEMENTS>& values) {
@@ -37,7 +48,7 @@ INLINE void add_values(float (&out)[STRIPS][HEAD / 2], const float (&weights)[ST
         uint4 left[STRIPS];
         UNROLL for (int m = 0; m < STRIPS; ++m) left[m] = Softmax::operand(weights[m], step);
         UNROLL for (int n = 0; n < HEAD / 16; ++n) {
-            const uint4 v = values.right_transposed(16 * step, n);
+            const uint4 v = Reader::left().load_transposed(shared_address(&values), 16 * step, n);
             UNROLL for (int m = 0; m < STRIPS; ++m) {
                 mma(out[m] + 8 * n, left[m], v.x, v.y);
                 mma(out[m] + 8 * n + 4, left[m], v.z, v.w);
@@ -63,12 +74,12 @@ KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !QUANTISED_WIDTH
     };
     const auto copy = [&](int index) {
         if (index < keys.count) {
-            tiles.k[index % STAGES].copy_from(at(p.k, keys.key(index)), p.stride, keys.valid(index));
-            tiles.v[index % STAGES].copy_from(at(p.v, keys.key(index)), p.stride, keys.valid(index));
+            start_tile_copy(tiles.k[index % STAGES], at(p.k, keys.key(index)), p.stride, keys.valid(index));
+            start_tile_copy(tiles.v[index % STAGES], at(p.v, keys.key(index)), p.stride, keys.valid(index));
         }
         commit_copies();
     };
-    tiles.q.copy_from(at(p.q, tile.first), p.stride, tile.length - tile.first);
+    start_tile_copy(tiles.q, at(p.q, tile.first), p.stride, tile.length - tile.first);
     UNROLL for (int index = 0; index < STAGES - 1; ++index) copy(index);
 
     const int warp_row = warp_id() * 16 * STRIPS, query = tile.first + warp_row;
@@ -79,7 +90,8 @@ KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !QUANTISED_WIDTH
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     const auto load_queries = [&](int step) {
-        UNROLL for (int m = 0; m < STRIPS; ++m) q[m][step] = tiles.q.left(warp_row + 16 * m, step);
+        UNROLL for (int m = 0; m < STRIPS; ++m) q[m][step] =
+            Reader::left(warp_row).load(shared_address(&tiles.q), 16 * m, step);
     };
     UNROLL for (int step = 0; step < ELEMENTS / 16 && QUERIES_FIT_IN_REGISTERS; ++step) load_queries(step);
 
@@ -93,7 +105,7 @@ KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !QUANTISED_WIDTH
         UNROLL for (int step = 0; step < ELEMENTS / 16; ++step) {
             if (!QUERIES_FIT_IN_REGISTERS) load_queries(step);
             UNROLL for (int n = 0; n < KEYS / 16; ++n) {
-                const uint4 k = tiles.k[index % STAGES].right(16 * n, step);
+                const uint4 k = Reader::right().load(shared_address(&tiles.k[index % STAGES]), 16 * n, step);
                 UNROLL for (int m = 0; m < STRIPS; ++m) {
                     mma(scores[m] + 8 * n, q[m][step], k.x, k.y);
                     mma(scores[m] + 8 * n + 4, q[m][step], k.z, k.w);
