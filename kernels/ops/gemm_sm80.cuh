@@ -1,5 +1,5 @@
 // The portable product. A block computes one TILE_M × TILE_N tile through a ring of STAGES asynchronous copies,
-// and each warp WARP_M × WARP_N of it. Fragments are loaded one step ahead of their use, also across stages.
+// and each warp WARP_M × WARP_N of it. Operands are loaded a little ahead of their use, also across stages.
 #pragma once
 #include "common/mma.cuh"
 
@@ -9,6 +9,11 @@ constexpr int WARP_M = TILE_M * TILE_N / WARP_N / (THREADS / 32);
 constexpr int STRIPS = WARP_M / 16;
 constexpr int K_TILES = K / TILE_K, K_STEPS = TILE_K / 16;
 static_assert(WARP_M % 16 == 0 && TILE_N % WARP_N == 0 && STAGES >= 2, "whole strips for each warp");
+
+// A piece is one operand of w in one step. A warp loads each AHEAD pieces before it uses it, and so holds HELD.
+constexpr int ACROSS = WARP_N / 16, PIECES = K_STEPS * ACROSS;
+constexpr int AHEAD = 2, HELD = PIECES % 3 == 0 ? 3 : 4;
+static_assert(PIECES % HELD == 0 && K_STEPS % 2 == 0, "every stage finds its operands in the same registers");
 
 struct Stages {
     SwizzledTile<TILE_M, TILE_K> a[STAGES];
@@ -28,47 +33,63 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
         const WeightRows source = Epilogue<WARP_N>::weight_rows(g, params, column);
         weights = source.matrix + i64(source.row) * K;
     }
+    using CopyA = TileCopier<TILE_M, TILE_K>;
+    using CopyW = TileCopier<TILE_N, TILE_K, HOST_WEIGHTS>;
+    const Half *next_a = g.a + i64(row) * K + CopyA::own_offset(K), *next_w = weights + CopyW::own_offset(K);
+    // Every call takes the next TILE_K columns.
     const auto copy = [&](int k_tile, int stage) {
-        if (k_tile < K_TILES) {
-            stages.a[stage].copy_from(g.a + i64(row) * K + k_tile * TILE_K, K, g.rows - row);
-            stages.w[stage].copy_from<HOST_WEIGHTS>(weights + k_tile * TILE_K, K, N % TILE_N ? N - column : TILE_N);
+        UNROLL for (int pass = 0; pass < CopyA::PASSES; ++pass) {
+            if (k_tile < K_TILES) CopyA::start(shared_address(&stages.a[stage]), next_a, K, g.rows - row, pass);
+        }
+        UNROLL for (int pass = 0; pass < CopyW::PASSES; ++pass) {
+            const int columns = N % TILE_N ? N - column : TILE_N;
+            if (k_tile < K_TILES) CopyW::start(shared_address(&stages.w[stage]), next_w, K, columns, pass);
         }
         commit_copies();
+        next_a += TILE_K, next_w += TILE_K;
     };
-    uint4 a[2][STRIPS], w[2][WARP_N / 16];
-    const auto load_fragments = [&](int stage, int step) {
-        UNROLL for (int m = 0; m < STRIPS; ++m) a[step % 2][m] = stages.a[stage].left(warp_row + 16 * m, step);
-        UNROLL for (int n = 0; n < WARP_N / 16; ++n) w[step % 2][n] = stages.w[stage].right(warp_column + 16 * n, step);
+
+    // A step's operands of a are loaded with its first piece.
+    const auto read_a = FragmentReader<TILE_K>::left(warp_row), read_w = FragmentReader<TILE_K>::right(warp_column);
+    uint4 a[2][STRIPS], w[HELD];
+    const auto load = [&](int stage, int piece) {
+        const int step = piece / ACROSS, n = piece % ACROSS;
+        UNROLL for (int m = 0; m < STRIPS && n == 0; ++m) {
+            a[step % 2][m] = read_a.load(shared_address(&stages.a[stage]), 16 * m, step);
+        }
+        w[piece % HELD] = read_w.load(shared_address(&stages.w[stage]), 16 * n, step);
     };
 
     wait_for_previous_kernel();
-    UNROLL for (int stage = 0; stage < STAGES; ++stage) copy(stage, stage);
+    UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) copy(stage, stage);
     Epilogue<WARP_N> epilogue[STRIPS];
     float sums[STRIPS][WARP_N / 2];
     UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(params, strip(m), sums[m]);
-    wait_for_copies<STAGES - 1>();
+    wait_for_copies<STAGES - 2>();
     __syncthreads();
-    load_fragments(0, 0);
+    UNROLL for (int piece = 0; piece < AHEAD; ++piece) load(0, piece);
 
-    int stage = 0;
-    NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile) {
-        UNROLL for (int step = 0; step < K_STEPS; ++step) {
-            const int drained = stage;
-            if (step == K_STEPS - 1) {
-                // Every warp now holds this stage's last fragments, so the stage can be refilled.
+    const auto multiply = [&](int k_tile, int stage) {
+        UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+            if (piece + AHEAD == PIECES) {
+                // Every warp now holds this stage's last operands, so the stage can be refilled.
                 wait_for_copies<STAGES - 2>();
                 __syncthreads();
-                stage = stage + 1 == STAGES ? 0 : stage + 1;
             }
-            load_fragments(stage, (step + 1) % K_STEPS);
-            if (step == K_STEPS - 1) copy(k_tile + STAGES, drained);
+            load((stage + (piece + AHEAD) / PIECES) % STAGES, (piece + AHEAD) % PIECES);
+            if (piece == 0) copy(k_tile + STAGES - 1, (stage + STAGES - 1) % STAGES);
             UNROLL for (int m = 0; m < STRIPS; ++m) {
-                UNROLL for (int n = 0; n < WARP_N / 16; ++n) {
-                    const uint4 b = w[step % 2][n];
-                    mma(sums[m] + 8 * n, a[step % 2][m], b.x, b.y);
-                    mma(sums[m] + 8 * n + 4, a[step % 2][m], b.z, b.w);
-                }
+                const uint4 left = a[piece / ACROSS % 2][m], right = w[piece % HELD];
+                mma(sums[m] + piece % ACROSS * 8, left, right.x, right.y);
+                mma(sums[m] + piece % ACROSS * 8 + 4, left, right.z, right.w);
             }
+        }
+    };
+    // A whole round of stages at a time, so that each one's place is a constant.
+    NO_UNROLL for (int first = 0; first < K_TILES; first += STAGES) {
+        UNROLL for (int stage = 0; stage < STAGES; ++stage) {
+            if (K_TILES % STAGES && stage == K_TILES % STAGES && first + stage >= K_TILES) break;
+            multiply(first + stage, stage);
         }
     }
     UNROLL for (int m = 0; m < STRIPS; ++m) settle(sums[m]), epilogue[m].finish(params, strip(m), sums[m]);
