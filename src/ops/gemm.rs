@@ -169,7 +169,8 @@ impl Tiling {
     /// so a call should choose by [`Gemm::cost`].
     pub fn for_long_k(gpu: &Gpu, shape: Shape) -> Vec<Self> {
         if !gpu.has_hopper_path() {
-            return vec![Self { stages: 5, ..Self::choose(gpu, Rows::Large, shape) }];
+            let small = Self { stages: 5, ..Self::choose(gpu, Rows::Large, shape) };
+            return vec![small, Self { tile: [192, 192, 32], stages: 3, threads: 256, ..small }];
         }
         let together = |m: usize, stages| Self {
             shape,
@@ -192,8 +193,12 @@ impl Tiling {
         !self.whole_rows && self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
     }
 
-    fn strip_width(&self) -> usize {
-        if self.mainloop == Mainloop::Portable { self.shape.least_width.max(64) } else { self.tile[1] }
+    pub fn strip_width(&self) -> usize {
+        match (self.mainloop, self.tile[1]) {
+            (Mainloop::Portable, 192) => 96,
+            (Mainloop::Portable, _) => self.shape.least_width.max(64),
+            (_, width) => width,
+        }
     }
 
     /// The rows and columns of clusters that cover the result.
