@@ -1,9 +1,11 @@
 // [q | k | v | mlp] = h·W1ᵀ + b1, with the RMS norm and RoPE of q and k, and optionally the GELU of mlp.
+// In FP8, that may be rounded for the second product at once (flux/usual_factor.cuh).
 //
 // The norm needs a whole head in one strip. Strips of 128 columns have that as the weights lie. Of those of 192, the
 // first 2·HEADS each take one head of q or k, and half a head of v.
 #include "common/math.cuh"
 #include "flux/affine.cuh"
+#include "flux/usual_factor.cuh"
 
 constexpr int HEAD = 128, HEADS = HIDDEN / HEAD;
 
@@ -46,6 +48,7 @@ struct Split : AffineStrip {
         if (p.activate) {
             UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = gelu_tanh(sums[i]);
         }
+        if (FP8 && p.rounded_mlp) return store_rounded(p, strip, sums);
         UNROLL for (int half = 0; half < 2; ++half) {
             Half* row = p.mlp + strip.row(half) * p.mlp_stride + strip.column - 3 * HIDDEN + lane_id() % 4 * 8;
             UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
@@ -53,6 +56,29 @@ struct Split : AffineStrip {
                 lane_columns(sums, group, half, v);
                 if (strip.has_row(half) && strip.has_column(32 * group))
                     store_eight(row + 32 * group, pack_saturated(v));
+            }
+        }
+    }
+
+    INLINE void store_rounded(const Linear1Params& p, Strip strip, const float (&sums)[WIDTH / 2]) {
+        const int column = strip.column - 3 * HIDDEN;
+        UNROLL for (int half = 0; half < 2; ++half) {
+            float largest = 0;
+            UNROLL for (int i = 0; i < WIDTH / 4; ++i) {
+                if (strip.has_column(i / 8 * 32))
+                    largest = larger_magnitude(largest, sums[i / 2 * 4 + 2 * half + i % 2]);
+            }
+            largest = lanes_largest<4>(largest);
+            if (!strip.has_row(half)) continue;
+            const i64 token = strip.row(half);
+            const float factor = factor_for(largest);
+            if (lane_id() % 4 == 0) p.strip_largest[token * ceil_div(MLP, WIDTH) + column / WIDTH] = largest;
+            uint2* row = reinterpret_cast<uint2*>(p.rounded_mlp + token * (HIDDEN + MLP) + column) + lane_id() % 4;
+            UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
+                float v[8];
+                lane_columns(sums, group, half, v);
+                UNROLL for (int i = 0; i < 8; ++i) v[i] *= factor;
+                if (strip.has_column(32 * group)) row[4 * group] = pack_fp8(v);
             }
         }
     }

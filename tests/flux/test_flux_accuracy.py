@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flux_peer
-from blocks import DTYPES, Block, small_weights, tolerance, update_error, weights_for
+from blocks import DTYPES, SMALL, Block, small_weights, tolerance, update_error, weights_for
 from flux_reference import random_inputs, reference
 from host import CPU, Backend
 from inlay._native import WEIGHT_FORMATS
@@ -57,6 +57,32 @@ def test_attention_alone(backend):
     with Block(backend, replace(weights, linear2=Linear(matrix, 0 * weights.linear2.bias))) as block:
         for length in (7, 129, 1000):
             checked(block, *random_inputs(weights, 2, length))
+
+
+@pytest.mark.parametrize(("size", "outlier"), [(1e-5, 0), (0.02, 1), (0.2, 0), (1, 3000), (20, 0), (1e5, 0)])
+def test_fp8_keeps_its_accuracy_at_any_size_of_the_mlp(backend, size, outlier):
+    """The first product rounds each strip of a row before the row's scale is known. Attention is off, and the second
+    product ignores the outlier, so the error is that of the ordinary columns.
+    """
+    weights = weights_for(backend.device, DTYPES[backend.precision], "fp8_per_row", **SMALL)
+    first, second = (replace(layer, bias=0 * layer.bias) for layer in (weights.linear1, weights.linear2))
+    sizes = torch.ones_like(first.scale)
+    sizes[512:768], sizes[768:] = 0, size
+    first.bias[768 + 200] = outlier
+    matrix = second.weight.clone()
+    matrix.view(torch.uint8)[:, 256 + 200] = 0
+    first, second = replace(first, scale=first.scale * sizes), Linear(matrix, second.bias, second.scale / size)
+    with Block(backend, replace(weights, linear1=first, linear2=second), max_tokens=140) as block:
+        assert checked(block, *random_inputs(weights, 2, 70)) <= 0.045
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_fp8_hides_no_bad_value_of_the_mlp(backend, poison):
+    weights = small_weights(backend, "fp8")
+    first = replace(weights.linear1, bias=weights.linear1.bias.clone())
+    first.bias[-1] = poison
+    with Block(backend, replace(weights, linear1=first), max_tokens=20) as block:
+        assert not block(*random_inputs(weights, 1, 20)).isfinite().any()
 
 
 def test_each_matrix_has_a_format_of_its_own(device):

@@ -1,5 +1,5 @@
 //! The block on CUDA: modulate, normalise, the first product, attention and the second product. In FP8, one more
-//! kernel quantises the second product's input, since a token's scale depends on all of its row.
+//! kernel completes the second product's input, since a token's scale depends on all of its row.
 
 mod plan;
 
@@ -7,13 +7,13 @@ pub use plan::Plan;
 
 use super::{Finish, HEAD, Input, Linear, Prepared, Quantised, Settings, Shape};
 use crate::cuda::Launcher;
-use crate::cuda::params::Half;
+use crate::cuda::params::{Half, Ptr};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
 use plan::{
-    JoinParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams, NormaliseParams,
-    QuantiseParams,
+    JoinParams, JoinRoundedParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams,
+    NormaliseParams, QuantiseParams,
 };
 use std::ops::Range;
 
@@ -21,10 +21,12 @@ pub struct Workspace {
     shift_scale: Buffer<f32>,
     gate: Buffer<Half>,
     token_scales: Buffer<f32>,
+    strip_largest: Buffer<f32>,
+    /// The first product's input; with [`Layout::Rounded`], then attention's result.
     normed: Buffer<Half>,
     /// q, k and v; after attention, the second product's input in FP8.
     qkv: Buffer<Half>,
-    /// The second product's input in 16 bits.
+    /// The second product's input in 16 bits, or with [`Layout::Rounded`] in FP8.
     joined: Buffer<Half>,
 }
 
@@ -35,6 +37,7 @@ impl Workspace {
             shift_scale: arena.take(settings.max_batch * 2 * hidden),
             gate: arena.take(settings.max_batch * hidden),
             token_scales: arena.take(tokens),
+            strip_largest: arena.take(tokens * settings.shape.mlp / HEAD),
             normed: arena.take(tokens * hidden),
             qkv: arena.take(tokens * (3 * hidden).max(joined / 2)),
             joined: arena.take(tokens * joined),
@@ -51,26 +54,33 @@ pub struct Pass<'a, 'b> {
 }
 
 /// Where the first product's results go.
+#[derive(Clone, Copy, PartialEq)]
 enum Layout {
     /// As the Flux DLL's hosts take them: by head, and mlp before GELU.
     ForHost,
     /// As our attention and the second product take them.
     Own,
+    /// The same, with mlp in FP8. Both products must be.
+    Rounded,
 }
 
 /// Every method needs all buffers to be device memory, within the capacities, that stays valid until the work is
 /// done. What is written must overlap nothing else, except that the result may replace x or the attended values.
 impl Pass<'_, '_> {
     pub unsafe fn forward(&mut self, input: &Input, linear2: &Linear, out: Buffer<Half>) -> Result {
-        let ([hidden, wide], tokens) = (self.shape.linear2(), input.batch * input.length);
-        let Workspace { qkv, joined, gate, .. } = self.workspace;
+        let [hidden, wide] = self.shape.linear2();
+        let Workspace { qkv, joined, gate, normed, .. } = self.workspace;
+        let (layout, attended, attended_stride) = match input.linear1.scales.and(linear2.scales) {
+            Some(_) => (Layout::Rounded, normed, hidden),
+            None => (Layout::Own, joined, wide),
+        };
         let from = |buffer: Buffer<Half>, start| buffer.part(start, buffer.len - start);
         let prepared =
             Prepared { qkv: [0, 1, 2].map(|part| from(qkv, part * hidden)), mlp: from(joined, hidden), gate };
         let call = Finish {
             batch: input.batch,
             length: input.length,
-            attended: joined,
+            attended,
             mlp: prepared.mlp,
             residual: Some([input.x, gate]),
             linear2: *linear2,
@@ -79,10 +89,11 @@ impl Pass<'_, '_> {
         // SAFETY: the caller's promise; the workspace was carved for these capacities.
         unsafe {
             self.modulate(input, 0..2, gate)?;
-            self.first_half(input, &prepared, Layout::Own)?;
-            self.plan.attention.launch(self.launcher, Sequences::Uniform(input.length), tokens, qkv, joined, wide)?;
+            self.first_half(input, &prepared, layout)?;
+            let (sequences, tokens) = (Sequences::Uniform(input.length), input.batch * input.length);
+            self.plan.attention.launch(self.launcher, sequences, tokens, qkv, attended, attended_stride)?;
             self.modulate(input, 2..3, gate)?;
-            self.second_half(&call, Layout::Own)
+            self.second_half(&call, layout)
         }
     }
 
@@ -139,7 +150,7 @@ impl Pass<'_, '_> {
         };
         let [item_stride, head_stride, token_stride, mlp_stride] = match layout {
             Layout::ForHost => [length * hidden, length * HEAD, HEAD, self.shape.mlp],
-            Layout::Own => [length * 3 * hidden, HEAD, 3 * hidden, hidden + self.shape.mlp],
+            Layout::Own | Layout::Rounded => [length * 3 * hidden, HEAD, 3 * hidden, hidden + self.shape.mlp],
         }
         .map(|stride| stride as i64);
         let (kernels, tokens) = (self.plan.of(&input.linear1), input.batch * length);
@@ -154,13 +165,19 @@ impl Pass<'_, '_> {
             table: input.table.into(),
             qkv: prepared.qkv.map(Into::into),
             mlp: prepared.mlp.into(),
+            rounded_mlp: if layout == Layout::Rounded {
+                Ptr::from(w.joined.bytes()).offset(hidden)
+            } else {
+                Ptr::default()
+            },
+            strip_largest: w.strip_largest.into(),
             item_stride,
             head_stride,
             token_stride,
             mlp_stride,
             length: length as i32,
             table_for_each_item: input.table_for_each_item.into(),
-            activate: matches!(layout, Layout::Own).into(),
+            activate: (layout != Layout::ForHost).into(),
         };
         // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
         unsafe {
@@ -172,7 +189,7 @@ impl Pass<'_, '_> {
     unsafe fn second_half(&mut self, call: &Finish, layout: Layout) -> Result {
         let (w, [hidden, wide], tokens) = (&self.workspace, self.shape.linear2(), call.batch * call.length);
         let (from_host, fp8) = (matches!(layout, Layout::ForHost), call.linear2.scales.is_some());
-        let operand = if fp8 { w.qkv } else { w.joined };
+        let operand = if fp8 && layout != Layout::Rounded { w.qkv } else { w.joined };
         let join = JoinParams {
             attended: call.attended.into(),
             mlp: call.mlp.into(),
@@ -181,6 +198,12 @@ impl Pass<'_, '_> {
             attended_stride: if from_host { hidden } else { wide } as i64,
             mlp_stride: if from_host { self.shape.mlp } else { wide } as i64,
             activate: from_host.into(),
+        };
+        let join_rounded = JoinRoundedParams {
+            attended: call.attended.into(),
+            strip_largest: w.strip_largest.into(),
+            operand: operand.bytes().into(),
+            token_scales: w.token_scales.into(),
         };
         let linear2 = Linear2Params {
             affine: (&call.linear2).into(),
@@ -196,7 +219,10 @@ impl Pass<'_, '_> {
             kernels.linear2.iter().min_by_key(|gemm| gemm.cost(tokens, multiprocessors)).expect("there is a tiling");
         // SAFETY: the caller's promise. Each kernel gets the struct that the plan declared to it.
         unsafe {
-            if from_host || fp8 {
+            if layout == Layout::Rounded {
+                let kernel = kernels.join_rounded.expect("the second product is in FP8");
+                self.launcher.launch(kernel, tokens, arguments!(&join_rounded))?;
+            } else if from_host || fp8 {
                 self.launcher.launch(kernels.join, tokens, arguments!(&join))?;
             }
             gemm.launch(self.launcher, operand, call.linear2.weight.cast(), tokens, &linear2)

@@ -6,6 +6,7 @@ use crate::flux::block::INVERSE_EPSILON;
 use crate::flux::{Linear, Settings, Types};
 use crate::ops::attention::Attention;
 use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+use crate::ops::operand::Operand;
 
 /// One warp each.
 pub(super) const MODULATION_ROWS_PER_BLOCK: usize = 8;
@@ -51,6 +52,10 @@ device_struct! {
         pub table: Ptr<u8>,
         pub qkv: [Ptr<Half>; 3],
         pub mlp: Ptr<Half>,
+        /// Null, or what takes the place of `mlp`: its columns of the second product's FP8 operand, and the largest
+        /// magnitude in each strip of each token.
+        pub rounded_mlp: Ptr<u8>,
+        pub strip_largest: Ptr<f32>,
         /// Of q, k and v, as are the next two.
         pub item_stride: i64,
         pub head_stride: i64,
@@ -84,6 +89,15 @@ device_struct! {
 }
 
 device_struct! {
+    pub struct JoinRoundedParams {
+        pub attended: Ptr<Half>,
+        pub strip_largest: Ptr<f32>,
+        pub operand: Ptr<u8>,
+        pub token_scales: Ptr<f32>,
+    }
+}
+
+device_struct! {
     pub struct Linear2Params {
         pub affine: Affine,
         pub token_scales: Ptr<f32>,
@@ -108,6 +122,8 @@ pub struct Format {
     pub normalise: Kernel,
     pub linear1: Gemm,
     pub join: Kernel,
+    /// For when both products are in FP8.
+    pub join_rounded: Option<Kernel>,
     pub linear2: Vec<Gemm>,
     /// From 16-bit weights of each product to this format. The Flux DLL's calls have no use for it.
     pub quantise: Option<[Kernel; 2]>,
@@ -147,6 +163,7 @@ impl Format {
                 .define("MLP", shape.mlp)
                 .define_reciprocal("EPSILON", INVERSE_EPSILON)
                 .using::<Affine>()
+                .quantising_to(Operand::Fp8)
         };
         // A block for each token or row, whose threads take at most `eights` eights of channels each.
         let by_token = |stage, file, width: usize, eights: usize| {
@@ -173,6 +190,10 @@ impl Format {
                 common(spec).using::<Linear1Params>()
             }),
             join: kernels.add(by_token("join", "flux/join.cu", hidden + shape.mlp, 5).using::<JoinParams>()),
+            join_rounded: fp8.then(|| {
+                let spec = by_token("join_rounded", "flux/join_rounded.cu", hidden, 3);
+                kernels.add(spec.define("MLP_STRIP", linear1.strip_width()).using::<JoinRoundedParams>())
+            }),
             linear2: Tiling::for_long_k(gpu, product(shape.linear2(), 64))
                 .into_iter()
                 .map(|tiling| {
