@@ -1,4 +1,7 @@
-"""One single-stream block of FLUX.1. The weights alone are several times the L2 cache."""
+"""One single-stream block of FLUX.1. The weights alone are several times the L2 cache.
+
+The rows named only by FP8 and a length have 8-bit attention.
+"""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -95,8 +98,10 @@ def rows(with_peer: bool) -> Rows:
     bf16 = random_weights("cuda")
     for name, weights in {"fp8": bf16.quantised(per_row=False), "bf16": bf16}.items():
         for length in LENGTHS[name] + NEIGHBOURS[name]:
-            paths = {"ours": {}, "portable": PORTABLE} if length == 4608 else {"ours": {}}
+            ours = {"attention_8bit": int(name == "fp8")}
+            paths = {"ours": ours, "portable": ours | PORTABLE} if length == 4608 else {"ours": ours}
             yield f"flux-{name}-{length}", measure(weights, length, paths, with_peer and length in LENGTHS[name])
+    yield "flux-fp8-attention16-4608", measure(bf16.quantised(per_row=False), 4608, {"ours": {}}, with_peer=False)
     yield "flux-fp8-rounding-4608", rounding_row(bf16)
     f16 = random_weights("cuda", torch.float16)
     yield from dll_rows("fp8", replace(f16.quantised(False), modulation=f16.modulation.quantised(False)), 7)

@@ -267,6 +267,9 @@ typedef struct ssb_config {
   int32_t heads;
   // A multiple of 128, up to 32,768. Default: 12,288.
   int32_t mlp_size;
+  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
+  // computes it in f32 either way. Default: 0.
+  int64_t attention_8bit;
 } ssb_config;
 
 // All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the

@@ -189,3 +189,11 @@ INLINE void send_to_block(u32 rank, u32& target, u32 word, Barrier& done) {
         "r"(shared_address(&done)), "r"(word), "r"(rank)
         : "memory");
 }
+
+// Copies a multiple of 16 aligned bytes.
+INLINE void load_bytes(void* target, const void* source, u32 bytes, Barrier& done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(target)),
+                 "l"(source), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}

@@ -118,6 +118,11 @@ struct Split : AffineStrip {
                 if (strip.has_row(half)) store_eight(to + place, pack_saturated(v));
             }
         }
+        if (p.stored_strips && strip.first_row < strip.rows) {
+            __threadfence();
+            __syncwarp();
+            if (lane_id() == 0) atomicAdd(p.stored_strips, 1);
+        }
     }
 };
 

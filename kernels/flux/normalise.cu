@@ -10,6 +10,7 @@ KERNEL(BLOCKS_PER_SM)(const NormaliseParams p) {
     const float factor = inverse_root(variance, EPSILON);
 
     wait_for_previous_kernel();
+    if (token == 0 && threadIdx.x == 0) *p.stored_strips = 0;
     const float4* modulation = reinterpret_cast<const float4*>(p.shift_scale + i64(token / p.length) * 2 * HIDDEN);
     row.each([&](int channel, float (&v)[8]) {
         const float4* from = modulation + channel / 4;

@@ -148,6 +148,7 @@ class ssb_config(ctypes.Structure):
         **_all(c_void_p, "context runtime"),
         **_all(c_int64, "max_tokens max_batch max_shared_bytes"),
         **_all(c_int32, "max_threads portable precision widen_fp8 heads mlp_size"),
+        attention_8bit=c_int64,
     )
 
 

@@ -64,6 +64,9 @@ pub struct ssb_config {
     pub heads: i32,
     /// A multiple of 128, up to 32,768. Default: 12,288.
     pub mlp_size: i32,
+    /// 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
+    /// computes it in f32 either way. Default: 0.
+    pub attention_8bit: i64,
 }
 
 // SAFETY: only integers and nullable pointers, without padding.
@@ -83,6 +86,7 @@ unsafe impl Growable for ssb_config {
         widen_fp8: 0,
         heads: Shape::FLUX1.heads as i32,
         mlp_size: Shape::FLUX1.mlp as i32,
+        attention_8bit: 0,
     };
 }
 
@@ -156,6 +160,7 @@ unsafe fn settings(config: *const ssb_config) -> Result<Settings> {
         max_tokens: in_range("config.max_tokens", config.max_tokens, 1, MOST_TOKENS)?,
         max_batch: in_range("config.max_batch", config.max_batch, 1, LARGEST_BATCH)?,
         widen_fp8,
+        attention_8bit: in_range("config.attention_8bit", config.attention_8bit, 0, 1)? == 1,
     })
 }
 

@@ -45,6 +45,7 @@ fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Resu
         shape: SHAPE,
         types: Types::Dll,
         widen_fp8: false,
+        attention_8bit: false,
     })
 }
 

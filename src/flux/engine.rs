@@ -16,6 +16,8 @@ pub struct Settings {
     pub max_batch: usize,
     /// Multiplies FP8 values as a GPU without FP8 does.
     pub widen_fp8: bool,
+    /// Only CUDA has such an attention.
+    pub attention_8bit: bool,
 }
 
 pub struct Engine {

@@ -1,6 +1,7 @@
 //! What the families share: for CUDA, each operation's tile choice and launch; in `cpu`, its plain statement.
 
 pub mod attention;
+pub mod attention8;
 pub mod conv;
 pub mod copy_slots;
 pub mod cpu;

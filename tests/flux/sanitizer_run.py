@@ -23,8 +23,9 @@ def filled(count, dtype, value):
 
 with driver.own_context() as context, driver.entered(context), ExitStack() as cleanup:
     device, runtime = Device("cuda", cleanup), create_runtime(None, cleanup)
-    for batch, length in [(1, 7), (2, 269)]:
+    for batch, length, attention_8bit in [(1, 7, 0), (2, 269, 0), (2, 269, 1)]:
         fields = {"heads": 2, "mlp_size": MLP, "max_tokens": batch * length, "max_batch": batch, "runtime": runtime}
+        fields["attention_8bit"] = attention_8bit
         config = native.make(native.ssb_config, device=2, portable=sys.argv[1] == "portable", **fields)
         workspace = Buffer(device, lib.ssb_engine_workspace_size(config))
         engine = lib.ssb_engine_create(config, workspace.address, workspace.size)

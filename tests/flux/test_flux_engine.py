@@ -106,7 +106,14 @@ def test_any_accepted_config_runs_and_any_other_gets_a_message(device, seed):
     good = {"heads": [1, 2, 5], "mlp_size": [128, 384, 896], "max_tokens": [1, 3, 200], "max_batch": [1, 2, 300]}
     bad = {"heads": [0, -1, 65], "mlp_size": [0, 192, 2**30], "max_tokens": [0, 2**40], "max_batch": [-1, 2**17]}
     fields = {name: generator.choice(values) for name, values in good.items()}
-    for name, values in {**bad, "precision": [1, 9], "widen_fp8": [2], "max_threads": [0], "device": [0]}.items():
+    for name, values in {
+        **bad,
+        "precision": [1, 9],
+        "widen_fp8": [2],
+        "attention_8bit": [2, -1],
+        "max_threads": [0],
+        "device": [0],
+    }.items():
         with pytest.raises(InlayError, match=f"config.{name}"):
             lib.ssb_engine_workspace_size(
                 native.make(native.ssb_config, **{"device": 1, **fields, name: generator.choice(values)})
@@ -122,9 +129,10 @@ def test_any_accepted_config_runs_and_any_other_gets_a_message(device, seed):
 def test_every_kernel_compiles(tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
     precompile("ssb_engine", native.ssb_config, tmp_path, capability)
+    precompile("ssb_engine", native.ssb_config, tmp_path, capability, attention_8bit=1)
     # The products hold up to 192 sums in each thread, so their epilogues spill a little. sm_100 also widens FP8.
     names = assert_no_warning_and_few_spills(caplog.messages, most_bytes=512 if capability == 100 else 256)
-    assert len(names) >= 11 and ("flux_linear2_fp8_192x192" in names) == (capability == 90)
+    assert len(names) >= 14 and ("attention8_fp8" in names) == (capability == 90)
 
 
 def test_the_c_example(device, tmp_path):
@@ -135,9 +143,12 @@ def test_the_c_example(device, tmp_path):
 @pytest.mark.gpu
 @both_forms
 @pytest.mark.parametrize("portable", [False, True])
-def test_a_graph_replays_on_changed_inputs_and_weights(form, portable):
+@pytest.mark.parametrize("attention_8bit", [0, 1])
+def test_a_graph_replays_on_changed_inputs_and_weights(form, portable, attention_8bit):
     backend = Backend("cuda", "bf16", portable)
-    with Block(backend, weights_for.__wrapped__("cuda", torch.bfloat16, form, 2, 512)) as block:
+    with Block(
+        backend, weights_for.__wrapped__("cuda", torch.bfloat16, form, 2, 512), attention_8bit=attention_8bit
+    ) as block:
         inputs, graph = random_inputs(block.weights, 2, 300), torch.cuda.CUDAGraph()
         out = block.memory.empty(inputs[0].shape, torch.bfloat16)
         with torch.cuda.graph(graph):

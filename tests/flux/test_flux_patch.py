@@ -148,6 +148,14 @@ def test_a_change_that_pytorch_does_not_track_shows_in_the_next_call(device, fp8
         assert model.error(fp8) <= (0.06 if fp8 else 0.02) and error(model(), before) > 0.12
 
 
+def test_8_bit_attention_is_a_choice_of_its_own(device):
+    model = Model(device.device)
+    flux.patch(model.net)
+    plain = model()
+    flux.patch(model.net, attention_8bit=True)
+    assert model.error(fp8=False) <= 0.02 and same_bits(model(), plain) == (device.device == "cpu")
+
+
 def test_fp8_keeps_no_copy(device):
     def tensor_bytes():
         gc.collect()

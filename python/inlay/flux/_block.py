@@ -64,7 +64,13 @@ def arguments(
 
 
 def forward(
-    weights: Weights, x: torch.Tensor, vec: torch.Tensor, positions: torch.Tensor, out: torch.Tensor | None = None
+    weights: Weights,
+    x: torch.Tensor,
+    vec: torch.Tensor,
+    positions: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    attention_8bit: bool = False,
 ) -> torch.Tensor:
     """Runs one block on the tensors' device and PyTorch's current stream, without gradients.
 
@@ -74,8 +80,9 @@ def forward(
         vec: bfloat16 [batch, hidden], before SiLU.
         positions: float32 [length, 64, 2] or [batch, length, 64, 2], cos and sin.
         out: Receives the result; it may be `x`. By default a new tensor.
+        attention_8bit: Computes attention in 8 bits on CUDA, which is faster and less exact. The CPU ignores it.
     """
-    return run(weights, x, vec, positions, out)
+    return run(weights, x, vec, positions, out, attention_8bit=attention_8bit)
 
 
 def run(
@@ -87,6 +94,7 @@ def run(
     *,
     later_rows: Sequence[torch.Tensor] = (),
     fp8: bool = False,
+    attention_8bit: bool = False,
 ) -> torch.Tensor:
     """`forward`, also for weights as diffusers keeps them. With `fp8`, the call rounds the large matrices first."""
     x, vec, positions = aligned(x), aligned(vec), aligned(positions)
@@ -97,6 +105,7 @@ def run(
         args.fp8_scratch = rounded.data_ptr()
     if x.numel():
         capacities = {"max_batch": args.batch, "max_tokens": args.batch * args.length}
+        settings["attention_8bit"] = int(attention_8bit)
         _engines.call(lib.ssb_engine_forward, args, x.device, settings, capacities)
     return out
 

@@ -15,21 +15,22 @@ from ._weights import Linear, Weights
 _EPSILON = 1e-6
 
 
-def patch(transformer: nn.Module, fp8: bool = False) -> None:
+def patch(transformer: nn.Module, fp8: bool = False, attention_8bit: bool = False) -> None:
     """Makes the single-stream blocks of a diffusers FluxTransformer2DModel run on Inlay.
 
     The modules and their parameters stay as they are, and every call reads them anew. So the model can still be moved,
     saved, changed and given a LoRA. A call that Inlay cannot honour runs the original block, with one warning for each
     reason.
 
-    With `fp8`, each call first rounds its block's two large matrices to FP8, in memory that it gives back.
+    With `fp8`, each call first rounds its block's two large matrices to FP8, in memory that it gives back. With
+    `attention_8bit`, attention on CUDA is computed in 8 bits. Either is faster and less exact, and works alone.
     """
     from diffusers.models.transformers.transformer_flux import FluxSingleTransformerBlock
 
     blocks = [module for module in transformer.modules() if type(module) is FluxSingleTransformerBlock]
     if not blocks:
         raise TypeError(f"{type(transformer).__name__} has no single-stream blocks; pass a FluxTransformer2DModel")
-    install(transformer, blocks, partial(_Forward, fp8=fp8))
+    install(transformer, blocks, partial(_Forward, fp8=fp8, attention_8bit=attention_8bit))
 
 
 def unpatch(transformer: nn.Module) -> None:
@@ -39,9 +40,9 @@ def unpatch(transformer: nn.Module) -> None:
 
 
 class _Forward(Replacement):
-    def __init__(self, block: nn.Module, warned: set[str], fp8: bool) -> None:
+    def __init__(self, block: nn.Module, warned: set[str], fp8: bool, attention_8bit: bool) -> None:
         super().__init__(block, warned)
-        self.fp8 = fp8
+        self.options = {"fp8": fp8, "attention_8bit": attention_8bit}
 
     @torch.compiler.disable
     def __call__(
@@ -61,7 +62,7 @@ class _Forward(Replacement):
         x = torch.cat([encoder_hidden_states, hidden_states], 1) if x is None else x
         positions = _block.position_table(*image_rotary_emb).to(x.device)
         (weights, later_rows), vec = self.weights(), temb.bfloat16().expand(len(x), -1)
-        out = _block.run(weights, x.bfloat16(), vec, positions, later_rows=later_rows, fp8=self.fp8)
+        out = _block.run(weights, x.bfloat16(), vec, positions, later_rows=later_rows, **self.options)
         if x.dtype == torch.float16:
             out = out.half().clamp(-65504, 65504)
         text = encoder_hidden_states.shape[1]

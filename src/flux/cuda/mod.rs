@@ -11,9 +11,10 @@ use crate::cuda::params::{Half, Ptr};
 use crate::error::Result;
 use crate::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
+use crate::ops::attention8::{self, Progress, Tiles};
 use plan::{
-    JoinParams, JoinRoundedParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK, ModulateParams,
-    NormaliseParams, QuantiseParams,
+    AnyAttention, JoinParams, JoinRoundedParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK,
+    ModulateParams, NormaliseParams, QuantiseParams,
 };
 use std::ops::Range;
 
@@ -22,25 +23,31 @@ pub struct Workspace {
     gate: Buffer<Half>,
     token_scales: Buffer<f32>,
     strip_largest: Buffer<f32>,
+    stored_strips: Buffer<i32>,
     /// The first product's input; with [`Layout::Rounded`], then attention's result.
     normed: Buffer<Half>,
     /// q, k and v; after attention, the second product's input in FP8.
     qkv: Buffer<Half>,
     /// The second product's input in 16 bits, or with [`Layout::Rounded`] in FP8.
     joined: Buffer<Half>,
+    /// Empty without 8-bit attention.
+    tiles: Tiles,
 }
 
 impl Workspace {
     pub fn carve(arena: &mut Arena, settings: &Settings) -> Self {
         let ([hidden, joined], tokens) = (settings.shape.linear2(), settings.max_tokens);
+        let heads_in_8_bits = if settings.attention_8bit { settings.shape.heads } else { 0 };
         Self {
             shift_scale: arena.take(settings.max_batch * 2 * hidden),
             gate: arena.take(settings.max_batch * hidden),
             token_scales: arena.take(tokens),
             strip_largest: arena.take(tokens * settings.shape.mlp / HEAD),
+            stored_strips: arena.take(1),
             normed: arena.take(tokens * hidden),
             qkv: arena.take(tokens * (3 * hidden).max(joined / 2)),
             joined: arena.take(tokens * joined),
+            tiles: Tiles::carve(arena, heads_in_8_bits, tokens, settings.max_batch),
         }
     }
 }
@@ -90,8 +97,7 @@ impl Pass<'_, '_> {
         unsafe {
             self.modulate(input, 0..2, gate)?;
             self.first_half(input, &prepared, layout)?;
-            let (sequences, tokens) = (Sequences::Uniform(input.length), input.batch * input.length);
-            self.plan.attention.launch(self.launcher, sequences, tokens, qkv, attended, attended_stride)?;
+            self.attend(input, attended, attended_stride)?;
             self.modulate(input, 2..3, gate)?;
             self.second_half(&call, layout)
         }
@@ -146,6 +152,7 @@ impl Pass<'_, '_> {
             shift_scale: w.shift_scale.into(),
             operand: w.normed.into(),
             token_scales: w.token_scales.into(),
+            stored_strips: w.stored_strips.into(),
             length: length as i32,
         };
         let [item_stride, head_stride, token_stride, mlp_stride] = match layout {
@@ -171,6 +178,7 @@ impl Pass<'_, '_> {
                 Ptr::default()
             },
             strip_largest: w.strip_largest.into(),
+            stored_strips: matches!(self.plan.attention, AnyAttention::EightBit(_)).then_some(w.stored_strips).into(),
             item_stride,
             head_stride,
             token_stride,
@@ -183,6 +191,24 @@ impl Pass<'_, '_> {
         unsafe {
             self.launcher.launch(kernels.normalise, tokens, arguments!(&normalise))?;
             kernels.linear1.launch_with(self.launcher, w.normed, None, tokens, &linear1)
+        }
+    }
+
+    unsafe fn attend(&mut self, input: &Input, out: Buffer<Half>, out_stride: usize) -> Result {
+        let (Workspace { qkv, tiles, stored_strips, .. }, Input { batch, length, .. }) = (&self.workspace, *input);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.plan.attention {
+                AnyAttention::Half(attention) => {
+                    attention.launch(self.launcher, Sequences::Uniform(length), batch * length, *qkv, out, out_stride)
+                }
+                AnyAttention::EightBit(attention) => {
+                    let complete = (batch * length).div_ceil(16) * self.plan.of(&input.linear1).head_strips;
+                    let progress = Progress { count: *stored_strips, complete };
+                    let call = attention8::Call { sequences: batch, length, qkv: *qkv, progress, out, out_stride };
+                    attention.launch(self.launcher, &call, *tiles)
+                }
+            }
         }
     }
 

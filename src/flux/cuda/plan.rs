@@ -5,6 +5,7 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, TensorMap};
 use crate::flux::block::INVERSE_EPSILON;
 use crate::flux::{Linear, Settings, Types};
 use crate::ops::attention::Attention;
+use crate::ops::attention8::Attention8;
 use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::Operand;
 
@@ -37,6 +38,8 @@ device_struct! {
         pub shift_scale: Ptr<f32>,
         pub operand: Ptr<Half>,
         pub token_scales: Ptr<f32>,
+        /// Cleared for the first product.
+        pub stored_strips: Ptr<i32>,
         pub length: i32,
     }
 }
@@ -56,6 +59,8 @@ device_struct! {
         /// magnitude in each strip of each token.
         pub rounded_mlp: Ptr<u8>,
         pub strip_largest: Ptr<f32>,
+        /// Null, or the count of the strips of q, k and v that are in memory.
+        pub stored_strips: Ptr<i32>,
         /// Of q, k and v, as are the next two.
         pub item_stride: i64,
         pub head_stride: i64,
@@ -121,6 +126,8 @@ pub struct Format {
     pub modulate: Kernel,
     pub normalise: Kernel,
     pub linear1: Gemm,
+    /// How many of the first product's strips make a row of q, k and v.
+    pub head_strips: usize,
     pub join: Kernel,
     /// For when both products are in FP8.
     pub join_rounded: Option<Kernel>,
@@ -129,15 +136,24 @@ pub struct Format {
     pub quantise: Option<[Kernel; 2]>,
 }
 
+pub enum AnyAttention {
+    Half(Attention),
+    EightBit(Attention8),
+}
+
 pub struct Plan {
     /// 16-bit, then FP8.
     formats: [Format; 2],
-    pub attention: Attention,
+    pub attention: AnyAttention,
 }
 
 impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, settings: &Settings) -> Self {
-        let attention = Attention::new(kernels, gpu, Rows::Large, settings.shape.attention(), settings.types.half());
+        let (heads, half) = (settings.shape.attention(), settings.types.half());
+        let attention = match settings.attention_8bit {
+            true => AnyAttention::EightBit(Attention8::new(kernels, gpu, heads.count, half)),
+            false => AnyAttention::Half(Attention::new(kernels, gpu, Rows::Large, heads, half)),
+        };
         Self { formats: [false, true].map(|fp8| Format::new(kernels, gpu, settings, fp8)), attention }
     }
 
@@ -189,6 +205,7 @@ impl Format {
             linear1: Gemm::new(kernels, (&name("linear1"), "flux/linear1.cu"), linear1, |spec| {
                 common(spec).using::<Linear1Params>()
             }),
+            head_strips: 3 * hidden / linear1.strip_width(),
             join: kernels.add(by_token("join", "flux/join.cu", hidden + shape.mlp, 5).using::<JoinParams>()),
             join_rounded: fp8.then(|| {
                 let spec = by_token("join_rounded", "flux/join_rounded.cu", hidden, 3);
