@@ -380,6 +380,9 @@ typedef struct gdn_verify_config {
   float beta_scale;
   // Of the gated norm. Default: 1e-6.
   float norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
+  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  int64_t write_interval;
 } gdn_verify_config;
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
@@ -416,9 +419,9 @@ typedef struct gdn_args {
   int64_t conv_slot_stride;
   int64_t conv_channel_stride;
   int64_t conv_column_stride;
-  // `slot_count` times `gdn_verify_records_size` bytes, or NULL if replay is not used. They must be zero at first,
-  // unless the slot starts with `has_state` at 0. Once a commit is deferred, the next call that reads the
-  // slot needs them.
+  // `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
+  // They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
+  // first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
   void *records;
   // 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
   const void *qkv;
@@ -457,8 +460,7 @@ typedef struct gdn_args {
   const int32_t *accepted;
   // 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
   int32_t advance;
-  // 1 leaves a commit by replay pending, for the slot's next call to apply. Until then the first value of each head's
-  // state is a NaN that stands for the records, so overwriting the state ends them. Default: 0.
+  // 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
   int32_t defer;
   // Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
   // UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
@@ -1173,6 +1175,9 @@ typedef struct ssd_config {
   int32_t gate_after_norm;
   // Default: 1e-5.
   double norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
+  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  int64_t write_interval;
 } ssd_config;
 
 // The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
@@ -1257,6 +1262,10 @@ typedef struct ssd_args {
   int32_t a_is_log;
   // Default: 0.
   int32_t d_per_channel;
+  // `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1. While
+  // tokens are pending in them, the first value of each head's state is a NaN that stands for those, so overwriting
+  // the state ends them.
+  void *records;
 } ssd_args;
 
 #ifdef __cplusplus
@@ -1443,7 +1452,7 @@ int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args
 // or whose slot another call has verified, moved on, reset or copied to since.
 int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// Applies the deferred commits of `slots`, so that `states` is current. Call it before you read or save a slot
+// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
 // yourself. Reads only the slots, `status`, `states` and `records`.
 int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
@@ -1791,6 +1800,9 @@ void ssd_config_init(struct ssd_config *config, size_t struct_size);
 // The bytes that `ssd_create` needs, or 0 for a bad config. Needs no GPU.
 size_t ssd_workspace_size(const struct ssd_config *config);
 
+// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
+size_t ssd_records_size(const struct ssd_config *config);
+
 // Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
 // Needs NVRTC but no GPU.
 int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
@@ -1812,13 +1824,16 @@ int32_t ssd_prefill(struct ssd_engine *engine, const struct ssd_args *args, void
 // Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
 int32_t ssd_decode(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
-// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status` and the pools, of which
-// `conv_states` may be NULL. On CUDA it only enqueues.
-int32_t ssd_state_reset(struct ssd_engine *engine,
-                        const struct ssd_args *args,
-                        void *stream);
+// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot yourself.
+// Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
+int32_t ssd_flush(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
-// The same, but it copies `slots` to `destination_slots`, none of which another copy of the call may read or write.
+// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records` and the
+// pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
+int32_t ssd_state_reset(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
+
+// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
+// the call may read or write.
 int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
 #ifdef __cplusplus

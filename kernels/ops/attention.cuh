@@ -2,7 +2,8 @@
 // matrix. Query i sees key j of its own sequence when WINDOW < 0 or |i − j| <= WINDOW. A unit of work is one head
 // of one tile of queries; keys come KEYS at a time, and those outside the window are never loaded.
 //
-// With QUANTISED_WIDTH, which is that of all heads, the result has 8 bits; a dense `out` stages INT8 (ops/quantise.cuh).
+// With QUANTISED_WIDTH, which is that of all heads, the result has 8 bits; a dense `out` stages INT8
+// (ops/quantise.cuh).
 #pragma once
 #include "common/math.cuh"
 #include "common/operand_types.cuh"

@@ -5,9 +5,9 @@ use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};
 use crate::error::Result;
 
 /// The channels that one warpgroup carries.
-pub const SLICE: usize = 64;
+pub(crate) const SLICE: usize = 64;
 /// Room for a pipeline's barriers.
-pub const SIGNAL_BYTES: usize = 1024;
+pub(crate) const SIGNAL_BYTES: usize = 1024;
 
 device_struct! {
     /// A scan's three inputs and its output, as TMA sees them.
