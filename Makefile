@@ -106,7 +106,7 @@ format: $(READY)
 	$(TOOLS)ruff check --fix-only --quiet
 	$(TOOLS)ruff format
 
-# Only their Triton kernels are used, so nothing of them is compiled or needs its dependencies.
+# Only their kernels are used, so nothing of them is compiled or needs its dependencies.
 build/peers: $(READY)
 	MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
 		$(TOOLS)pip install --quiet --no-compile --no-deps --no-build-isolation --target $@ -r bench/requirements.txt

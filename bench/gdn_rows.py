@@ -87,12 +87,17 @@ def window_row(kind: str, count: int, window: int, with_peer: bool, interval: in
     return row
 
 
-def prefill_row(count: int, length: int, with_peer: bool) -> Row:
-    """The inputs alone are three times the L2 cache."""
+def prefill_inputs(count: int, length: int) -> list[Tensor]:
+    """q, k, v, g and beta. They alone are three times the L2 cache."""
     layer, draw = gdn_layer("cuda"), normal("cuda", 1)
     q, k = (functional.normalize(draw(count, length, 16, 128), dim=-1).bfloat16() for _ in range(2))
     v, beta = draw(count, length, 48, 128).bfloat16(), draw(count, length, 48).sigmoid().bfloat16().float()
     g = -layer.a_log.exp() * functional.softplus(draw(count, length, 48) + layer.dt_bias)
+    return [q, k, v, g, beta]
+
+
+def prefill_row(count: int, length: int, with_peer: bool) -> Row:
+    layer, (q, k, v, g, beta) = gdn_layer("cuda"), prefill_inputs(count, length)
     states, out, fresh = layer.new_pool(count).states, torch.empty_like(v), torch.zeros(count, dtype=torch.bool).cuda()
     expected, final = delta_rule(states, q, k, v, g.double().exp(), beta)
     ours = partial(gdn.delta_rule, states, q, k, v, g, beta, gdn.Batch(has_state=fresh), out)

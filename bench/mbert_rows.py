@@ -15,7 +15,7 @@ from inlay._device import create_runtime
 from inlay._native import lib
 from inlay._text_engine import Floats
 from mbert_data import GRANITE, published, search_agreement, search_texts
-from mbert_peer import packed_forward
+from mbert_peer import Parts, packed_forward
 from portable_path import PORTABLE
 from timing import Row, Rows, checked_error, current_stream, graph_us
 
@@ -76,7 +76,7 @@ class Work:
         return row
 
     def measure_peer(self) -> Row:
-        peer = partial(packed_forward(copy.deepcopy(self.model).half(), self.lengths), self.ids)
+        peer = partial(packed_forward(copy.deepcopy(self.model).half(), self.lengths, Parts()), self.ids)
         return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, PEER_TOLERANCE)}
 
 
@@ -103,11 +103,17 @@ def precision_rows(folder: str, precision: str, works: dict[str, Work], granite:
             yield name, works[name].measure(ours=ours)
 
 
-def rows(with_peer: bool) -> Rows:
+def random_model() -> ModernBertModel:
+    """In f32, with values that f16 holds."""
     with torch.device("cuda"):
         model = ModernBertModel(ModernBertConfig()).eval()
     for tensor in model.parameters():
         tensor.copy_((tensor.normal_(std=0.02) + (tensor.ndim == 1)).half())
+    return model
+
+
+def rows(with_peer: bool) -> Rows:
+    model = random_model()
     granite = SentenceTransformer(str(published(GRANITE)), device="cuda", model_kwargs={"dtype": torch.float32})
     granite_vectors = granite.encode(search_texts())
     works = {name: Work(model, lengths) for name, lengths in (BATCHES | NEIGHBOURS).items()}

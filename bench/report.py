@@ -10,7 +10,6 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from floors import floor_us
-from recorded_peers import FASTEST
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
@@ -36,9 +35,16 @@ def read(name: str) -> Results:
     return results
 
 
+def fastest_peer(name: str) -> dict[str, Any]:
+    """A precision that has no peer of its own takes that of FP8 if it has 8 bits, or else that of f16."""
+    peers = read("h100-fastest")
+    candidates = [name, name.replace("int8", "fp8"), re.sub("^mbert-(bf16|int8|fp8)", "mbert", name)]
+    return next((peers[candidate] for candidate in candidates if candidate in peers), {})
+
+
 def fastest_us(name: str, row: dict[str, Any]) -> float | None:
-    """Of the recorded peer and the usual one."""
-    return min([*FASTEST.get(name, ())[1:], *([row["peer_us"]] if "peer_us" in row else [])], default=None)
+    """Of the fastest peer and the usual one."""
+    return min(filter(None, [fastest_peer(name).get("us"), row.get("peer_us")]), default=None)
 
 
 def has_floor(name: str, row: dict[str, Any]) -> bool:
@@ -50,13 +56,14 @@ def table(rows: Results) -> str:
         return "" if us is None else f"{us:,.{int(us < 1000)}f}"
 
     def cells(name: str, row: dict[str, Any]) -> dict[str, str]:
-        ours, usual, (peer, recorded) = row["ours_us"], row.get("peer_us"), FASTEST.get(name, ("", None))
+        ours, usual, fastest = row["ours_us"], row.get("peer_us"), fastest_peer(name)
+        mark = "†" if fastest.get("recorded") else ""
         return {
             "Row": f"`{name}`",
             "Tokens": f"{row['tokens']:,}",
             "Inlay, µs": time(ours),
-            "Fastest peer, µs": f"{peer}: {time(recorded)}" if recorded else "",
-            "Speed-up": f"{recorded / ours:.2f}" if recorded else "",
+            "Fastest peer, µs": f"{fastest['peer']}: {time(fastest['us'])}{mark}" if fastest else "",
+            "Speed-up": f"{fastest['us'] / ours:.2f}" if fastest else "",
             "Usual peer, µs": time(usual),
             "Speed-up over it": f"{usual / ours:.2f}" if usual else "",
             "Share of the floor": f"{floor_us(name, row) / ours:.2f}" if has_floor(name, row) else "",

@@ -18,6 +18,7 @@ SUITES = {
     "ssd": ("ssd_rows", "rows"),
     "m3": ("mamba3_rows", "rows"),
     "m3-train": ("mamba3_training_rows", "rows"),
+    "fastest": ("fastest_peers", "rows"),
     "cpu": ("mbert_text", "cpu_rows"),
 }
 
@@ -42,6 +43,7 @@ def main() -> None:
         else:
             hardware = torch.cuda.get_device_name()
             name = "h100" if "H100" in hardware else hardware.lower().replace(" ", "-")
+        name += "-fastest" if suite == "fastest" else ""
         path, (module, function) = options.results / f"{name}.json", SUITES[suite]
         for key, row in getattr(importlib.import_module(module), function)(not options.no_peer):
             print(key, row, flush=True)

@@ -96,6 +96,14 @@ def prefill_row(shape: tuple[int, int], count: int, length: int, with_peer: bool
     return row
 
 
+def update_operands(layer: ssd.Layer, inputs: Inputs) -> list[Tensor]:
+    """x, dt, A, B, C, D and dt's bias, as the peers' updates take them."""
+    x, dt, a, b, c = by_head(layer, *inputs)
+    per_head: list[Tensor] = [dt, layer.d, layer.dt_bias]
+    dt, d, bias = (part[..., None].expand(*part.shape, 64) for part in per_head)
+    return [x, dt, a[:, None, None].expand(-1, 64, 128), b, c, d, bias]
+
+
 def decode_peers(
     layer: ssd.Layer, inputs: Inputs, pools: list[ssd.Pool], slots: Tensor
 ) -> dict[str, list[Callable[[], Tensor]]]:
@@ -103,10 +111,8 @@ def decode_peers(
     from mamba_ssm.ops.triton.selective_state_update import selective_state_update as original
     from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_state_update as served
 
-    x, dt, a, b, c = by_head(layer, *inputs)
-    per_head: list[Tensor] = [dt, layer.d, layer.dt_bias]
-    dt, d, bias = (part[..., None].expand(*part.shape, 64) for part in per_head)
-    operands, out = (x, dt, a[:, None, None].expand(-1, 64, 128), b, c, d), torch.empty_like(x)
+    *operands, bias = update_operands(layer, inputs)
+    out = torch.empty_like(operands[0])
 
     def vllm(pool: ssd.Pool) -> Tensor:
         served(pool.states, *operands, dt_bias=bias, dt_softplus=True, state_batch_indices=slots, out=out)

@@ -1,13 +1,15 @@
-"""Makes the Triton kernels of vLLM, mamba-ssm and flash-linear-attention importable without the rest of them.
+"""Makes the Triton kernels of vLLM, SGLang, mamba-ssm and flash-linear-attention importable without the rest of them.
 
 Their packages import compiled extensions and a whole server. The kernels need only a few facts about the platform,
 which `install` provides. INLAY_PEERS names the folder that holds them; `make bench` fills the default one.
 """
 
+import contextlib
 import functools
 import importlib
 import logging
 import os
+import site
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -57,7 +59,10 @@ def install() -> None:
     import triton
     from triton.language.extra import libdevice
 
-    sys.path.append(str(FOLDER))
+    site.addsitedir(str(FOLDER))
+    os.environ.update(
+        FLASHINFER_CUDA_ARCH_LIST="9.0a", FLASHINFER_DISABLE_VERSION_CHECK="1", FLASHINFER_NO_DOWNLOAD="1"
+    )
     platform = Platform()
     for name in ("vllm.model_executor.layers.mamba.ops", "vllm.third_party.flash_linear_attention.ops", "mamba_ssm"):
         bare_package(name)
@@ -69,9 +74,28 @@ def install() -> None:
         "vllm.utils.platform_utils",
         num_compute_units=lambda *_: platform.gpu.multi_processor_count,
         get_device_name_as_file_name=lambda *_: "_".join(platform.gpu.name.split()),
+        cuda_get_device_properties=lambda _, names, *__, **___: [getattr(platform.gpu, name) for name in names],
     )
+    bare_package("sglang.kernels.ops.attention.linear")
+    bare_package("sglang.kernels.ops.attention.fla.utils", is_tf32_supported=True)
+    bare_package("sglang.srt.utils", is_gfx95_supported=lambda: False)
     utilities = bare_package(
         "vllm.triton_utils", HAS_TRITON=True, triton=triton, tl=triton.language, tldevice=libdevice
     )
     descriptors = importlib.import_module("vllm.triton_utils.tensor_descriptor")
     vars(utilities).update({name: value for name, value in vars(descriptors).items() if "tensor_descriptor" in name})
+
+
+@functools.cache
+def install_quack() -> None:
+    """QuACK 0.6.5 makes a cache key of all that an epilogue refers to, and fails on an object of CuTe DSL 4.9."""
+    install()
+    identity = vars(importlib.import_module("quack.gemm_runtime.identity"))
+    strict = identity["semantic_value_key"]
+
+    def lenient(value: object, *others: object) -> object:
+        with contextlib.suppress(TypeError):
+            return strict(value, *others)
+        return (type(value).__name__,)
+
+    identity["semantic_value_key"] = lenient
