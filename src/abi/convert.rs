@@ -1,9 +1,10 @@
 //! From C's structs, integers, strings and pointers to checked Rust values.
 
 use crate::cuda::{ContextChoice, Stream};
-use crate::device::{DeviceKind, Precision, Target};
-use crate::error::{Result, in_range};
-use crate::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
+use crate::device::{DeviceKind, Target};
+use crate::host::error::{Result, in_range};
+use crate::host::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
+use crate::host::precision::Precision;
 use crate::ops::HalfType;
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
@@ -176,9 +177,9 @@ macro_rules! placement {
         placement!($config, $crate::abi::convert::target($config.device, $config.device_index, $config.context)?)
     };
     ($config:ident, $target:expr) => {
-        $crate::executor::Placement {
+        $crate::device::executor::Placement {
             target: $target,
-            runtime: $crate::abi::library::runtime_or_default("config.runtime", $config.runtime)?,
+            runtime: $crate::abi::inlay::library::runtime_or_default("config.runtime", $config.runtime)?,
             max_threads: in_range("config.max_threads", $config.max_threads, 1, i32::MAX as usize)?,
             limits: $crate::cuda::Limits {
                 portable: $crate::abi::convert::flag("config.portable", $config.portable)?,

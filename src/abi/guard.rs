@@ -2,9 +2,9 @@
 
 use super::convert::{Growable, read_struct};
 use super::handles::{self, Handle};
-use crate::error::{Error, Result, Status};
-use crate::process::float_mode::Mode;
-use crate::process::fork::Hazard;
+use crate::host::error::{Error, Result, Status};
+use crate::host::float_mode::Mode;
+use crate::host::fork::Hazard;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,7 +1,7 @@
 //! Handles are numbers that are never reused, not addresses. A stale or foreign one is looked up, never followed.
 
-use crate::error::Result;
-use crate::process::fork::{Held, Lock};
+use crate::host::error::Result;
+use crate::host::fork::{Held, Lock};
 use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;

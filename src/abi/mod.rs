@@ -9,21 +9,10 @@ mod handles;
 #[macro_use]
 mod pools;
 
-mod device;
-mod flux;
-mod flux_dll;
+mod inlay;
+
 mod gdn;
-mod gdn_calls;
-mod gdn_parts;
-mod library;
-mod m3_calls;
-mod m3_engine;
-mod m3_mixer;
-mod m3_model;
-mod m3_trainer;
-mod m3_training;
+mod m3;
 mod mbert;
-mod mbert_model;
-mod mbert_text;
+mod ssb;
 mod ssd;
-mod ssd_calls;

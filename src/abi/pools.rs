@@ -2,9 +2,9 @@
 
 use super::convert::{self, optional_buffer};
 use crate::cuda::params::Ptr;
-use crate::device::Precision;
-use crate::error::{Result, in_range};
-use crate::memory::Uses;
+use crate::host::error::{Result, in_range};
+use crate::host::memory::Uses;
+use crate::host::precision::Precision;
 use crate::ops::conv::ConvPool;
 use crate::ops::slots::{Formats, Slots, View};
 use std::ffi::c_void;

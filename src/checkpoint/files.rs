@@ -1,8 +1,8 @@
 //! A checkpoint's small files.
 
 use super::json_room;
-use crate::error::{Error, Result};
-use crate::process::room::Room;
+use crate::host::error::{Error, Result};
+use crate::host::room::Room;
 use serde::de::DeserializeOwned;
 use std::fs::File;
 use std::io::Read;

@@ -1,7 +1,7 @@
 //! Saving over a file without ever leaving half of one.
 
-use crate::error::{Error, Result};
-use crate::partial_file::partial_file;
+use crate::host::error::{Error, Result};
+use crate::host::partial_file::partial_file;
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};

@@ -76,7 +76,6 @@ impl PreTokenizer for Splitter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ops::sample::random_bits;
     use tokenizers::pre_tokenizers::{
         byte_level::ByteLevel, digits::Digits, sequence::Sequence, whitespace::Whitespace,
     };
@@ -100,7 +99,7 @@ mod tests {
             (18 | 19, code) => char::from_u32((code % 0x3100) as u32).unwrap().into(),
             (index, _) => String::from(PARTS[index as usize]),
         };
-        (0..seed % 12).map(|at| part(random_bits(seed, at))).collect()
+        (0..seed % 12).map(|at| part(xxhash_rust::xxh3::xxh3_64_with_seed(&at.to_le_bytes(), seed))).collect()
     }
 
     #[test]

@@ -2,8 +2,8 @@
 
 use super::files::{inside, open, read_at, read_json, unreadable};
 use super::json_room;
-use crate::error::Result;
-use crate::memory::try_zeroed;
+use crate::host::error::Result;
+use crate::host::memory::try_zeroed;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};

@@ -3,8 +3,8 @@
 
 use super::files::malformed;
 use super::json_room;
-use crate::error::Result;
-use crate::process::room::Room;
+use crate::host::error::Result;
+use crate::host::room::Room;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;

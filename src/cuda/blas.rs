@@ -2,10 +2,10 @@
 
 use super::libraries::{self, Wanted};
 use super::{Entered, Stream};
-use crate::device::Precision;
-use crate::error::Result;
-use crate::memory::Buffer;
-use crate::runtime::{LogLevel, Runtime};
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
+use crate::host::precision::Precision;
+use crate::host::runtime::{LogLevel, Runtime};
 use libloading::Library;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -3,8 +3,8 @@
 use super::cache::{self, Entry};
 use super::nvrtc::{Needs, Nvrtc};
 use super::{Gpu, KernelSpec};
-use crate::error::Result;
-use crate::runtime::{LogLevel, Runtime};
+use crate::host::error::Result;
+use crate::host::runtime::{LogLevel, Runtime};
 use rayon::prelude::*;
 
 pub struct Compiler<'a> {

@@ -1,7 +1,7 @@
 //! The host's context, borrowed for the length of each call.
 
 use super::{Gpu, driver, gpu};
-use crate::error::Result;
+use crate::host::error::Result;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstreamCaptureMode, CUstreamCaptureStatus};
 use std::marker::PhantomData;
 

@@ -1,6 +1,6 @@
 //! Structs that kernels receive. Each is declared once, in Rust, and its CUDA declaration is derived from that.
 
-use crate::memory::Buffer;
+use crate::host::memory::Buffer;
 use std::marker::PhantomData;
 
 /// A type with the same layout in Rust and in kernels/common/prelude.cuh.

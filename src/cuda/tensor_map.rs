@@ -1,8 +1,8 @@
 //! Descriptions of 16-bit matrices for Hopper's copy engine.
 
 use super::params::Half;
-use crate::error::Result;
-use crate::memory::Buffer;
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
 use cudarc::driver::sys::{self, CUtensorMapSwizzle as Swizzle};
 
 /// A `CUtensorMap`. The default is a placeholder for kernels that use none.

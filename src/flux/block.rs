@@ -1,7 +1,7 @@
 //! The block's shape, and the buffers of its calls.
 
 use crate::cuda::params::Half;
-use crate::memory::{Arena, Buffer};
+use crate::host::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::attention::Heads;
 

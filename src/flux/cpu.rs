@@ -3,7 +3,7 @@
 use super::block::INVERSE_EPSILON;
 use super::{HEAD, Input, Linear, Quantised, Settings};
 use crate::cuda::params::Half;
-use crate::memory::{Arena, Buffer};
+use crate::host::memory::{Arena, Buffer};
 use crate::ops::cpu::{Matrix, attention, gelu_tanh, inverse_rms, layer_norm, linear_transposed, silu, vectorised};
 use crate::ops::operand::{Operand, round_to_fp8};
 use crate::ops::{HalfType, widen_fp8};

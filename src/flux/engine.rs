@@ -3,9 +3,9 @@
 use super::{Finish, Input, Linear, Prepared, Quantised, Shape, Types, cpu, cuda};
 use crate::cuda::params::Half;
 use crate::cuda::{Gpu, Launcher, Stream};
-use crate::error::Result;
-use crate::executor::{Executor, Placement};
-use crate::memory::{Arena, Buffer, Uses};
+use crate::device::executor::{Executor, Placement};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, Uses};
 
 pub struct Settings {
     pub placement: Placement,

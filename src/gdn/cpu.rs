@@ -5,9 +5,9 @@
 use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
-use crate::device::Precision;
-use crate::error::Fault;
-use crate::memory::Buffer;
+use crate::host::error::Fault;
+use crate::host::memory::Buffer;
+use crate::host::precision::Precision;
 use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, inverse_root, rounded, sigmoid, silu, softplus, vectorised};
 use crate::ops::slots::{PENDING_MARK, Slots};
 use rayon::prelude::*;

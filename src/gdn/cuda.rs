@@ -6,7 +6,7 @@ use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
 use crate::ops::HalfType;
 use crate::ops::conv::Convolution;
 use crate::ops::copy_slots::SlotCopier;

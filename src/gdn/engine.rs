@@ -4,9 +4,9 @@ use super::layer::INVERSE_L2_EPSILON;
 use super::{CommitParams, ConvolveParams, Layer, Rule, StepParams, cpu, cuda};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Stream};
-use crate::error::Result;
-use crate::executor::{Executor, Placement};
-use crate::memory::{Arena, Buffer, Uses};
+use crate::device::executor::{Executor, Placement};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, Uses};
 use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::slots::View;
 

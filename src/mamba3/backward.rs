@@ -7,8 +7,8 @@ use super::ops::{
 };
 use super::parameters::{Part, Weights};
 use crate::cuda::params::{Ptr, Real};
-use crate::device::Precision;
-use crate::memory::Arena;
+use crate::host::memory::Arena;
+use crate::host::precision::Precision;
 use crate::ops::product::{Linear, Product, Role, padded};
 
 /// The most logits, and the most rows of them, that exist at once.

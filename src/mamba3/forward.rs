@@ -4,7 +4,7 @@ use super::ops::{Admit, Enter, Method, Mix, MixerWeights, Norm, Op, Projection, 
 use super::parameters::{Part, Weights};
 use super::{Setup, Shape};
 use crate::cuda::params::{Ptr, Real};
-use crate::memory::Arena;
+use crate::host::memory::Arena;
 use crate::ops::pieces::most_pieces;
 use crate::ops::product::{Linear, Product, Role, padded};
 use crate::ops::slots::Slots;

@@ -8,9 +8,9 @@ use super::runner::Runner;
 use super::{Setup, cuda};
 use crate::cuda::Stream;
 use crate::cuda::params::{Ptr, Real};
-use crate::error::Result;
-use crate::executor::Placement;
-use crate::memory::{Arena, Buffer, Uses};
+use crate::device::executor::Placement;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, Uses};
 use crate::ops::slots::Slots;
 
 pub struct MixerSettings {

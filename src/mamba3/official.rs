@@ -2,7 +2,7 @@
 
 use super::{Activation, Shape};
 use crate::checkpoint::read_json;
-use crate::error::Result;
+use crate::host::error::Result;
 use serde::Deserialize;
 use std::path::Path;
 

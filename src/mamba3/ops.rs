@@ -3,7 +3,7 @@
 //! Buffers have a row for each of a call's tokens unless their comment says otherwise, and may be null where it says so.
 
 use crate::cuda::params::{Ptr, Real};
-use crate::memory::Buffer;
+use crate::host::memory::Buffer;
 use crate::ops::copy_slots::SlotCopy;
 use crate::ops::product::Product;
 use crate::ops::sample::Sampling;

@@ -1,6 +1,6 @@
 //! AdamW's settings, which a trainer gets from its config and from the file that it resumes.
 
-use crate::error::Result;
+use crate::host::error::Result;
 use serde::{Deserialize, Serialize};
 
 /// Which parameters have no weight decay.

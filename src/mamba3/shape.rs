@@ -1,6 +1,6 @@
 //! A model's shape and its limits, and what follows from it. kernels/mamba3/layer.cuh states the same layouts.
 
-use crate::error::Result;
+use crate::host::error::Result;
 use crate::ops::product::padded;
 use serde::{Deserialize, Serialize};
 

@@ -9,10 +9,11 @@ use super::runner::Runner;
 use super::{Model, Setup, cuda};
 use crate::cuda::Stream;
 use crate::cuda::params::{Ptr, Real};
-use crate::device::{Device, Precision};
-use crate::error::{Fault, Result};
-use crate::executor::Placement;
-use crate::memory::{Arena, Buffer, Uses, check_disjoint};
+use crate::device::Device;
+use crate::device::executor::Placement;
+use crate::host::error::{Fault, Result};
+use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
+use crate::host::precision::Precision;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub struct TrainerSettings {

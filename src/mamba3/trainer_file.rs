@@ -8,9 +8,9 @@ use super::parameters::{Tensor, Weights};
 use super::trainer::Phase;
 use crate::checkpoint::{replace_file, sealed};
 use crate::cuda::Stream;
-use crate::error::Result;
-use crate::memory::try_zeroed;
-use crate::process::room::Room;
+use crate::host::error::Result;
+use crate::host::memory::try_zeroed;
+use crate::host::room::Room;
 use std::path::Path;
 
 /// Takes a tensor's dense rows from some number on, of the weights (0) or of a moment (1 or 2).

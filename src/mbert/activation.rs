@@ -1,6 +1,6 @@
 //! The activations, by the names that transformers and PyTorch give them.
 
-use crate::error::Result;
+use crate::host::error::Result;
 use crate::ops::cpu::{gelu, gelu_tanh, sigmoid, silu};
 
 /// kernels/mbert/activation.cuh has the same names.

@@ -4,7 +4,7 @@ use super::activation::Activation;
 use super::checks::{in_file, require, size, unsupported};
 use super::rope::{Rope, RopeObject};
 use crate::checkpoint::read_json;
-use crate::error::Result;
+use crate::host::error::Result;
 use crate::ops::attention::Heads;
 use serde::Deserialize;
 use serde_json::{Map, Value};

@@ -5,8 +5,8 @@ use super::head::Head;
 use super::{Engine, Forward, Output, Summary, Task};
 use crate::cuda::Stream;
 use crate::device::Device;
-use crate::error::{Fault, Result};
-use crate::memory::{Buffer, try_with_capacity};
+use crate::host::error::{Fault, Result};
+use crate::host::memory::{Buffer, try_with_capacity};
 use crate::ops::packing::Batch;
 use std::ops::Range;
 

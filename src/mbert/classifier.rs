@@ -7,7 +7,7 @@ use super::checks::{in_file, one_of, size};
 use super::head::{Head, Shortcut, Step};
 use super::tensors::{Affine, Tensors};
 use crate::checkpoint::read_json;
-use crate::error::Result;
+use crate::host::error::Result;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::ffi::CString;

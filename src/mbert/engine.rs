@@ -3,11 +3,11 @@
 use super::{Head, Model, Summary, Task, cpu, cuda};
 use crate::cuda::{Gpu, Kernels, Stream};
 use crate::device::Device;
-use crate::error::Result;
-use crate::executor::{Placement, Program};
-use crate::memory::{Arena, Buffer, Uses, check_disjoint};
+use crate::device::executor::{Placement, Program};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
+use crate::host::threads::Threads;
 use crate::ops::packing::Batch;
-use crate::threads::Threads;
 use std::sync::Arc;
 
 pub struct Settings {

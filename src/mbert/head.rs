@@ -3,7 +3,7 @@
 use super::Pooling;
 use super::activation::Activation;
 use super::tensors::Affine;
-use crate::error::{Result, in_range};
+use crate::host::error::{Result, in_range};
 
 /// A checkpoint has a head for one of these, or for both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

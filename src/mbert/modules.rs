@@ -6,7 +6,7 @@ use super::checks::{class_in, in_file, one_of, require, size};
 use super::head::{Head, Shortcut, Step, Task};
 use super::tensors::Affine;
 use crate::checkpoint::{TensorFile, module_folder, read_json, read_optional_json};
-use crate::error::Result;
+use crate::host::error::Result;
 use serde::Deserialize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use super::architecture::Architecture;
 use super::checks::{in_file, require};
 use super::modules::Modules;
 use crate::checkpoint::{TokenizerConfig, read_optional_json};
-use crate::error::Result;
+use crate::host::error::Result;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};

@@ -2,8 +2,8 @@
 
 use super::architecture::Architecture;
 use crate::checkpoint::TensorFile;
-use crate::error::Result;
-use crate::memory::try_zeroed;
+use crate::host::error::Result;
+use crate::host::memory::try_zeroed;
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;

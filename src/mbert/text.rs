@@ -4,10 +4,10 @@ use super::batches::Batches;
 use super::{Engine, Summary, Task};
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::error::{Error, Result, in_range};
-use crate::memory::try_with_capacity;
-use crate::process::room::Room;
-use crate::runtime::LogLevel;
+use crate::host::error::{Error, Result, in_range};
+use crate::host::memory::try_with_capacity;
+use crate::host::room::Room;
+use crate::host::runtime::LogLevel;
 use rayon::prelude::*;
 
 /// How many texts are tokenised together, while the device works on those before them.

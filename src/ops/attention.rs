@@ -6,8 +6,8 @@ use super::operand::{Operand, Quantised};
 use super::packing::{Tile, WorkList};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
-use crate::error::Result;
-use crate::memory::Buffer;
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
 
 device_struct! {
     struct AttentionParams {

@@ -4,8 +4,8 @@ use super::HalfType;
 use super::operand::Quantised;
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 
 const HEAD: usize = 128;
 const TILE: usize = 128;

@@ -4,7 +4,7 @@ use super::pieces::Pieces;
 use super::slots::{Formats, Slots, View};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
 
 const THREADS: usize = 64;
 

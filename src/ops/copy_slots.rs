@@ -5,8 +5,8 @@ use super::conv::ConvPool;
 use super::slots::{Formats, Slots};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::device::Precision;
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::precision::Precision;
 
 const THREADS: usize = 256;
 /// Of a state, which is aligned to this.

@@ -3,8 +3,8 @@
 use super::operand::Operand;
 use crate::cuda::params::{DeviceStruct, Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
-use crate::error::Result;
-use crate::memory::Buffer;
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
 
 /// How much of an operand can be expected to stay in L2 while the other streams through it.
 const CACHED_BYTES: usize = 16 << 20;

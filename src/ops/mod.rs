@@ -16,9 +16,9 @@ pub mod slots;
 
 use crate::cuda::KernelSpec;
 use crate::cuda::params::Half;
-use crate::device::Precision;
-use crate::error::{Fault, Result};
-use crate::memory::try_zeroed;
+use crate::host::error::{Fault, Result};
+use crate::host::memory::try_zeroed;
+use crate::host::precision::Precision;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 /// The two meanings of [`Half`].

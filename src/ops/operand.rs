@@ -3,9 +3,9 @@
 use super::HalfType;
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, KernelSpec};
-use crate::device::Precision;
-use crate::error::Result;
-use crate::memory::try_zeroed;
+use crate::host::error::Result;
+use crate::host::memory::try_zeroed;
+use crate::host::precision::Precision;
 
 device_struct! {
     /// Where kernels/ops/quantise.cuh puts rows of 8 bits. The default is for a kernel that makes none.

@@ -2,8 +2,8 @@
 
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use std::ops::Range;
 
 const THREADS: usize = 256;

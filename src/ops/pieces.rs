@@ -4,8 +4,8 @@ use super::packing::{self, PackParams, Tile, WorkList};
 use super::slots::{CHUNK, Formats, Slots, View};
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Kernel, Kernels, Launcher};
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 
 device_struct! {
     /// Unused when the sequences have no offsets, since their pieces then follow from their length.

@@ -2,7 +2,7 @@
 
 use super::slots::{Slots, View};
 use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};
-use crate::error::Result;
+use crate::host::error::Result;
 
 /// The channels that one warpgroup carries.
 pub(crate) const SLICE: usize = 64;

@@ -4,10 +4,10 @@
 use crate::cuda::blas::{Blas, Choice, Geometry, Layout};
 use crate::cuda::params::{Ptr, Real};
 use crate::cuda::{Context, Entered, Launcher, Stream};
-use crate::device::Precision;
-use crate::error::Result;
-use crate::memory::{ALIGNMENT, Buffer};
-use crate::runtime::Runtime;
+use crate::host::error::Result;
+use crate::host::memory::{ALIGNMENT, Buffer};
+use crate::host::precision::Precision;
+use crate::host::runtime::Runtime;
 
 /// What cuBLASLt may use.
 pub(crate) const SCRATCH_BYTES: usize = 4 << 20;

@@ -6,7 +6,7 @@
 
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
 
 /// The step of SplitMix64.
 pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;

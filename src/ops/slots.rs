@@ -7,8 +7,8 @@ use super::packing::Tile;
 use super::pieces::Pieces;
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, KernelSpec};
-use crate::device::Precision;
-use crate::memory::Buffer;
+use crate::host::memory::Buffer;
+use crate::host::precision::Precision;
 
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
 pub(crate) const CHUNK: usize = 32;

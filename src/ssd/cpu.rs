@@ -3,9 +3,9 @@
 //! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
 
 use super::{Call, Layer, Scan};
-use crate::device::Precision;
-use crate::error::Fault;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Fault;
+use crate::host::memory::{Arena, Buffer};
+use crate::host::precision::Precision;
 use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, rounded, silu, softplus, vectorised};
 use rayon::prelude::*;
 

@@ -2,9 +2,9 @@
 
 use super::{Call, Layer, Scan, cpu, cuda};
 use crate::cuda::{Gpu, Stream};
-use crate::error::Result;
-use crate::executor::{Executor, Placement};
-use crate::memory::{Arena, Buffer, Uses};
+use crate::device::executor::{Executor, Placement};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, Uses};
 use crate::ops::conv::ConvPool;
 use crate::ops::copy_slots::{SlotCopy, SlotPart};
 

@@ -8,8 +8,8 @@ pub use plan::Plan;
 use super::{Finish, HEAD, Input, Linear, Prepared, Quantised, Settings, Shape};
 use crate::cuda::Launcher;
 use crate::cuda::params::{Half, Ptr};
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::ops::attention::Sequences;
 use crate::ops::attention8::{self, Progress, Tiles};
 use plan::{

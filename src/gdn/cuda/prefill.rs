@@ -3,9 +3,9 @@
 use super::spec;
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
 use crate::gdn::{Gates, Layer, Rule, StepParams};
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
 use crate::ops::packing::WorkList;

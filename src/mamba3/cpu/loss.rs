@@ -2,7 +2,7 @@
 
 use super::rows::each_row;
 use super::{put, row, row_mut};
-use crate::error::Fault;
+use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Loss, LossKind, Progress};
 use crate::ops::cpu::report;

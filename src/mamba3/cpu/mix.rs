@@ -3,7 +3,7 @@
 use super::head::{Head, HeadGradients, State};
 use super::{MOST_RUNS, add_scaled, row, row_mut, runs};
 use crate::cuda::params::{Ptr, Real};
-use crate::error::Fault;
+use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Mix, MixGradients, Seat};
 use crate::ops::cpu::{report, vectorised};

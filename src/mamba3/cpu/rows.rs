@@ -1,7 +1,7 @@
 //! The operations around the mixer.
 
 use super::{add_scaled, inverse_rms, put, rms_backward, row, row_mut, runs, silu_slope};
-use crate::error::Fault;
+use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Admit, EmbeddingBackward, Enter, Fold, Norm, NormBackward, Roster, Seat, Swiglu};
 use crate::ops::cpu::{report, silu};

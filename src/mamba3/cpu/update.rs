@@ -1,7 +1,7 @@
 //! AdamW with clipping by the global norm. The CPU has no f16, and so no loss scale.
 
 use super::{dot, row, row_mut};
-use crate::error::Fault;
+use crate::host::error::Fault;
 use crate::mamba3::ops::Update;
 use crate::ops::cpu::report;
 use rayon::prelude::*;

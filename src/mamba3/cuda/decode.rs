@@ -3,7 +3,7 @@
 
 use crate::cuda::params::{Ptr, Real};
 use crate::cuda::{Kernel, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
 use crate::mamba3::ops::{Mix, Projection, WholeStep};
 use crate::mamba3::parameters::Part;
 use crate::mamba3::{Setup, Shape};

@@ -12,14 +12,14 @@ use super::ops::{Admit, Enter, Method, Mix, MixerWeights, Norm, Op, Projection, 
 use super::parameters::Part;
 use super::shape::Activation;
 use crate::cuda::{Context, Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::device::Precision;
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
+use crate::host::precision::Precision;
+use crate::host::runtime::Runtime;
 use crate::ops::HalfType;
 use crate::ops::copy_slots::SlotCopier;
 use crate::ops::product::{Kind, Product, Products, Role, SCRATCH_BYTES};
 use crate::ops::sample::Sampler;
-use crate::runtime::Runtime;
 use decode::{FEW_ROWS, FewRowKernels, Steps, WholeStepKernel};
 
 /// Of a kernel with a warp for each row, and of one with a thread for eight values.

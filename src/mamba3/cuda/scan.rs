@@ -3,10 +3,10 @@
 use super::planned;
 use crate::cuda::params::{Ptr, Real};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::Arena;
 use crate::mamba3::Setup;
 use crate::mamba3::ops::{Fold, Mix, MixGradients, Roster};
-use crate::memory::Arena;
 use crate::ops::pieces::most_pieces;
 use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES};
 

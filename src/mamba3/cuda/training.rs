@@ -4,12 +4,12 @@ use super::scan::{self, MOST_ROW_RUNS};
 use super::{FLAT_THREADS, planned};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::Arena;
 use crate::mamba3::Setup;
 use crate::mamba3::ops::{
     EmbeddingBackward, Fold, LOSS_SCALES, Loss, LossKind, NormBackward, Op, Progress, Tuning, Update,
 };
-use crate::memory::Arena;
 
 /// The blocks that sum the gradients' squares, and the threads of the one that sums those.
 const SQUARE_BLOCKS: usize = 1024;

@@ -1,10 +1,10 @@
 //! The weights in f32, and the two kinds of layer that have any.
 
 use super::ROWS_PER_TASK;
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::mbert::Model;
 use crate::mbert::tensors::{Affine, LayerTensors};
-use crate::memory::{Arena, Buffer};
 use crate::ops::cpu::{Matrix, layer_norm, linear};
 use rayon::prelude::*;
 

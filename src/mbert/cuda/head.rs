@@ -3,12 +3,12 @@
 use super::matrix::{Loader, Matrix, Norm};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::mbert::activation::Activation;
 use crate::mbert::head::{Shortcut, Step};
 use crate::mbert::tensors::Affine;
 use crate::mbert::{Model, Output};
-use crate::memory::{Arena, Buffer};
 use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::Operand;
 use crate::ops::packing::{Batch, Sequence, Tile, WorkList};

@@ -5,8 +5,8 @@ use super::matrix::{Matrix, Norm};
 use super::plan::{LinearParams, NormParams, TOKENS_PER_BLOCK};
 use crate::cuda::Launcher;
 use crate::cuda::params::Half;
-use crate::error::Result;
-use crate::memory::Buffer;
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
 use crate::ops::attention::Sequences;
 use crate::ops::operand::{Operand, Quantised};
 

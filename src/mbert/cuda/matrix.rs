@@ -3,9 +3,9 @@
 use crate::cuda::Stream;
 use crate::cuda::params::Half;
 use crate::device::Device;
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer, try_zeroed};
 use crate::mbert::tensors::AffineValues;
-use crate::memory::{Arena, Buffer, try_zeroed};
 use crate::ops::gemm::lane_order;
 use crate::ops::operand::Operand;
 use crate::ops::widen_fp8;

@@ -3,9 +3,9 @@
 use super::plan::LinearParams;
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
 use crate::mbert::architecture::Architecture;
-use crate::memory::Buffer;
 use crate::ops::attention::Heads;
 use crate::ops::gemm::Rows;
 use crate::ops::operand::Operand;

@@ -18,11 +18,11 @@ use super::head::StepWeights;
 use super::matrix::{Loader, Matrix, Norm};
 use crate::cuda::Stream;
 use crate::device::Device;
-use crate::error::Result;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::mbert::Model;
 use crate::mbert::architecture::{Architecture, Layer};
 use crate::mbert::tensors::{Affine, AffineValues, LayerTensors};
-use crate::memory::{Arena, Buffer};
 use crate::ops::operand::Operand;
 
 pub(super) const NARROW_DIVISOR: u32 = 64;

@@ -2,7 +2,7 @@
 
 use super::{Numbers, Place, silu};
 use crate::cuda::params::Ptr;
-use crate::device::Precision;
+use crate::host::precision::Precision;
 use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::slots::Formats;
 

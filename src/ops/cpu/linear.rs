@@ -66,10 +66,3 @@ pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matr
         };
     }
 }
-
-/// Large enough for the crate to look at the CPU's caches, which it does once.
-pub fn first_product() {
-    const SIDE: usize = 8;
-    let zeros = Matrix::new(&[0.0; SIDE * SIDE], [SIDE; 2], SIDE);
-    product(&mut [0.0; SIDE * SIDE], zeros, zeros, false, Parallelism::None);
-}

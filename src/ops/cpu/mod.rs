@@ -11,6 +11,6 @@ mod slots;
 
 pub use attention::attention;
 pub(crate) use conv::LONGEST_CONV;
-pub use linear::{Matrix, first_product, linear, linear_transposed};
+pub use linear::{Matrix, linear, linear_transposed};
 pub use math::{dot, gelu, gelu_tanh, inverse_rms, inverse_root, layer_norm, sigmoid, silu, softplus, vectorised};
 pub use slots::{Numbers, Place, report, rounded};

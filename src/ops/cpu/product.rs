@@ -3,7 +3,7 @@
 use super::linear::{Matrix, strided_product};
 use crate::cuda::blas::Layout;
 use crate::cuda::params::Ptr;
-use crate::memory::Buffer;
+use crate::host::memory::Buffer;
 use crate::ops::product::Product;
 use gemm::Parallelism;
 

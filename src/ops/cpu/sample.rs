@@ -1,7 +1,7 @@
 //! The rule of src/ops/sample.rs, by sorting.
 
 use super::report;
-use crate::error::Fault;
+use crate::host::error::Fault;
 use crate::ops::sample::{DEPTHS_PER_NAT, GOLDEN, Sampling, random_bits, uniform};
 use rayon::prelude::*;
 

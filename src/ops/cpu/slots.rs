@@ -3,9 +3,9 @@
 //! Every function here needs the pointers that it is given to lead to host memory of the size that the call states.
 
 use crate::cuda::params::Ptr;
-use crate::device::Precision;
-use crate::error::Fault;
-use crate::memory::Buffer;
+use crate::host::error::Fault;
+use crate::host::memory::Buffer;
+use crate::host::precision::Precision;
 use crate::ops::packing::spans;
 use crate::ops::slots::{Slots, View};
 use half::{bf16, f16};

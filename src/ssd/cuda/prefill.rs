@@ -3,8 +3,8 @@
 use super::{slice_of, spec};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::error::Result;
-use crate::memory::{Arena, Buffer};
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
 use crate::ops::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
 use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
 use crate::ssd::{Layer, Scan};

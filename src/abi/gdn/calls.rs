@@ -1,0 +1,360 @@
+//! `gdn_`: the calls on a whole layer.
+
+use super::engine::gdn_verify_engine;
+use crate::abi::convert::{self, Growable, init};
+use crate::abi::guard::compute;
+use crate::abi::pools::{Checked, IMPLIED, Named, Row, Sequences};
+use crate::cuda::params::Ptr;
+use crate::gdn::{CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
+use crate::host::error::{Result, in_range};
+use crate::ops::conv::{ConvPool, Convolution};
+use crate::ops::slots::View;
+use std::ffi::c_void;
+
+/// The arguments of all calls on a whole layer, each of which reads those that it needs.
+///
+/// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
+/// their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
+/// unless a comment says otherwise.
+#[repr(C)]
+pub struct gdn_args {
+    pub struct_size: u64,
+    /// At most `max_sequences`.
+    pub sequences: i64,
+    /// The rows of each buffer; at most `max_tokens`.
+    pub tokens: i64,
+    /// `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+    /// Default: NULL, for sequences that share the rows equally.
+    pub offsets: *const i32,
+    /// `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+    pub slots: *const i32,
+    /// `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+    /// Default: NULL, for `slots`.
+    pub destination_slots: *const i32,
+    /// `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+    pub has_state: *const u8,
+    /// How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+    pub slot_count: i64,
+    /// One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+    pub status: *mut u32,
+    /// `[slot_count][value_heads]` heads' states.
+    pub states: *mut c_void,
+    pub state_stride: i64,
+    /// Each channel's last raw inputs, oldest first: `[slot_count][columns][channels]` with the default strides.
+    /// A `conv_column_stride` of 1 gives `[slot_count][channels][columns]`. Needs only its type's alignment.
+    pub conv_states: *mut c_void,
+    pub conv_slot_stride: i64,
+    pub conv_channel_stride: i64,
+    pub conv_column_stride: i64,
+    /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
+    /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
+    /// first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
+    pub records: *mut c_void,
+    /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
+    pub qkv: *const c_void,
+    pub qkv_stride: i64,
+    /// 16-bit `[tokens][value_heads * value_size]`. Not read when interleaved.
+    pub z: *const c_void,
+    pub z_stride: i64,
+    /// 16-bit `[tokens][value_heads]`, aligned to 2. Not read when interleaved.
+    pub a: *const c_void,
+    pub a_stride: i64,
+    /// The same. When interleaved, the whole of in_proj_ba's output.
+    pub b: *const c_void,
+    pub b_stride: i64,
+    /// Receives 16-bit `[tokens][value_heads * value_size]`. It must overlap nothing else.
+    pub out: *mut c_void,
+    pub out_stride: i64,
+    /// 16-bit `[channels][conv_width]`.
+    pub conv_weight: *const c_void,
+    /// `[value_heads]`, as is `dt_bias`.
+    pub a_log: *const f32,
+    pub dt_bias: *const f32,
+    /// 16-bit `[value_size]`.
+    pub norm_weight: *const c_void,
+    /// For each position of a window, a pool for the states after it; NULL, in both arrays, skips that position.
+    /// They may be `states` and `conv_states` themselves. A slot is laid out as in those.
+    pub state_snapshots: [*mut c_void; 16],
+    pub conv_snapshots: [*mut c_void; 16],
+    pub state_snapshot_stride: i64,
+    pub conv_snapshot_stride: i64,
+    /// `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
+    /// the sequence's number.
+    pub snapshot_slots: *const i32,
+    /// How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
+    pub snapshot_slot_count: i64,
+    /// For `gdn_commit`: `[sequences]`, how many tokens of each window to keep, from 1 to its length (0 if empty).
+    pub accepted: *const i32,
+    /// 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
+    pub advance: i32,
+    /// 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
+    pub defer: i32,
+    /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
+    /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+    pub window_id: i64,
+}
+
+// SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
+unsafe impl Growable for gdn_args {
+    const DEFAULT: Self = Self {
+        slot_count: IMPLIED,
+        state_stride: IMPLIED,
+        conv_slot_stride: IMPLIED,
+        conv_channel_stride: IMPLIED,
+        conv_column_stride: IMPLIED,
+        qkv_stride: IMPLIED,
+        z_stride: IMPLIED,
+        a_stride: IMPLIED,
+        b_stride: IMPLIED,
+        out_stride: IMPLIED,
+        state_snapshot_stride: IMPLIED,
+        conv_snapshot_stride: IMPLIED,
+        snapshot_slot_count: IMPLIED,
+        // SAFETY: the same.
+        ..unsafe { std::mem::zeroed() }
+    };
+}
+
+/// What a verify leaves in its records, and its commit must find there. It is 0 only if `qkv` is NULL.
+fn stamp(args: &gdn_args) -> Result<u32> {
+    Ok(match in_range("args.window_id", args.window_id, 0, u32::MAX as usize)? {
+        0 if !args.qkv.is_null() => (args.qkv.addr() >> 4) as u32 | 1 << 31,
+        id => id as u32,
+    })
+}
+
+/// A call's checked sequences, and a step with its recurrent states and records.
+fn begin<'a>(
+    engine: &'a Engine,
+    args: &gdn_args,
+    sequences: Sequences,
+    longest: Named<usize>,
+) -> Result<(Checked<'a>, StepParams)> {
+    let layer = &engine.layer;
+    let mut call = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
+    let (slots, count) = (call.slots, call.slots.slot_count as usize);
+    let (states, state_stride) =
+        call.pool(call.state(layer.state_values()), named!(args.states), named!(args.state_stride), count)?;
+    let records = call.records(args.records, layer.records_bytes(), "gdn_verify_records_size")?;
+    Ok((call, StepParams { slots, states, state_stride, records, ..StepParams::default() }))
+}
+
+fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut ConvPool) -> Result<Snapshots> {
+    let sequences = call.slots.sequences as usize;
+    let slots = call.uses.optional("args.snapshot_slots", args.snapshot_slots, sequences * layer.window, 4)?;
+    let count = match args.snapshot_slot_count {
+        _ if slots.is_null() => sequences,
+        IMPLIED => call.slots.slot_count as usize,
+        count => in_range("args.snapshot_slot_count", count, 1, 1 << 24)?,
+    };
+    let mut snapshots = Snapshots { slots, slot_count: count as i32, ..Snapshots::default() };
+    for position in 0..layer.window {
+        let (states, conv) = (args.state_snapshots[position], args.conv_snapshots[position]);
+        if !states.is_null() || !conv.is_null() {
+            let (states, conv) =
+                (("an entry of args.state_snapshots", states), ("an entry of args.conv_snapshots", conv));
+            (snapshots.states[position], snapshots.state_stride) =
+                call.pool(call.state(layer.state_values()), states, named!(args.state_snapshot_stride), count)?;
+            (snapshots.conv_states[position], snapshots.conv_stride) =
+                call.conv_slots(layout, layer.channels(), conv, named!(args.conv_snapshot_stride), count)?;
+            snapshots.taken |= 1 << position;
+            *layout = layout.including(snapshots.conv_states[position], snapshots.conv_stride);
+        }
+    }
+    Ok(snapshots)
+}
+
+/// q, k, v, z, a and b.
+fn projections(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<[View; 6]> {
+    let (heads, ratio, values) = (layer.heads, layer.ratio(), layer.heads * layer.value);
+    if layer.interleaved {
+        let (key, run) = (layer.key, ratio * layer.value);
+        let qkvz = call.input(Row::halves(layer.channels() + values), named!(args.qkv), named!(args.qkv_stride))?;
+        let ba = call.input(Row::scalars(2 * heads, 2), named!(args.b), named!(args.b_stride))?.runs(ratio, 2 * ratio);
+        let part = |start, width| qkvz.shifted(start, 2).runs(width, 2 * (key + run));
+        return Ok([
+            part(0, key),
+            part(key, key),
+            part(2 * key, run),
+            part(2 * key + run, run),
+            ba.shifted(ratio, 2),
+            ba,
+        ]);
+    }
+    let qkv = call.input(Row::halves(layer.channels()), named!(args.qkv), named!(args.qkv_stride))?;
+    let [q, k, v] = layer.firsts().map(|first| qkv.shifted(first, 2));
+    let z = call.input(Row::halves(values), named!(args.z), named!(args.z_stride))?;
+    let a = call.input(Row::scalars(heads, 2), named!(args.a), named!(args.a_stride))?;
+    Ok([q, k, v, z, a, call.input(Row::scalars(heads, 2), named!(args.b), named!(args.b_stride))?])
+}
+
+/// Everything that a call with tokens needs. It keeps all of them.
+fn whole<'a>(engine: &'a Engine, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, StepParams)> {
+    let ((mut call, step), layer) = (begin(engine, args, sequences!(args), longest)?, &engine.layer);
+    let [q, k, v, z, a, b] = projections(&mut call, layer, args)?;
+    let conv = Convolution {
+        inputs: [q, k, v],
+        firsts: layer.firsts().map(|first| first as i32),
+        channels: layer.channels() as i32,
+        weight: call
+            .uses
+            .input("args.conv_weight", args.conv_weight, layer.channels() * layer.formats.conv_width, 16)?
+            .into(),
+        bias: Ptr::default(),
+        pool: conv_pool!(call, args, layer.channels()),
+    };
+    let gates = Gates {
+        a,
+        b,
+        a_log: call.uses.input("args.a_log", args.a_log.cast(), layer.heads, 4)?.into(),
+        dt_bias: call.uses.input("args.dt_bias", args.dt_bias.cast(), layer.heads, 4)?.into(),
+        beta_scale: layer.beta_scale,
+        limit_alpha: layer.limit_alpha.into(),
+    };
+    let out = call.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
+    let norm_weight = call.uses.input("args.norm_weight", args.norm_weight, layer.value, 16)?.into();
+    Ok((call, StepParams { conv, gates, z, out, norm_weight, epsilon: layer.epsilon, advance: 1, ..step }))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_args_init(args: *mut gdn_args, struct_size: usize) {
+    // SAFETY: the calling rules.
+    unsafe { init(args, struct_size) }
+}
+
+/// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
+/// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
+///
+/// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
+    // SAFETY: the calling rules; sizes and alignments are checked, and this call has the engine to itself.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let advance = convert::flag("args.advance", args.advance)?;
+            ensure!(
+                advance || args.has_state.is_null(),
+                InvalidArgument,
+                "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
+            );
+            let (mut checked, mut call) = whole(engine, args, ("config.max_window", engine.layer.window))?;
+            (call.snapshots, call.advance) =
+                (snapshots(&mut checked, &engine.layer, args, &mut call.conv.pool)?, advance.into());
+            call.stamp = stamp(args)?;
+            engine.window(&checked.uses, &call, convert::stream(stream))
+        })
+    }
+}
+
+/// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
+/// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
+/// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
+/// or whose slot another call has verified, moved on, reset or copied to since.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (layer, advanced) = (&engine.layer, convert::flag("args.advance", args.advance)?);
+            let (mut call, step) = begin(engine, args, sequences!(args), ("config.max_window", layer.window))?;
+            let mut conv = conv_pool!(call, args, layer.channels());
+            let snapshots = snapshots(&mut call, layer, args, &mut conv)?;
+            let replay = !advanced && snapshots.taken == 0;
+            ensure!(
+                !replay || (!args.records.is_null() && args.destination_slots.is_null()),
+                InvalidArgument,
+                "there are no snapshots, and replay needs args.records and no args.destination_slots; give either"
+            );
+            let params = CommitParams {
+                slots: step.slots,
+                accepted: call
+                    .uses
+                    .input("args.accepted", args.accepted.cast(), step.slots.sequences as usize, 4)?
+                    .into(),
+                states: step.states,
+                state_stride: step.state_stride,
+                conv,
+                records: step.records,
+                replay: replay.into(),
+                advanced: advanced.into(),
+                stamp: stamp(args)?,
+                snapshots,
+            };
+            engine.commit(&call.uses, &params, convert::flag("args.defer", args.defer)?, convert::stream(stream))
+        })
+    }
+}
+
+/// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+/// yourself. Reads only the slots, `status`, `states` and `records`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            ensure!(!args.records.is_null(), InvalidArgument, "args.records is NULL; pass the records of those slots");
+            let (call, step) = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
+            engine.step(&call.uses, &StepParams { flush: 1, ..step }, convert::stream(stream))
+        })
+    }
+}
+
+unsafe fn copy_slots(engine: &Engine, args: &gdn_args, from_zeros: bool, stream: *mut c_void) -> Result {
+    let (mut call, mut step) = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    step.conv.pool = conv_pool!(call, args, engine.layer.channels());
+    // SAFETY: the caller's promise, as in `gdn_verify`.
+    unsafe { engine.copy_slots(&call.uses, &step, from_zeros, convert::stream(stream)) }
+}
+
+/// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
+/// slots, `status`, both pools and `records`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_state_reset(
+    engine: *mut gdn_verify_engine,
+    args: *const gdn_args,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, true, stream)) }
+}
+
+/// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
+/// of the call may read or write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_state_copy(
+    engine: *mut gdn_verify_engine,
+    args: *const gdn_args,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, false, stream)) }
+}
+
+/// Runs one token of each sequence, and keeps it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_decode(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (checked, call) = whole(engine, args, ("gdn_decode", 1))?;
+            engine.window(&checked.uses, &call, convert::stream(stream))
+        })
+    }
+}
+
+/// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
+/// decoding only to rounding, and v and the state must stay within f16's range.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gdn_prefill(
+    engine: *mut gdn_verify_engine,
+    args: *const gdn_args,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: as in `gdn_verify`.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (checked, call) = whole(engine, args, ("", usize::MAX))?;
+            engine.prefill(&checked.uses, &call, convert::stream(stream))
+        })
+    }
+}

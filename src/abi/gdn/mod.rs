@@ -1,0 +1,5 @@
+//! The `gdn_` exports: Gated DeltaNet.
+
+mod calls;
+mod engine;
+mod parts;

@@ -1,0 +1,130 @@
+//! `inlay_`: the version, errors, the runtime handle and its diagnosis.
+
+use crate::abi::convert::{self, Growable, init, optional_text, read_struct};
+use crate::abi::guard::{self, guard, guard_status, write_c_string};
+use crate::abi::handles::{self, Handle};
+use crate::cuda::Diagnosis;
+use crate::host::error::{Result, in_range};
+use crate::host::runtime::{Log, Runtime};
+use std::ffi::{CString, c_char, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+/// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
+pub const INLAY_ABI_VERSION: u32 = 2;
+
+/// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
+#[allow(dead_code, reason = "it is for the header")]
+pub const INLAY_STATE_FORMAT_VERSION: u32 = 1;
+
+/// The `INLAY_ABI_VERSION` that the loaded library was built with.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_abi_version() -> u32 {
+    INLAY_ABI_VERSION
+}
+
+/// The release, such as "0.1.0". The string is static.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
+/// call, not counting calls for the version or the last error.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_last_error() -> *const c_char {
+    guard::last_error()
+}
+
+/// The `inlay_status` of this thread's last call.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_last_status() -> i32 {
+    guard::last_status() as i32
+}
+
+/// The settings of one user of the library. Any number of threads and engines may share it.
+pub struct inlay_runtime;
+
+impl Handle for inlay_runtime {
+    type Value = Runtime;
+    const NAME: &'static str = "inlay_runtime";
+}
+
+/// Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
+/// a call to the library, and must not throw.
+pub type inlay_log_callback =
+    Option<unsafe extern "C-unwind" fn(user: *mut c_void, level: i32, message: *const c_char)>;
+
+#[repr(C)]
+pub struct inlay_runtime_config {
+    pub struct_size: u64,
+    /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
+    /// `inlay` in the user's cache folder.
+    pub cache_dir: *const c_char,
+    /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+    pub library_path: *const c_char,
+    /// Default: NULL, for no log.
+    pub log: inlay_log_callback,
+    /// Passed to `log`.
+    pub log_user: *mut c_void,
+}
+
+// SAFETY: only 8-byte integers and nullable pointers.
+unsafe impl Growable for inlay_runtime_config {
+    const DEFAULT: Self =
+        Self { struct_size: 0, cache_dir: null(), library_path: null(), log: None, log_user: null_mut() };
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn inlay_runtime_config_init(config: *mut inlay_runtime_config, struct_size: usize) {
+    // SAFETY: the calling rules.
+    unsafe { init(config, struct_size) }
+}
+
+/// Copies the settings. Loads nothing and needs no GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_config) -> *mut inlay_runtime {
+    // SAFETY: the calling rules. The callback stays valid until the handle is destroyed, which silences the log.
+    guard(null_mut(), || unsafe {
+        let config = read_struct("config", config)?;
+        let user = config.log_user.expose_provenance();
+        let log = config.log.map(|log| -> Log {
+            Box::new(move |level, message| {
+                let message = CString::new(message).unwrap_or_default();
+                guard::call_host(|| log(user as *mut c_void, level as i32, message.as_ptr()));
+            })
+        });
+        let cache_dir = optional_text("config.cache_dir", config.cache_dir)?;
+        Ok(handles::insert(Runtime::new(cache_dir, optional_text("config.library_path", config.library_path)?, log)))
+    })
+}
+
+/// Engines made with it keep working, but calls that start afterwards no longer log.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
+    guard_status(|| {
+        handles::remove("runtime", runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close()))
+    })
+}
+
+/// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
+/// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+///
+/// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
+/// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn inlay_diagnose(runtime: *const inlay_runtime, report: *mut c_char, size: usize) -> i32 {
+    guard(-1, || {
+        let runtime = runtime_or_default("runtime", runtime)?;
+        let report = convert::buffer("report", report.cast::<u8>(), in_range("size", size as u64, 1, 1 << 30)?, 1)?;
+        let diagnosis = Diagnosis::of(&runtime);
+        // SAFETY: the calling rules; the pointer was checked.
+        write_c_string(unsafe { report.as_mut_slice() }, &diagnosis.report);
+        Ok(diagnosis.missing as i32)
+    })
+}
+
+/// The runtime that a call names, or a default one.
+pub fn runtime_or_default(name: &str, runtime: *const inlay_runtime) -> Result<Arc<Runtime>> {
+    if runtime.is_null() { Ok(Runtime::new(None, None, None).into()) } else { handles::share(name, runtime) }
+}

@@ -1,0 +1,5 @@
+//! The `mbert_` exports: ModernBERT.
+
+mod engine;
+mod model;
+mod text;

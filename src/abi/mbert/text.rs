@@ -1,0 +1,253 @@
+//! `mbert_`: the convenience calls that take text.
+
+use super::engine::{mbert_engine, summary};
+use crate::abi::convert::{self, Growable, init, optional_text};
+use crate::abi::guard::{call_host, compute, compute_value};
+use crate::checkpoint::Tokens;
+use crate::host::error::{Result, in_range};
+use crate::host::memory::{Buffer, check_disjoint, try_with_capacity};
+use crate::mbert::{Engine, Summary, Task, Texts};
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::{null, null_mut};
+
+/// Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
+/// Returning anything but 0 stops the call, with `INLAY_STATUS_CANCELLED`.
+pub type inlay_progress_callback = Option<unsafe extern "C-unwind" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
+
+/// All pointers are to host memory.
+#[repr(C)]
+pub struct mbert_text_args {
+    pub struct_size: u64,
+    /// `[count]` texts in UTF-8. An empty one is valid.
+    pub texts: *const *const c_char,
+    /// `[count]` lengths in bytes. Default: NULL, for NUL-terminated texts.
+    pub lengths: *const u64,
+    /// Any number up to INT32_MAX, whatever the engine's capacity.
+    pub count: i64,
+    /// Put before each text. Default: NULL, for `prompt_name`.
+    pub prompt: *const c_char,
+    /// One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
+    /// "passage" or "corpus". Default: NULL, for its default, if any.
+    pub prompt_name: *const c_char,
+    /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
+    /// the engine's `max_tokens`, whichever is less.
+    pub max_length: i64,
+    /// For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
+    pub pooling: i32,
+    /// For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
+    pub normalize: i32,
+    /// For `mbert_embed` and `mbert_score`. Default: NULL.
+    pub progress: inlay_progress_callback,
+    /// Passed to `progress`.
+    pub progress_user: *mut c_void,
+    /// `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
+    /// queries. The longer of the two is cut first. Default: NULL, for single texts.
+    pub second_texts: *const *const c_char,
+    /// As `lengths`, for `second_texts`.
+    pub second_lengths: *const u64,
+    /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
+    /// for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+    pub token_spans: *mut i64,
+    /// For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
+    pub dimension: i32,
+    /// For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
+    pub raw_logits: i32,
+}
+
+// SAFETY: only integers and nullable pointers, without padding.
+unsafe impl Growable for mbert_text_args {
+    const DEFAULT: Self = Self {
+        struct_size: 0,
+        texts: null(),
+        lengths: null(),
+        count: 0,
+        prompt: null(),
+        prompt_name: null(),
+        max_length: -1,
+        pooling: 0,
+        normalize: -1,
+        progress: None,
+        progress_user: null_mut(),
+        second_texts: null(),
+        second_lengths: null(),
+        token_spans: null_mut(),
+        dimension: -1,
+        raw_logits: 0,
+    };
+}
+
+/// One of a call's two lists of texts. None may overlap `results`, which is written while they are read.
+unsafe fn list<'a>(
+    name: &str,
+    (pointers, lengths): (*const *const c_char, *const u64),
+    count: usize,
+    results: Buffer<u8>,
+) -> Result<Vec<&'a str>> {
+    // SAFETY: the calling rules: both arrays have `count` entries, and each text its length or a NUL.
+    unsafe {
+        let pointers = convert::buffer(&format!("args.{name}"), pointers, count, align_of::<usize>())?.as_slice();
+        let lengths_name = format!("args.{}", name.replace("texts", "lengths"));
+        let lengths = convert::optional_buffer(&lengths_name, lengths, count, 8)?.map(|lengths| lengths.as_slice());
+        let mut texts = try_with_capacity(count)?;
+        for (index, &pointer) in pointers.iter().enumerate() {
+            ensure!(!pointer.is_null(), InvalidArgument, "{name}[{index}] is NULL; pass \"\" for an empty text");
+            let length = match lengths {
+                Some(lengths) => convert::byte_count(format_args!("{lengths_name}[{index}]"), lengths[index])?,
+                None => CStr::from_ptr(pointer).count_bytes(),
+            };
+            let bytes = convert::buffer("a text", pointer.cast::<u8>(), length, 1)?;
+            check_disjoint(&[("a text", bytes), ("the result", results)])?;
+            texts.push(convert::utf8(format_args!("{name}[{index}]"), bytes.as_slice())?);
+        }
+        Ok(texts)
+    }
+}
+
+/// The texts of a call, which must keep clear of `results`.
+unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, results: Buffer<u8>) -> Result<Texts<'a>> {
+    let count = count(args)?;
+    // SAFETY: the calling rules.
+    unsafe {
+        let firsts = list("texts", (args.texts, args.lengths), count, results)?;
+        let pairs = if args.second_texts.is_null() { 0 } else { count };
+        let seconds = list("second_texts", (args.second_texts, args.second_lengths), pairs, results)?;
+        let mut texts = try_with_capacity(count)?;
+        texts.extend(firsts.into_iter().enumerate().map(|(index, first)| (first, seconds.get(index).copied())));
+        let (prompt, name) =
+            (optional_text("args.prompt", args.prompt)?, optional_text("args.prompt_name", args.prompt_name)?);
+        let prompt = engine.settings.model.sentence.prompt(prompt, name)?;
+        Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1))
+    }
+}
+
+/// What `mbert_embed` and `mbert_score` share. `finish` works on each value of the result, which is called `name`.
+unsafe fn run(
+    engine: &Engine,
+    args: &mbert_text_args,
+    (task, summary): (Task, Summary),
+    (name, results, capacity): (&'static str, *mut f32, usize),
+    finish: impl Fn(f32) -> f32,
+    stream: *mut c_void,
+) -> Result {
+    let (total, width) = (count(args)?, summary.dimension);
+    // SAFETY: the calling rules; the result is checked for size, and against the texts and the engine's memory.
+    unsafe {
+        let rows = match engine.settings.model.head(task)?.is_per_token() {
+            true => texts(engine, args, Buffer::new(0, 0))?.count_tokens()?,
+            false => total,
+        };
+        ensure!(
+            capacity >= rows * width,
+            InvalidArgument,
+            "capacity is {capacity} floats, but {rows} rows of {width} need {}",
+            rows * width
+        );
+        let mut uses = engine.uses()?;
+        let results = uses.output::<f32>(name, results.cast(), rows * width, 4)?;
+        uses.check_apart()?;
+        let after_batch = |done: usize, rows: &mut [f32]| {
+            rows.iter_mut().for_each(|value| *value = finish(*value));
+            let stop =
+                args.progress.is_some_and(|tell| call_host(|| tell(args.progress_user, done as i64, args.count)) != 0);
+            ensure!(!stop, Cancelled, "the progress callback stopped the call after {done} of {total} texts");
+            Ok(())
+        };
+        let texts = texts(engine, args, results.bytes())?;
+        texts.run((task, summary), results.as_mut_slice(), after_batch, convert::stream(stream))
+    }
+}
+
+fn count(args: &mbert_text_args) -> Result<usize> {
+    in_range("args.count", args.count, 0, i32::MAX as usize)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mbert_text_args_init(args: *mut mbert_text_args, struct_size: usize) {
+    // SAFETY: the calling rules.
+    unsafe { init(args, struct_size) }
+}
+
+/// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
+///
+/// `vectors` is host memory for `capacity` floats, and receives `[count][dimension]`. If the call is cancelled or a
+/// batch fails, the rows of the batches before are filled.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mbert_embed(
+    engine: *mut mbert_engine,
+    args: *const mbert_text_args,
+    vectors: *mut f32,
+    capacity: usize,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: the calling rules.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let head = engine.settings.model.head(Task::Embed)?;
+            let summary = summary(head, args.pooling, args.normalize, args.dimension)?;
+            run(engine, args, (Task::Embed, summary), ("vectors", vectors, capacity), |value| value, stream)
+        })
+    }
+}
+
+/// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
+///
+/// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
+/// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
+/// names, or else through a sigmoid if there is one for each text.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mbert_score(
+    engine: *mut mbert_engine,
+    args: *const mbert_text_args,
+    scores: *mut f32,
+    capacity: usize,
+    stream: *mut c_void,
+) -> i32 {
+    // SAFETY: the calling rules.
+    unsafe {
+        compute(engine, args, |engine, args| {
+            let (model, raw) = (&engine.settings.model, convert::flag("args.raw_logits", args.raw_logits)?);
+            let finish = |logit| if raw { logit } else { model.score_activation.apply(logit) };
+            let summary = model.head(Task::Score)?.as_saved();
+            run(engine, args, (Task::Score, summary), ("scores", scores, capacity), finish, stream)
+        })
+    }
+}
+
+/// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
+///
+/// `token_ids` has room for `capacity` ids, and `offsets` for `count + 1` values. With both NULL, it only counts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mbert_tokenize(
+    engine: *mut mbert_engine,
+    args: *const mbert_text_args,
+    token_ids: *mut i32,
+    capacity: usize,
+    offsets: *mut i64,
+) -> i64 {
+    // SAFETY: the calling rules; the outputs are checked, and written only once the texts are no longer read.
+    unsafe {
+        compute_value(-1, engine, args, |engine, args| {
+            let texts = texts(engine, args, Buffer::new(0, 0))?;
+            if token_ids.is_null() && offsets.is_null() {
+                return Ok(texts.count_tokens()? as i64);
+            }
+            let sequences = texts.tokenise(!args.token_spans.is_null())?;
+            let total: usize = sequences.iter().map(|tokens| tokens.ids.len()).sum();
+            ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
+            let (mut uses, spans) = (engine.uses()?, if args.token_spans.is_null() { 0 } else { total });
+            let token_ids = uses.output::<i32>("token_ids", token_ids.cast(), total, 4)?;
+            let offsets = uses.output::<i64>("offsets", offsets.cast(), sequences.len() + 1, 8)?;
+            let spans = uses.output::<[i64; 2]>("args.token_spans", args.token_spans.cast(), spans, 8)?;
+            uses.check_apart()?;
+            let (token_ids, offsets) = (token_ids.as_mut_slice(), offsets.as_mut_slice());
+            offsets[0] = 0;
+            for (index, Tokens { ids, .. }) in sequences.iter().enumerate() {
+                token_ids[offsets[index] as usize..][..ids.len()].copy_from_slice(ids);
+                offsets[index + 1] = offsets[index] + ids.len() as i64;
+            }
+            let found = sequences.iter().flat_map(|tokens| &tokens.spans);
+            spans.as_mut_slice().iter_mut().zip(found).for_each(|(span, found)| *span = *found);
+            Ok(total as i64)
+        })
+    }
+}

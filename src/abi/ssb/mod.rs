@@ -1,0 +1,4 @@
+//! The `ssb_` exports: FLUX.1's single-stream block.
+
+mod engine;
+mod flux_dll;

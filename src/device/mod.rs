@@ -1,0 +1,122 @@
+//! Where a model runs, and the few memory operations that look the same on both devices.
+
+pub mod allocator;
+pub mod executor;
+
+use crate::cuda::{Context, ContextChoice, Stream};
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
+
+/// Where memory lives and work runs. There is no default and no fallback: zero is refused.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceKind {
+    /// Host memory. Streams are ignored, and compute calls return when the work is done.
+    Cpu = 1,
+    /// An NVIDIA GPU of compute capability 8.0 or later.
+    Cuda = 2,
+}
+
+/// A device as a config names it. Nothing is loaded or retained until it is opened.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Cpu,
+    Cuda(ContextChoice),
+}
+
+#[derive(Clone)]
+pub enum Device {
+    Cpu,
+    Cuda(std::sync::Arc<Context>),
+}
+
+impl Device {
+    pub fn open(target: Target) -> Result<Self> {
+        Ok(match target {
+            Target::Cpu => Self::Cpu,
+            Target::Cuda(choice) => Self::Cuda(Context::open(choice)?.into()),
+        })
+    }
+
+    /// Names this very context again.
+    pub fn target(&self) -> Target {
+        match self {
+            Self::Cpu => Target::Cpu,
+            Self::Cuda(context) => Target::Cuda(ContextChoice::Given(context.raw())),
+        }
+    }
+
+    /// Checks what can be known about the named buffers of a call on `stream` before anything touches them.
+    pub fn check_buffers(&self, buffers: &[(&str, Buffer<u8>)], stream: Stream) -> Result {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(context) => context.enter()?.check_buffers(buffers, stream),
+        }
+    }
+
+    /// The same for the buffers that a handle keeps.
+    pub fn check_lasting(&self, buffers: &[(&str, Buffer<u8>)]) -> Result {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(context) => context.enter()?.check_lasting(buffers),
+        }
+    }
+
+    /// Refuses a stream that is being captured, for calls that wait.
+    pub fn check_can_wait(&self, stream: Stream) -> Result {
+        if let Self::Cuda(context) = self {
+            ensure!(
+                !context.enter()?.is_capturing(stream)?,
+                InvalidArgument,
+                "stream is being captured, but this call waits for it; call it outside the capture"
+            );
+        }
+        Ok(())
+    }
+
+    /// For a call that fills or reads one of the host's buffers, and waits for that.
+    pub fn check_copy(&self, name: &str, buffer: Buffer<u8>, stream: Stream) -> Result {
+        self.check_can_wait(stream)?;
+        self.check_buffers(&[(name, buffer)], stream)
+    }
+
+    pub fn wait(&self, stream: Stream) -> Result {
+        self.check_can_wait(stream)?;
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Cuda(context) => context.enter_relaxed()?.wait(stream),
+        }
+    }
+
+    /// Copies `values` to the start of `target`, in stream order, and waits.
+    ///
+    /// # Safety
+    /// `target` must be memory of this device that the call may write.
+    pub unsafe fn write<T: Copy>(&self, target: Buffer<T>, values: &[T], stream: Stream) -> Result {
+        let target = target.part(0, values.len());
+        // SAFETY: the caller's promise; `part` has checked the length.
+        unsafe {
+            match self {
+                Self::Cpu => target.as_mut_slice().copy_from_slice(values),
+                Self::Cuda(context) => context.enter_relaxed()?.upload(target, values, stream)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `values` from the start of `source`, in stream order, and waits.
+    ///
+    /// # Safety
+    /// `source` must be memory of this device that holds valid values of `T`.
+    pub unsafe fn read<T: Copy>(&self, source: Buffer<T>, values: &mut [T], stream: Stream) -> Result {
+        let source = source.part(0, values.len());
+        // SAFETY: the caller's promise; `part` has checked the length.
+        unsafe {
+            match self {
+                Self::Cpu => values.copy_from_slice(source.as_slice()),
+                Self::Cuda(context) => context.enter_relaxed()?.download(source, values, stream)?,
+            }
+        }
+        Ok(())
+    }
+}

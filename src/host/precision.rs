@@ -1,0 +1,28 @@
+//! The number types that a host can choose.
+
+/// The type of the weights and of the inputs of matrix products.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// The family's choice for the device.
+    Default = 0,
+    F32 = 1,
+    F16 = 2,
+    Bf16 = 3,
+    /// F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
+    Tf32 = 4,
+    /// Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+    Int8 = 5,
+    /// The same in e4m3. Needs compute capability 8.9.
+    Fp8 = 6,
+}
+
+impl Precision {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Int8 | Self::Fp8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            _ => 4,
+        }
+    }
+}
