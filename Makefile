@@ -32,6 +32,7 @@ include packaging/install.mk
 
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
+	$(PYTHON) packaging/python_header.py include/inlay.h > python/inlay/_header.py
 
 # Records what the header has gained as released.
 abi:
@@ -60,7 +61,7 @@ demo: build/rank $(DEMO_ENV)/installed
 	folder=$$($(DEMO_ENV)/bin/python python/inlay/_hub.py "$(MODEL)") && VIRTUAL_ENV=$(DEMO_ENV) build/rank "$$folder"
 
 blender: all $(READY)
-	PYTHONPATH=python $(TOOLS)python blender/package.py build/inlay_search.zip --model "$(MODEL)"
+	PYTHONPATH=python $(TOOLS)python integrations/blender/package.py build/inlay_search.zip --model "$(MODEL)"
 
 .venv/installed: tests/requirements.txt
 	$(PYTHON) -m venv .venv
@@ -112,7 +113,7 @@ build/peers: $(READY)
 		$(TOOLS)pip install --quiet --no-compile --no-deps --no-build-isolation --target $@ -r bench/requirements.txt
 
 bench: all $(if $(INLAY_PEERS),,build/peers)
-	PYTHONPATH=python:$$PYTHONPATH $(TOOLS)python bench/run.py $(SUITES)
+	PYTHONPATH=.:python:$$PYTHONPATH $(TOOLS)python bench/run.py $(SUITES)
 
 clean:
 	rm -rf build target .venv

@@ -14,9 +14,9 @@ import mbert_rows
 import replay_peers
 import ssd_rows
 import triton_peers
-from flux_reference import random_inputs, random_weights, reference
-from recurrent_reference import delta_rule, gdn_inputs, gdn_layer, ssd_layer, ssd_reference
 from recurrent_rows import copies, numbers, randomised, rotation_us
+from tests.oracles.flux import random_inputs, random_weights, reference
+from tests.oracles.recurrent import delta_rule, gdn_inputs, gdn_layer, ssd_layer, ssd_reference
 from timing import Row, Rows, checked_error, graph_us
 
 SEQUENCES = 64
@@ -70,8 +70,8 @@ def gdn_window(peer: Callable[..., replay_peers.Steps], window: int) -> Row:
     qkv, a, b = (part.double().view(SEQUENCES, window, -1).repeat(1, len(rings[0]) + 1, 1) for part in (qkv, a, b))
     q, k, v = qkv.unflatten(2, (-1, 128)).split([16, 16, 48], 2)
     alpha = (-layer.a_log.exp() * functional.softplus(a + layer.dt_bias)).exp()
-    units = (functional.normalize(part, dim=-1) for part in (q, k))
-    return whole_rings(rings, delta_rule(start[1:].mT, *units, v, alpha, b.sigmoid())[0][:, -window:].contiguous())
+    q, k = (functional.normalize(part, dim=-1) for part in (q, k))
+    return whole_rings(rings, delta_rule(start[1:].mT, q, k, v, alpha, b.sigmoid())[0][:, -window:].contiguous())
 
 
 def ssd_decode() -> Row:
@@ -105,4 +105,4 @@ def rows(with_peer: bool) -> Rows:
     for name, (peer, measure) in PEERS.items() if with_peer else ():
         triton_peers.install()
         torch.compiler.reset()
-        yield name, {"peer": peer} | measure()
+        yield name, {"peer": peer, **measure()}

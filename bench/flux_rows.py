@@ -11,13 +11,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flux_peer
-from flux_reference import random_inputs, random_weights, reference
 from inlay import _native as native
 from inlay._native import lib
 from inlay._torch import Engines
 from inlay.flux import Linear, Weights
 from inlay.flux._block import arguments, run
-from portable_path import PORTABLE
+from tests.oracles.flux import random_inputs, random_weights, reference
+from tests.portable_path import PORTABLE
 from timing import Row, Rows, checked_error, current_stream, graph_us
 
 LENGTHS = {"fp8": [4608, 1536], "bf16": [4608]}

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import triton_peers
 from inlay import gdn
-from recurrent_reference import delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
 from recurrent_rows import cycle_us, host_us, numbers, portable, randomised, rotated, rotation_us
+from tests.oracles.recurrent import delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
 from timing import Row, Rows, checked_error
 
 TOLERANCE = 0.01

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import mamba3_reference as reference
 import triton_peers
 from inlay.mamba3 import Shape
+from tests.oracles import mamba3 as reference
 from timing import Row
 
 # By wall clock in its fastest mode. It needs a newer Rust and compiles for minutes, so these were taken apart.

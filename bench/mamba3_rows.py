@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 import mamba3_peer as peer
-import mamba3_reference as reference
 from floors import BYTES_PER_US
 from inlay import mamba3
 from inlay.mamba3 import Batch, Shape
 from recurrent_rows import copies, numbers, portable, rotation_us
+from tests.oracles import mamba3 as reference
 from timing import Row, Rows, checked_error, graph_us
 
 TOLERANCE = 0.02

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 import mamba3_peer as peer
-import mamba3_reference as reference
 from inlay import mamba3
 from inlay.mamba3 import Shape
 from mamba3_rows import MIXER, random_mixer
 from recurrent_rows import portable
+from tests.oracles import mamba3 as reference
 from timing import REPLAYS, Row, Rows, checked_error, graph_us, wall_us
 
 # Of a matrix's gradient, and of a small parameter's.

@@ -14,9 +14,9 @@ from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
 from inlay._text_engine import Floats
-from mbert_data import GRANITE, published, search_agreement, search_texts
 from mbert_peer import Parts, packed_forward
-from portable_path import PORTABLE
+from tests.oracles.search import GRANITE, published, search_agreement, search_texts
+from tests.portable_path import PORTABLE
 from timing import Row, Rows, checked_error, current_stream, graph_us
 
 BATCHES = {

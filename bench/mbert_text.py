@@ -8,8 +8,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import inlay
-from mbert_data import GRANITE, passages, published
 from mbert_rows import Engine
+from tests.oracles.search import GRANITE, passages, published
 from timing import Row, Rows, checked_error, graph_us, wall_us
 
 # As `inlay.Encoder` has on CUDA.

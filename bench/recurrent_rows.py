@@ -12,7 +12,7 @@ import torch
 
 from inlay._pools import Pool
 from inlay._torch import Engines
-from portable_path import PORTABLE
+from tests.portable_path import PORTABLE
 from timing import graph_us
 
 # Rotating through this much leaves nothing in the L2 cache for the next use.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import triton_peers
 from inlay import ssd
-from recurrent_reference import ssd_inputs, ssd_layer, ssd_reference
 from recurrent_rows import copies, cycle_us, host_us, numbers, portable, randomised, rotated, rotation_us
+from tests.oracles.recurrent import ssd_inputs, ssd_layer, ssd_reference
 from timing import Row, Rows, checked_error
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]

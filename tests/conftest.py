@@ -15,13 +15,13 @@ os.environ.setdefault("INLAY_LIBRARY", str(ROOT / "target/release/libinlay.so"))
 os.environ.setdefault("INLAY_CACHE_DIR", str(ROOT / "build/kernel-cache"))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-import driver  # noqa: E402
 import inlay  # noqa: E402
-from host import BACKENDS, DEVICES, MORE_PRECISIONS, SIMULATED  # noqa: E402
-from labs import any_lab, lab  # noqa: E402, F401
-from native_hosts import place, programs  # noqa: E402, F401
-from recurrent import bench, every  # noqa: E402, F401
-from support import cases  # noqa: E402
+from tests.client import BACKENDS, DEVICES, MORE_PRECISIONS, SIMULATED  # noqa: E402
+from tests.cuda import driver  # noqa: E402
+from tests.host.native_hosts import place, programs  # noqa: E402, F401
+from tests.mamba3.labs import any_lab, lab  # noqa: E402, F401
+from tests.ops.recurrent import bench, every  # noqa: E402, F401
+from tests.support import cases  # noqa: E402
 
 FAMILIES = {"mbert": "mbert", "flux": "flux", "gdn": "gdn|qwen", "ssd": "ssd|mamba_?2", "m3": "m3|mamba3"}
 
@@ -80,7 +80,7 @@ def device(request):
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """Small checkpoints, by shape."""
-    import checkpoints
+    from tests.mbert import checkpoints
 
     return {shape: checkpoints.save_small(tmp_path_factory.mktemp(shape), shape) for shape in checkpoints.SHAPES}
 
@@ -98,7 +98,7 @@ def granite_weights(request):
 @pytest.fixture(scope="session")
 def granite(granite_weights, tmp_path_factory):
     """For what holds whatever the weights are, and so also runs where the published ones cannot be had."""
-    import checkpoints
+    from tests.mbert import checkpoints
 
     if granite_weights == "published":
         return checkpoints.published_or_skip(checkpoints.GRANITE)

@@ -1,6 +1,6 @@
 # The tests of the kernels: on a GPU, packed for another machine's, and simulated. See docs/development.md.
-.PHONY: test-gpu pack test-simulated
-include tests/simulator/simulator.mk
+.PHONY: test-gpu launches pack test-simulated
+include tests/cuda/simulator/simulator.mk
 
 GPU_WORKERS ?= $(shell nproc)
 OF_FAMILY := $(if $(FAMILY),--family $(FAMILY))
@@ -23,15 +23,21 @@ NVRTC = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/nvidia/cu13/lib)
 STAND_IN = INLAY_TEST_SIMULATED=1 OMP_NUM_THREADS=1 FAKE_CUDA_GPUS=$(CAPABILITY) FAKE_CUDA_VERSION=13000 \
 	LD_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC)
 
-# The kernels are those that the tests compile when no kernel runs and no assertion stops them. Some tests still fail.
-pack: setup simulator
+# Rehearses the GPU tests while no kernel runs and no assertion stops them. Some still fail.
+launches: setup simulator
+	rm -f build/launches.txt
 	-$(STAND_IN) INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC) INLAY_CACHE_DIR=$(CURDIR)/build/packed-kernels \
-		PYTHONOPTIMIZE=1 $(TOOLS)pytest --assert=plain --tb=line -n auto -m gpu --ignore tests/hosts $(OF_FAMILY) $(PYTEST) > build/pack.log
-	PYTHONPATH=python $(TOOLS)python tests/pack.py $(LIBRARY) build/packed-kernels build/inlay-tests.tar \
+		FAKE_CUDA_LAUNCHES=$(CURDIR)/build/launches.txt PYTHONOPTIMIZE=1 $(TOOLS)pytest --assert=plain --tb=line -n auto \
+		-m gpu --ignore tests/host --ignore tests/abi/test_sweep.py $(OF_FAMILY) $(PYTEST) > build/rehearsal.log
+	sort --stable --field-separator="$$(printf '\t')" --key=1,1 --output=build/launches.txt build/launches.txt
+
+# The kernels are those that the rehearsal has compiled.
+pack: launches
+	PYTHONPATH=python $(TOOLS)python -m tests.pack $(LIBRARY) build/packed-kernels build/inlay-tests.tar \
 		$(if $(filter-out mbert,$(FAMILY)),--no-checkpoints)
 
 # Few multiprocessors make small shapes take the plans of large ones.
-SIMULATED ?= tests/test_write_interval.py tests/gdn/test_gdn_pending.py tests/test_other_cards.py -k "not (m3 or a100)"
+SIMULATED ?= tests/ops/test_write_interval.py tests/gdn/test_gdn_pending.py tests/cuda/test_other_cards.py -k "not (m3 or a100)"
 test-simulated: setup simulator
 	$(STAND_IN) FAKE_CUDA_MULTIPROCESSORS=6 SIMULATED_NVRTC=$(NVRTC)/libnvrtc.so.13 \
 		INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR)/nvrtc INLAY_CACHE_DIR=$(CURDIR)/build/ptx-cache \

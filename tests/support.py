@@ -37,7 +37,7 @@ def refused(status, *words):
 
 def child_environment(**changes):
     """A value of None removes the variable."""
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("python", "tests", "bench"))
+    paths = os.pathsep.join(map(str, [ROOT, ROOT / "python", ROOT / "bench", ROOT / "packed/site"]))
     environment = {**os.environ, "PYTHONPATH": paths, "INLAY_LIBRARY_PATH": library_path(), **changes}
     return {name: str(value) for name, value in environment.items() if value is not None}
 

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 import torch
 
-from host import GUARD_BYTE
 from inlay import _native as native
 from inlay._device import create_runtime
 from inlay._native import lib
+from tests.client import GUARD_BYTE
 
 GUARD = 256
 

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-import packages
 import report
-from checkpoints import GRANITE, require_hub
 from floors import floor_us
-from support import ROOT
+from tests.mbert.checkpoints import GRANITE, require_hub
+from tests.packaging import packages
+from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -61,10 +61,10 @@ class Device:
 
 
 def _forward_log(_user: int | None, level: int, message: bytes) -> None:
-    _logger.log(logging.WARNING if level == native.LOG_WARNING else logging.INFO, "%s", message.decode())
+    _logger.log(logging.WARNING if level == native.INLAY_LOG_LEVEL_WARNING else logging.INFO, "%s", message.decode())
 
 
-_log_callback = native.LogCallback(_forward_log)
+_log_callback = native.inlay_log_callback(_forward_log)
 
 
 def library_path() -> str:

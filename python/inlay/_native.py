@@ -8,8 +8,35 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from . import _header
 from ._header import *  # noqa: F403
-from ._header import QUERIES, SIGNATURES
+
+
+def _choices(prefix: str) -> dict[str, int]:
+    """The header's constants that start so, by the rest of their names."""
+    found = {name: value for name, value in vars(_header).items() if name.startswith(prefix)}
+    return {name.removeprefix(prefix).lower(): value for name, value in found.items() if name != f"{prefix}DEFAULT"}
+
+
+DEVICES = _choices("INLAY_DEVICE_")
+PRECISIONS = _choices("INLAY_PRECISION_")
+MISSING = _choices("INLAY_MISSING_")
+WEIGHT_FORMATS = _choices("SSB_WEIGHT_FORMAT_")
+ACTIVATIONS = _choices("M3_ACTIVATION_")
+NO_DECAY = _choices("M3_NO_DECAY_")
+SETTINGS = _choices("M3_SETTING_")
+# By sentence-transformers' names.
+POOLINGS = {
+    "cls": _header.MBERT_POOLING_CLS,
+    "mean": _header.MBERT_POOLING_MEAN,
+    "max": _header.MBERT_POOLING_MAX,
+    "mean_sqrt_len_tokens": _header.MBERT_POOLING_MEAN_SQRT_LENGTH,
+    "weightedmean": _header.MBERT_POOLING_WEIGHTED_MEAN,
+    "lasttoken": _header.MBERT_POOLING_LAST,
+}
+ALIGNMENT = 256
+# These only read, and leave the thread's last error as it is.
+QUERIES = [name for name in _header.SIGNATURES if name.endswith(("_version", "_last_error", "_last_status"))]
 
 
 class Status(enum.IntEnum):
@@ -49,7 +76,7 @@ def _raise_on_failure(result: Any, _function: object, _arguments: object) -> Any
     return result
 
 
-for _name, (_result, *_arguments) in SIGNATURES.items():
+for _name, (_result, *_arguments) in _header.SIGNATURES.items():
     _function = getattr(lib, _name)
     _function.restype, _function.argtypes = _result, _arguments
     if _name not in QUERIES:

@@ -149,9 +149,9 @@ class Arguments:
         finally:
             del self.fields["status"]
         faults = int(status)
-        if faults & native.FAULT_BAD_OFFSET:
+        if faults & native.INLAY_FAULT_BAD_OFFSET:
             cause = "offsets out of range, out of order or further apart than the call allows"
-        elif faults & native.FAULT_BAD_INDEX:
+        elif faults & native.INLAY_FAULT_BAD_INDEX:
             cause = " or ".join(entry for name, entry in _INDICES.items() if name in self.fields) + " out of range"
             cause += other_cause
         else:

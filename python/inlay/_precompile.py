@@ -99,7 +99,7 @@ def precompile(engine: str, settings: Mapping[str, str], capabilities: Sequence[
     if unknown := sorted(set(settings) - known):
         raise ValueError(f"{engine} has no setting {unknown[0]}; it has {', '.join(sorted(known))}")
     messages: list[str] = []
-    log = native.LogCallback(lambda _user, _level, message: messages.append(message.decode()))
+    log = native.inlay_log_callback(lambda _user, _level, message: messages.append(message.decode()))
     # What NVRTC 12 compiles loads under every supported driver, so its wheel goes before that of 13.
     folders = sorted(library_path().split(os.pathsep), key=lambda folder: "cu13" in Path(folder).parts)
     with ExitStack() as cleanup:

@@ -129,7 +129,7 @@ def _run_interruptibly(call: Callable[[], None], args: native.mbert_text_args, s
             bar.update(done - bar.n)
             return stop.is_set()
 
-        args.progress = native.ProgressCallback(report)
+        args.progress = native.inlay_progress_callback(report)
         try:
             worker.submit(call).result()
         finally:

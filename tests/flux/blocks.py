@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-import tensors
-from flux_reference import random_weights
 from inlay import _native as native
 from inlay.flux._block import arguments
+from tests import tensors
+from tests.oracles.flux import random_weights
 
 # Neither product's width is a whole number of tiles.
 SMALL = {"heads": 2, "mlp": 640}

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 import numpy as np
 
-import driver
-from host import Buffer
 from inlay import _native as native
 from inlay._device import Device, create_runtime
 from inlay._native import lib
+from tests.client import Buffer
+from tests.cuda import driver
 
 # Without guard bytes, each allocation ends where the sanitizer should start to complain.
 Buffer.guard = 0

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import flux_peer
-from blocks import DTYPES, SMALL, Block, small_weights, tolerance, update_error, weights_for
-from flux_reference import random_inputs, reference
-from host import CPU, Backend
 from inlay._native import WEIGHT_FORMATS
 from inlay.flux import Linear
-from tensors import error, same_bits
+from tests.client import CPU, Backend
+from tests.flux.blocks import DTYPES, SMALL, Block, small_weights, tolerance, update_error, weights_for
+from tests.oracles.flux import random_inputs, reference
+from tests.tensors import error, same_bits
 
 # Their references take gigabytes each, so parallel workers run them one at a time.
 LARGE = pytest.mark.xdist_group("large blocks")

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from blocks import Block, small_weights, tolerance, update_error, weights_for
-from flux_reference import random_inputs, reference
-from host import CPU, Backend
 from inlay.flux import Linear
-from tensors import same_bits
+from tests.client import CPU, Backend
+from tests.flux.blocks import Block, small_weights, tolerance, update_error, weights_for
+from tests.oracles.flux import random_inputs, reference
+from tests.tensors import same_bits
 
 HIDDEN = 256
 Q, K, V = (slice(part * HIDDEN, (part + 1) * HIDDEN) for part in range(3))

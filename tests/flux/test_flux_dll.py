@@ -8,13 +8,13 @@ import torch
 from torch.nn import functional
 
 import inlay
-from blocks import tolerance, update_error, weights_for
-from flux_reference import random_inputs, reference, reference_block
 from inlay import Status
 from inlay._native import lib
 from inlay.flux import Linear
-from support import LIBRARY, ROOT, refused, run
-from tensors import Memory, behind_a_slow_kernel, error, same_bits, stream_of
+from tests.flux.blocks import tolerance, update_error, weights_for
+from tests.oracles.flux import random_inputs, reference, reference_block
+from tests.support import LIBRARY, ROOT, refused, run
+from tests.tensors import Memory, behind_a_slow_kernel, error, same_bits, stream_of
 
 F16, BF16 = torch.float16, torch.bfloat16
 MODULATION = ["mod_w", "mod_w_scale", "mod_b"]

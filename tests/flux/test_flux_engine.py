@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 
-import driver
-from blocks import Block, small_weights, tolerance, update_error, weights_for
-from flux_reference import random_inputs, reference
-from host import CUDA, Backend
 from inlay import InlayError, Status
 from inlay import _native as native
 from inlay._native import lib
 from inlay.flux._block import arguments
-from support import ROOT, assert_no_warning_and_few_spills, build_c, refused, run, sanitize
-from tensors import behind_a_slow_kernel, precompile, same_bits
+from tests.client import CUDA, Backend
+from tests.cuda import driver
+from tests.flux.blocks import Block, small_weights, tolerance, update_error, weights_for
+from tests.oracles.flux import random_inputs, reference
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, refused, run, sanitize
+from tests.tensors import behind_a_slow_kernel, precompile, same_bits
 
 both_forms = pytest.mark.parametrize("form", ["half", "fp8"])
 

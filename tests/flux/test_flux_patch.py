@@ -12,7 +12,7 @@ from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel
 from safetensors.torch import load, load_file, save
 
 from inlay import flux
-from tensors import error, same_bits
+from tests.tensors import error, same_bits
 
 pytestmark = pytest.mark.usefixtures("no_gradients_and_no_surprises")
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blocks import Block, small_weights, update_error
-from flux_reference import random_inputs, reference
 from inlay.flux import Linear
+from tests.flux.blocks import Block, small_weights, update_error
+from tests.oracles.flux import random_inputs, reference
 
 
 @pytest.mark.parametrize("gain", [2, 5])

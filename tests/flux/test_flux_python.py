@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from blocks import SMALL, update_error, weights_for
-from flux_reference import random_inputs, reference, reference_block
 from inlay import flux
-from tensors import error, same_bits
+from tests.flux.blocks import SMALL, update_error, weights_for
+from tests.oracles.flux import random_inputs, reference, reference_block
+from tests.tensors import error, same_bits
 
 FP8 = torch.float8_e4m3fn
 LINEARS = {"modulation": "modulation.lin", "linear1": "linear1", "linear2": "linear2"}

@@ -9,9 +9,9 @@ from inlay import _native as native
 from inlay import gdn
 from inlay._native import make
 from inlay.gdn import Batch, Pool
-from recurrent import assert_close, decode_all, same_states
-from recurrent_reference import convolve, delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
-from tensors import Engine, error, same_bits
+from tests.ops.recurrent import assert_close, decode_all, same_states
+from tests.oracles.recurrent import convolve, delta_rule, gdn_inputs, gdn_layer, gdn_reference, normal
+from tests.tensors import Engine, error, same_bits
 
 SMALL = {"heads": (2, 6), "sizes": (64, 96)}
 HAZARDS = ["none", "total decay", "no decay", "repeated keys", "zeros", "half beta", "tiny", "large"]

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from host import BAD_INDEX
 from inlay import Status
 from inlay.gdn import Batch
-from recurrent import same_states
-from recurrent_reference import gdn_inputs, gdn_layer
-from support import ROOT, build_c, refused, run
-from tensors import same_bits
+from tests.client import BAD_INDEX
+from tests.ops.recurrent import same_states
+from tests.oracles.recurrent import gdn_inputs, gdn_layer
+from tests.support import ROOT, build_c, refused, run
+from tests.tensors import same_bits
 
 
 @pytest.fixture

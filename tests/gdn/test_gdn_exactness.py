@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 
-from host import NON_FINITE
 from inlay.gdn import Batch, Pool
-from recurrent import same_states
-from recurrent_reference import gdn_inputs, gdn_layer
-from tensors import same_bits
+from tests.client import NON_FINITE
+from tests.ops.recurrent import same_states
+from tests.oracles.recurrent import gdn_inputs, gdn_layer
+from tests.tensors import same_bits
 
 SLOTS = 6
 SMALL = {"heads": (2, 6), "sizes": (32, 64)}

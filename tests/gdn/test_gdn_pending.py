@@ -7,13 +7,13 @@ import random
 import pytest
 import torch
 
-from host import BAD_INDEX, NON_FINITE
 from inlay import Status, gdn
 from inlay.gdn import Batch, Pool
-from recurrent import same_states
-from recurrent_reference import gdn_inputs, gdn_layer
-from support import refused
-from tensors import same_bits
+from tests.client import BAD_INDEX, NON_FINITE
+from tests.ops.recurrent import same_states
+from tests.oracles.recurrent import gdn_inputs, gdn_layer
+from tests.support import refused
+from tests.tensors import same_bits
 
 
 @pytest.fixture

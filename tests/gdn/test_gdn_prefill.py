@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from test_gdn_accuracy import HAZARDS, with_hazard
 
-from host import NON_FINITE
 from inlay import gdn
 from inlay.gdn import Batch
-from recurrent import assert_close, same_states
-from recurrent_reference import gdn_inputs, gdn_layer, gdn_reference, normal
-from tensors import same_bits
+from tests.client import NON_FINITE
+from tests.gdn.test_gdn_accuracy import HAZARDS, with_hazard
+from tests.ops.recurrent import assert_close, same_states
+from tests.oracles.recurrent import gdn_inputs, gdn_layer, gdn_reference, normal
+from tests.tensors import same_bits
 
 
 @pytest.mark.parametrize("hazard", HAZARDS)

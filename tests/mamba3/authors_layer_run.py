@@ -3,9 +3,9 @@
 import torch
 
 import mamba3_peer
-import mamba3_reference as reference
 from inlay import mamba3
-from tensors import error
+from tests.oracles import mamba3 as reference
+from tests.tensors import error
 
 shape = mamba3.Shape(2048, a_activation="softplus")
 weights = reference.under("backbone.layers.0.mixer.", reference.random_weights(shape, "cuda"))

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-import mamba3_reference as reference
-from host import CPU, GPU_MEMORY, Backend
 from inlay import _native as native
 from inlay import mamba3
 from inlay.mamba3 import Shape, StatePieces
-from support import cases
-from tensors import GuardedEngines, Memory, error, same_bits
+from tests.client import CPU, GPU_MEMORY, Backend
+from tests.oracles import mamba3 as reference
+from tests.support import cases
+from tests.tensors import GuardedEngines, Memory, error, same_bits
 
 GPU = Backend(GPU_MEMORY, "bf16")
 BACKENDS = [CPU, GPU, Backend(GPU_MEMORY, "bf16", True), Backend(GPU_MEMORY, "f16"), Backend(GPU_MEMORY, "f32", True)]

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from host import BAD_INDEX, BAD_OFFSET, Buffer
 from inlay import _native as native
 from inlay._device import Device, create_runtime
 from inlay._native import lib
+from tests.client import BAD_INDEX, BAD_OFFSET, Buffer
 
 # Without guard bytes, each allocation ends where the sanitizer should start to complain.
 Buffer.guard = 0

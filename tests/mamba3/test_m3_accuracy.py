@@ -9,10 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import mamba3_reference as reference
-from host import NON_FINITE, Backend
 from inlay.mamba3 import Batch, Shape, StatePieces
-from labs import (
+from tests.client import NON_FINITE, Backend
+from tests.mamba3.labs import (
     SHAPES,
     Lab,
     assert_follows,
@@ -22,7 +21,8 @@ from labs import (
     packed_reference,
     state_errors,
 )
-from tensors import error, same_bits
+from tests.oracles import mamba3 as reference
+from tests.tensors import error, same_bits
 
 HERE = Path(__file__).parent
 every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -12,12 +12,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-import mamba3_reference as reference
 from inlay import Status, mamba3
 from inlay.mamba3 import Shape
-from labs import model_reference
-from support import child_environment, refused
-from tensors import error, same_bits
+from tests.mamba3.labs import model_reference
+from tests.oracles import mamba3 as reference
+from tests.support import child_environment, refused
+from tests.tensors import error, same_bits
 
 MAMBA_RS = Path(__file__).with_name("mamba-rs-model.safetensors")
 SHAPE = Shape(

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 import torch
 
-import driver
-import mamba3_reference as reference
-from host import BAD_INDEX, BAD_OFFSET, CPU, NON_FINITE, Buffer
 from inlay import InlayError, Status, mamba3
 from inlay import _native as native
 from inlay._device import Device
 from inlay._native import lib
 from inlay.mamba3 import Batch, Shape
-from labs import GPU, SHAPES, Lab, model_reference, packed_reference
-from support import refused
-from tensors import Engine, behind_a_slow_kernel, error, same_bits
+from tests.client import BAD_INDEX, BAD_OFFSET, CPU, NON_FINITE, Buffer
+from tests.cuda import driver
+from tests.mamba3.labs import GPU, SHAPES, Lab, model_reference, packed_reference
+from tests.oracles import mamba3 as reference
+from tests.support import refused
+from tests.tensors import Engine, behind_a_slow_kernel, error, same_bits
 
 HERE = Path(__file__).parent
 both_paths = pytest.mark.parametrize("shape", [SHAPES["language"], SHAPES["official"]], ids=["small", "large"])

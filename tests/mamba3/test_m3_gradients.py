@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-import mamba3_reference as reference
 from inlay.mamba3 import Batch, Shape
-from labs import SHAPES, assert_follows, mixer_reference, model_reference, packed_reference
-from tensors import error, same_bits
+from tests.mamba3.labs import SHAPES, assert_follows, mixer_reference, model_reference, packed_reference
+from tests.oracles import mamba3 as reference
+from tests.tensors import error, same_bits
 
 # The limits on the relative error of a matrix, and of a small parameter.
 LIMITS = {"f32": (1e-5, 1e-5), "bf16": (0.03, 0.08), "f16": (0.005, 0.01)}

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-import mamba3_reference as reference
 import triton_peers
 from inlay import _native as native
 from inlay import mamba3
 from inlay._native import lib
 from inlay.mamba3 import Shape
-from labs import SHAPES
-from portable_path import PORTABLE
-from support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
-from tensors import precompile
+from tests.mamba3.labs import SHAPES
+from tests.oracles import mamba3 as reference
+from tests.portable_path import PORTABLE
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
+from tests.tensors import precompile
 
 
 def example(name, device, folder, *arguments, **options):

@@ -9,9 +9,9 @@ from torch import nn
 
 from inlay import Status
 from inlay.mamba3 import Batch
-from labs import SHAPES
-from support import refused
-from tensors import same_bits
+from tests.mamba3.labs import SHAPES
+from tests.support import refused
+from tests.tensors import same_bits
 
 LANGUAGE, AGENT = SHAPES["language"], SHAPES["agent"]
 

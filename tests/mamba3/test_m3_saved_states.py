@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load
 
-import mamba3_reference as reference
-from host import CPU
 from inlay import Status
-from labs import SHAPES, Lab, model_reference
-from support import ROOT, refused
-from tensors import error, same_bits
+from tests.client import CPU
+from tests.mamba3.labs import SHAPES, Lab, model_reference
+from tests.oracles import mamba3 as reference
+from tests.support import ROOT, refused
+from tests.tensors import error, same_bits
 
 HERE = Path(__file__).parent
 

@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 
 from inlay import Status, mamba3
 from inlay import _native as native
-from labs import SHAPES, batch_of, snapshot, train, unchanged
-from support import ROOT, child_environment, refused, run_python
-from tensors import error, same_bits
+from tests.mamba3.labs import SHAPES, batch_of, snapshot, train, unchanged
+from tests.support import ROOT, child_environment, refused, run_python
+from tests.tensors import error, same_bits
 
 LANGUAGE = SHAPES["language"]
 # None is a default. The stored file of version 2 has them too.

@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-import mamba3_reference as reference
-from host import BAD_INDEX, Backend
 from inlay import Status, mamba3
 from inlay.mamba3 import Batch, Shape
-from labs import SHAPES, Lab, batch_of, snapshot, train, unchanged
-from support import ROOT, child_environment, refused
-from tensors import behind_a_slow_kernel, error, same_bits
+from tests.client import BAD_INDEX, Backend
+from tests.mamba3.labs import SHAPES, Lab, batch_of, snapshot, train, unchanged
+from tests.oracles import mamba3 as reference
+from tests.support import ROOT, child_environment, refused
+from tests.tensors import behind_a_slow_kernel, error, same_bits
 
 LANGUAGE = SHAPES["language"]
 ONE_LAYER = dataclasses.replace(LANGUAGE, layers=1)

@@ -14,8 +14,8 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
-import mbert_data
-from mbert_data import GRANITE  # noqa: F401
+from tests.oracles import search as mbert_data
+from tests.oracles.search import GRANITE  # noqa: F401
 
 BASE = "answerdotai/ModernBERT-base"
 GRANITE_WIDTHS = {"hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}

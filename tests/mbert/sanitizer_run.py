@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from host import BAD_INDEX, BAD_OFFSET, Backend, Buffer, Host, random_ids
+from tests.client import BAD_INDEX, BAD_OFFSET, Backend, Buffer, Host, random_ids
 
 # Without guard bytes, each allocation ends where the sanitizer should start to complain.
 Buffer.guard = 0

@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-import checkpoints
-from conftest import cases
-from host import CPU, CUDA, Backend, Host, least_cosine, random_ids, relative_error
 from inlay import _native as native
+from tests.client import CPU, CUDA, Backend, Host, least_cosine, random_ids, relative_error
+from tests.conftest import cases
+from tests.mbert import checkpoints
 
 # Around the first effect of the window, and the edges of tiles.
 LENGTHS = [2, 33, 65, 66, 129, 130]

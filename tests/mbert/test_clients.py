@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import checkpoints
 import inlay
-from checkpoints import AWKWARD_TEXTS, GRANITE, PASSAGES
-from host import least_cosine, relative_error
 from inlay import Status
-from support import ROOT, build_c, refused, run, run_python
+from tests.client import least_cosine, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import AWKWARD_TEXTS, GRANITE, PASSAGES
+from tests.support import ROOT, build_c, refused, run, run_python
 
 
 @pytest.fixture(scope="module")

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import transformers
 
-import checkpoints
-import driver
 import inlay
-from checkpoints import VOCABULARY
-from host import CUDA, Backend, Buffer, Call, Host, open_model, random_ids, relative_error, text_args
 from inlay import Status
 from inlay import _native as native
 from inlay._native import lib, make
-from support import refused, sanitize
+from tests.client import CUDA, Backend, Buffer, Call, Host, open_model, random_ids, relative_error, text_args
+from tests.cuda import driver
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import VOCABULARY
+from tests.support import refused, sanitize
 
 pytestmark = pytest.mark.gpu
 PATHS = [Backend("cuda", kind, portable) for kind in ("f16", "int8") for portable in (False, True)]

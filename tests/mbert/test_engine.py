@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import checkpoints
-from checkpoints import VOCABULARY
-from host import BAD_INDEX, BAD_OFFSET, CUDA, Buffer, Call, Host, open_model, random_ids, relative_error
 from inlay import InlayError, Status
 from inlay import _native as native
 from inlay._native import lib, make
-from support import refused, run_python
+from tests.client import BAD_INDEX, BAD_OFFSET, CUDA, Buffer, Call, Host, open_model, random_ids, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import VOCABULARY
+from tests.support import refused, run_python
 
 # One batch for each plan, by its number of tokens.
 BATCHES = [[9, 20, 11], [70, 5, 130], [300, 200, 190], [1000, 30, 1024, 500]]
@@ -168,7 +168,7 @@ def test_an_engine_in_use_refuses_other_threads(device, tiny):
 
     with Host(tiny, device, max_tokens=16) as host, ThreadPoolExecutor(1) as other:
         outcomes = []
-        during = native.ProgressCallback(lambda *_: outcomes.append(other.submit(intrude).exception()) or 0)
+        during = native.inlay_progress_callback(lambda *_: outcomes.append(other.submit(intrude).exception()) or 0)
         assert (host.embed(["a"], progress=during) == host.embed(["a"])).all()
     assert outcomes == [None]
 
@@ -193,7 +193,7 @@ def test_engines_on_four_threads_share_one_model(device, tiny):
 def test_a_forked_child_gets_an_error_instead_of_hanging(tiny):
     code = """
 import os, sys, warnings
-from host import Host, native
+from tests.client import Host, native
 warnings.simplefilter("ignore")
 with Host(sys.argv[1], max_tokens=16) as host:
     if os.fork():

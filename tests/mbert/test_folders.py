@@ -10,13 +10,13 @@ import safetensors.torch
 import torch
 from transformers import AutoModel, ModernBertForMaskedLM
 
-import checkpoints
-from checkpoints import edit_json, replace_tensor
-from host import CPU, CUDA, Backend, Host, open_model, random_ids, relative_error
 from inlay import Status
 from inlay import _native as native
 from inlay._native import lib
-from support import refused
+from tests.client import CPU, CUDA, Backend, Host, open_model, random_ids, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import edit_json, replace_tensor
+from tests.support import refused
 
 TEXTS = checkpoints.PASSAGES[:3] + checkpoints.AWKWARD_TEXTS
 [IDS] = random_ids([150], checkpoints.VOCABULARY)

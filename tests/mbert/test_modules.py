@@ -8,13 +8,13 @@ import pytest
 import torch
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, Normalize
 
-import checkpoints
 import inlay
-from checkpoints import AWKWARD_TEXTS, PASSAGES, edit_json, save_sentence, sentence_oracle
-from host import BAD_INDEX, Host, least_cosine, open_model, random_ids, relative_error
 from inlay import Status
 from inlay import _native as native
-from support import refused
+from tests.client import BAD_INDEX, Host, least_cosine, open_model, random_ids, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import AWKWARD_TEXTS, PASSAGES, edit_json, save_sentence, sentence_oracle
+from tests.support import refused
 
 TEXTS = PASSAGES[:3] + AWKWARD_TEXTS
 # More rows than the products for a few take.

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
-import checkpoints
 import inlay
-from host import Backend, Host, open_model, random_ids
 from inlay import _native as native
 from inlay._native import lib
-from mbert_data import search_agreement, search_texts
+from tests.client import Backend, Host, open_model, random_ids
+from tests.mbert import checkpoints
+from tests.oracles.search import search_agreement, search_texts
 
 
 @pytest.mark.parametrize("name", native.PRECISIONS)

@@ -7,9 +7,9 @@ import tempfile
 import numpy as np
 import pytest
 
-import checkpoints
-from host import CPU, relative_error
-from support import ROOT, child_environment
+from tests.client import CPU, relative_error
+from tests.mbert import checkpoints
+from tests.support import ROOT, child_environment
 
 PYTHON = ROOT / "build/ray-env/bin/python"
 DRIVER = """

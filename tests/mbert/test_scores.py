@@ -10,13 +10,13 @@ from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm
 from transformers import ModernBertForSequenceClassification as SequenceClassifier
 from transformers import ModernBertForTokenClassification as TokenClassifier
 
-import checkpoints
 import inlay
-from checkpoints import AWKWARD_TEXTS, ORACLE_DEVICE, PASSAGES, VOCABULARY, edit_json, save_small
-from host import BAD_INDEX, Host, open_model, random_ids, relative_error, text_args
 from inlay import Status
 from inlay._native import lib
-from support import ROOT, build_c, refused, run
+from tests.client import BAD_INDEX, Host, open_model, random_ids, relative_error, text_args
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import AWKWARD_TEXTS, ORACLE_DEVICE, PASSAGES, VOCABULARY, edit_json, save_small
+from tests.support import ROOT, build_c, refused, run
 
 TEXTS = PASSAGES[:4] + AWKWARD_TEXTS
 PAIRS = [(query, text) for query in ("Why are there tides?", "", PASSAGES[5]) for text in TEXTS]

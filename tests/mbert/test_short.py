@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-import checkpoints
-from checkpoints import VOCABULARY
-from host import GPU_MEMORY, Backend, Host, random_ids, relative_error
-from support import cases
-from test_accuracy import assert_matches
+from tests.client import GPU_MEMORY, Backend, Host, random_ids, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import VOCABULARY
+from tests.mbert.test_accuracy import assert_matches
+from tests.support import cases
 
 PRECISIONS = [Backend(GPU_MEMORY, precision) for precision in ("f16", "bf16", "int8", "fp8")]
 # Around the strips of 16 rows, with sequences that cross them, and with more sequences than a block has warps.

@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import ModernBertModel
 
-import checkpoints
-from checkpoints import VOCABULARY
-from host import GPU_MEMORY, Backend, Host, random_ids, relative_error
-from support import cases
-from test_accuracy import assert_matches
+from tests.client import GPU_MEMORY, Backend, Host, random_ids, relative_error
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import VOCABULARY
+from tests.mbert.test_accuracy import assert_matches
+from tests.support import cases
 
 # One call for each class of kernels. Only in the last does Hopper's path store INT8 activations.
 BATCHES = [[5, 30], [70, 31], [300], [151] * 13, [151] * 38]

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-import checkpoints
-from checkpoints import AWKWARD_TEXTS, PASSAGES
-from host import Host, relative_error, text_args
 from inlay import Status
 from inlay import _native as native
 from inlay._native import lib
-from support import refused
+from tests.client import Host, relative_error, text_args
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import AWKWARD_TEXTS, PASSAGES
+from tests.support import refused
 
 
 @pytest.fixture(scope="module")
@@ -145,11 +145,11 @@ def test_short_outputs_are_refused(host):
 
 def test_progress_is_reported_and_can_cancel(host):
     seen = []
-    report = native.ProgressCallback(lambda _, done, total: seen.append((done, total)) or 0)
+    report = native.inlay_progress_callback(lambda _, done, total: seen.append((done, total)) or 0)
     whole = host.embed(["a"] * 20, progress=report)
     assert seen == [(7, 20), (14, 20), (20, 20)]
     vectors = np.zeros_like(whole)
-    args = text_args(["a"] * 20, progress=native.ProgressCallback(lambda *_: 1))
+    args = text_args(["a"] * 20, progress=native.inlay_progress_callback(lambda *_: 1))
     with refused(Status.CANCELLED, "after 7 of 20"):
         lib.mbert_embed(host.engine, args, vectors.ctypes.data, vectors.size, None)
     assert (vectors[:7] == whole[:7]).all() and not vectors[7:].any()

@@ -6,11 +6,11 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-import checkpoints
-from checkpoints import edit_json
-from host import Host, open_model
 from inlay import Status
-from support import refused
+from tests.client import Host, open_model
+from tests.mbert import checkpoints
+from tests.mbert.checkpoints import edit_json
+from tests.support import refused
 
 TEXTS = [*checkpoints.AWKWARD_TEXTS, "the <q> tide <d>, a [MASK] and a[MASK]b", "The Moon pulls on the oceans."]
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from host import Backend
 from inlay import _native as native
 from inlay import ssd
 from inlay._native import lib
 from inlay.ssd import Batch
-from recurrent import Bench, assert_close, decode_all, same_states
-from recurrent_reference import normal, ssd_inputs, ssd_layer, ssd_reference
-from support import ROOT, build_c, run
-from tensors import Engine, error, same_bits
+from tests.client import Backend
+from tests.ops.recurrent import Bench, assert_close, decode_all, same_states
+from tests.oracles.recurrent import normal, ssd_inputs, ssd_layer, ssd_reference
+from tests.support import ROOT, build_c, run
+from tests.tensors import Engine, error, same_bits
 
 # Heads, head size, state size and groups.
 MODELS = [

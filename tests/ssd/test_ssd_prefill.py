@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from test_ssd_accuracy import check_lengths, shaped
 
 from inlay.ssd import Batch
-from recurrent import assert_close, same_states
-from recurrent_reference import normal, ssd_inputs, ssd_layer, ssd_reference
-from tensors import same_bits
+from tests.ops.recurrent import assert_close, same_states
+from tests.oracles.recurrent import normal, ssd_inputs, ssd_layer, ssd_reference
+from tests.ssd.test_ssd_accuracy import check_lengths, shaped
+from tests.tensors import same_bits
 
 
 @pytest.mark.parametrize("shape", [(4, 64, 128, 2), (3, 64, 64, 1), (1, 128, 128, 1)], ids=str)

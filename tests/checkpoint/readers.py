@@ -1,0 +1,200 @@
+"""Opens, loads and runs checkpoints and saved states on the CPU, under a cap on the process's memory.
+
+Usage: readers.py READER FOLDER [SEED COUNT]. With a seed, it reads that many mutations of the folder's files.
+"""
+
+import contextlib
+import ctypes
+import logging
+import os
+import random
+import resource
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from inlay import InlayError, Status
+from inlay import _native as native
+from inlay._device import Device
+from inlay._native import lib, make
+from tests.checkpoint.mutations import mutate
+from tests.client import Host
+from tests.watch import announce, finish
+
+# Beyond what the process has before it reads anything.
+MEMORY_CAP = 512 << 20
+TEXTS = ["The tide [SEP] comes in,  and goes out. " * 6, "", "Größe, 東京 🙂\tcafe\u0301"]
+CAPACITY = {"max_tokens": 4, "max_sequences": 1, "max_threads": 1}
+
+
+def modernbert(folder):
+    with Host(folder, max_tokens=48, max_sequences=4, max_threads=1) as host:
+        for index in range(host.info.labels):
+            lib.mbert_model_label(host.model, index)
+        host.forward([[0, 1, 2]])
+        if host.info.dimension:
+            assert np.isfinite(host.embed(TEXTS)).all()
+        if host.info.labels:
+            assert np.isfinite(host.score(TEXTS, TEXTS[::-1])).all()
+        spans = np.empty((len(TEXTS), 48, 2), np.int64)
+        host.tokenize(TEXTS, TEXTS[::-1], token_spans=spans.ctypes.data)
+
+
+class Mamba3(ExitStack):
+    """A model, and the arguments of four tokens of one sequence."""
+
+    def open(self, path):
+        self.device = Device("cpu", self)
+        self.model = lib.m3_model_open(make(native.m3_model_config, path=str(path), device=self.device.kind))
+        self.callback(lib.m3_model_destroy, self.model)
+        self.info = native.get_info(native.m3_model_info, lib.m3_model_get_info, self.model)
+        self.shape = shape = native.get_info(native.m3_shape, lib.m3_model_get_shape, self.model)
+        inputs = self.zeros(16 * max(shape.input_size, shape.hidden_size))
+        self.batch = {"sequences": 1, "tokens": 4, "token_ids" if shape.vocabulary_size else "features": inputs}
+
+    def zeros(self, size):
+        return ctypes.memset(self.device.allocate(size), 0, size)
+
+    def create(self, prefix, config):
+        size = getattr(lib, f"{prefix}_workspace_size")(config)
+        engine = getattr(lib, f"{prefix}_create")(config, self.zeros(size), size)
+        self.callback(getattr(lib, f"{prefix}_destroy"), engine)
+        return engine
+
+    def infer(self, saved=None):
+        size, slot = lib.m3_model_weights_size(self.model), self.zeros(self.info.slot_size)
+        lib.m3_model_load(self.model, self.zeros(size), size, None)
+        if saved is not None:
+            lib.m3_state_load(self.model, slot, saved, len(saved), None)
+        engine = self.create("m3_engine", make(native.m3_engine_config, model=self.model, **CAPACITY))
+        hidden = self.zeros(16 * self.shape.hidden_size)
+        lib.m3_prefill(engine, make(native.m3_args, states=slot, hidden=hidden, **self.batch), None)
+
+    def resume(self, path):
+        config = make(native.m3_trainer_config, model=self.model, **CAPACITY)
+        for name in ("parameters", "gradients", "activations"):
+            size = getattr(lib, f"m3_trainer_{name}_size")(config)
+            setattr(config, name, self.zeros(size))
+            setattr(config, f"{name}_size", size)
+        trainer, report = self.create("m3_trainer", config), native.m3_trainer_report()
+        lib.m3_trainer_resume(trainer, bytes(path), None)
+        lib.m3_trainer_forward(trainer, make(native.m3_forward_args, **self.batch), None)
+        lib.m3_trainer_backward(trainer, make(native.m3_backward_args, target_ids=self.zeros(16)), None)
+        lib.m3_trainer_update(trainer, make(native.m3_update_args), None)
+        lib.m3_trainer_get_report(trainer, report, ctypes.sizeof(report), None)
+        assert min(report.steps, report.skipped_steps) >= 0 and report.steps + report.skipped_steps > 0
+
+
+def mamba3(folder):
+    with Mamba3() as host:
+        host.open(folder)
+        host.infer()
+
+
+def resume(folder):
+    with Mamba3() as host:
+        host.open(Path(__file__).parents[1] / "states/mamba3-model-1.safetensors")
+        host.resume(folder / "model.safetensors")
+
+
+def state(folder):
+    with Mamba3() as host:
+        host.open(Path(__file__).parents[1] / "mamba3/mamba-rs-model.safetensors")
+        host.infer((folder / "state.safetensors").read_bytes())
+
+
+def flux(folder):
+    """This reader is in Python, and refuses with Python's errors."""
+    import torch
+
+    from inlay import flux
+
+    try:
+        weights = flux.load(folder, 0)
+        x = torch.zeros(1, 2, 128, dtype=torch.bfloat16)
+        flux.forward(weights, x, x[:, 0], torch.zeros(2, 64, 2))
+    except MemoryError as error:
+        raise InlayError(str(error), Status.OUT_OF_MEMORY) from error
+    except (KeyError, ValueError, FileNotFoundError) as error:
+        # Each of the reader's own messages has a remedy, unlike those of a fault that it overlooked.
+        if ";" not in str(error):
+            raise
+        raise InlayError(str(error), Status.BAD_FILE) from error
+
+
+def attempt(reader, folder, what):
+    announce(what)
+    try:
+        reader(folder)
+    except InlayError as error:
+        assert error.status != Status.INTERNAL and str(error), error
+        return error.status, str(error)
+    return Status.OK, ""
+
+
+def _sparse(path, content):
+    path.write_bytes(content)
+    os.truncate(path, 1 << 36)
+
+
+# What may stand in a file's place, none of which is a checkpoint.
+IMPOSTORS = {
+    "a pipe": lambda path, _: os.mkfifo(path),
+    "a folder": lambda path, _: path.mkdir(),
+    "a link to itself": lambda path, _: path.symlink_to(path.name),
+    "64 GiB of zeros": lambda path, _: _sparse(path, b""),
+    "itself and 64 GiB of zeros": _sparse,
+}
+
+
+@contextlib.contextmanager
+def vacated(path):
+    """Gives the file's content, and puts it back afterwards."""
+    content = path.read_bytes()
+    path.unlink()
+    try:
+        yield content
+    finally:
+        path.rmdir() if path.is_dir() else path.unlink()
+        path.write_bytes(content)
+
+
+def mutated_run(reader, folder, seed, count):
+    """How often each status came. A mutation depends only on the seed and its own number."""
+    files, statuses = sorted(path for path in folder.rglob("*") if path.is_file()), Counter()
+    # A saved state is passed as bytes.
+    for path in files if reader is not state else []:
+        for what, put in IMPOSTORS.items():
+            with vacated(path) as content:
+                put(path, content)
+                assert attempt(reader, folder, f"{path.relative_to(folder)} is {what}")[0], "it was accepted"
+    # The largest readers get the most.
+    weights = [{"tokenizer.json": 8, "config.json": 3, "model.safetensors": 3}.get(path.name, 1) for path in files]
+    for number in range(count):
+        rng = random.Random(f"{seed} {number}")
+        [path] = rng.choices(files, weights)
+        with vacated(path) as content:
+            damaged, what = mutate(rng, path.name, content)
+            path.write_bytes(damaged)
+            statuses[attempt(reader, folder, f"{number}, {path.relative_to(folder)}: {what}")[0].name] += 1
+    return statuses
+
+
+def main(name, folder, seed=None, count=0):
+    reader = {reader.__name__: reader for reader in (modernbert, mamba3, resume, state, flux)}[name]
+    # The warning about texts that are cut would go to stderr.
+    logging.disable()
+    if reader is flux:
+        import inlay.flux  # noqa: F401
+    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY_CAP
+    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    status, message = attempt(reader, Path(folder), "the files as they are")
+    statuses = mutated_run(reader, Path(folder), seed, int(count)) if seed and not status else {}
+    finish(status=status, message=message, statuses=statuses)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
