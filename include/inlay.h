@@ -25,6 +25,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
+#define INLAY_ABI_VERSION 2
+
+// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
+#define INLAY_STATE_FORMAT_VERSION 1
+
 // In `fp8_mask`: `mod_w` is e4m3 with one f32 scale on the device. Otherwise it is f16, and its scale is not read.
 #define SSB_FP8_MOD_W 1
 
@@ -33,12 +39,6 @@
 
 // The same for `l2w`. All other bits are ignored.
 #define SSB_FP8_L2_W 4
-
-// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
-#define INLAY_ABI_VERSION 2
-
-// Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
-#define INLAY_STATE_FORMAT_VERSION 1
 
 // Why a call failed, as `inlay_last_status` reports it.
 typedef enum inlay_status {
@@ -239,151 +239,22 @@ typedef struct inlay_device_config {
   int64_t ignore_current_context;
 } inlay_device_config;
 
-typedef struct ssb_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, text and image, over the whole batch; up to 4,194,304. Default: 4,608.
-  int64_t max_tokens;
-  // The most batch items, up to 65,536. Default: 8.
-  int64_t max_batch;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of 16-bit weights, biases and norm scales.
-  int32_t precision;
-  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
-  int32_t widen_fp8;
-  // Up to 64. The hidden size is 128 times this. Default: 24.
-  int32_t heads;
-  // A multiple of 128, up to 32,768. Default: 12,288.
-  int32_t mlp_size;
-  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
-  // computes it in f32 either way. Default: 0.
-  int64_t attention_8bit;
-} ssb_config;
+// Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
+// a call to the library, and must not throw.
+typedef void (*inlay_log_callback)(void *user, int32_t level, const char *message);
 
-// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the
-// work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A scale is
-// not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's precision.
-typedef struct ssb_forward_args {
+typedef struct inlay_runtime_config {
   uint64_t struct_size;
-  // At most `max_batch`. Default: 1.
-  int64_t batch;
-  // Of each item, text tokens first. `batch` times this is at most `max_tokens`.
-  int64_t length;
-  // bf16 `[batch][length][hidden]`.
-  const void *x;
-  // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
-  const void *vec;
-  // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
-  // adjacent pair of a head's channels turns.
-  const float *positions;
-  // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
-  void *out;
-  // `[3 * hidden][hidden]`: the rows of shift, scale and gate.
-  const void *modulation_weight;
-  const float *modulation_scale;
-  const void *modulation_bias;
-  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
-  const void *linear1_weight;
-  const float *linear1_scale;
-  const void *linear1_bias;
-  // `[hidden][hidden + mlp_size]`.
-  const void *linear2_weight;
-  const float *linear2_scale;
-  const void *linear2_bias;
-  // `[128]`, as is `key_norm`.
-  const void *query_norm;
-  const void *key_norm;
-  // An `ssb_weight_format`, as are the next two. Default: `SSB_WEIGHT_FORMAT_HALF`.
-  int32_t modulation_format;
-  int32_t linear1_format;
-  int32_t linear2_format;
-  // 1 or 0. Default: 0.
-  int32_t positions_per_item;
-  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
-  // `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
-  // (the default).
-  const void *key_weight;
-  const void *value_weight;
-  const void *mlp_weight;
-  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
-  // weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
-  void *fp8_scratch;
-} ssb_forward_args;
-
-// The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
-typedef struct gdn_verify_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, up to 16,777,216. Default: 8,192.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 16,384. Default: 64.
-  int64_t max_sequences;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
-  int32_t max_threads;
-  // 1 stays within what every supported GPU has. Default: 0.
-  int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
-  int32_t precision;
-  // An `inlay_precision`: the type of the recurrent states. Default: F32.
-  int32_t state_precision;
-  // From 2 to 8. Default: 4.
-  int32_t conv_width;
-  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
-  int32_t conv_keeps_width;
-  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
-  int32_t conv_state_f32;
-  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
-  int32_t padding_slot;
-  // Up to 256. No default.
-  int32_t key_heads;
-  // A multiple of `key_heads`, up to 256. Value head h uses key head h / (value_heads / key_heads). No default.
-  int32_t value_heads;
-  // Multiples of 32 up to 256, whose product is at most 32,768. Default: 128 each.
-  int32_t key_size;
-  int32_t value_size;
-  // The most tokens of one sequence in a verify, up to 16. Default: 4.
-  int32_t max_window;
-  // 1 lays a head's state out as `[value_size][key_size]`, as vLLM and SGLang do. Default: 0, for
-  // `[key_size][value_size]`, as transformers does.
-  int32_t keys_innermost;
-  // 1 takes Qwen3-Next's projections, which are interleaved by key head. Default: 0.
-  int32_t interleaved;
-  // 1 gates the output by sigmoid(z). Default: 0, for SiLU(z).
-  int32_t sigmoid_gate;
-  // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
-  int32_t limit_alpha;
-  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an engine
-  // cannot prefill. Default: 0.
-  int32_t clamp_norm;
-  // Multiplies sigmoid(b), up to 2. Default: 1.
-  float beta_scale;
-  // Of the gated norm. Default: 1e-6.
-  float norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
-  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
-  int64_t write_interval;
-} gdn_verify_config;
+  // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
+  // `inlay` in the user's cache folder.
+  const char *cache_dir;
+  // Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+  const char *library_path;
+  // Default: NULL, for no log.
+  inlay_log_callback log;
+  // Passed to `log`.
+  void *log_user;
+} inlay_runtime_config;
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
@@ -466,6 +337,69 @@ typedef struct gdn_args {
   // UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
   int64_t window_id;
 } gdn_args;
+
+// The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
+typedef struct gdn_verify_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // Up to 256. No default.
+  int32_t key_heads;
+  // A multiple of `key_heads`, up to 256. Value head h uses key head h / (value_heads / key_heads). No default.
+  int32_t value_heads;
+  // Multiples of 32 up to 256, whose product is at most 32,768. Default: 128 each.
+  int32_t key_size;
+  int32_t value_size;
+  // The most tokens of one sequence in a verify, up to 16. Default: 4.
+  int32_t max_window;
+  // 1 lays a head's state out as `[value_size][key_size]`, as vLLM and SGLang do. Default: 0, for
+  // `[key_size][value_size]`, as transformers does.
+  int32_t keys_innermost;
+  // 1 takes Qwen3-Next's projections, which are interleaved by key head. Default: 0.
+  int32_t interleaved;
+  // 1 gates the output by sigmoid(z). Default: 0, for SiLU(z).
+  int32_t sigmoid_gate;
+  // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
+  int32_t limit_alpha;
+  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an engine
+  // cannot prefill. Default: 0.
+  int32_t clamp_norm;
+  // Multiplies sigmoid(b), up to 2. Default: 1.
+  float beta_scale;
+  // Of the gated norm. Default: 1e-6.
+  float norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
+  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  int64_t write_interval;
+} gdn_verify_config;
 
 // The rules of `gdn_args` hold.
 typedef struct gdn_delta_rule_args {
@@ -566,23 +500,6 @@ typedef struct gdn_decode_norm_snap_args {
   void *h_inter;
   int64_t h_inter_seq_stride;
 } gdn_decode_norm_snap_args;
-
-// Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
-// a call to the library, and must not throw.
-typedef void (*inlay_log_callback)(void *user, int32_t level, const char *message);
-
-typedef struct inlay_runtime_config {
-  uint64_t struct_size;
-  // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
-  // `inlay` in the user's cache folder.
-  const char *cache_dir;
-  // Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
-  const char *library_path;
-  // Default: NULL, for no log.
-  inlay_log_callback log;
-  // Passed to `log`.
-  void *log_user;
-} inlay_runtime_config;
 
 // Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`
 // and `logits` are aligned to 16 bytes.
@@ -1128,8 +1045,7 @@ typedef struct mbert_text_args {
   int32_t raw_logits;
 } mbert_text_args;
 
-// The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
-typedef struct ssd_config {
+typedef struct ssb_config {
   uint64_t struct_size;
   // An `inlay_device_kind`. No default.
   int32_t device;
@@ -1139,46 +1055,78 @@ typedef struct ssd_config {
   void *context;
   // Default: NULL, for default settings.
   const struct inlay_runtime *runtime;
-  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  // The most tokens in one call, text and image, over the whole batch; up to 4,194,304. Default: 4,608.
   int64_t max_tokens;
-  // The most sequences in one call, up to 16,384. Default: 64.
-  int64_t max_sequences;
+  // The most batch items, up to 65,536. Default: 8.
+  int64_t max_batch;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
   // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
   int32_t max_threads;
-  // 1 stays within what every supported GPU has. Default: 0.
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  // An `inlay_precision`, BF16 (the default) or F16: the type of 16-bit weights, biases and norm scales.
   int32_t precision;
-  // An `inlay_precision`: the type of the recurrent states. Default: F32.
-  int32_t state_precision;
-  // From 2 to 8. Default: 4.
-  int32_t conv_width;
-  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
-  int32_t conv_keeps_width;
-  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
-  int32_t conv_state_f32;
-  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
-  int32_t padding_slot;
-  // A multiple of `groups`. Times `head_size`, at most 32,768. No default.
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // Up to 64. The hidden size is 128 times this. Default: 24.
   int32_t heads;
-  // A multiple of 16, up to 256. Default: 64.
-  int32_t head_size;
-  // A multiple of 16, up to 256. Default: 128.
-  int32_t state_size;
-  // Head h reads B and C of group h / (heads / groups). Default: 1.
-  int32_t groups;
-  // How many equal runs of heads the norm treats apart. Default: -1, for `groups`.
-  int32_t norm_groups;
-  // 1 gates by z after the norm. Default: 0, for before it.
-  int32_t gate_after_norm;
-  // Default: 1e-5.
-  double norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
-  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
-  int64_t write_interval;
-} ssd_config;
+  // A multiple of 128, up to 32,768. Default: 12,288.
+  int32_t mlp_size;
+  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
+  // computes it in f32 either way. Default: 0.
+  int64_t attention_8bit;
+} ssb_config;
+
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the
+// work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A scale is
+// not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's precision.
+typedef struct ssb_forward_args {
+  uint64_t struct_size;
+  // At most `max_batch`. Default: 1.
+  int64_t batch;
+  // Of each item, text tokens first. `batch` times this is at most `max_tokens`.
+  int64_t length;
+  // bf16 `[batch][length][hidden]`.
+  const void *x;
+  // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
+  const void *vec;
+  // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
+  // adjacent pair of a head's channels turns.
+  const float *positions;
+  // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
+  void *out;
+  // `[3 * hidden][hidden]`: the rows of shift, scale and gate.
+  const void *modulation_weight;
+  const float *modulation_scale;
+  const void *modulation_bias;
+  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
+  const void *linear1_weight;
+  const float *linear1_scale;
+  const void *linear1_bias;
+  // `[hidden][hidden + mlp_size]`.
+  const void *linear2_weight;
+  const float *linear2_scale;
+  const void *linear2_bias;
+  // `[128]`, as is `key_norm`.
+  const void *query_norm;
+  const void *key_norm;
+  // An `ssb_weight_format`, as are the next two. Default: `SSB_WEIGHT_FORMAT_HALF`.
+  int32_t modulation_format;
+  int32_t linear1_format;
+  int32_t linear2_format;
+  // 1 or 0. Default: 0.
+  int32_t positions_per_item;
+  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
+  // `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
+  // (the default).
+  const void *key_weight;
+  const void *value_weight;
+  const void *mlp_weight;
+  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
+  // weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+  void *fp8_scratch;
+} ssb_forward_args;
 
 // The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
 //
@@ -1268,6 +1216,58 @@ typedef struct ssd_args {
   void *records;
 } ssd_args;
 
+// The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
+typedef struct ssd_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // A multiple of `groups`. Times `head_size`, at most 32,768. No default.
+  int32_t heads;
+  // A multiple of 16, up to 256. Default: 64.
+  int32_t head_size;
+  // A multiple of 16, up to 256. Default: 128.
+  int32_t state_size;
+  // Head h reads B and C of group h / (heads / groups). Default: 1.
+  int32_t groups;
+  // How many equal runs of heads the norm treats apart. Default: -1, for `groups`.
+  int32_t norm_groups;
+  // 1 gates by z after the norm. Default: 0, for before it.
+  int32_t gate_after_norm;
+  // Default: 1e-5.
+  double norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
+  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  int64_t write_interval;
+} ssd_config;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -1309,134 +1309,35 @@ int32_t inlay_stream_wait(struct inlay_device *device, void *stream);
 // Destroys a stream from `inlay_stream_create`. NULL is fine.
 int32_t inlay_stream_destroy(struct inlay_device *device, void *stream);
 
-void ssb_config_init(struct ssb_config *config, size_t struct_size);
+// The `INLAY_ABI_VERSION` that the loaded library was built with.
+uint32_t inlay_abi_version(void);
 
-// The bytes that `ssb_engine_create` needs, or 0 for a bad config. Needs no GPU.
-size_t ssb_engine_workspace_size(const struct ssb_config *config);
+// The release, such as "0.1.0". The string is static.
+const char *inlay_version(void);
 
-// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
-size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
+// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
+// call, not counting calls for the version or the last error.
+const char *inlay_last_error(void);
 
-// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
-int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
+// The `inlay_status` of this thread's last call.
+int32_t inlay_last_status(void);
 
-// `workspace` is scratch memory of the device, aligned to 256.
-struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
+void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
 
-void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
+// Copies the settings. Loads nothing and needs no GPU.
+struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
 
-// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
+// Engines made with it keep working, but calls that start afterwards no longer log.
+int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 
-// Its queued work must be done and its graphs gone.
-int32_t ssb_engine_destroy(struct ssb_engine *engine);
-
-// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
-// primary one. Their buffers are dense device memory aligned to 16, and f16 unless a comment says otherwise.
+// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
+// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
 //
-// Gives the bytes that `ssb_create` needs, or 0 unless both sizes are positive, `batch` is at most 65,536 and their
-// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
-size_t ssb_workspace_size(int batch, int seq_len);
-
-// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
-// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
-int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_len, int32_t compute_capability);
-
-// An engine for exactly this size. It holds no weights, and its workspace is scratch.
-void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
-
-int ssb_destroy(void *engine);
-
-// The block up to attention, for B = `batch` and S = `seq_len`.
-//
-// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
-// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
-// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and turned), `d_mlp` (`[B][S][12288]`, before
-// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
-int ssb_prepare(void *engine,
-                const void *d_x,
-                const void *d_vec,
-                const void *d_pe,
-                const void *mod_w,
-                const float *mod_w_scale,
-                const void *mod_b,
-                const void *l1w,
-                const float *l1w_scale,
-                const void *l1b,
-                const void *qns,
-                const void *kns,
-                int fp8_mask,
-                void *d_q,
-                void *d_k,
-                void *d_v,
-                void *d_mlp,
-                void *d_gate,
-                void *stream_handle);
-
-// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
-// `d_attn` is `[B][S][3072]`. What `d_mlp` holds afterwards is unspecified.
-//
-// With `SSB_FP8_L2_W`, `d_out` receives z alone, in bf16, and `d_x`, `d_gate` and `l2b` are not read. Without it,
-// `d_x` is read as f16, and `d_out` receives x + gate * (z + bias) in f16. `d_out` may be `d_attn` or `d_x`.
-int ssb_finish(void *engine,
-               const void *d_x,
-               const void *d_attn,
-               void *d_mlp,
-               const void *d_gate,
-               void *d_out,
-               const void *l2w,
-               const float *l2w_scale,
-               const void *l2b,
-               int fp8_mask,
-               void *stream_handle);
-
-// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
-// receives the finished block: in bf16 with `SSB_FP8_L2_W`, else in f16.
-int ssb_forward(void *engine,
-                const void *d_x,
-                const void *d_vec,
-                void *d_out,
-                const void *d_pe,
-                const void *mod_w,
-                const float *mod_w_scale,
-                const void *mod_b,
-                const void *l1w,
-                const float *l1w_scale,
-                const void *l1b,
-                const void *l2w,
-                const float *l2w_scale,
-                const void *l2b,
-                const void *qns,
-                const void *kns,
-                int fp8_mask,
-                void *stream_handle);
-
-// The same as `inlay_last_error`.
-const char *ssb_last_error(void);
-
-void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
-
-// The bytes that `gdn_verify_create` needs, or 0 for a bad config. Needs no GPU.
-size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
-
-// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
-size_t gdn_verify_records_size(const struct gdn_verify_config *config);
-
-// Puts the kernels that `gdn_verify_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
-int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
-
-// `workspace` is scratch memory of the device, aligned to 256.
-struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
-                                            void *workspace,
-                                            size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *gdn_verify_last_error(void);
+// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
+// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
+int32_t inlay_diagnose(const struct inlay_runtime *runtime,
+                       char *report,
+                       size_t size);
 
 void gdn_args_init(struct gdn_args *args, size_t struct_size);
 
@@ -1471,6 +1372,29 @@ int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args
 // decoding only to rounding, and v and the state must stay within f16's range.
 int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
+void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
+
+// The bytes that `gdn_verify_create` needs, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
+
+// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_records_size(const struct gdn_verify_config *config);
+
+// Puts the kernels that `gdn_verify_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
+                                            void *workspace,
+                                            size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *gdn_verify_last_error(void);
+
 void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
 
 // The middle of `gdn_prefill`, without the convolution, gates and norm.
@@ -1489,36 +1413,6 @@ void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size
 int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
                              const struct gdn_decode_norm_snap_args *args,
                              void *stream);
-
-// The `INLAY_ABI_VERSION` that the loaded library was built with.
-uint32_t inlay_abi_version(void);
-
-// The release, such as "0.1.0". The string is static.
-const char *inlay_version(void);
-
-// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
-// call, not counting calls for the version or the last error.
-const char *inlay_last_error(void);
-
-// The `inlay_status` of this thread's last call.
-int32_t inlay_last_status(void);
-
-void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
-
-// Copies the settings. Loads nothing and needs no GPU.
-struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
-
-// Engines made with it keep working, but calls that start afterwards no longer log.
-int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
-
-// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
-// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
-//
-// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
-// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
-int32_t inlay_diagnose(const struct inlay_runtime *runtime,
-                       char *report,
-                       size_t size);
 
 void m3_args_init(struct m3_args *args, size_t struct_size);
 
@@ -1795,26 +1689,111 @@ int64_t mbert_tokenize(struct mbert_engine *engine,
                        size_t capacity,
                        int64_t *offsets);
 
-void ssd_config_init(struct ssd_config *config, size_t struct_size);
+void ssb_config_init(struct ssb_config *config, size_t struct_size);
 
-// The bytes that `ssd_create` needs, or 0 for a bad config. Needs no GPU.
-size_t ssd_workspace_size(const struct ssd_config *config);
+// The bytes that `ssb_engine_create` needs, or 0 for a bad config. Needs no GPU.
+size_t ssb_engine_workspace_size(const struct ssb_config *config);
 
-// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
-size_t ssd_records_size(const struct ssd_config *config);
+// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
+size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
 
-// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
+// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
 // Needs NVRTC but no GPU.
-int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
+int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
 
 // `workspace` is scratch memory of the device, aligned to 256.
-struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
+struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
+
+void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
+
+// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
 
 // Its queued work must be done and its graphs gone.
-int32_t ssd_destroy(struct ssd_engine *engine);
+int32_t ssb_engine_destroy(struct ssb_engine *engine);
+
+// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
+// primary one. Their buffers are dense device memory aligned to 16, and f16 unless a comment says otherwise.
+//
+// Gives the bytes that `ssb_create` needs, or 0 unless both sizes are positive, `batch` is at most 65,536 and their
+// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
+size_t ssb_workspace_size(int batch, int seq_len);
+
+// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
+// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
+int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_len, int32_t compute_capability);
+
+// An engine for exactly this size. It holds no weights, and its workspace is scratch.
+void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
+
+int ssb_destroy(void *engine);
+
+// The block up to attention, for B = `batch` and S = `seq_len`.
+//
+// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
+// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
+// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and turned), `d_mlp` (`[B][S][12288]`, before
+// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
+int ssb_prepare(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *d_q,
+                void *d_k,
+                void *d_v,
+                void *d_mlp,
+                void *d_gate,
+                void *stream_handle);
+
+// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
+// `d_attn` is `[B][S][3072]`. What `d_mlp` holds afterwards is unspecified.
+//
+// With `SSB_FP8_L2_W`, `d_out` receives z alone, in bf16, and `d_x`, `d_gate` and `l2b` are not read. Without it,
+// `d_x` is read as f16, and `d_out` receives x + gate * (z + bias) in f16. `d_out` may be `d_attn` or `d_x`.
+int ssb_finish(void *engine,
+               const void *d_x,
+               const void *d_attn,
+               void *d_mlp,
+               const void *d_gate,
+               void *d_out,
+               const void *l2w,
+               const float *l2w_scale,
+               const void *l2b,
+               int fp8_mask,
+               void *stream_handle);
+
+// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
+// receives the finished block: in bf16 with `SSB_FP8_L2_W`, else in f16.
+int ssb_forward(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                void *d_out,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *l2w,
+                const float *l2w_scale,
+                const void *l2b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *stream_handle);
 
 // The same as `inlay_last_error`.
-const char *ssd_last_error(void);
+const char *ssb_last_error(void);
 
 void ssd_args_init(struct ssd_args *args, size_t struct_size);
 
@@ -1835,6 +1814,27 @@ int32_t ssd_state_reset(struct ssd_engine *engine, const struct ssd_args *args, 
 // The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
 // the call may read or write.
 int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
+
+void ssd_config_init(struct ssd_config *config, size_t struct_size);
+
+// The bytes that `ssd_create` needs, or 0 for a bad config. Needs no GPU.
+size_t ssd_workspace_size(const struct ssd_config *config);
+
+// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
+size_t ssd_records_size(const struct ssd_config *config);
+
+// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
+// Needs NVRTC but no GPU.
+int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
+
+// `workspace` is scratch memory of the device, aligned to 256.
+struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t ssd_destroy(struct ssd_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *ssd_last_error(void);
 
 #ifdef __cplusplus
 }  // extern "C"
