@@ -85,6 +85,10 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
             }
         }
     };
+#if SPLIT_TF32
+    // Unrolled, the partial products of several stages would be held at once, and spill.
+    NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile) multiply(k_tile, k_tile % STAGES);
+#else
     // A whole round of stages at a time, so that each one's place is a constant.
     NO_UNROLL for (int first = 0; first < K_TILES; first += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; ++stage) {
@@ -92,6 +96,7 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
             multiply(first + stage, stage);
         }
     }
+#endif
     UNROLL for (int m = 0; m < STRIPS; ++m) settle(sums[m]), epilogue[m].finish(params, strip(m), sums[m]);
     if constexpr (WHOLE_ROWS) {
         const int columns = min(N - strip(0).column, WARP_N);

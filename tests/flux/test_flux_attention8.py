@@ -127,7 +127,8 @@ def test_the_whole_block_and_its_bits(backend, form):
         for byte in (0, 0x7B):
             block.workspace.fill_(byte)
             assert same_bits(block(*inputs), out)
-        assert same_bits(block(x[1:2], vec[1:2], positions), out[1:2])
+        x[::2] *= 50
+        assert same_bits(block(x, vec, positions)[1], out[1])
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

@@ -103,7 +103,11 @@ def test_python_may_end_while_a_daemon_thread_is_in_a_call(tiny):
 
 
 TORCH_THREADS = """
-import os, signal, threading, time, warnings, torch
+import atexit, os, signal, threading, time, warnings
+# PyTorch aborts if Python ends while a thread is in one of its own calls, so they stop after all other exit handlers.
+ending, threads = threading.Event(), []
+atexit.register(lambda: [ending.set(), *(thread.join() for thread in threads)])
+import torch
 from inlay import mamba3, ssd
 warnings.simplefilter("ignore", DeprecationWarning)
 torch.set_num_threads(1)
@@ -112,11 +116,12 @@ model, trainer = mamba3.Model(shape, "cpu"), mamba3.Trainer(shape, "cpu", max_to
 layer, inputs = ssd.Layer(torch.zeros(4)), [torch.randn(1, 500, width).bfloat16() for width in (256, 4, 128, 128)]
 calls = [lambda: model.prefill(model.new_states(2), features), lambda: layer.prefill(layer.new_pool(1), *inputs)]
 expected = [call() for call in calls]
-def forever(call):
-    while True:
+def repeat(call):
+    while not ending.is_set():
         call()
 for call in [*calls, lambda: trainer.step(features, features)]:
-    threading.Thread(target=forever, args=[call], daemon=True).start()
+    threads.append(threading.Thread(target=repeat, args=[call], daemon=True))
+    threads[-1].start()
 for _ in range(5):
     time.sleep(0.05)
     if not os.fork():
