@@ -11,7 +11,7 @@ import torch
 from inlay import _native as native
 from inlay import mamba3
 from inlay.mamba3 import Shape, StatePieces
-from tests.client import CPU, GPU_MEMORY, Backend
+from tests.client import CPU, GPU_MEMORY, SIMULATED, Backend
 from tests.oracles import mamba3 as reference
 from tests.support import cases
 from tests.tensors import GuardedEngines, Memory, error, same_bits
@@ -65,6 +65,9 @@ class Lab(ExitStack):
         patch.setattr(mamba3._opened.Opened, "_new", lambda _, *shape: self.memory.empty(shape, torch.float32))
         for module in (mamba3._model, mamba3._mixer, mamba3._trainer):
             patch.setattr(module, "scratch", lambda size, _: self.memory.empty([size]))
+        if SIMULATED:
+            # The package takes the device from the tensors, which the stand-in keeps on the host.
+            patch.setitem(native.DEVICES, "cpu", native.DEVICES["cuda"])
         self.callback(self.memory.check)
 
     def numbers(self, *values):
