@@ -1,6 +1,7 @@
 // [attended | mlp] as the second product's operand, for when it must be quantised or comes from the host.
 // A block takes one token.
 #include "common/math.cuh"
+#include "flux/usual_factor.cuh"
 #include "ops/block_row.cuh"
 
 KERNEL(BLOCKS_PER_SM)(const JoinParams p) {
@@ -14,5 +15,6 @@ KERNEL(BLOCKS_PER_SM)(const JoinParams p) {
             UNROLL for (int i = 0; i < 8; ++i) v[i] = channel < HIDDEN ? v[i] : gelu_tanh(v[i]);
         });
     }
-    row.store_operand(p.operand, p.token_scales, token);
+    // With join_rounded.cu's factor, so that a whole block and its two halves round alike.
+    row.store_operand(p.operand, p.token_scales, token, [](float largest) { return 1 / factor_for(largest); });
 }

@@ -14,6 +14,21 @@
 #include "gdn/layer.cuh"
 #include "ops/chunk.cuh"
 
+// sums += a·(a block of a triangle)ᵀ.
+INLINE void add_block(float* sums, Operand a, Operand block) {
+    mma(sums, a, block.x, block.y), mma(sums + 4, a, block.z, block.w);
+}
+
+// u = solve·v, by substitution over blocks of 16 tokens, which halves the error that repeated keys cause. So a stored
+// `solve` has only the diagonal blocks of the matrix above, and below them that of −Γ ∘ k·kᵀ. `first` is its first.
+INLINE TokenStrip solved(TokenStrip v, Operand first, const Triangle& solve) {
+    TokenStrip u = {};
+    add_block(u.v, operand(v.v), first);
+    add_block(v.v + 8, operand(u.v), solve.blocks[1][lane_id()]);
+    add_block(u.v + 8, operand(v.v + 8), solve.blocks[2][lane_id()]);
+    return u;
+}
+
 struct Factors {
     Triangle solve, mix;
     // exp(c) and exp(c_last − c).

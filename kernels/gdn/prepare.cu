@@ -1,7 +1,7 @@
 // Normalises one chunk's q and k for one key head, and makes the factors (gdn/chunk.cuh) of its value heads.
 //
-// Γ is a similarity transform, so the inverse is taken without it and no decay is ever divided by. It is found by
-// forward substitution in f32, a column in each lane, which stays accurate when keys repeat.
+// Γ is a similarity transform, so the two diagonal blocks are inverted without it and no decay is ever divided by. That
+// is forward substitution in f32, a column in each lane, which stays accurate when keys repeat.
 #include "gdn/chunk.cuh"
 
 constexpr int WARPS = 4, EIGHTS = KEY / 32;
@@ -67,7 +67,7 @@ KERNEL(KEY <= 128 ? 5 : 1)(const __grid_constant__ PrepareParams p) {
         __syncwarp();
         UNROLL for (int t = 0; t < CHUNK; ++t) {
             float sums[2] = {};
-            UNROLL for (int s = 0; s < t; s += 4) {
+            UNROLL for (int s = t / 16 * 16; s < t; s += 4) {
                 const float4 four = *reinterpret_cast<const float4*>(&scratch.key_dots[t][s]);
                 const float dots[4] = {four.x, four.y, four.z, four.w};
                 UNROLL for (int i = 0; i < 4 && s + i < t; ++i) sums[i % 2] = fmaf(dots[i], column[s + i], sums[i % 2]);
@@ -84,7 +84,9 @@ KERNEL(KEY <= 128 ? 5 : 1)(const __grid_constant__ PrepareParams p) {
             float decay[8];
             UNROLL for (int i = 0; i < 8; ++i) decay[i] =
                 decay_between(of_token(sum, Triangle::column(block, i)), of_token(sum, Triangle::row(block, i)));
-            factors.solve.set(block, [&](int i, int t, int s) { return decay[i] * scratch.inverse[warp][t][s]; });
+            factors.solve.set(block, [&](int i, int t, int s) {
+                return decay[i] * (block == 1 ? -scratch.key_dots[t][s] : scratch.inverse[warp][t][s]);
+            });
             factors.mix.set(block, [&](int i, int, int) { return decay[i] * scratch.query_dots[block][i][lane]; });
         }
     }

@@ -50,12 +50,12 @@ KERNEL(KEY <= 128 ? 2 : 1)(const __grid_constant__ ScanParams p) {
         Stage& stage = stages[index % STAGES];
         const Factors& factors = stage.factors;
         next_chunk();
-        TokenStrip reads[2], &seen = reads[0], &o = reads[1], v, u = {};
+        TokenStrip reads[2], &seen = reads[0], &o = reads[1], v;
         state.read(reads, stage.keys);
         v.load(stage.v, warp);
         seen.scale(factors.from_start), o.scale(factors.from_start);
         UNROLL for (int i = 0; i < CHUNK / 2; ++i) v.v[i] -= seen.v[i];
-        u.add(v, factors.solve);
+        TokenStrip u = solved(v, factors.solve.blocks[0][lane_id()], factors.solve);
         o.add(u, factors.mix);
         u.scale(factors.to_end);
         state.absorb(factors.from_start[CHUNK - 1], u, stage.keys[0], [&] {

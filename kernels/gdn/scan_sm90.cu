@@ -9,8 +9,6 @@
 //   k, late rows    makes the block below them, and the decays for the next turn
 //   q, early rows   makes a block of mix, stores the last turn's o, and loads the tiles for a later turn
 //   q, late rows    makes two blocks of mix, and loads the gates for the turn after next
-//
-// The carriers finish the solve by substitution over those blocks.
 #include "gdn/chunk.cuh"
 #include "ops/chunk_sm90.cuh"
 
@@ -21,8 +19,6 @@ static_assert(THREADS == 128 * (CARRIERS + HELPERS) && HELPERS == 2, "the regist
 // k in the first CHUNK rows, and q in the others.
 using Keys = PanelTile<2 * CHUNK, KEY>;
 
-// With A the strictly lower part of Γ ∘ k·kᵀ, the diagonal blocks of `solve` are those in gdn/chunk.cuh, and the block
-// below them is that of −A.
 struct Matrices {
     Triangle solve, mix;
 };
@@ -151,6 +147,7 @@ INLINE void set_diagonal(Diagonal& diagonal, int half, const float* dots, const 
 }
 
 // Each half of the warp takes a block, and each lane a row y of diag(β)·(I + A·diag(β))⁻¹, which is that of `solve`.
+// A is the strictly lower part of Γ ∘ k·kᵀ.
 INLINE void invert(const Diagonal& diagonal, const Decays& decays, Triangle& solve) {
     const int half = lane_id() / 16, t = lane_id() % 16;
     const float beta = decays.beta[lane_id()];
@@ -227,11 +224,6 @@ INLINE void help(const PipelineParams& p, const Block& block, u32 helper, int jo
     }
 }
 
-// sums += a·(a block of a triangle)ᵀ.
-INLINE void add_block(float* sums, Operand a, Operand block) {
-    mma(sums, a, block.x, block.y), mma(sums + 4, a, block.z, block.w);
-}
-
 INLINE void carry(const Carried& p, const Block& block, int slice, int warp) {
     Shared& shared = block.shared;
     const int column = block.column + slice * SLICE + 16 * warp, lane = lane_id();
@@ -248,7 +240,7 @@ INLINE void carry(const Carried& p, const Block& block, int slice, int warp) {
         shared.ready.wait(chunk);
         entering.start_dots(joined(reads), keys);
 
-        TokenStrip v, u = {};
+        TokenStrip v;
         v.load(values, warp);
         const ByColumn from_start[2] = {ByColumn(decays.from_start), ByColumn(decays.from_start + 16)};
         const Operand first_inverse = matrices.solve.blocks[0][lane];
@@ -263,9 +255,7 @@ INLINE void carry(const Carried& p, const Block& block, int slice, int warp) {
         pin(joined(reads)), entering.pin();
 
         UNROLL for (int i = 0; i < CHUNK / 2; ++i) v.v[i] = fmaf(-from_start[i / 8][i % 8], seen.v[i], v.v[i]);
-        add_block(u.v, operand(v.v), first_inverse);
-        add_block(v.v + 8, operand(u.v), matrices.solve.blocks[1][lane]);
-        add_block(u.v + 8, operand(v.v + 8), matrices.solve.blocks[2][lane]);
+        TokenStrip u = solved(v, first_inverse, matrices.solve);
         UNROLL for (int i = 0; i < CHUNK / 2; ++i) o.v[i] *= from_start[i / 8][i % 8];
         o.add(u, matrices.mix);
         u.scale(decays.to_end);

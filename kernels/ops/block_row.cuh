@@ -37,13 +37,19 @@ struct BlockRow {
     // Stores the row as a product's left operand: 16-bit, or with FP8 as e4m3 with a scale of its own.
     // That scale is NaN if the row holds an infinity or a NaN, which e4m3 would hide.
     INLINE void store_operand(Half* matrix, float* scales, int token) {
+        store_operand(matrix, scales, token, [](float largest) { return fmaxf(largest, 1e-30f) * (1 / LARGEST_FP8); });
+    }
+
+    // The same with the scale that scale_for gives for the row's largest magnitude.
+    template <class ScaleFor>
+    INLINE void store_operand(Half* matrix, float* scales, int token, ScaleFor scale_for) {
 #if FP8
         // Magnitudes are ordered as their bits are, with NaN above infinity.
         const auto larger = [](float a, float b) {
             return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
         };
         const float largest = reduce([](float x) { return fabsf(x); }, larger);
-        const float scale = is_finite(largest) ? fmaxf(largest, 1e-30f) * (1 / LARGEST_FP8) : largest - largest;
+        const float scale = is_finite(largest) ? scale_for(largest) : largest - largest;
         const float factor = 1 / scale;
         if (threadIdx.x == 0) scales[token] = scale;
         each([&](int channel, float (&v)[8]) {

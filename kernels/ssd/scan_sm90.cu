@@ -98,7 +98,8 @@ INLINE void make_decays(const Scan& p, const Block& block, u32 warp) {
             decays.from_start[half][lane] = fast_exp2(sum[half]);
             decays.to_end[half][lane] = binary_decay(sum[half], last) * delta[half];
         }
-        block.shared.loaded.arrive(chunk);
+        // Every lane, since compute-sanitizer credits Signal::arrive with the stores of lane 0 alone.
+        block.shared.loaded.of(chunk).arrive();
     }
 }
 
@@ -241,7 +242,7 @@ KERNEL(1)(const __grid_constant__ PipelineParams p) {
     Shared& shared = shared_memory<Shared>();
     const int warpgroup = warp_id() / 4, warp = warp_id() % 4;
     if (threadIdx.x == 0) {
-        shared.loaded.init(1 + CARRIERS), shared.ready.init(4 + 1), shared.done.init(4 * CARRIERS);
+        shared.loaded.init(1 + 32 * CARRIERS), shared.ready.init(4 + 1), shared.done.init(4 * CARRIERS);
         publish_tiles();
     }
     if (threadIdx.x == 32) prefetch_maps(p.views);
@@ -251,7 +252,7 @@ KERNEL(1)(const __grid_constant__ PipelineParams p) {
     const u32 segments = SEGMENTS == 1 ? 1 : p.pass.segments;
     const Place place = locate(scan.slots, blockIdx.x / BLOCKS / segments);
     if (!place.live) return report(scan.slots, threadIdx.x == 0 ? place.fault : 0);
-    const Segment segment(place, blockIdx.x / BLOCKS % segments + !p.is_first, p.is_first, TOKENS);
+    const Segment segment(place, SEGMENTS == 1 ? 0 : blockIdx.x / BLOCKS % segments + !p.is_first, p.is_first, TOKENS);
     if (segment.is_idle) return;
     const int column = blockIdx.x % BLOCKS * SLICE * CARRIERS;
     const Block block{{p.views, place, segment.first, segment.end}, shared, segment, column};

@@ -12,10 +12,11 @@ from tests.oracles.recurrent import gdn_inputs, gdn_layer, gdn_reference, normal
 from tests.tensors import same_bits
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("hazard", HAZARDS)
-def test_hazards_in_prefill(every, hazard):
+def test_hazards_in_prefill(every, hazard, seed):
     layer = gdn_layer(every.device, every.dtype, heads=(1, 2), sizes=(128, 64))
-    inputs = gdn_inputs(layer, 1, 330)
+    inputs = gdn_inputs(layer, 1, 330, seed=seed)
     layer, pool = with_hazard(hazard, layer, inputs), every.pool(layer, 1)
     if hazard in ("zeros", "tiny"):
         pool.states.zero_(), pool.conv_states.zero_()

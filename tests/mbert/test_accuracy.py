@@ -20,6 +20,14 @@ LEAST_COSINE = {"f32": 0.999999, "tf32": 0.99998, "f16": 0.99998, "bf16": 0.999}
 oracle = functools.lru_cache(3)(checkpoints.Oracle)
 
 
+def stable_tokens(folder, precision, ids):
+    """Trained weights have rare tokens that 8 bits turn into another vector altogether, in the reference too."""
+    if precision in LEAST_COSINE:
+        return slice(None)
+    exact, rounded = oracle(folder)(ids), oracle(folder, precision)(ids)
+    return np.linalg.norm(rounded - exact, axis=1) < np.linalg.norm(exact, axis=1)
+
+
 def assert_matches(host, folder, sequences, record=None):
     results = host.forward(sequences, pooling=native.POOLINGS["mean"], normalize=0)
     expected = [oracle(folder)(ids) for ids in sequences]
@@ -28,7 +36,9 @@ def assert_matches(host, folder, sequences, record=None):
     if record:
         record("error", [max(errors), cosine])
     assert results.status == 0
-    assert all(error <= host.backend.tolerance for error in errors), errors
+    for index, (ids, tokens) in enumerate(zip(sequences, expected, strict=True)):
+        kept = stable_tokens(folder, host.backend.precision, ids)
+        assert relative_error(results.sequence(index)[kept], tokens[kept]) <= host.backend.tolerance, errors
     if host.backend.precision in LEAST_COSINE:
         assert cosine >= LEAST_COSINE[host.backend.precision]
     elif len(results.tokens) >= 48:
@@ -36,12 +46,13 @@ def assert_matches(host, folder, sequences, record=None):
         rounded = np.concatenate([oracle(folder, host.backend.precision)(ids) for ids in sequences])
         exact = np.concatenate(expected)
         assert relative_error(results.tokens, exact) <= 1.3 * relative_error(rounded, exact)
+    return cosine
 
 
 def assert_matches_alone_and_mixed(host, folder, sequences, record=None):
-    for ids in sequences:
-        assert_matches(host, folder, [ids], record)
-    assert_matches(host, folder, sequences[::-1], record)
+    """Returns the least pooled cosine."""
+    batches = [*([ids] for ids in sequences), sequences[::-1]]
+    return min(assert_matches(host, folder, batch, record) for batch in batches)
 
 
 @pytest.mark.parametrize("shape", checkpoints.SHAPES)
@@ -185,7 +196,9 @@ def test_granite(any_precision, longest, record_property):
 def test_modernbert_base(any_precision, record_property):
     folder = checkpoints.published_or_skip(checkpoints.BASE)
     with Host(folder, any_precision, max_tokens=8192 + 512) as host:
-        assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, 8192]), record_property)
+        cosine = assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, 8192]), record_property)
+    least = LEAST_COSINE | {"f16": 0.999999, "int8": 0.9974, "fp8": 0.996}
+    assert cosine >= least[any_precision.precision]
 
 
 @pytest.fixture(scope="module")
