@@ -266,9 +266,10 @@ INLINE void carry(const Carried& p, const Block& block, int slice, int warp) {
 
         UNROLL for (int i = 0; i < CHUNK / 2; ++i) o.v[i] *= rsqrtf(KEY);
         o.store(values, warp);
-        publish_tiles();
         wgmma_wait<0>();
         pin(state.v), weighted.pin();
+        // Not before the wait: NVRTC 12 crashes on a proxy fence just before one.
+        publish_tiles();
         shared.done.arrive(chunk);
     }
     state.store(p, block.place, column);

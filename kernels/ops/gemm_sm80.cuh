@@ -85,8 +85,8 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
             }
         }
     };
-#if SPLIT_TF32
-    // Unrolled, the partial products of several stages would be held at once, and spill.
+#if MMA_TF32
+    // Unrolled, these would spill.
     NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile) multiply(k_tile, k_tile % STAGES);
 #else
     // A whole round of stages at a time, so that each one's place is a constant.

@@ -121,6 +121,28 @@ def test_the_other_engines_precompile_with_the_oldest_nvrtc(tmp_path, engine):
 
 
 @pytest.mark.parametrize(
+    "engine",
+    [
+        "gdn key_heads=1 value_heads=2",
+        "ssd heads=2",
+        *(
+            pytest.param(engine, marks=pytest.mark.full)
+            for engine in [
+                "flux attention_8bit=1",
+                "ssd heads=128 write_interval=12",
+                *(f"mbert model={{model}} precision={kind}" for kind in ("bf16", "tf32", "int8", "fp8")),
+            ]
+        ),
+    ],
+)
+def test_nvrtc_12_compiles_hoppers_kernels(small, tmp_path, engine):
+    """Its assembler can crash on code that 13 takes, and would end the host's process."""
+    settings = [setting.format(model=small["head64"]) for setting in engine.split()]
+    done = command("precompile", *settings, "--cache", tmp_path, "--for", 90)
+    assert done.returncode == 0 and "using libnvrtc.so.12" in done.stdout, done
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ("ssd head=2 --for 86", "ssd has no setting head; it has conv_keeps_width"),
