@@ -14,11 +14,6 @@
 #include "gdn/layer.cuh"
 #include "ops/chunk.cuh"
 
-// sums += a·(a block of a triangle)ᵀ.
-INLINE void add_block(float* sums, Operand a, Operand block) {
-    mma(sums, a, block.x, block.y), mma(sums + 4, a, block.z, block.w);
-}
-
 // u = solve·v, by substitution over blocks of 16 tokens, which halves the error that repeated keys cause. So a stored
 // `solve` has only the diagonal blocks of the matrix above, and below them that of −Γ ∘ k·kᵀ. `first` is its first.
 INLINE TokenStrip solved(TokenStrip v, Operand first, const Triangle& solve) {

@@ -22,6 +22,11 @@ INLINE float floored(float log_decay) { return log_decay < LEAST_LOG_DECAY ? LEA
 // exp(later − earlier) for two sums of log-decays. Rounding must not turn a decay into growth.
 INLINE float decay_between(float earlier, float later) { return fast_exp2(LOG2_E * fminf(later - earlier, 0.0f)); }
 
+// sums += a·(a block of a triangle)ᵀ.
+INLINE void add_block(float* sums, Operand a, Operand block) {
+    mma(sums, a, block.x, block.y), mma(sums + 4, a, block.z, block.w);
+}
+
 // A triangular [token][token] matrix as its three blocks of 16 × 16, laid out as right operands.
 template <bool UPPER>
 struct TriangleOf {
@@ -133,8 +138,7 @@ struct TokenStrip {
     INLINE void add(const TokenStrip& other, const Matrix& matrix) {
         UNROLL for (int block = 0; block < 3; ++block) {
             const Operand a = operand(other.v + Matrix::first_column(block) / 2), b = matrix.blocks[block][lane_id()];
-            float* sums = v + Matrix::first_row(block) / 2;
-            mma(sums, a, b.x, b.y), mma(sums + 4, a, b.z, b.w);
+            add_block(v + Matrix::first_row(block) / 2, a, b);
         }
     }
 };

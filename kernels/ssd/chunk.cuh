@@ -17,6 +17,7 @@ struct Segment {
     // `chunk` must divide LEAST_SEGMENT.
     INLINE Segment(const Place& place, int index, bool first_pass, int chunk) {
         size = max(ceil_div(ceil_div(place.length, SEGMENTS), chunk) * chunk, LEAST_SEGMENT);
+        // Not a constant 0 where SEGMENTS is 1: the portable scan would then spill.
         first = index * size, end = min(first + size, place.length);
         in_first_pass = SEGMENTS == 1 || first_pass;
         has_output = !in_first_pass || first == 0;
