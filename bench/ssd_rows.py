@@ -14,7 +14,7 @@ from timing import Row, Rows, checked_error
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 TOLERANCE = 0.01
-WRITE_INTERVAL = 12
+WRITE_INTERVAL = 10
 # Heads and groups.
 MAMBA2, NEMOTRON = (80, 1), (128, 8)
 

@@ -42,9 +42,9 @@ template <int SLOTS>
 struct Ring {
     Barrier full[SLOTS], empty[SLOTS];
 
-    INLINE void init(u32 consumer_arrivals) {
+    INLINE void init(u32 consumer_arrivals, u32 producer_arrivals = 1) {
         UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-            full[slot].init(1);
+            full[slot].init(producer_arrivals);
             empty[slot].init(consumer_arrivals);
         }
         asm volatile("fence.mbarrier_init.release.cluster;\nfence.proxy.async.shared::cta;" ::: "memory");
@@ -94,8 +94,11 @@ INLINE void send_to_block(u32 rank, float4& target, float4 v, Barrier& done) {
         : "memory");
 }
 
+// A multiple of 16 aligned bytes. It does nothing on older GPUs.
 INLINE void prefetch_to_l2(const void* start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
 }
 
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }

@@ -82,6 +82,18 @@ struct HeadConv {
             if (exists(i)) windows[i].store(p, slot, channel(i));
         }
     }
+
+    // From `start`, calls visit(position) at each token and stores its snapshot. With `advance`, also the new state.
+    template <class Visit>
+    INLINE void pass_window(const Convolution& p, const Snapshots& snapshots, const Window& place, bool advance,
+                            Visit visit) {
+        NO_UNROLL for (int position = 0; position < place.length; ++position) {
+            move_to(p, place, position), visit(position);
+            const int snapshot = place.snapshot(position);
+            if (snapshot >= 0) store(p.pool, {snapshots.conv_states[position], snapshot * snapshots.conv_stride});
+        }
+        if (advance) store(p.pool, destination_of(p.pool, place));
+    }
 };
 
 // Keeps four `i` of the current token's raw inputs for a commit by replay.

@@ -1,5 +1,5 @@
 // A window of tokens through the whole layer; decode is a window of one. A block takes one value head of one
-// sequence. While its state loads, three warps convolve its q, k and v, unless gdn/convolve.cu or the host has done so.
+// sequence. While its state loads, three warps convolve its q, k and v, unless the host gives those of its one token.
 // It then applies the pending records, and for each token
 //
 //   u = β·(v − α·stateᵀ·k),   state = α·state + k·uᵀ,   o = stateᵀ·q / sqrt(KEY)
@@ -8,8 +8,9 @@
 // is not written: the window's records follow the others, and the next call applies them all again.
 //
 // A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, two blocks SPLIT a head's
-// values, and the first gathers o for the norm. The arithmetic is the same. Where their CLUSTER holds all the blocks
-// of a key head, it knows when the convolution's old state has been read, and with `stores_conv_states` replaces it.
+// values, and the first gathers o for the norm. The arithmetic is the same.
+//
+// `conv_stores` says what it stores of the convolution's state: see ConvStores in src/gdn/cuda.rs.
 #include "common/mma.cuh"
 #include "common/tma.cuh"
 #include "gdn/head_conv.cuh"
@@ -36,7 +37,7 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
 }
 
 INLINE void convolve(const StepParams& p, const Place& place, int value_head, HeadConv<PACKED_POOL>& head,
-                     Staged& staged) {
+                     Staged& staged, int conv_stores) {
     const int part = head.part;
     const bool recording = p.records && !p.advance && blockIdx.x % SPLIT == 0 && (part == 2 || value_head % RATIO == 0);
     NO_UNROLL for (int t = 0; t < place.length; ++t) {
@@ -47,6 +48,8 @@ INLINE void convolve(const StepParams& p, const Place& place, int value_head, He
             if (recording) record_inputs(p.records, place, t, head, i);
         });
     }
+    if (SPLIT == 1 && conv_stores == STORES_VALUES && part == 2)
+        head.store(p.conv.pool, destination_of(p.conv.pool, place));
 }
 
 // A head's pending records, from `first` up to `end`.
@@ -136,16 +139,10 @@ INLINE void update_counts(const StepParams& p, const Place& place, int head, con
 // A second block fits where the state takes at most half of the registers.
 constexpr int BLOCKS_PER_SM = KEY * VALUE <= 128 * 128 ? 2 : 1;
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_conv_states) {
-    // The blocks that start beside the previous kernel.
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int conv_stores) {
     if constexpr (AHEAD > 0) {
-        // The slot may still change, in which case this only wastes a prefetch.
-        const int sequence = blockIdx.x / SPLIT / HEADS;
-        const bool is_early = threadIdx.x == 0 && int(blockIdx.x) < 2 * AHEAD && !p.flush;
-        const int slot = !is_early ? -1 : p.slots.sources ? __ldcv(p.slots.sources + sequence) : sequence;
         constexpr int BYTES = KEY * VALUE * STATE_BYTES / SPLIT;
-        const u8* own = p.states + slot * p.state_stride * STATE_BYTES + blockIdx.x % (SPLIT * HEADS) * BYTES;
-        if (u32(slot) < p.slots.slot_count) prefetch_to_l2(own, BYTES);
+        prefetch_own_state<SPLIT * HEADS, BYTES>(p.slots, p.states, p.state_stride, p.flush ? 0 : 2 * AHEAD);
     }
     wait_for_previous_kernel();
     Staged& staged = shared_memory<Staged>();
@@ -171,15 +168,10 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     state.load(p.states, place.source * p.state_stride, head, place.fresh);
     if constexpr (AHEAD > 0) prefetcher.fetch_state(p);
     __syncwarp();
-    if (convolves(warp)) convolve(p, place, head, conv, staged);
+    [[maybe_unused]] HeadConv<PACKED_POOL> unmoved = conv;
+    if (convolves(warp)) convolve(p, place, head, conv, staged, conv_stores);
     for (int part = warp + THREADS / 32; THREADS < 96 && convolves(part); part += THREADS / 32) {
-        start(part), convolve(p, place, head, conv, staged);
-    }
-    NO_UNROLL for (int row = warp; row < 3 * length && !p.conv.weight; row += THREADS / 32) {
-        const int t = row / 3, part = row % 3;
-        const float* from = at<float>(p.qkv[part], place, t, 0);
-        part < 2 ? stage<4>(part ? staged.k[t] : staged.q[t], from + head / RATIO * KEY)
-                 : stage<4>(staged.v[t], from + head * VALUE);
+        start(part), convolve(p, place, head, conv, staged, conv_stores);
     }
     const Pending pending = counts.pending();
     // What does not go to the first three warps goes to the last.
@@ -188,6 +180,11 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
         stage<8>(staged.norm_weight, p.norm_weight);
         const Half* z = at(p.z, place, 0, head * VALUE);
         NO_UNROLL for (int t = 0; t < length; ++t) stage<8>(staged.z[t], z + t * p.z.token_stride);
+        if (!p.conv.weight) {
+            stage<4>(staged.q[0], at<float>(p.qkv[0], place, 0, head / RATIO * KEY));
+            stage<4>(staged.k[0], at<float>(p.qkv[1], place, 0, head / RATIO * KEY));
+            stage<4>(staged.v[0], at<float>(p.qkv[2], place, 0, head * VALUE));
+        }
     }
     if (last_warp) {
         NO_UNROLL for (int byte = 16 * lane_id(); byte < pending.count() * sizeof(Record); byte += 16 * 32) {
@@ -214,8 +211,6 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     if constexpr (SPLIT > 1) {
         if (threadIdx.x == 0) staged.gathered.arrive_expecting(length * VALUE / 2 * sizeof(float));
         meet_cluster();
-        if (stores_conv_states && leader && (warp == 2 || (warp < 2 && head % RATIO == 0)))
-            conv.store(p.conv.pool, destination_of(p.conv.pool, place));
     }
 
     const int own = HeadState::first_value() / 4;
@@ -260,6 +255,10 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int stores_con
     }
     if (p.advance && writes) state.store(p.states, place.destination * p.state_stride, head);
 
+    if constexpr (SPLIT > 1) {
+        if (conv_stores == STORES_ALL && !leader && convolves(warp) && (warp == 2 || head % RATIO == 0))
+            unmoved.pass_window(p.conv, p.snapshots, place, p.advance, [](int) {});
+    }
     if (!leader) return;
     __syncthreads();
     if constexpr (SPLIT > 1) staged.gathered.wait(0);

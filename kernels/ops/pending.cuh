@@ -1,5 +1,6 @@
 // States whose last tokens are still records. PENDING_MARK in src/ops/slots.rs explains the mark that they bear.
 #pragma once
+#include "common/tma.cuh"
 #include "ops/slots.cuh"
 
 // The top 16 bits of value `index` of a pool.
@@ -20,4 +21,14 @@ INLINE bool is_flushed_by_another(const Slots& slots, const Place& place) {
 INLINE int slot_ahead(const Slots& slots, int ahead, int each) {
     const int sequence = (blockIdx.x + ahead) / each;
     return sequence >= slots.sequences ? -1 : slots.sources ? __ldcg(slots.sources + sequence) : sequence;
+}
+
+// For the first `blocks` of a grid with EACH for a sequence, which start beside the previous kernel. Their slots may
+// still change, in which case this only wastes a prefetch.
+template <int EACH, int BYTES>
+INLINE void prefetch_own_state(const Slots& slots, const u8* states, i64 stride, int blocks) {
+    if (threadIdx.x != 0 || int(blockIdx.x) >= blocks) return;
+    const int sequence = blockIdx.x / EACH, slot = slots.sources ? __ldcv(slots.sources + sequence) : sequence;
+    if (u32(slot) < slots.slot_count)
+        prefetch_to_l2(states + slot * stride * STATE_BYTES + blockIdx.x % EACH * BYTES, BYTES);
 }

@@ -4,11 +4,9 @@ mod prefill;
 
 use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
 use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepParams};
-use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::ops::HalfType;
-use crate::ops::conv::Convolution;
 use crate::ops::copy_slots::SlotCopier;
 use crate::ops::slots::blocks_ahead;
 use prefill::Prefill;
@@ -17,6 +15,17 @@ pub use prefill::Workspace;
 /// One head each.
 const CONVOLVE_WARPS: usize = 2;
 const COMMIT_THREADS: usize = 256;
+
+/// What a step stores of the convolution's state. It may replace only what no other block still has to read, and several
+/// blocks read each head of q and k.
+#[derive(Clone, Copy, PartialEq)]
+enum ConvStores {
+    Nothing,
+    /// The new state of v, where a head has one block.
+    Values,
+    /// The new state and its snapshots, where a cluster has all the blocks of a key head.
+    All,
+}
 
 /// What kernels/gdn/layer.cuh needs.
 fn spec(
@@ -77,8 +86,12 @@ impl Plan {
         let clusters_key_heads = ratio <= 4 && value >= 96;
         let step = |name, blocks, cluster| {
             let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(cluster);
-            let spec =
-                spec.with_pending(&formats).define("SPLIT", blocks).define("AHEAD", blocks_ahead(gpu, key * value));
+            let spec = spec
+                .with_pending(&formats)
+                .define("SPLIT", blocks)
+                .define("AHEAD", blocks_ahead(gpu, key * value))
+                .define("STORES_VALUES", ConvStores::Values as i32)
+                .define("STORES_ALL", ConvStores::All as i32);
             [false, true].map(|packed| spec.clone().define("PACKED_POOL", packed).using::<StepParams>())
         };
         let convolve = |name, results: bool, packed: bool| {
@@ -106,42 +119,45 @@ impl Plan {
 
     pub unsafe fn convolve(&self, launcher: &mut Launcher, params: &ConvolveParams) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.by_head(launcher, self.convolve[params.conv.pool.is_packed as usize], params) }
+        unsafe { self.by_head(launcher, self.convolve, params, self.layer.heads) }
     }
 
-    /// Whether a batch is so large that its blocks should not each wait for a convolution of their own.
-    fn convolves_first(&self, launcher: &Launcher, step: &StepParams) -> bool {
-        let blocks = step.slots.sequences as usize * self.layer.heads;
-        blocks >= 2 * launcher.multiprocessors() && step.slots.tokens as usize <= self.layer.most_window_tokens()
-    }
-
-    /// `convolve` leaves its results where `step.qkv` finds them.
     pub unsafe fn window(&self, launcher: &mut Launcher, step: &StepParams, convolve: &ConvolveParams) -> Result {
-        if self.convolves_first(launcher, step) {
-            let conv = Convolution { weight: Ptr::default(), ..step.conv };
-            // SAFETY: the caller's promise.
-            return unsafe {
-                self.convolve(launcher, convolve).and_then(|()| self.step(launcher, &StepParams { conv, ..*step }))
-            };
-        }
         let (advance, snapshots) = (convolve.advance != 0, convolve.snapshots.taken != 0);
-        // The step keeps only the last token's convolution window, and has none for an empty sequence.
-        let has_tokens = step.slots.offsets.is_null() && step.slots.length > 0;
-        let in_step =
-            self.clusters_key_heads && self.split(launcher, step).is_some() && advance && !snapshots && has_tokens;
+        if !advance && !snapshots {
+            // SAFETY: the caller's promise.
+            return unsafe { self.step(launcher, step) };
+        }
+        // The step does not convolve an empty sequence, whose state must advance all the same.
+        let misses_some = advance && (!step.slots.offsets.is_null() || step.slots.length == 0);
+        let stores = match self.split(launcher, step) {
+            _ if misses_some => ConvStores::Nothing,
+            Some(_) if self.clusters_key_heads => ConvStores::All,
+            None if !snapshots => ConvStores::Values,
+            _ => ConvStores::Nothing,
+        };
         // SAFETY: the caller's promise. The second kernel follows the step, which has read the old states.
         unsafe {
-            self.launch_step(launcher, step, in_step)?;
-            if in_step || !(advance || snapshots) {
-                return Ok(());
+            self.launch_step(launcher, step, stores)?;
+            match stores {
+                ConvStores::Nothing => self.by_head(launcher, self.store_conv_states, convolve, self.layer.heads),
+                ConvStores::Values => self.by_head(launcher, self.store_conv_states, convolve, 0),
+                ConvStores::All => Ok(()),
             }
-            self.by_head(launcher, self.store_conv_states[convolve.conv.pool.is_packed as usize], convolve)
         }
     }
 
-    unsafe fn by_head(&self, launcher: &mut Launcher, kernel: Kernel, params: &ConvolveParams) -> Result {
-        let heads = 2 * self.layer.key_heads + self.layer.heads;
-        let grid = [params.slots.sequences as usize, heads.div_ceil(CONVOLVE_WARPS)];
+    /// For all heads of q and k, and `value_heads` of v, which are all or none.
+    unsafe fn by_head(
+        &self,
+        launcher: &mut Launcher,
+        kernels: [Kernel; 2],
+        params: &ConvolveParams,
+        value_heads: usize,
+    ) -> Result {
+        const { assert!(CONVOLVE_WARPS <= 2, "a block of q and k would reach into v") };
+        let kernel = kernels[params.conv.pool.is_packed as usize];
+        let grid = [params.slots.sequences as usize, (2 * self.layer.key_heads + value_heads).div_ceil(CONVOLVE_WARPS)];
         // SAFETY: the caller's promise.
         unsafe { launcher.launch_with(kernel, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
     }
@@ -153,13 +169,13 @@ impl Plan {
 
     pub unsafe fn step(&self, launcher: &mut Launcher, params: &StepParams) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_step(launcher, params, false) }
+        unsafe { self.launch_step(launcher, params, ConvStores::Nothing) }
     }
 
-    unsafe fn launch_step(&self, launcher: &mut Launcher, params: &StepParams, stores_conv_states: bool) -> Result {
+    unsafe fn launch_step(&self, launcher: &mut Launcher, params: &StepParams, stores: ConvStores) -> Result {
         let heads = params.slots.sequences as usize * self.layer.heads;
         let (kernels, blocks) = self.split(launcher, params).map_or((self.step, heads), |split| (split, 2 * heads));
-        let (kernel, stores) = (kernels[params.conv.pool.is_packed as usize], i32::from(stores_conv_states));
+        let (kernel, stores) = (kernels[params.conv.pool.is_packed as usize], stores as i32);
         // SAFETY: the caller's promise.
         unsafe { launcher.launch(kernel, blocks, arguments!(params, &stores)) }
     }

@@ -22,13 +22,11 @@ pub struct Engine {
 }
 
 impl Settings {
-    /// The CPU keeps a call's q, k and v there. So does CUDA for a large batch of windows.
+    /// The CPU keeps a call's q, k and v there. On CUDA, only prefill needs any.
     pub fn workspace_size(&self) -> usize {
         match self.placement.is_cpu() {
             true => Arena::measure(|arena| arena.take::<f32>(self.layer.formats.max_tokens * self.layer.channels())),
-            false => Arena::measure(|arena| cuda::Workspace::carve(arena, &self.layer)).max(Arena::measure(|arena| {
-                arena.take::<f32>(self.layer.most_window_tokens() * self.layer.channels())
-            })),
+            false => Arena::measure(|arena| cuda::Workspace::carve(arena, &self.layer)),
         }
     }
 
@@ -63,7 +61,7 @@ impl Engine {
             };
             self.executor.run(uses, stream, cpu, |plan, launcher| {
                 launcher.start_early();
-                plan.window(launcher, &step, &convolve)
+                plan.window(launcher, call, &convolve)
             })
         }
     }
@@ -176,7 +174,7 @@ impl Engine {
         cuda::Workspace::carve(&mut Arena::at(self.workspace), &self.layer)
     }
 
-    /// A call as two stages, which can meet in the workspace.
+    /// A call as two stages, which on the CPU meet in the workspace.
     fn stages(&self, step: &StepParams) -> (ConvolveParams, StepParams) {
         let rows = View::packed(self.workspace, self.layer.channels());
         let convolve = ConvolveParams {

@@ -69,11 +69,6 @@ impl Layer {
         self.key + self.value + 4
     }
 
-    /// In one verify.
-    pub(super) fn most_window_tokens(&self) -> usize {
-        self.formats.max_tokens.min(self.formats.max_sequences * self.window)
-    }
-
     pub(super) fn most_records(&self) -> usize {
         self.window.max(self.formats.write_interval)
     }

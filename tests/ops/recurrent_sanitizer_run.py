@@ -30,6 +30,10 @@ if sys.argv[1] == "gdn":
     for _ in range(3):
         layer.decode(pool, *gdn_inputs(layer, 3))
         layer.verify(pool, *inputs, window).commit(numbers(3, 0, 1), defer=True)
+    # A shape for Hopper's pipeline, and a decode that stores the state of v itself.
+    layer = gdn_layer("cuda", heads=(1, 3), sizes=(64, 64))
+    layer.prefill(layer.new_pool(3), *gdn_inputs(layer, 600), ragged)
+    layer.decode(layer.new_pool(30), *gdn_inputs(layer, 30))
 else:
     for head_size, state_size, path in [
         (32, 256, portable(ssd._layer)),
