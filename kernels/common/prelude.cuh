@@ -191,6 +191,14 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// Lets the next kernel start before this one has waited. Three then overlap, so what the next reads before its own wait
+// must be older by one more.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Unlike a branch around store_eight, it leaves the work that makes the words free to overlap with other work.
 INLINE void store_eight_if(bool wanted, void* to, uint4 words) {
     asm volatile(

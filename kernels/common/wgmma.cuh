@@ -20,7 +20,8 @@ INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-#if MMA_INT8
+// With WIDENS, 8-bit weights reach the tensor cores as f16.
+#if MMA_INT8 && !WIDENS
 #define WGMMA_SUM(x) "+r"(reinterpret_cast<int&>(x))
 #else
 #define WGMMA_SUM(x) "+f"(x)
@@ -70,10 +71,10 @@ struct alignas(1024) OperandTile {
                           ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_128 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
                            ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#if FP8
+#if FP8 && !WIDENS
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"
 #define AS_THEY_LIE ", 1, 1;"
-#elif MMA_INT8
+#elif MMA_INT8 && !WIDENS
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.s32.s8.s8"
 #define AS_THEY_LIE ";"
 #elif MMA_TF32

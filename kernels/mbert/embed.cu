@@ -6,6 +6,8 @@ constexpr int WARPS = THREADS / 32;
 static_assert(TILE % WARPS == 0, "whole blocks for each tile");
 
 KERNEL(1)(const EmbedParams p) {
+    TokenRow gain, row;
+    gain.load(p.gain);
     wait_for_previous_kernel();
     const Tile tile = p.tiles[blockIdx.x / (TILE / WARPS)];
     const int position = tile.first + blockIdx.x % (TILE / WARPS) * WARPS + warp_id();
@@ -13,8 +15,6 @@ KERNEL(1)(const EmbedParams p) {
     const int token = tile.start + position;
     const u32 id = p.token_ids[token];
 
-    TokenRow gain, row;
-    gain.load(p.gain);
     if (id < p.vocabulary) {
         row.load(reinterpret_cast<const Stored*>(p.table) + i64(id) * HIDDEN);
     } else if (lane_id() == 0) {

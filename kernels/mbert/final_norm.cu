@@ -10,6 +10,8 @@ struct WarpShares {
 };
 
 KERNEL(1)(const OutputParams p) {
+    TokenRow gain, share;
+    gain.load(p.gain);
     wait_for_previous_kernel();
     const Tile tile = p.tiles[blockIdx.x / SLICES];
     const Pooling pooling = {p.pooling, p.skip};
@@ -19,8 +21,6 @@ KERNEL(1)(const OutputParams p) {
     if (tile.length == 0 || first >= end || p.sequences[tile.sequence].skipped) return;
 
     const int warp = warp_id();
-    TokenRow gain, share;
-    gain.load(p.gain);
     share.each([&](int, float4& v) { v = pooling.neutral(); });
     for (int position = first + warp; position < end; position += WARPS) {
         const int token = tile.start + position;

@@ -1,10 +1,11 @@
 // A layer's four products, each with what follows it fused in. EPILOGUE picks one of those below.
+#include "common/tma.cuh"
 #include "mbert/activation.cuh"
 #include "mbert/linear.cuh"
 #include "ops/gemm.cuh"
 
 // Whether the product quantises its input in registers, so that it needs each row's largest magnitude.
-constexpr bool QUANTISES_INPUT = MIXED && MAINLOOP != 0;
+[[maybe_unused]] constexpr bool QUANTISES_INPUT = MIXED && !WIDENS;
 // Small tiles are for short calls, which would feel a load after the product. They have the registers to load before.
 constexpr bool LOADS_EARLY = MAINLOOP != 1 && TILE_M <= 64 && TILE_N <= 64;
 
@@ -62,7 +63,7 @@ struct Affine {
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = 0;
-        if (MAINLOOP != 0) prepare(p, strip);
+        if (!PREPARES) prepare(p, strip);
         UNROLL for (int half = 0; half < 2; ++half) {
             const int row = strip.row(half);
             const bool exists = strip.has_row(half), scaled = EIGHT_BIT && (QUANTISES_INPUT || !MIXED);
@@ -156,8 +157,7 @@ struct Rotate : Affine<WIDTH, true> {
 // activation(a)·b·GATED_SCALE. The weight rows alternate between 32 of a and the matching 32 of b.
 template <int WIDTH>
 struct Gate : Affine<WIDTH, true> {
-    static constexpr bool BOUNDED = QUANTISE_TO_FP8 && !MIXED,
-                          MEASURED = MIXED ? QUANTISES_INPUT : EIGHT_BIT && !BOUNDED;
+    static constexpr bool BOUNDED = QUANTISE_TO_FP8 && !MIXED;
     float bound[2];
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
@@ -185,16 +185,11 @@ struct Gate : Affine<WIDTH, true> {
                     reinterpret_cast<uint2*>(row + 16 * group)[lane_id() % 4] = quantise(a, 1);
                 } else {
                     store_values(lane_place(p, N / 2, strip.row(half), strip.column / 2) + 16 * group, a);
-                    UNROLL for (int i = 0; i < 8 && MEASURED; ++i) largest = larger_magnitude(largest, a[i]);
+                    UNROLL for (int i = 0; i < 8 && QUANTISES_INPUT; ++i) largest = larger_magnitude(largest, a[i]);
                 }
             }
-            if (MEASURED) report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
+            if (QUANTISES_INPUT) report_largest(p.quantised, strip.row(half), strip.has_row(half), largest);
         }
-    }
-
-    template <int STRIPS>
-    static INLINE void leave(const LinearParams& p, Strip first, int spacing, int columns) {
-        quantise_complete_rows<N / 2, STRIPS>(p.quantised, p.out, first.first_row, spacing, first.rows, columns / 2);
     }
 };
 
@@ -222,7 +217,7 @@ struct Accumulate : Affine<WIDTH, false> {
     }
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        if (MAINLOOP != 0) this->prepare(p, strip);
+        if (!PREPARES) this->prepare(p, strip);
         NarrowEight narrow[WIDTH / 32][2] = {};
         uint4 remainders[WIDTH / 32] = {};
         UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
@@ -304,7 +299,7 @@ struct AccumulateNarrow : Affine<WIDTH, false> {
 
     INLINE void begin(const LinearParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         Affine<WIDTH, false>::begin(p, strip, sums);
-        if (MIXED && MAINLOOP != 0) gains.prepare(p.next_gain, strip);
+        if (MIXED && !PREPARES) gains.prepare(p.next_gain, strip);
         if (LOADS_EARLY) load_narrow(p, strip);
     }
 
@@ -354,6 +349,18 @@ struct AccumulateNarrow : Affine<WIDTH, false> {
     }
 };
 
+// A short call's kernel starts too shortly before its turn to fetch its weights from memory, so the one before it
+// brings them into L2. The thread that has loaded the block's own does so, or those would wait behind it.
+INLINE void prefetch_next_weights(const LinearParams& p) {
+    if (threadIdx.x != (WIDENS ? 128 : 0)) return;
+    const int share = ceil_div(p.next_weight_bytes / 128, gridDim.x) * 128, first = blockIdx.x * share;
+    if (first < p.next_weight_bytes) prefetch_to_l2(p.next_weights + first, min(share, p.next_weight_bytes - first));
+}
+
 KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ LinearParams p) {
+    // A product of a few rows into the residual is too short to hide the start of the next kernel, which reads no
+    // activations before its own wait.
+    if (MAINLOOP == 0 && N == HIDDEN) let_next_kernel_start();
     gemm<EPILOGUE>(g, p);
+    if (MAINLOOP > 1 && TILE_M == 64) prefetch_next_weights(p);
 }

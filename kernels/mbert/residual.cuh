@@ -132,21 +132,19 @@ struct TokenRow {
         return lanes_largest<32>(largest);
     }
 
-    // Writes `normed` with its padding, and prepares for quantising the next result. In FP8 that takes a bound of the
-    // gated values, whose weights are scaled to make it the squared length of the row, with a 1 for the biases.
+    // Writes `normed` with its padding. In FP8, it also leaves a bound of the gated values that follow, whose weights
+    // are scaled to make it the squared length of the row, with a 1 for the biases.
     INLINE void store_quantised(const ResidualStream& stream, int token) {
         const float largest = largest_magnitude();
         const float factor = quantising_factor(largest);
         u32* to = reinterpret_cast<u32*>(stream.normed) + i64(token) * (32 * FOURS) + lane_id();
         UNROLL for (int i = 0; i < FOURS; ++i) to[32 * i] = quantise(four[i], factor);
+        if (lane_id() == 0) stream.normed_largest[token] = largest;
+        if (!QUANTISE_TO_FP8) return;
         float bound = 0;
-        if (QUANTISE_TO_FP8) {
-            each([&](int, float4& v) { bound += dot(v, v); });
-            bound = (lanes_sum<32>(bound) + BIASES) * GATED_SCALE;
-        }
-        if (lane_id() != 0) return;
-        stream.normed_largest[token] = largest, stream.largest[token] = bound;
-        if (!QUANTISE_TO_FP8) stream.arrivals[token] = 0;
+        each([&](int, float4& v) { bound += dot(v, v); });
+        bound = (lanes_sum<32>(bound) + BIASES) * GATED_SCALE;
+        if (lane_id() == 0) stream.largest[token] = bound;
     }
 
     INLINE void centre() {

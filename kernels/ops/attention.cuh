@@ -2,12 +2,12 @@
 // matrix. Query i sees key j of its own sequence when WINDOW < 0 or |i − j| <= WINDOW. A unit of work is one head
 // of one tile of queries; keys come KEYS at a time, and those outside the window are never loaded.
 //
-// With QUANTISED_WIDTH, which is that of all heads, the result has 8 bits; a dense `out` stages INT8
+// With FOR_8_BITS, the result goes to `quantised` in e4m3, or for INT8 reports each row's largest magnitude there
 // (ops/quantise.cuh).
 #pragma once
 #include "common/math.cuh"
 #include "common/operand_types.cuh"
-#if QUANTISED_WIDTH
+#if FOR_8_BITS
 #include "ops/quantise.cuh"
 #endif
 
@@ -142,7 +142,7 @@ struct Softmax {
             }
         }
     }
-#elif QUANTISED_WIDTH && QUANTISE_TO_FP8
+#elif FOR_8_BITS && QUANTISE_TO_FP8
     // Divides by the total and stores. The values lie within e4m3's range, so the result needs no scale.
     INLINE void store(const AttentionParams& p, const Tile& tile, int head, int query,
                       const float (&out)[HEAD / 2]) const {
@@ -176,7 +176,7 @@ struct Softmax {
                 }
                 if (row < tile.length) target[4 * group] = make_uint4(word[0], word[1], word[2], word[3]);
             }
-#if QUANTISED_WIDTH
+#if FOR_8_BITS
             float largest = 0;
             UNROLL for (int i = 0; i < HEAD / 4; ++i) largest =
                 larger_magnitude(largest, out[i / 2 * 4 + 2 * half + i % 2]);
@@ -186,12 +186,3 @@ struct Softmax {
     }
 #endif
 };
-
-// A warp has stored `heads` more heads of STRIPS adjacent strips from `query`.
-template <int STRIPS>
-INLINE void leave_queries(const AttentionParams& p, const Tile& tile, int query, int heads) {
-#if QUANTISED_WIDTH
-    quantise_complete_rows<QUANTISED_WIDTH, STRIPS>(p.quantised, p.out, tile.start + query, 16,
-                                                    tile.start + tile.length, heads * HEAD);
-#endif
-}

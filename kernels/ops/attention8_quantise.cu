@@ -183,10 +183,8 @@ INLINE void wait_for_input(const Attention8Params& p) {
         if (count < p.ready_at) __nanosleep(500);
     }
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
-    // Attention touches no memory before its own wait, so it may start as the third kernel.
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+    // Attention touches no memory before its own wait.
+    let_next_kernel_start();
 }
 
 KERNEL(3)(const Attention8Params p) {

@@ -58,9 +58,8 @@ INLINE void add_values(float (&out)[STRIPS][HEAD / 2], const float (&weights)[ST
 #endif
 }
 
-KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !QUANTISED_WIDTH
-           ? 4
-           : 2)(const __grid_constant__ AttentionParams p) {
+KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !FOR_8_BITS ? 4 : 2)(const
+                                                                                 __grid_constant__ AttentionParams p) {
     Tiles& tiles = shared_memory<Tiles>();
     const Unit unit = load_unit(p, blockIdx.x, gridDim.x);
     const Tile tile = unit.tile;
@@ -120,5 +119,4 @@ KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !QUANTISED_WIDTH
         add_values(out, scores, tiles.v[index % STAGES]);
     }
     UNROLL for (int m = 0; m < STRIPS; ++m) softmax[m].store(p, tile, head, query + 16 * m, out[m]);
-    leave_queries<STRIPS>(p, tile, query, 1);
 }

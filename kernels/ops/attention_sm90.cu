@@ -11,7 +11,7 @@
 constexpr int GROUPS = TILE / 64;
 static_assert(THREADS == 128 * (GROUPS + 1) && (GROUPS == 2 || GROUPS == 3), "a producer beside the consumers");
 static_assert(!TAKE_TURNS || WINDOW < 0, "a warpgroup sees every key tile or none");
-static_assert(CLUSTER == 1 || (HEAD == 64 * CLUSTER && WINDOW < 0 && !QUANTISED_WIDTH), "a panel for each block");
+static_assert(CLUSTER == 1 || (HEAD == 64 * CLUSTER && WINDOW < 0), "a panel for each block");
 
 struct Pipeline {
     OperandTile<TILE, HEAD> q[QUERY_STAGES];
@@ -20,22 +20,18 @@ struct Pipeline {
     Ring<STAGES> keys, values;
 };
 
-// Calls visit(turn, tile, head, stays) for this block's units of work, reading each one turn ahead. `stays` tells
-// whether the next has the same tile. Attention::run in src/ops/attention.rs explains the runs.
+// Calls visit(turn, tile, head) for this block's units of work, reading each one turn ahead.
 template <class Visit>
 INLINE void for_each_unit(const AttentionParams& p, Visit visit) {
     const int units = p.tiles ? __ldcg(p.tile_count) * p.heads : p.units;
     const auto fetch = [&](int index) { return index < units ? load_unit(p, index, units) : Unit{}; };
-    const u32 run = QUANTISED_WIDTH ? p.run : 1;
-    Unit next = fetch(blockIdx.x * run);
+    Unit next = fetch(blockIdx.x);
     wait_for_previous_kernel();
     u32 turn = 0;
-    for (int index = blockIdx.x * run; index < units; ++turn) {
+    for (int index = blockIdx.x; index < units; ++turn) {
         const Unit unit = next;
-        index += (turn + 1) % run ? 1 : 1 + (gridDim.x - 1) * run;
-        next = fetch(index);
-        const bool stays = next.tile.length && next.tile.start + next.tile.first == unit.tile.start + unit.tile.first;
-        visit(turn, unit.tile, unit.head, stays);
+        next = fetch(index += gridDim.x);
+        visit(turn, unit.tile, unit.head);
     }
 }
 
@@ -53,7 +49,7 @@ INLINE void load_head(OperandTile<ROWS, HEAD> (&tiles)[SLOTS], Ring<SLOTS>& ring
 INLINE void produce(const AttentionParams& p, Pipeline& pipeline) {
     prefetch_map(p.q_map), prefetch_map(p.k_map), prefetch_map(p.v_map);
     u32 use = 0;
-    for_each_unit(p, [&](u32 turn, const Tile& tile, int head, bool) {
+    for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
         const KeyRange keys(tile);
         NO_UNROLL for (int index = 0; index < keys.count; ++index, ++use) {
             const int row = tile.start + keys.key(index);
@@ -82,8 +78,7 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         }
     };
     if (TAKE_TURNS && group == GROUPS - 1) give_turn_to(0);
-    int heads = 0;
-    for_each_unit(p, [&](u32 turn, const Tile& tile, int head, bool stays) {
+    for_each_unit(p, [&](u32 turn, const Tile& tile, int head) {
         const KeyRange keys(tile);
         const int2 seen = keys.seen_by(tile, tile.first + 64 * group, 64);
         const int query = tile.first + 16 * warp;
@@ -146,8 +141,6 @@ INLINE void consume(const AttentionParams& p, Pipeline& pipeline, int warp) {
         pipeline.values.release<CLUSTER>(use - 1);
         softmax.store(p, tile, head, query, out);
         pass_over(keys.count - seen.y);
-        ++heads;
-        if (!stays) leave_queries<1>(p, tile, query, heads), heads = 0;
     });
     if (TAKE_TURNS && group == 0) wait_for_turn(0);
 }

@@ -1,5 +1,5 @@
 // The shared matrix product: a [rows][K] times the transpose of w [N][K], handed to an epilogue.
-// N and K are multiples of 64. MAINLOOP picks one of three implementations with one interface:
+// N and K are multiples of 64. MAINLOOP picks one of four implementations with one interface:
 //
 //   template <template <int WIDTH> class Epilogue, class Params>
 //   void gemm(const GemmParams&, const Params&);
@@ -10,7 +10,7 @@
 //   void finish(const Params&, Strip, float (&sums)[WIDTH / 2]);  stores the result
 //
 // Both are called by whole warps. A strip may reach past `rows` or N; the epilogue must not store there.
-// The product for a few rows first calls one more, while the previous kernel may still be running:
+// With PREPARES, the product first calls one more, while the previous kernel may still be running:
 //
 //   void prepare(const Params&, Strip);                           loads what no kernel writes
 //
@@ -23,15 +23,11 @@
 //
 // Only the Hopper product asks for each group. The portable one takes a whole tile from the place of its first.
 //
-// With MIXED, only w has 8 bits, in rows that are padded to 128 bytes; `a` is f16, and K counts its values. The product
-// for a few rows widens the weights. The Hopper one quantises `a` in registers, as the epilogue says after `begin`:
+// With MIXED, only w has 8 bits, in rows that are padded to 128 bytes; `a` is f16, and K counts its values. With
+// WIDENS, the product widens the weights. Otherwise it quantises `a` to INT8 in registers, as the epilogue says after
+// `begin`:
 //
 //   RowQuantiser quantiser(int half) const;                       for the lane's upper or lower row
-//
-// With WHOLE_ROWS, a block stays on the same rows for as long as it can. When a warp leaves them, it tells the epilogue
-// how many columns it has finished in each of its STRIPS strips, which are `spacing` rows apart:
-//
-//   template <int STRIPS> static void leave(const Params&, Strip first, int spacing, int columns);
 #pragma once
 #include "common/operand_types.cuh"
 #include "ops/strip.cuh"
@@ -45,6 +41,7 @@ constexpr float FP8_SUM_FACTOR = 1;
 #endif
 
 constexpr int TILES_N = ceil_div(N, TILE_N);
+constexpr bool PREPARES = MAINLOOP == 0 || WIDENS;
 
 // The (row, column) of a tile among `tiles_m` rows of them. Tiles go down a band of rows and then on to the next
 // column, so that the band's part of `a` stays in L2 while the weights pass by.
@@ -66,6 +63,8 @@ struct WeightRows {
 #include "ops/gemm_skinny.cuh"
 #elif MAINLOOP == 1
 #include "ops/gemm_sm80.cuh"
+#elif WIDENS
+#include "ops/gemm_widening_sm90.cuh"
 #else
 #include "ops/gemm_sm90.cuh"
 #endif

@@ -7,7 +7,6 @@
 constexpr int BLOCKS_PER_SM = TILES_N > 32 && RUNS* RUN_REGISTERS + OTHER_REGISTERS <= most_registers(2) ? 2 : 1;
 static_assert(TILE_M == 16 && N % TILE_N == 0 && THREADS == 32 * (SPLITS + 1), "one whole strip for each block");
 static_assert(!HOST_WEIGHTS, "it takes the weights as they lie, so they must be in lane order");
-static_assert(!WHOLE_ROWS, "its results are not quantised");
 
 template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {

@@ -98,8 +98,4 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     }
 #endif
     UNROLL for (int m = 0; m < STRIPS; ++m) settle(sums[m]), epilogue[m].finish(params, strip(m), sums[m]);
-    if constexpr (WHOLE_ROWS) {
-        const int columns = min(N - strip(0).column, WARP_N);
-        if (columns > 0) Epilogue<WARP_N>::template leave<STRIPS>(params, strip(0), 16, columns);
-    }
 }

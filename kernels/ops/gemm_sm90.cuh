@@ -25,17 +25,15 @@ struct Pipeline {
 
 // The tiles of this block, in the order that it takes them.
 struct Schedule {
-    int tiles_m, first, stride, count;
+    int tiles_m, count;
 
-    INLINE Schedule(const GemmParams& g) : tiles_m(ceil_div(g.rows, TILE_M * CLUSTER)) {
-        const int tiles = tiles_m * TILES_N, own = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
-        first = WHOLE_ROWS ? own * (tiles / clusters) + min(own, tiles % clusters) : own;
-        stride = WHOLE_ROWS ? 1 : clusters;
-        count = ceil_div(tiles - own, clusters);
-    }
+    INLINE Schedule(const GemmParams& g)
+        : tiles_m(ceil_div(g.rows, TILE_M * CLUSTER)),
+          count(ceil_div(tiles_m * TILES_N - blockIdx.x / CLUSTER, gridDim.x / CLUSTER)) {}
+
     // The first row and column.
     INLINE int2 corner(const GemmParams& g, int turn) const {
-        const int2 place = tile_place(g, tiles_m, first + turn * stride);
+        const int2 place = tile_place(g, tiles_m, blockIdx.x / CLUSTER + turn * (gridDim.x / CLUSTER));
         return make_int2((place.x * CLUSTER + blockIdx.x % CLUSTER) * TILE_M, place.y * TILE_N);
     }
 };
@@ -126,7 +124,6 @@ template <template <int> class Epilogue, class Params>
 INLINE void consume(const GemmParams& g, const Params& params, const Schedule& schedule, Pipeline& pipeline, int warp) {
     const int group = warp / 4, own_rows = TAKE_TURNS ? 0 : 64 * STRIPS * group;
     wait_for_previous_kernel();
-    [[maybe_unused]] int columns = 0;
     for (int turn = TAKE_TURNS ? group : 0; turn < schedule.count; turn += GROUPS / SHARERS) {
         const int2 corner = schedule.corner(g, turn);
         const int row = corner.x + own_rows + warp % 4 * 16, column = corner.y;
@@ -145,13 +142,6 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
 
         UNROLL for (int m = 0; m < STRIPS; ++m) {
             settle(sums[m]), epilogue[m].finish(params, {row + 64 * m, column, g.rows}, sums[m]);
-        }
-        if constexpr (WHOLE_ROWS) {
-            const int next = turn + GROUPS / SHARERS;
-            columns += min(N - column, TILE_N);
-            if (next < schedule.count && schedule.corner(g, next).x == corner.x) continue;
-            Epilogue<TILE_N>::template leave<STRIPS>(params, {row, column, g.rows}, 64, columns);
-            columns = 0;
         }
     }
 }

@@ -5,10 +5,9 @@
 // Where several warps or blocks make one row, they differ:
 //
 // - e4m3 is as precise over 14 binades, so a bound that is known beforehand serves as the row's `largest`.
-// - In INT8, each stores its columns in f16 and reports their largest magnitude. The last to arrive reads the row
-//   back, mostly from L2, and quantises it. Nobody waits, and the result does not depend on who that is. An earlier
-//   kernel must have cleared `largest` and `arrivals`. Where there are no `values`, the row stays in f16, and the
-//   product that reads it quantises it in registers.
+// - For INT8, the row is first stored in f16. Either a kernel of its own quantises it, or the product that reads it
+// does
+//   so in registers. For that, each reports its columns' largest magnitude, which an earlier kernel has cleared.
 #pragma once
 #include "common/operand_types.cuh"
 
@@ -67,25 +66,19 @@ INLINE void store_bounded(const Quantised& q, int row, bool exists, int column, 
     }
 }
 
-// Quantises a row of f16 in f16 arithmetic, two values at a time.
+// Quantises a row of f16 to INT8 in f16 arithmetic, two values at a time.
 struct RowQuantiser {
-#if QUANTISE_TO_FP8
-    // Divided by 256, e4m3's exponents line up with f16's lowest, and both have the same subnormals.
-    static constexpr float UNIT = 0x1p-8f;
-#else
-    static constexpr float UNIT = 1;
-#endif
     // The factor of a small row would overflow, so such a row goes through `boost` first.
-    static constexpr float SMALL = 0x1p-7f * UNIT, BOOST = 0x1p15f;
+    static constexpr float SMALL = 0x1p-7f, BOOST = 0x1p15f;
     bool is_small;
     u32 factor;
     // What becomes the largest value there is, given that the factor is rounded. It is NaN unless the row is finite.
     float largest;
 
     INLINE RowQuantiser(float measured) : is_small(measured < SMALL) {
-        const float boost = is_small ? BOOST : 1, exact = fminf(UNIT * quantising_factor(measured * boost), 65504.0f);
+        const float boost = is_small ? BOOST : 1, exact = fminf(quantising_factor(measured * boost), 65504.0f);
         factor = pack(exact, exact);
-        largest = fmaf(measured, 0.0f, __fdividef(UNIT * LARGEST_QUANTISED, boost * unpack(factor).x));
+        largest = fmaf(measured, 0.0f, __fdividef(LARGEST_QUANTISED, boost * unpack(factor).x));
     }
 
     INLINE void boost(uint2& four) const {
@@ -94,19 +87,12 @@ struct RowQuantiser {
     }
 
     INLINE u32 operator()(uint2 four) const {
-#if QUANTISE_TO_FP8
-        // The conversion instruction is slower than this. Ties go away from zero.
-        const u32 low = times(four.x, factor), high = times(four.y, factor);
-        const u32 magnitudes = __byte_perm(2 * low + 0x00800080, 2 * high + 0x00800080, 0x7531);
-        return magnitudes | (__byte_perm(low, high, 0x7531) & 0x80808080);
-#else
         // Adding 1.5·2¹⁰ leaves the nearest integer in the low bits.
         const auto two = [&](u32 pair) {
             asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair), "r"(factor), "r"(0x66006600));
             return pair;
         };
         return __byte_perm(two(four.x), two(four.y), 0x6420);
-#endif
     }
 
     static INLINE u32 times(u32 pair, u32 other) {
@@ -119,50 +105,4 @@ struct RowQuantiser {
 INLINE void report_largest(const Quantised& q, int row, bool exists, float largest) {
     const float rounded = unpack(pack(lanes_largest<4>(largest), 0.0f)).x;
     if (exists && lane_id() % 4 == 0) atomicMax(reinterpret_cast<u32*>(q.largest + row), __float_as_uint(rounded));
-}
-
-// Quantises `rows` rows, at most 16, of the dense `staged`. Eight lanes take a row.
-template <int WIDTH>
-INLINE void quantise_rows(const Quantised& q, const Half* staged, int first_row, int rows) {
-    constexpr int LINES = WIDTH / 64, AT_ONCE = ceil_div(LINES, ceil_div(LINES, 6));
-    const int own = first_row + lane_id() / 8, last = first_row + rows - 1;
-    float largest[4];
-    UNROLL for (int pass = 0; pass < 4; ++pass) largest[pass] = __ldcg(q.largest + min(own + 4 * pass, last));
-    NO_UNROLL for (int line = 0; line < LINES; line += AT_ONCE) {
-        const int column = 64 * line + lane_id() % 8 * 8;
-        const auto exists = [&](int i) { return LINES % AT_ONCE == 0 || line + i < LINES; };
-        uint4 words[4][AT_ONCE];
-        UNROLL for (int pass = 0; pass < 4; ++pass) {
-            const Half* from = staged + i64(min(own + 4 * pass, last)) * WIDTH + column;
-            UNROLL for (int i = 0; i < AT_ONCE; ++i) words[pass][i] = exists(i) ? load_eight(from + 64 * i) : uint4{};
-        }
-        UNROLL for (int pass = 0; pass < 4; ++pass) {
-            const float factor = quantising_factor(largest[pass]);
-            uint2* to = reinterpret_cast<uint2*>(q.values + (own + 4 * pass) * q.stride + column);
-            UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-                float v[8];
-                unpack(words[pass][i], v);
-                const uint2 bytes = quantise(v, factor);
-                if (own + 4 * pass <= last && exists(i)) to[8 * i] = bytes;
-            }
-        }
-    }
-}
-
-// A warp has stored and reported `columns` more columns of STRIPS strips, which are `spacing` rows apart. No row from
-// `end` on exists.
-template <int WIDTH, int STRIPS>
-INLINE void quantise_complete_rows(const Quantised& q, const Half* staged, int first_row, int spacing, int end,
-                                   int columns) {
-    if (QUANTISE_TO_FP8 || !q.values) return;
-    __threadfence();
-    __syncwarp();
-    const int own = first_row + lane_id() * spacing;
-    const bool last = lane_id() < STRIPS && own < end && atomicAdd(q.arrivals + own, columns) + columns == WIDTH;
-    if (last) __threadfence();
-    __syncwarp();
-    NO_UNROLL for (u32 complete = __ballot_sync(FULL_WARP, last); complete; complete &= complete - 1) {
-        const int row = first_row + (__ffs(complete) - 1) * spacing;
-        quantise_rows<WIDTH>(q, staged, row, min(end - row, 16));
-    }
 }

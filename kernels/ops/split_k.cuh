@@ -5,6 +5,7 @@
 // A product does not depend on the order of k, so a lane takes eight adjacent elements of both operands as they lie.
 #pragma once
 #include "common/mma.cuh"
+#include "ops/widen.cuh"
 
 constexpr int STRIPS = TILE_M / 16, OCTETS = TILE_N / 8;
 static_assert(MIXED || !EIGHT_BIT, "the rows are not quantised");
@@ -21,30 +22,14 @@ constexpr int RUN_REGISTERS = 4 * OCTETS + 8 * STRIPS;
 constexpr int OTHER_REGISTERS = 4 * OCTETS * STRIPS + 8 * STORED_ELEMENTS * STORED_ELEMENTS;
 constexpr int FITTING = (most_registers(1) - OTHER_REGISTERS) / RUN_REGISTERS, HELD = RUNS < FITTING ? RUNS : FITTING;
 
+// The widest tiles' weights may arrive after the wait, so they are widened while the rows load instead.
+constexpr bool WIDENS_LATE = TILE_N >= 64;
+
 #if MIXED
 using EightWeights = uint2;
-constexpr int WEIGHT_STRIDE = ceil_div(K, 128) * 64;
+constexpr int WEIGHT_STRIDE = EIGHT_BIT_STRIDE;
 
-INLINE uint2 widen(u32 four) {
-    uint2 pairs;
-#if FP8
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(pairs.x), "=r"(pairs.y)
-        : "r"(four));
-#else
-    // 128 + x, as the low bits of 1,024 in f16, makes 1,152 + x.
-    const auto two = [&](u32 bytes) {
-        u32 pair = __byte_perm(four ^ 0x80808080, 0x64, bytes);
-        asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
-        return pair;
-    };
-    pairs = {two(0x4140), two(0x4342)};
-#endif
-    return pairs;
-}
-
-// The assembler would put off widening until the values are used, after the wait. A store that is never `wanted` is a
-// use before it.
+// The assembler would put off widening until the values are used. A store that is never `wanted` is an earlier use.
 INLINE uint4 widen(EightWeights eight, bool wanted) {
     const uint2 low = widen(eight.x), high = widen(eight.y);
     store_eight_if(wanted, nullptr, {low.x, low.y, high.x, high.y});
@@ -97,10 +82,11 @@ struct PartialSums {
             }
             if (base == 0) prepare();
             uint4 wide[HELD][OCTETS];
-            UNROLL for (int run = 0; run < HELD; ++run) {
-                UNROLL for (int octet = 0; octet < OCTETS; ++octet) wide[run][octet] =
-                    widen(weights[run][octet], rows < 0);
-            }
+            const auto widen_all = [&] {
+                UNROLL for (int i = 0; i < HELD * OCTETS; ++i) wide[i / OCTETS][i % OCTETS] =
+                    widen(weights[i / OCTETS][i % OCTETS], rows < 0);
+            };
+            if (!WIDENS_LATE) widen_all();
             if (base == 0) wait_for_previous_kernel(), begin();
             uint4 values[STRIPS][HELD][2];
             UNROLL for (int i = 0; i < STRIPS * HELD * 2; ++i) {
@@ -108,6 +94,7 @@ struct PartialSums {
                 const bool wanted = 16 * strip + 8 * half + lane / 4 < rows && exists(base + run);
                 values[strip][run][half] = wanted ? load_eight(inputs[strip][half] + 32 * (base + run)) : uint4{};
             }
+            if (WIDENS_LATE) widen_all();
             UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
                 // A branch before the first strip too keeps the assembler from putting off any load, if that is
                 // conditional.

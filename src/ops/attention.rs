@@ -28,8 +28,6 @@ device_struct! {
         length: i32,
         units: i32,
         heads: i32,
-        /// See [`Attention::run`].
-        run: i32,
         backwards: i32,
         /// The scores' scale times log2(e).
         scale_log2: f32,
@@ -94,7 +92,7 @@ impl Attention {
         };
         let take_turns = wide && heads.window.is_none();
         // Wide heads would otherwise read their keys about as fast as L2 can give them.
-        let cluster = if hopper && take_turns && !operand.is_quantised() { 2 } else { 1 };
+        let cluster = if hopper && take_turns { 2 } else { 1 };
         let tiles = (query_stages * queries + 2 * stages * keys) * heads.size * stored.bytes();
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {
@@ -109,7 +107,7 @@ impl Attention {
             .clustered(cluster)
             .with_operand(stored)
             .quantising_to(operand)
-            .define("QUANTISED_WIDTH", if operand.is_quantised() { heads.count * heads.size } else { 0 })
+            .define("FOR_8_BITS", u8::from(operand.is_quantised()))
             .define("HEAD", heads.size)
             .define("WINDOW", format_args!("({})", heads.window.map_or(-1, |window| window as i64)))
             .define("TILE", queries)
@@ -118,15 +116,6 @@ impl Attention {
             .using::<Tile>()
             .using::<AttentionParams>();
         Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys, cluster }
-    }
-
-    /// How many heads of a tile a persistent block takes in a row when it quantises. Whoever is last with a tile
-    /// quantises it, so with short runs the slowest block would get all of that work. Longer ones than these would
-    /// leave too few to share out.
-    fn run(&self, units: usize, blocks: usize) -> usize {
-        const RUNS_PER_BLOCK: usize = 2;
-        let longest = (units / (RUNS_PER_BLOCK * blocks.max(1))).min(self.heads.count);
-        (1..=longest).rev().find(|&run| self.heads.count.is_multiple_of(run)).unwrap_or(1)
     }
 
     /// Attends within each sequence. A row of `qkv` is all heads of q, then of k, then of v.
@@ -147,7 +136,7 @@ impl Attention {
         unsafe { self.launch_into(launcher, sequences, tokens, qkv, (out, out_stride), Quantised::default()) }
     }
 
-    /// The same for any operand. An 8-bit one goes to `quantised` by way of `out`, which must then be dense.
+    /// The same for any operand. FP8 goes to `quantised`. For INT8, that takes the largest of each row of `out`.
     ///
     /// # Safety
     /// As for [`Self::launch`].
@@ -192,7 +181,6 @@ impl Attention {
             length: length as i32,
             units: units as i32,
             heads: self.heads.count as i32,
-            run: self.run(units, blocks) as i32,
             backwards: launcher.backwards(),
             scale_log2: std::f32::consts::LOG2_E / (self.heads.size as f32).sqrt(),
         };

@@ -57,6 +57,7 @@ enum Mainloop {
     Portable = 1,
     HopperInTurns = 2,
     HopperTogether = 3,
+    HopperWidening = 4,
 }
 
 /// A weight matrix of `[n, k]`, both multiples of 64. `k` counts 16-bit elements: see [`Operand::elements`].
@@ -78,7 +79,6 @@ pub struct Tiling {
     stages: usize,
     threads: usize,
     cluster: usize,
-    whole_rows: bool,
     mixed: bool,
 }
 
@@ -98,7 +98,6 @@ impl Tiling {
             stages,
             threads,
             cluster,
-            whole_rows: false,
             mixed: false,
         };
         // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
@@ -141,28 +140,28 @@ impl Tiling {
         }
     }
 
-    /// For 8-bit weights and an input in f16, whose values `k` counts. Without Hopper's path, there is only the product
-    /// for a few rows.
-    pub fn for_mixed(gpu: &Gpu, rows: Rows, shape: Shape) -> Option<Self> {
+    /// For 8-bit weights and an input in f16, whose values `k` counts. The product widens the weights. Without Hopper's
+    /// path, there is only the one for a few rows.
+    pub fn widening(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
         let plain = Self { mixed: true, ..Self::choose(gpu, rows, shape) };
-        let stages = HOPPER_OPERAND_BYTES / plain.stage_bytes();
-        match plain.mainloop {
-            Mainloop::Skinny => Some(plain),
-            Mainloop::Portable => None,
-            // Quantising takes registers, so a warp has one strip.
-            _ if plain.tile[0] > 64 => Some(Self { mainloop: Mainloop::HopperTogether, stages, ..plain }),
-            _ => Some(Self { stages, ..plain }),
+        if plain.mainloop == Mainloop::Skinny {
+            return plain;
         }
+        assert!(plain.is_hopper() && plain.tile == [64; 3], "no product widens for so many rows");
+        Self { mainloop: Mainloop::HopperWidening, ..plain }
+    }
+
+    /// The same for INT8 weights on Hopper's path, and tiles of at most `widest` columns. The product quantises the input.
+    pub fn quantising(gpu: &Gpu, rows: Rows, shape: Shape, widest: usize) -> Self {
+        let plain = Self::choose(gpu, rows, shape);
+        assert!(plain.is_hopper() && plain.tile[0] == 64, "quantising leaves registers for one strip");
+        let mixed = Self { mixed: true, tile: [64, plain.tile[1].min(widest), 64], ..plain };
+        Self { stages: HOPPER_OPERAND_BYTES / mixed.stage_bytes(), ..mixed }
     }
 
     /// For an epilogue that does not fit beside the sums of Hopper's largest tile.
     pub fn with_spare_registers(self) -> Self {
         if self.tile == [128, 192, 64] { Self { tile: [128, 128, 64], stages: 7, ..self } } else { self }
-    }
-
-    /// For an epilogue that needs to know when a row is complete.
-    pub fn in_whole_rows(self) -> Self {
-        Self { whole_rows: true, ..self }
     }
 
     /// The candidates for many rows and a `k` so long that the epilogue is not worth hiding. Tiles then take long,
@@ -179,18 +178,25 @@ impl Tiling {
             stages,
             threads: 128 + 2 * m,
             cluster: 2,
-            whole_rows: false,
             mixed: false,
         };
         vec![together(192, 4), together(128, 5)]
     }
 
     fn is_hopper(&self) -> bool {
+        !matches!(self.mainloop, Mainloop::Skinny | Mainloop::Portable)
+    }
+
+    fn is_persistent(&self) -> bool {
         matches!(self.mainloop, Mainloop::HopperInTurns | Mainloop::HopperTogether)
     }
 
+    fn widens(&self) -> bool {
+        self.mixed && !self.is_persistent()
+    }
+
     fn is_banded(&self) -> bool {
-        !self.whole_rows && self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
+        self.shape.n * self.shape.k * size_of::<Half>() > CACHED_BYTES
     }
 
     pub fn strip_width(&self) -> usize {
@@ -223,7 +229,7 @@ impl Tiling {
 
     fn stage_bytes(&self) -> usize {
         let [m, n, k] = self.tile;
-        (if self.mixed { 2 * m } else { m } + n) * k * size_of::<Half>()
+        (if self.mixed && !self.widens() { 2 * m } else { m } + n) * k * size_of::<Half>()
     }
 
     fn shared_bytes(&self) -> usize {
@@ -232,7 +238,7 @@ impl Tiling {
             Mainloop::Skinny => self.splits() * self.tile[0] * self.tile[1] * size_of::<f32>(),
             Mainloop::Portable => operands,
             // The barriers and the alignment take 1 KiB each.
-            Mainloop::HopperInTurns | Mainloop::HopperTogether => operands + 2048,
+            _ => operands + 2048,
         }
     }
 }
@@ -251,28 +257,28 @@ impl Gemm {
         specialise: impl FnOnce(KernelSpec) -> KernelSpec,
     ) -> Self {
         let [m, n, k] = tiling.tile;
-        let spec = KernelSpec::new(
-            format!("{name}_{m}x{n}{}", if tiling.mixed { "_mixed" } else { "" }),
-            file,
-            tiling.threads,
-            tiling.shared_bytes(),
-        )
-        .clustered(tiling.cluster)
-        .define("MAINLOOP", tiling.mainloop as u8)
-        .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
-        .define("HOST_WEIGHTS", tiling.shape.host_weights)
-        .define("BANDED", tiling.is_banded())
-        .define("WHOLE_ROWS", tiling.whole_rows)
-        .define("MIXED", u8::from(tiling.mixed))
-        .define("SPLITS", tiling.splits())
-        .define("STRIP_WIDTH", tiling.strip_width())
-        .define("N", tiling.shape.n)
-        .define("K", tiling.shape.k)
-        .define("TILE_M", m)
-        .define("TILE_N", n)
-        .define("TILE_K", k)
-        .define("STAGES", tiling.stages)
-        .using::<GemmParams>();
+        let mixing = match (tiling.mixed, tiling.widens()) {
+            (false, _) => "",
+            (true, true) => "_widening",
+            (true, false) => "_quantising",
+        };
+        let spec = KernelSpec::new(format!("{name}_{m}x{n}{mixing}"), file, tiling.threads, tiling.shared_bytes())
+            .clustered(tiling.cluster)
+            .define("MAINLOOP", tiling.mainloop as u8)
+            .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
+            .define("HOST_WEIGHTS", tiling.shape.host_weights)
+            .define("BANDED", tiling.is_banded())
+            .define("MIXED", u8::from(tiling.mixed))
+            .define("WIDENS", u8::from(tiling.widens()))
+            .define("SPLITS", tiling.splits())
+            .define("STRIP_WIDTH", tiling.strip_width())
+            .define("N", tiling.shape.n)
+            .define("K", tiling.shape.k)
+            .define("TILE_M", m)
+            .define("TILE_N", n)
+            .define("TILE_K", k)
+            .define("STAGES", tiling.stages)
+            .using::<GemmParams>();
         Self { kernel: kernels.add(specialise(spec)), tiling }
     }
 
@@ -305,7 +311,7 @@ impl Gemm {
     pub fn weight_map(&self, w: Buffer<Half>) -> Result<TensorMap> {
         let Tiling { shape: Shape { host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
         let k = self.tiling.weight_stride();
-        match (self.tiling.is_hopper(), host_weights) {
+        match (self.tiling.is_persistent(), host_weights) {
             (false, _) => Ok(TensorMap::default()),
             (true, true) => TensorMap::lane_order(w, [w.len / k, k]),
             (true, false) => TensorMap::matrix(w, [w.len / k, k], [tile_n / cluster, tile_k]),
@@ -329,6 +335,8 @@ impl Gemm {
         let (mut a_map, w_map) = (TensorMap::default(), w.map(|w| self.weight_map(w)).transpose()?.unwrap_or_default());
         if self.tiling.is_hopper() {
             a_map = TensorMap::matrix(a, [rows, k], [tile_m, tile_k])?;
+        }
+        if self.tiling.is_persistent() {
             clusters = clusters.min(launcher.multiprocessors().div_ceil(cluster));
         }
         let params = GemmParams {

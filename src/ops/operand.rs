@@ -14,8 +14,6 @@ device_struct! {
         pub values: Ptr<u8>,
         /// Each row's largest magnitude.
         pub largest: Ptr<f32>,
-        /// For the first row of each strip, how many of its columns are done.
-        pub arrivals: Ptr<i32>,
         /// Between rows of `values`.
         pub stride: i64,
     }

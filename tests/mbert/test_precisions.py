@@ -7,9 +7,11 @@ import pytest
 import inlay
 from inlay import _native as native
 from inlay._native import lib
-from tests.client import Backend, Host, open_model, random_ids
+from tests.client import GPU_MEMORY, Backend, Host, open_model, random_ids
 from tests.mbert import checkpoints
+from tests.mbert.test_accuracy import assert_matches
 from tests.oracles.search import search_agreement, search_texts
+from tests.support import cases
 
 
 @pytest.mark.parametrize("name", native.PRECISIONS)
@@ -53,3 +55,12 @@ def test_searches_agree_with_fp32_on_real_weights(record_property):
             cosine, shared = search_agreement(encoder.encode(texts), reference)
         record_property(name, [cosine, shared])
         assert cosine >= least and shared >= 9, name
+
+
+@pytest.mark.parametrize("path", cases([Backend(GPU_MEMORY, name) for name in ("int8", "fp8")]))
+def test_calls_on_both_sides_of_each_change_of_plan(tmp_path, path):
+    """The MLP is wider than what a product that widens its weights holds at once."""
+    folder = checkpoints.save_small(tmp_path, "head64", num_hidden_layers=2, intermediate_size=1250)
+    with Host(folder, path, max_tokens=1025) as host:
+        for tokens in (1025, 48, 449, 49, 1024, 192, 448, 193):
+            assert_matches(host, folder, random_ids([tokens - 30, 30], checkpoints.VOCABULARY))

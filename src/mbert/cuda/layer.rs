@@ -2,7 +2,7 @@
 
 use super::Pass;
 use super::matrix::{Matrix, Norm};
-use super::plan::{LinearParams, NormParams, TOKENS_PER_BLOCK};
+use super::plan::{LinearParams, NormParams, QuantiseParams, TOKENS_PER_BLOCK};
 use crate::cuda::Launcher;
 use crate::cuda::params::Half;
 use crate::host::error::Result;
@@ -28,9 +28,11 @@ impl Pass<'_> {
         unsafe {
             self.norm(launcher, &weights.attention_norm, Product::Qkv)?;
             self.attend(launcher, layer)?;
+            self.quantise(launcher, Product::AttentionOut)?;
             self.multiply(launcher, layer, Product::AttentionOut)?;
             self.norm(launcher, &weights.mlp_norm, Product::MlpIn)?;
             self.multiply(launcher, layer, Product::MlpIn)?;
+            self.quantise(launcher, Product::MlpOut)?;
             self.multiply(launcher, layer, Product::MlpOut)
         }
     }
@@ -49,6 +51,20 @@ impl Pass<'_> {
             tokens: tokens as i32,
             backwards: launcher.backwards(),
             epsilon: self.architecture.epsilon,
+        };
+        // SAFETY: the caller's promise; the kernel gets the struct that the plan declared to it.
+        unsafe { launcher.launch(kernel, tokens.div_ceil(TOKENS_PER_BLOCK), arguments!(&params)) }
+    }
+
+    unsafe fn quantise(&self, launcher: &mut Launcher, before: Product) -> Result {
+        let (true, Some([attended, gated])) = (self.is_quantised(), self.plan.quantise) else { return Ok(()) };
+        let (w, tokens) = (self.workspace, self.call.batch.tokens);
+        let (kernel, rows) = if before == Product::MlpOut { (gated, w.wide) } else { (attended, w.attended) };
+        let params = QuantiseParams {
+            rows: rows.into(),
+            out: self.result_for(before),
+            tokens: tokens as i32,
+            backwards: launcher.backwards(),
         };
         // SAFETY: the caller's promise; the kernel gets the struct that the plan declared to it.
         unsafe { launcher.launch(kernel, tokens.div_ceil(TOKENS_PER_BLOCK), arguments!(&params)) }
@@ -113,9 +129,8 @@ impl Pass<'_> {
             _ => (w.normed, architecture.hidden),
         };
         Quantised {
-            values: self.is_quantised().then_some(values).into(),
+            values: values.into(),
             largest: w.largest[product as usize].into(),
-            arrivals: w.arrivals.into(),
             stride: self.weights.operand.padded(width) as i64,
         }
     }
@@ -128,6 +143,7 @@ impl Pass<'_> {
             Product::MlpIn => (layer, Product::MlpOut),
             Product::MlpOut => (layer + 1, Product::Qkv),
         };
+        let next_weights = (next_layer < layers.len()).then(|| self.matrix(next_layer, next).values.bytes());
         let next_norm = layers.get(next_layer).and_then(|weights| match next {
             Product::MlpIn => weights.mlp_norm.as_ref(),
             _ => weights.attention_norm.as_ref(),
@@ -147,6 +163,8 @@ impl Pass<'_> {
             input_largest: (!has_no_scale).then_some(w.largest[product as usize]).into(),
             quantised: self.result_for(next),
             spent_largest: w.largest[(product as usize + 2) % 4].into(),
+            next_weights: next_weights.into(),
+            next_weight_bytes: next_weights.map_or(0, |weights| weights.len as i32),
             normalise: (layer > 0 || product != Product::Qkv).into(),
             epsilon: self.architecture.epsilon,
             frequencies: self.architecture.layers[layer].rope.frequencies,

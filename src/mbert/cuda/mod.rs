@@ -1,5 +1,5 @@
-//! The encoder on CUDA: five kernels a layer, and a few at either end. The shortest calls take four, and long ones in
-//! 8 bits seven.
+//! The encoder on CUDA: five kernels a layer, and a few at either end. The shortest calls take four, and long ones seven
+//! in FP8 and nine in INT8.
 
 mod bounds;
 mod head;
@@ -48,7 +48,6 @@ pub struct Workspace {
     gated: Buffer<u8>,
     /// In 8 bits, each token's largest input to each of a layer's products.
     largest: [Buffer<f32>; 4],
-    arrivals: Buffer<i32>,
     list: WorkList,
     head_rows: [Buffer<f32>; 2],
 }
@@ -70,7 +69,6 @@ impl Workspace {
             attended: arena.take(stored(hidden)),
             gated: arena.take(quantised * intermediate),
             largest: [(); 4].map(|()| arena.take(quantised)),
-            arrivals: arena.take(quantised),
             list: WorkList::carve(arena, tokens, sequences),
             head_rows: model.carve_head_rows(arena, tokens, sequences),
         }
@@ -84,7 +82,6 @@ impl Workspace {
             normed: self.normed.into(),
             normed_largest: self.largest[product].into(),
             largest: self.largest[(product + 1) % 4].into(),
-            arrivals: self.arrivals.into(),
         }
     }
 }

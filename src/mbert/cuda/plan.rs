@@ -27,9 +27,8 @@ device_struct! {
         pub remainder: Ptr<u8>,
         pub normed: Ptr<u8>,
         pub normed_largest: Ptr<f32>,
-        /// Those of the [`Quantised`] that follows each norm.
+        /// That of the [`Quantised`] that follows each norm.
         pub largest: Ptr<f32>,
-        pub arrivals: Ptr<i32>,
     }
 }
 
@@ -61,6 +60,15 @@ device_struct! {
 }
 
 device_struct! {
+    pub struct QuantiseParams {
+        pub rows: Ptr<Half>,
+        pub out: Quantised,
+        pub tokens: i32,
+        pub backwards: i32,
+    }
+}
+
+device_struct! {
     pub struct LinearParams {
         pub out: Ptr<Half>,
         pub stream: ResidualStream,
@@ -77,6 +85,9 @@ device_struct! {
         pub quantised: Quantised,
         /// For that of the one after it, to be cleared.
         pub spent_largest: Ptr<f32>,
+        /// Those of the next product, for a short call to prefetch.
+        pub next_weights: Ptr<u8>,
+        pub next_weight_bytes: i32,
         /// Whether a LayerNorm comes before the product.
         pub normalise: i32,
         pub epsilon: f32,
@@ -123,14 +134,36 @@ pub struct Tiled {
     pub final_norm: Kernel,
 }
 
-/// Up to so many tokens, Hopper's path keeps the activations of an 8-bit model in f16, since the kernels and passes that
-/// quantise them would take longer than they save. The portable path does so for a few rows.
-pub(super) fn most_mixed_tokens(operand: Operand) -> usize {
-    match operand {
-        Operand::Int8 => 5632,
-        Operand::Fp8 => Rows::Small.most(),
-        _ => 0,
+/// What the products of an 8-bit model read. Short calls keep the activations in f16, since the kernels and passes that
+/// quantise them would take longer than they save.
+#[derive(Clone, Copy, PartialEq)]
+enum Inputs {
+    /// f16, to which the products widen the weights.
+    Wide,
+    /// f16, which they quantise in registers, in tiles of at most so many columns.
+    QuantisedOnUse(usize),
+    /// The weights' own type, as in every other precision.
+    Stored,
+}
+
+impl Inputs {
+    const MIXED: [Self; 3] = [Self::Wide, Self::QuantisedOnUse(128), Self::QuantisedOnUse(192)];
+
+    /// Where the next kind becomes faster on an H100, or 0 if this one is not used.
+    fn most_tokens(self, operand: Operand, hopper: bool) -> usize {
+        match (self, operand, hopper) {
+            (Self::Wide, Operand::Int8 | Operand::Fp8, true) => Rows::Small.most(),
+            (Self::Wide, Operand::Int8 | Operand::Fp8, false) => Rows::Tiny.most(),
+            (Self::QuantisedOnUse(128), Operand::Int8, true) => 448,
+            (Self::QuantisedOnUse(_), Operand::Int8, true) => 1024,
+            _ => 0,
+        }
     }
+}
+
+/// The longest call that keeps the activations of an 8-bit model in f16, on any GPU.
+pub(super) fn most_mixed_tokens(operand: Operand) -> usize {
+    Inputs::MIXED.iter().map(|inputs| inputs.most_tokens(operand, true)).max().unwrap_or(0)
 }
 
 /// The kernels for calls of up to `most_tokens`.
@@ -148,32 +181,40 @@ pub struct Plan {
     classes: Vec<Class>,
     /// In 8 bits.
     pub norm: Option<Kernel>,
+    /// In INT8, for attention's result and for the gated values.
+    pub quantise: Option<[Kernel; 2]>,
     pub pool: Kernel,
     pub heads: HeadPlan,
 }
 
 impl Plan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, model: &Model, operand: Operand, max_tokens: usize) -> Self {
-        let planner = Planner { gpu, architecture: &model.architecture, operand, mixed: false };
-        let most_mixed =
-            most_mixed_tokens(operand).min(if gpu.has_hopper_path() { usize::MAX } else { Rows::Tiny.most() });
-        let mut limits = Rows::ALL.map(Rows::most).to_vec();
-        if let (1.., Err(place)) = (most_mixed, limits.binary_search(&most_mixed)) {
-            limits.insert(place, most_mixed);
-        }
+        let planner = Planner { gpu, architecture: &model.architecture, operand, inputs: Inputs::Stored };
+        let most = |inputs: Inputs| inputs.most_tokens(operand, gpu.has_hopper_path());
+        let mut limits: Vec<_> = Rows::ALL.map(Rows::most).into_iter().chain(Inputs::MIXED.map(most)).collect();
+        limits.retain(|&limit| limit > 0);
+        limits.sort_unstable();
+        limits.dedup();
         limits.truncate(limits.partition_point(|&limit| limit < max_tokens) + 1);
         let class = |most_tokens| {
-            let (rows, mixed) = (Rows::of(most_tokens), most_tokens <= most_mixed);
-            let planner = Planner { mixed, ..planner };
+            let inputs = Inputs::MIXED.into_iter().find(|&inputs| most_tokens <= most(inputs));
+            let (rows, planner) =
+                (Rows::of(most_tokens), Planner { inputs: inputs.unwrap_or(Inputs::Stored), ..planner });
             let tiled = [rows, Rows::Tiny].map(|tile| planner.tiled(kernels, tile, rows));
-            Class { most_tokens, mixed, products: planner.products(kernels, rows), tiled }
+            Class { most_tokens, mixed: inputs.is_some(), products: planner.products(kernels, rows), tiled }
         };
         let classes: Vec<_> = limits.into_iter().map(class).collect();
         let has_norm = operand.is_quantised() && classes.iter().any(|class| !class.mixed);
         let norm = planner.by_token(KernelSpec::new("mbert_norm", "mbert/norm.cu", 32 * TOKENS_PER_BLOCK, 0));
         let pool = KernelSpec::new("mbert_pool", "mbert/pool.cu", 32 * model.architecture.hidden.div_ceil(128), 0);
+        let quantise = |width: usize| {
+            let spec = KernelSpec::new("mbert_quantise", "mbert/quantise.cu", 32 * TOKENS_PER_BLOCK, 0);
+            kernels.add(planner.common(spec).define("COLUMNS", width).using::<QuantiseParams>())
+        };
+        let widths = [model.architecture.hidden, operand.padded(model.architecture.intermediate)];
         Self {
             classes,
+            quantise: (has_norm && operand == Operand::Int8).then(|| widths.map(quantise)),
             norm: has_norm.then(|| kernels.add(norm.using::<NormParams>())),
             pool: kernels.add(planner.output(pool, SLICE)),
             heads: HeadPlan::new(kernels, gpu, model),
@@ -190,7 +231,7 @@ struct Planner<'a> {
     gpu: &'a Gpu,
     architecture: &'a Architecture,
     operand: Operand,
-    mixed: bool,
+    inputs: Inputs,
 }
 
 impl Planner<'_> {
@@ -210,11 +251,11 @@ impl Planner<'_> {
 
     /// For a kernel that works token by token.
     fn by_token(&self, spec: KernelSpec) -> KernelSpec {
-        self.common(spec).define("MIXED", u8::from(self.mixed))
+        self.common(spec).define("MIXED", u8::from(self.inputs != Inputs::Stored))
     }
 
     fn output(&self, spec: KernelSpec, tile: usize) -> KernelSpec {
-        Self { mixed: false, ..*self }
+        Self { inputs: Inputs::Stored, ..*self }
             .by_token(spec)
             .define("TILE", tile)
             .define("SLICE", SLICE)
@@ -232,8 +273,10 @@ impl Planner<'_> {
         let intermediate = operand.padded(self.architecture.intermediate);
         let tiling = |n, inputs, least_width| {
             let shape = Shape { n, k: inputs, least_width, host_weights: false };
-            if self.mixed {
-                return Tiling::for_mixed(self.gpu, rows, shape).expect("only Hopper mixes more than a few rows");
+            match self.inputs {
+                Inputs::Wide => return Tiling::widening(self.gpu, rows, shape),
+                Inputs::QuantisedOnUse(widest) => return Tiling::quantising(self.gpu, rows, shape, widest),
+                Inputs::Stored => {}
             }
             let shape = Shape { k: operand.elements(operand.padded(inputs)), ..shape };
             let tiling = Tiling::for_operand(self.gpu, rows, shape, operand);
@@ -263,30 +306,29 @@ impl Planner<'_> {
             })
         };
         let accumulate = if operand.is_quantised() { "AccumulateNarrow" } else { "Accumulate" };
-        let mlp_in = tiling(2 * intermediate, hidden, 64);
-        let mlp_in = if operand == Operand::Int8 && !self.mixed { mlp_in.in_whole_rows() } else { mlp_in };
         Products {
             short_attention,
             qkv: gemm("mbert_qkv", "Rotate", tiling(3 * hidden, hidden, 32)),
             attention_out: gemm("mbert_attention_out", accumulate, tiling(hidden, hidden, 32)),
-            mlp_in: gemm("mbert_mlp_in", "Gate", mlp_in),
+            mlp_in: gemm("mbert_mlp_in", "Gate", tiling(2 * intermediate, hidden, 64)),
             mlp_out: gemm("mbert_mlp_out", accumulate, tiling(hidden, intermediate, 32)),
         }
     }
 
     /// With the tiles that suit `rows`, in the class for `class`.
     fn tiled(&self, kernels: &mut Kernels, rows: Rows, class: Rows) -> Tiled {
-        // Before a mixed product, attention leaves its result in f16. As for INT8, it can find each row's largest.
-        let result = match (self.mixed, class) {
-            (true, Rows::Tiny) => self.operand.stored(),
-            (true, _) => Operand::Int8,
-            (false, _) => self.operand,
+        let result = match (self.inputs, self.operand) {
+            (Inputs::Wide, _) | (Inputs::Stored, Operand::Int8) => self.operand.stored(),
+            _ => self.operand,
         };
         let tile = Attention::query_tile(self.gpu, rows, self.architecture.head_size(), result);
         let threads = 32 * TOKENS_PER_BLOCK;
         let embed = self.by_token(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
-        let shares = TOKENS_PER_BLOCK * self.architecture.hidden * size_of::<f32>();
-        let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", threads, shares);
+        // A short call waits for the tokens that a warp takes one after another.
+        let hidden = self.architecture.hidden;
+        let warps = if class <= Rows::Small && hidden <= 1024 { 2 * TOKENS_PER_BLOCK } else { TOKENS_PER_BLOCK };
+        let shares = warps * hidden * size_of::<f32>();
+        let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", 32 * warps, shares);
         let attention = |layer: &Layer| Attention::for_operand(kernels, self.gpu, rows, layer.heads, result);
         Tiled {
             tile,
