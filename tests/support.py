@@ -19,6 +19,11 @@ LIBRARY = Path(native.PATH).resolve()
 SONAME = f"libinlay.so.{__version__.split('.')[0]}"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 STRICT = [*WARNINGS, f"-I{ROOT / 'include'}"]
+CAPABILITIES = [80, 86, 89, 90, 100, 120, 121]
+# Between them, these compile every kernel: without FP8, for Hopper, and with FP8 in a consumer card's shared memory.
+every_capability = pytest.mark.parametrize(
+    "capability", [pytest.param(one, marks=[] if one in (80, 90, 120) else [pytest.mark.full]) for one in CAPABILITIES]
+)
 
 
 def cases(backends):

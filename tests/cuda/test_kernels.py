@@ -17,9 +17,8 @@ from inlay._device import create_runtime, library_path
 from inlay._native import lib
 from tests.client import CUDA, Backend, open_model
 from tests.mbert import checkpoints
-from tests.support import assert_no_warning_and_few_spills, refused, run_python
+from tests.support import CAPABILITIES, assert_no_warning_and_few_spills, every_capability, refused, run_python
 
-CAPABILITIES = [80, 86, 89, 90, 100, 120, 121]
 # Prints the log and any error. Finds NVRTC by the environment alone.
 CHILD = """
 import json, locale, sys
@@ -65,7 +64,7 @@ def assert_compiled_well(messages, hopper):
     assert len(assert_no_warning_and_few_spills(messages)) >= 20
 
 
-@pytest.mark.parametrize("capability", CAPABILITIES)
+@every_capability
 def test_every_kernel_compiles(small, tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
     precompile(small["head64"], tmp_path, capability)

@@ -16,7 +16,7 @@ from tests.client import CUDA, Backend
 from tests.cuda import driver
 from tests.flux.blocks import Block, small_weights, tolerance, update_error, weights_for
 from tests.oracles.flux import random_inputs, reference
-from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, refused, run, sanitize
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, every_capability, refused, run, sanitize
 from tests.tensors import behind_a_slow_kernel, precompile, same_bits
 
 both_forms = pytest.mark.parametrize("form", ["half", "fp8"])
@@ -125,7 +125,7 @@ def test_any_accepted_config_runs_and_any_other_gets_a_message(device, seed):
         assert update_error(block(*inputs), reference(weights, *inputs), inputs[0]) <= tolerance(weights)
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120, 121])
+@every_capability
 def test_every_kernel_compiles(tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
     precompile("ssb_engine", native.ssb_config, tmp_path, capability)

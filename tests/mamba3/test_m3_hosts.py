@@ -18,7 +18,7 @@ from inlay.mamba3 import Shape
 from tests.mamba3.labs import SHAPES
 from tests.oracles import mamba3 as reference
 from tests.portable_path import PORTABLE
-from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, run, sanitize
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, every_capability, run, sanitize
 from tests.tensors import precompile
 
 
@@ -61,7 +61,7 @@ def compile_all(shape, precision, cache, capability, **config):
             precompile(kind, getattr(native, f"{kind}_config"), cache, capability, model=model, **config)
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120, 121])
+@every_capability
 def test_every_kernel_compiles(tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
     # Without the output norm the scan gates by itself, which the official shape's test compiles.

@@ -17,7 +17,7 @@ from tests.client import BAD_INDEX, BAD_OFFSET, NON_FINITE
 from tests.cuda import driver
 from tests.ops.recurrent import assert_close, same_states
 from tests.oracles.recurrent import gdn_inputs, gdn_layer, gdn_reference, ssd_inputs, ssd_layer, ssd_reference
-from tests.support import ROOT, assert_no_warning_and_few_spills, refused, sanitize
+from tests.support import ROOT, assert_no_warning_and_few_spills, every_capability, refused, sanitize
 from tests.tensors import behind_a_slow_kernel, precompile, same_bits
 
 CALLS = ["gdn prefill", "gdn decode", "gdn verify", "ssd prefill", "ssd decode"]
@@ -281,7 +281,7 @@ def test_states_of_format_1_still_continue(bench, family):
     assert_close(layer.decode(pool, *(part[:, -1] for part in inputs)), pool, (out[:, -1], after))
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120, 121])
+@every_capability
 @pytest.mark.parametrize("family", ENGINES)
 def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
