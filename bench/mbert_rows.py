@@ -17,7 +17,7 @@ from inlay._text_engine import Floats
 from mbert_peer import Parts, packed_forward
 from tests.oracles.search import GRANITE, published, search_agreement, search_texts
 from tests.portable_path import PORTABLE
-from timing import Row, Rows, checked_error, current_stream, graph_us
+from timing import Row, Rows, checked_error, current_stream, graph_us, wall_us
 
 BATCHES = {
     "64x512": [512] * 64,
@@ -33,14 +33,24 @@ TOLERANCES = {"f16": 0.001, "bf16": 0.01, "f32": 1e-5, "tf32": 0.001, "int8": 0.
 PEER_TOLERANCE = 0.005
 
 
+def opened(folder: str, precision: str, cleanup: ExitStack) -> int:
+    source = native.make(native.mbert_model_config, folder=folder, device=native.DEVICES["cuda"], load_tokenizer=0)
+    source.precision = native.PRECISIONS[precision]
+    model: int = lib.mbert_model_open(source)
+    cleanup.callback(lib.mbert_model_destroy, model)
+    return model
+
+
+def load(folder: str, precision: str, weights: torch.Tensor) -> None:
+    with ExitStack() as cleanup:
+        lib.mbert_model_load(opened(folder, precision, cleanup), weights.data_ptr(), len(weights), None)
+
+
 class Engine:
     """One engine in PyTorch's memory, called through the C ABI."""
 
     def __init__(self, folder: str, cleanup: ExitStack, precision: str, **fields: int) -> None:
-        source = native.make(native.mbert_model_config, folder=folder, device=native.DEVICES["cuda"], load_tokenizer=0)
-        source.precision, self.precision = native.PRECISIONS[precision], precision
-        model = lib.mbert_model_open(source)
-        cleanup.callback(lib.mbert_model_destroy, model)
+        model, self.precision = opened(folder, precision, cleanup), precision
         self.weights = torch.empty(lib.mbert_model_weights_size(model), dtype=torch.uint8, device="cuda")
         lib.mbert_model_load(model, self.weights.data_ptr(), len(self.weights), None)
         runtime = create_runtime(None, cleanup)
@@ -80,13 +90,14 @@ class Work:
         return {"peer_us": graph_us([peer]), "peer_error": checked_error(peer(), self.reference, PEER_TOLERANCE)}
 
 
-def costs(engine: Engine, granite: Floats) -> Row:
-    """What a precision takes in memory, and what it does to searches with real weights."""
+def costs(folder: str, engine: Engine, granite: Floats) -> Row:
+    """What a precision takes in memory and to load, and what it does to searches with real weights."""
     with inlay.Encoder(published(GRANITE), "cuda", engine.precision) as encoder:
         cosine, shared = search_agreement(encoder.encode(search_texts()), granite)
     return {
         "precision": engine.precision,
         "weights_bytes": len(engine.weights),
+        "load_us": wall_us(partial(load, folder, engine.precision, torch.empty_like(engine.weights)), 3),
         "workspace_bytes_per_token": len(engine.workspace) // CAPACITY,
         "least_cosine": cosine,
         "shared_of_top_10": shared,
@@ -98,7 +109,7 @@ def precision_rows(folder: str, precision: str, works: dict[str, Work], granite:
     with ExitStack() as cleanup:
         ours = Engine(folder, cleanup, precision)
         portable = {"portable": Engine(folder, cleanup, precision, **PORTABLE)} if precision in ("f16", "int8") else {}
-        yield names[0], works[names[0]].measure(ours=ours, **portable) | costs(ours, granite)
+        yield names[0], works[names[0]].measure(ours=ours, **portable) | costs(folder, ours, granite)
         for name in names[1:]:
             yield name, works[name].measure(ours=ours)
 

@@ -761,6 +761,8 @@ typedef struct m3_model_config {
   double dt_min;
   double dt_max;
   double dt_init_floor;
+  // The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
+  int64_t max_threads;
 } m3_model_config;
 
 typedef struct m3_model_info {
@@ -973,6 +975,8 @@ typedef struct mbert_model_config {
   int32_t precision;
   // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
   int32_t load_tokenizer;
+  // The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
+  int64_t max_threads;
 } mbert_model_config;
 
 typedef struct mbert_model_info {

@@ -12,6 +12,7 @@ mod checkpoint;
 mod device;
 
 mod ops;
+mod weights;
 
 mod flux;
 mod gdn;

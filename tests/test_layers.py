@@ -5,7 +5,14 @@ import re
 from tests.support import ROOT
 
 # From the bottom. Folders of one layer do not import each other.
-LAYERS = [["host"], ["cuda", "checkpoint"], ["device"], ["ops"], ["flux", "gdn", "mamba3", "mbert", "ssd"], ["abi"]]
+LAYERS = [
+    ["host"],
+    ["cuda", "checkpoint"],
+    ["device"],
+    ["ops", "weights"],
+    ["flux", "gdn", "mamba3", "mbert", "ssd"],
+    ["abi"],
+]
 
 
 def test_each_folder_imports_only_from_lower_layers():

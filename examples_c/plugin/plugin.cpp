@@ -15,7 +15,7 @@ namespace {
 using inlay::check;
 using inlay::own;
 
-constexpr int LINE_TOKENS = 32, TOKENS = CHARACTERS * LINE_TOKENS;
+constexpr int LINE_TOKENS = 32, TOKENS = CHARACTERS * LINE_TOKENS, THREADS = 2;
 
 // Cuts aligned pieces from a block. Without a block it only counts.
 struct Arena {
@@ -49,6 +49,7 @@ class Minds {
 
         auto reader = inlay::defaults<mbert_model_config>();
         reader.folder = checkpoint, reader.device = place.device, reader.context = place.context;
+        reader.max_threads = THREADS;
         const auto encoder = own(check(mbert_model_open(&reader)));
         mbert_model_info encoder_info;
         check(mbert_model_get_info(encoder.get(), &encoder_info, sizeof encoder_info));
@@ -59,6 +60,7 @@ class Minds {
         shape.input_size = encoder_info.dimension, shape.logits_size = MOODS;
         auto thinker = inlay::defaults<m3_model_config>();
         thinker.shape = &shape, thinker.device = place.device, thinker.context = place.context;
+        thinker.max_threads = THREADS;
         const auto backbone = own(check(m3_model_open(&thinker)));
         m3_model_info backbone_info;
         check(m3_model_get_info(backbone.get(), &backbone_info, sizeof backbone_info));
@@ -68,7 +70,7 @@ class Minds {
         hearing.model = encoder.get(), hearing.max_tokens = TOKENS, hearing.max_sequences = CHARACTERS;
         auto thinking = inlay::defaults<m3_engine_config>();
         thinking.model = backbone.get(), thinking.max_sequences = CHARACTERS, thinking.step_only = 1;
-        hearing.portable = thinking.portable = 1, hearing.max_threads = thinking.max_threads = 2;
+        hearing.portable = thinking.portable = 1, hearing.max_threads = thinking.max_threads = THREADS;
 
         // The two engines take turns on one stream, so they share a workspace.
         const size_t encoder_size = check(mbert_model_weights_size(encoder.get()));

@@ -421,6 +421,7 @@ class m3_model_config(Structure):
         ("dt_min", c_double),
         ("dt_max", c_double),
         ("dt_init_floor", c_double),
+        ("max_threads", c_int64),
     )
 
 
@@ -565,6 +566,7 @@ class mbert_model_config(Structure):
         ("context", c_void_p),
         ("precision", c_int32),
         ("load_tokenizer", c_int32),
+        ("max_threads", c_int64),
     )
 
 

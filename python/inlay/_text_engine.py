@@ -44,7 +44,7 @@ class TextEngine(Owner):
             precision: "f32" on the CPU. On CUDA "f16" (the default), "bf16", "f32", "tf32", "int8" or "fp8".
             revision: The branch, tag or commit to fetch from the hub.
             max_tokens: The most tokens in a batch. By default enough for the checkpoint's longest text.
-            max_threads: The most threads for CPU work and tokenising.
+            max_threads: The most threads for loading, CPU work and tokenising.
             cache_dir: The folder for compiled kernels.
         """
         super().__init__()
@@ -56,6 +56,7 @@ class TextEngine(Owner):
                 context=memory.context,
                 precision=native.number("precision", precision, native.PRECISIONS),
                 folder=checkpoint_folder(model, revision),
+                max_threads=max_threads,
             )
             handle = lib.mbert_model_open(model_config)
             cleanup.callback(lib.mbert_model_destroy, handle)

@@ -6,6 +6,7 @@ use crate::host::error::{Result, in_range};
 use crate::host::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
 use crate::host::precision::Precision;
 use crate::ops::HalfType;
+use crate::weights::Residence;
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::Display;
 
@@ -219,6 +220,10 @@ impl Uses {
     ) -> Result<Buffer<T>> {
         Ok(self.write(name, buffer(name, pointer.cast(), len, alignment)?))
     }
+}
+
+pub fn residence<Learnt>(target: Target, max_threads: i64) -> Result<Residence<Learnt>> {
+    Ok(Residence::new(target, in_range("config.max_threads", max_threads, 1, usize::MAX)?))
 }
 
 pub fn stream(stream: *mut c_void) -> Stream {

@@ -4,6 +4,9 @@ use super::files::{inside, open, read_at, read_json, unreadable};
 use super::json_room;
 use crate::host::error::Result;
 use crate::host::memory::try_zeroed;
+use crate::host::precision::Precision;
+use bytemuck::Pod;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -157,20 +160,50 @@ impl TensorFile {
         self.read_part(name, 0..self.shape(name)?.iter().product())
     }
 
+    /// The type in which a checked tensor is stored.
+    pub fn precision(&self, name: &str) -> Result<Precision> {
+        Ok(match self.info(name)?.1.dtype {
+            Dtype::F16 => Precision::F16,
+            Dtype::BF16 => Precision::Bf16,
+            _ => Precision::F32,
+        })
+    }
+
     /// Some of a checked tensor's values, counted in row-major order. All must be finite.
     pub fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
-        let (shard, info) = self.info(name)?;
-        let size = info.dtype.bitsize() / 8;
-        let (mut bytes, mut values) = (try_zeroed::<u8>(part.len() * size)?, try_zeroed::<f32>(part.len())?);
-        let offset = shard.data_start + (info.data_offsets.0 + part.start * size) as u64;
-        read_at(&shard.file, offset, &mut bytes).map_err(|cause| unreadable(&shard.path, cause))?;
-        match info.dtype {
-            Dtype::F16 => decode(&mut values, &bytes, |raw| f16::from_le_bytes(raw).to_f32()),
-            Dtype::BF16 => decode(&mut values, &bytes, |raw| bf16::from_le_bytes(raw).to_f32()),
-            _ => decode(&mut values, &bytes, f32::from_le_bytes),
+        let precision = self.precision(name)?;
+        if precision == Precision::F32 {
+            return self.read_stored(name, part, f32::is_finite);
         }
+        let (mut values, bits) = (try_zeroed(part.len())?, self.read_halves(name, part)?);
+        match precision {
+            Precision::F16 => bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values),
+            _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(&mut values),
+        }
+        Ok(values)
+    }
+
+    /// The same for one of 16 bits, as it is stored.
+    pub fn read_halves(&self, name: &str, part: Range<usize>) -> Result<Vec<u16>> {
+        match self.precision(name)? {
+            Precision::F16 => self.read_stored(name, part, |bits| f16::from_bits(bits).is_finite()),
+            _ => self.read_stored(name, part, |bits| bf16::from_bits(bits).is_finite()),
+        }
+    }
+
+    fn read_stored<T: Pod + Default>(
+        &self,
+        name: &str,
+        part: Range<usize>,
+        is_finite: impl Fn(T) -> bool,
+    ) -> Result<Vec<T>> {
+        let ((shard, info), mut values) = (self.info(name)?, try_zeroed::<T>(part.len())?);
+        assert_eq!(info.dtype.bitsize(), 8 * size_of::<T>(), "{name} is read in the type that it has");
+        let offset = shard.data_start + (info.data_offsets.0 + part.start * size_of::<T>()) as u64;
+        read_at(&shard.file, offset, bytemuck::cast_slice_mut(&mut values))
+            .map_err(|cause| unreadable(&shard.path, cause))?;
         ensure!(
-            values.iter().fold(true, |finite, value| finite & value.is_finite()),
+            values.iter().fold(true, |finite, &value| finite & is_finite(value)),
             BadFile,
             "{name} in {} holds an infinity or a NaN; the checkpoint is damaged",
             shard.path.display()
@@ -188,8 +221,4 @@ impl TensorFile {
             )
         })
     }
-}
-
-fn decode<const SIZE: usize>(values: &mut [f32], bytes: &[u8], one: impl Fn([u8; SIZE]) -> f32) {
-    values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &raw)| *value = one(raw));
 }

@@ -8,6 +8,7 @@ use crate::host::error::Result;
 use crate::host::memory::try_collect;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -136,8 +137,18 @@ impl Checkpoint {
         }
     }
 
-    /// Gives the dense values of each of the tensor's pieces to `take`, with the number of its first row.
-    pub fn read(&self, prefix: &str, tensor: &Tensor, mut take: impl FnMut(usize, &[f32]) -> Result) -> Result {
+    /// Whether a tensor's rows can only be read all together, since they share a checksum or are stored as columns.
+    pub fn reads_whole_tensors(&self) -> bool {
+        !matches!(self.kind, Kind::Official)
+    }
+
+    /// Gives the dense values of each piece of `rows` to `take`, with the number of its first row.
+    pub fn read(
+        &self,
+        prefix: &str,
+        (tensor, rows): (&Tensor, Range<usize>),
+        mut take: impl FnMut(usize, &[f32]) -> Result,
+    ) -> Result {
         let (name, columns) = (format!("{prefix}{}", self.stored(tensor).0), tensor.columns());
         if matches!(self.kind, Kind::MambaRs) && tensor.is_matrix() {
             let (stored, rows) = (self.file.read(&name)?, tensor.rows());
@@ -148,7 +159,7 @@ impl Checkpoint {
         }
         let (label, mut checksum) =
             (if let Kind::Trainer(label) = &self.kind { Some(label) } else { None }, Checksum::default());
-        for piece in tensor.pieces() {
+        for piece in tensor.pieces_of(rows) {
             let values = self.file.read_part(&name, piece.start * columns..piece.end * columns)?;
             if label.is_some() {
                 checksum.add(&values);

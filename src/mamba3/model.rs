@@ -10,9 +10,10 @@ use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, try_zeroed};
 use crate::host::precision::Precision;
 use crate::ops::HalfType;
+use crate::weights::{Loaded, Loader, Residence};
+use std::ops::Range;
 use std::path::Path;
-use std::sync::OnceLock;
-use xxhash_rust::xxh3::Xxh3Default;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 pub(super) enum Source {
     File(Box<Checkpoint>),
@@ -23,15 +24,9 @@ pub struct Model {
     pub shape: Shape,
     pub parameters: Parameters,
     pub precision: Precision,
-    pub target: Target,
+    /// Loading gives the weights' digest.
+    pub residence: Residence<u128>,
     source: Source,
-    loaded: OnceLock<Loaded>,
-}
-
-struct Loaded {
-    device: Device,
-    buffer: Buffer<u8>,
-    digest: u128,
 }
 
 /// The precision that a config's choice means on its device.
@@ -102,29 +97,50 @@ pub(super) fn check_range(tensor: &Tensor, values: &[f32], half: HalfType) -> Re
 
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(path: &Path, activation: Option<Activation>, target: Target, precision: Precision) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        activation: Option<Activation>,
+        residence: Residence<u128>,
+        precision: Precision,
+    ) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
         let shape = Shape { a_activation: activation.unwrap_or(checkpoint.shape.a_activation), ..checkpoint.shape };
-        Ok(Self::new(shape, Source::File(checkpoint.into()), target, precision))
+        Ok(Self::new(shape, Source::File(checkpoint.into()), residence, precision))
     }
 
-    pub fn seeded(shape: Shape, initial: Initial, target: Target, precision: Precision) -> Self {
-        Self::new(shape, Source::Seed(initial), target, precision)
+    pub fn seeded(shape: Shape, initial: Initial, residence: Residence<u128>, precision: Precision) -> Self {
+        Self::new(shape, Source::Seed(initial), residence, precision)
     }
 
-    fn new(shape: Shape, source: Source, target: Target, precision: Precision) -> Self {
-        Self { shape, parameters: Parameters::of(&shape), precision, target, source, loaded: OnceLock::new() }
+    fn new(shape: Shape, source: Source, residence: Residence<u128>, precision: Precision) -> Self {
+        Self { shape, parameters: Parameters::of(&shape), precision, residence, source }
     }
 
-    /// Gives the dense values of every tensor's pieces to `take`, with the number of their first row.
-    pub(super) fn read(&self, mut take: impl FnMut(&Tensor, usize, &[f32]) -> Result) -> Result {
-        self.parameters.tensors.iter().try_for_each(|tensor| match &self.source {
-            Source::File(checkpoint) => checkpoint.read("", tensor, |first, values| take(tensor, first, values)),
-            Source::Seed(initial) => tensor.pieces().try_for_each(|rows| {
-                let part = rows.start * tensor.columns()..rows.end * tensor.columns();
-                take(tensor, rows.start, &initial.values(tensor, self.shape.layers, part)?)
+    /// Gives the dense values of each piece of `rows` to `take`, with the number of its first row.
+    pub(super) fn read(
+        &self,
+        tensor: &Tensor,
+        rows: Range<usize>,
+        mut take: impl FnMut(usize, &[f32]) -> Result,
+    ) -> Result {
+        match &self.source {
+            Source::File(checkpoint) => checkpoint.read("", (tensor, rows), take),
+            Source::Seed(initial) => tensor.pieces_of(rows).try_for_each(|piece| {
+                let part = piece.start * tensor.columns()..piece.end * tensor.columns();
+                take(piece.start, &initial.values(tensor, self.shape.layers, part)?)
             }),
-        })
+        }
+    }
+
+    /// The runs of rows that can be read apart, each with its tensor's number.
+    fn runs(&self) -> Vec<(usize, Range<usize>)> {
+        let tensors = self.parameters.tensors.iter().enumerate();
+        match &self.source {
+            Source::File(checkpoint) if checkpoint.reads_whole_tensors() => {
+                tensors.map(|(number, tensor)| (number, 0..tensor.rows())).collect()
+            }
+            _ => tensors.flat_map(|(number, tensor)| tensor.pieces().map(move |rows| (number, rows))).collect(),
+        }
     }
 
     fn carve(&self, arena: &mut Arena) -> Weights<'_> {
@@ -145,27 +161,28 @@ impl Model {
     /// # Safety
     /// `buffer` must be [`Self::weights_size`] aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, buffer: Buffer<u8>, stream: Stream) -> Result {
-        ensure!(
-            self.loaded.get().is_none(),
-            InvalidArgument,
-            "model is already loaded; open another for a second copy"
-        );
-        let device = Device::open(self.target)?;
-        device.check_copy("weights", buffer, stream)?;
-        let weights = self.carve(&mut Arena::at(buffer));
-        let destination = Destination { device: &device, stream, weights, half: half_type(self.precision) };
-        let mut digest = Xxh3Default::new();
-        self.read(|tensor, first, values| {
-            digest.update(bytemuck::cast_slice(values));
-            // SAFETY: the caller's promise; the pieces come from the layout that gave the size.
-            unsafe { destination.write(tensor, first, values) }
-        })?;
-        self.loaded.get_or_init(|| Loaded { device, buffer, digest: digest.digest128() });
-        Ok(())
+        let (weights, half) = (self.carve(&mut Arena::at(buffer)), half_type(self.precision));
+        let fill = |loader: &Loader| {
+            let destination = Destination { device: loader.device, stream, weights, half };
+            let digests = loader.each(&self.runs(), |(number, rows)| {
+                let (tensor, mut digest) = (&self.parameters.tensors[*number], 0u128);
+                self.read(tensor, rows.clone(), |first, values| {
+                    digest = digest.wrapping_add(digest_of(*number, tensor, first, values));
+                    // SAFETY: the caller's promise; each job has rows of its own, in the layout that gave the size.
+                    unsafe { destination.write(tensor, first, values) }
+                })?;
+                Ok(digest)
+            })?;
+            Ok(digests.into_iter().fold(0, u128::wrapping_add))
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.residence.load(buffer, stream, fill) }
     }
 
-    fn require_loaded(&self) -> Result<&Loaded> {
-        self.loaded.get().ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))
+    fn require_loaded(&self) -> Result<&Loaded<u128>> {
+        self.residence
+            .loaded()
+            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))
     }
 
     /// The device, the host's buffer, and the weights in it.
@@ -174,9 +191,16 @@ impl Model {
         Ok((device, *buffer, self.carve(&mut Arena::at(*buffer))))
     }
 
-    /// Names the weights by their values in f32, whatever the file, device and precision. Saved states hold it, so the
-    /// order of `Parameters::tensors` is part of their format.
+    /// Names the weights by their values in f32, whatever the file, device and precision.
     pub(super) fn digest(&self) -> Result<u128> {
-        Ok(self.require_loaded()?.digest)
+        Ok(self.require_loaded()?.learnt)
     }
+}
+
+/// The share of some dense rows in the weights' digest, which is a sum so that their order of loading does not count.
+/// Saved states hold it, so the order of `Parameters::tensors` is part of their format.
+fn digest_of(number: usize, tensor: &Tensor, first: usize, dense: &[f32]) -> u128 {
+    let rows = dense.chunks(tensor.columns()).zip(first..);
+    rows.map(|(values, row)| xxh3_128_with_seed(bytemuck::cast_slice(values), (number as u64) << 32 | row as u64))
+        .fold(0, u128::wrapping_add)
 }

@@ -7,6 +7,7 @@ use super::Shape;
 use super::ops::MixerWeights;
 use crate::cuda::params::{Ptr, Real};
 use crate::ops::product::padded;
+use crate::weights::pieces;
 use std::ops::Range;
 
 /// In the order of their values.
@@ -41,9 +42,6 @@ pub struct Tensor {
     pub offset: usize,
 }
 
-/// How many values are converted at a time.
-const PIECE: usize = 1 << 20;
-
 impl Tensor {
     pub fn is_matrix(&self) -> bool {
         self.part <= Part::Down
@@ -68,8 +66,11 @@ impl Tensor {
 
     /// Runs of rows that are small enough to hold.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let (rows, each) = (self.rows(), PIECE.div_ceil(self.stride()));
-        (0..rows).step_by(each).map(move |first| first..rows.min(first + each))
+        self.pieces_of(0..self.rows())
+    }
+
+    pub fn pieces_of(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        pieces(rows, self.stride(), 1)
     }
 }
 

@@ -64,12 +64,14 @@ impl Trainer {
     /// Starts from the model's weights.
     pub fn initialise(&self, stream: Stream) -> Result {
         let read = |take: Take| {
-            self.model.read(|tensor, first, values| {
-                let zeros = try_zeroed(values.len())?;
-                [values, &zeros, &zeros]
-                    .into_iter()
-                    .enumerate()
-                    .try_for_each(|(which, values)| take(which, tensor, first, values))
+            self.model.parameters.tensors.iter().try_for_each(|tensor| {
+                self.model.read(tensor, 0..tensor.rows(), |first, values| {
+                    let zeros = try_zeroed(values.len())?;
+                    [values, &zeros, &zeros]
+                        .into_iter()
+                        .enumerate()
+                        .try_for_each(|(which, values)| take(which, tensor, first, values))
+                })
             })
         };
         self.replace(read, None, stream)
@@ -88,7 +90,7 @@ impl Trainer {
         let read = |take: Take| {
             self.stored(PREFIXES.len()).try_for_each(|(which, tensor)| {
                 let mut negative = false;
-                checkpoint.read(PREFIXES[which], tensor, |first, values| {
+                checkpoint.read(PREFIXES[which], (tensor, 0..tensor.rows()), |first, values| {
                     negative |= which == 2 && values.iter().any(|&value| value < 0.0);
                     take(which, tensor, first, values)
                 })?;

@@ -44,7 +44,6 @@ pub(super) struct Staging {
     pub status: Buffer<u32>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "there is one, and only while an engine is measured or made")]
 enum Scratch {
     Cpu(cpu::Workspace),
     Cuda(cuda::Workspace),
@@ -101,11 +100,11 @@ impl Engine {
     /// `workspace` must be [`Settings::workspace_size`] aligned bytes of the model's device, free for each call.
     pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
         let (model, loaded) = (&settings.model, settings.model.loaded()?);
-        check_disjoint(&[("the weight buffer", loaded.weights), ("workspace", workspace)])?;
+        check_disjoint(&[("the weight buffer", loaded.buffer), ("workspace", workspace)])?;
         loaded.device.check_lasting(&[("workspace", workspace)])?;
         let threads = settings.placement.threads()?;
         let (staging, scratch) = settings.carve(&mut Arena::at(workspace));
-        let weights = &mut Arena::at(loaded.weights);
+        let weights = &mut Arena::at(loaded.buffer);
         let backend = match (scratch, &loaded.device, model.operand) {
             (Scratch::Cpu(workspace), ..) => {
                 Backend::Cpu(Box::new(cpu::Encoder { weights: cpu::Weights::carve(weights, model), workspace }))
@@ -126,7 +125,7 @@ impl Engine {
     /// The engine's own buffers, to which a call adds the host's.
     pub fn uses(&self) -> Result<Uses> {
         let mut uses = Uses::with_workspace(self.workspace);
-        uses.read("the weight buffer", self.settings.model.loaded()?.weights);
+        uses.read("the weight buffer", self.settings.model.loaded()?.buffer);
         Ok(uses)
     }
 

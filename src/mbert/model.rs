@@ -16,9 +16,9 @@ use crate::host::memory::{Arena, Buffer};
 use crate::host::precision::Precision;
 use crate::ops::HalfType;
 use crate::ops::operand::Operand;
+use crate::weights::{Loaded, Residence};
 use std::ffi::CString;
 use std::path::Path;
-use std::sync::OnceLock;
 
 pub struct Model {
     pub architecture: Architecture,
@@ -32,19 +32,13 @@ pub struct Model {
     /// `None` on the CPU.
     pub(super) operand: Option<Operand>,
     pub(super) tensors: Tensors,
-    pub target: Target,
-    loaded: OnceLock<Loaded>,
-}
-
-pub(super) struct Loaded {
-    pub device: Device,
-    pub weights: Buffer<u8>,
+    pub residence: Residence<()>,
 }
 
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(folder: &Path, target: Target, precision: Precision, with_tokenizer: bool) -> Result<Self> {
-        let operand = match (target, precision) {
+    pub fn open(folder: &Path, residence: Residence<()>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+        let operand = match (residence.target, precision) {
             (Target::Cpu, Precision::Default | Precision::F32) => None,
             (Target::Cpu, _) => {
                 return Err(error!(Unsupported, "precision is {precision:?}, but the CPU runs only F32"));
@@ -72,19 +66,7 @@ impl Model {
         let tensors = Tensors::open(&modules.encoder_folder, &architecture)?;
         let (heads, score_activation, labels) = read_heads(&modules, &architecture, &sentence, &tensors)?;
         let tokenizer = with_tokenizer.then(|| Tokenizer::open(&tokenizer_config, sentence.lower_case)).transpose()?;
-        let loaded = OnceLock::new();
-        Ok(Self {
-            architecture,
-            sentence,
-            heads,
-            score_activation,
-            labels,
-            tokenizer,
-            operand,
-            tensors,
-            target,
-            loaded,
-        })
+        Ok(Self { architecture, sentence, heads, score_activation, labels, tokenizer, operand, tensors, residence })
     }
 
     pub fn head(&self, task: Task) -> Result<&Head> {
@@ -124,31 +106,22 @@ impl Model {
     /// # Safety
     /// `weights` must be [`Self::weights_size`] aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
-        ensure!(
-            self.loaded.get().is_none(),
-            InvalidArgument,
-            "model is already loaded; open another for a second copy"
-        );
-        let device = Device::open(self.target)?;
-        device.check_copy("weights", weights, stream)?;
-        if let (Some(operand), Device::Cuda(context)) = (self.operand, &device) {
-            operand.check_runs_on(&context.gpu)?;
-        }
         let arena = &mut Arena::at(weights);
         // SAFETY: the caller's promise; the pieces come from the layout that gave the size.
         unsafe {
-            match self.operand {
-                None => cpu::Weights::carve(arena, self).load(self)?,
-                Some(operand) => cuda::Weights::carve(arena, self, operand).load(self, &device, stream)?,
-            }
+            self.residence.load(weights, stream, |loader| match (self.operand, loader.device) {
+                (Some(operand), Device::Cuda(context)) => {
+                    operand.check_runs_on(&context.gpu)?;
+                    cuda::Weights::carve(arena, self, operand).load(self, loader)
+                }
+                _ => cpu::Weights::carve(arena, self).load(self, loader),
+            })
         }
-        self.loaded.get_or_init(|| Loaded { device, weights });
-        Ok(())
     }
 
-    pub(super) fn loaded(&self) -> Result<&Loaded> {
-        self.loaded
-            .get()
+    pub(super) fn loaded(&self) -> Result<&Loaded<()>> {
+        self.residence
+            .loaded()
             .ok_or_else(|| error!(InvalidArgument, "config.model has no weights yet; call mbert_model_load"))
     }
 }

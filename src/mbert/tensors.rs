@@ -3,14 +3,15 @@
 use super::architecture::Architecture;
 use crate::checkpoint::TensorFile;
 use crate::host::error::Result;
-use crate::host::memory::try_zeroed;
+use crate::host::memory::{try_with_capacity, try_zeroed};
+use crate::ops::HalfType;
+use crate::weights::pieces;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
 const TABLE: &str = "embeddings.tok_embeddings";
-/// How many values of the embedding table are in host memory at a time.
-const TABLE_PIECE: usize = 1 << 20;
 
 /// A linear layer's matrix of `[outputs, inputs]`, or a norm's gain, with its bias.
 pub struct Affine {
@@ -38,19 +39,56 @@ impl Affine {
     }
 
     pub fn read(&self) -> Result<AffineValues> {
-        let read = |part| self.file.read(&format!("{}.{part}", self.name));
-        Ok(AffineValues {
-            weight: read("weight")?,
-            bias: if self.has_bias { read("bias") } else { try_zeroed(self.outputs) }?,
-        })
+        self.read_rows(0..self.outputs)
     }
 
-    /// Hands the weight to `take` in pieces, each with the index of its first value.
-    pub fn read_in_pieces(&self, mut take: impl FnMut(usize, &[f32]) -> Result) -> Result {
-        let (name, len) = (format!("{}.weight", self.name), self.outputs * self.inputs);
-        (0..len)
-            .step_by(TABLE_PIECE)
-            .try_for_each(|start| take(start, &self.file.read_part(&name, start..len.min(start + TABLE_PIECE))?))
+    /// Those of the outputs that exist.
+    pub fn read_rows(&self, outputs: Range<usize>) -> Result<AffineValues> {
+        let outputs = outputs.start.min(self.outputs)..outputs.end.min(self.outputs);
+        let weight = self.file.read_part(&self.weight_name(), self.values_of(&outputs))?;
+        Ok(AffineValues { weight, bias: self.read_bias(outputs)? })
+    }
+
+    pub fn read_bias(&self, outputs: Range<usize>) -> Result<Vec<f32>> {
+        if self.has_bias {
+            self.file.read_part(&format!("{}.bias", self.name), outputs)
+        } else {
+            try_zeroed(outputs.len())
+        }
+    }
+
+    /// The weights of some outputs as they are stored, if that is in this 16-bit type.
+    pub fn read_if_stored_as(&self, half: HalfType, outputs: &Range<usize>) -> Result<Option<Vec<u16>>> {
+        let name = self.weight_name();
+        (self.file.precision(&name)? == half.precision())
+            .then(|| self.file.read_halves(&name, self.values_of(outputs)))
+            .transpose()
+    }
+
+    /// Runs of outputs that are small enough to hold.
+    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        pieces(0..self.outputs, self.inputs, 16)
+    }
+
+    pub fn values_of(&self, outputs: &Range<usize>) -> Range<usize> {
+        outputs.start * self.inputs..outputs.end * self.inputs
+    }
+
+    fn weight_name(&self) -> String {
+        format!("{}.weight", self.name)
+    }
+}
+
+impl AffineValues {
+    /// These outputs, and then the other's.
+    pub fn followed_by(self, other: Self) -> Result<Self> {
+        let join = |first: &[f32], second: &[f32]| {
+            let mut both = try_with_capacity(first.len() + second.len())?;
+            both.extend_from_slice(first);
+            both.extend_from_slice(second);
+            Result::Ok(both)
+        };
+        Ok(Self { weight: join(&self.weight, &other.weight)?, bias: join(&self.bias, &other.bias)? })
     }
 }
 

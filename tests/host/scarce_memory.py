@@ -44,10 +44,14 @@ def mamba3(**sizes):
     return lib.m3_model_open(native.make(native.m3_model_config, shape=ctypes.addressof(shape), device=1))
 
 
+def load(model):
+    size = lib.m3_model_weights_size(model)
+    return partial(lib.m3_model_load, model, allocate(size), size, None)
+
+
 def loaded(**sizes):
     model = mamba3(**sizes)
-    size = lib.m3_model_weights_size(model)
-    lib.m3_model_load(model, allocate(size), size, None)
+    load(model)()
     return model
 
 
@@ -98,6 +102,7 @@ CALLS = {
     "open": lambda: partial(open_model, checkpoint),
     "tokenize-many": lambda: tokenize(3000, "a ! " * 200),
     "tokenize-long": lambda: tokenize(2, " " * 150_000 + "a!" * 50_000),
+    "load": lambda: load(mamba3(**WIDE)),
     "initialize": lambda: partial(lib.m3_trainer_initialize, trainer(**WIDE), None),
     "save-wide": partial(with_a_file, "save", **WIDE),
     "save-deep": partial(with_a_file, "save", **DEEP),

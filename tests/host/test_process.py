@@ -139,7 +139,8 @@ def test_python_may_fork_and_end_while_threads_run_models():
 @pytest.mark.parametrize(
     ("call", "least_mib"),
     [
-        *((call, 1) for call in ("open", "tokenize-many", "tokenize-long", "initialize", "sample", "save-state")),
+        *((call, 1) for call in ("open", "load", "initialize", "sample", "save-state")),
+        *((f"tokenize-{texts}", 1) for texts in ("many", "long")),
         *((f"{verb}-{model}", 1) for verb in ("save", "resume") for model in ("wide", "deep")),
         # Its products take some of the fixed heap that docs/contract.md states.
         ("backward", 16),

@@ -83,7 +83,7 @@ unsafe fn settings(config: *const m3_engine_config) -> Result<EngineSettings> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     let model = handles::share("config.model", config.model)?;
-    let placement = placement!(config, model.target);
+    let placement = placement!(config, model.residence.target);
     let mut setup = setup(model.shape, model.precision, &placement, [config.max_tokens, config.max_sequences])?;
     if convert::flag("config.step_only", config.step_only)? {
         (setup.windows, setup.max_tokens) = (false, setup.max_sequences);

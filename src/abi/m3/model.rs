@@ -147,12 +147,15 @@ pub struct m3_model_config {
     pub dt_min: f64,
     pub dt_max: f64,
     pub dt_init_floor: f64,
+    /// The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
+    pub max_threads: i64,
 }
 
 // SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
 unsafe impl Growable for m3_model_config {
     // SAFETY: the same.
-    const DEFAULT: Self = Self { dt_min: 1e-3, dt_max: 0.1, dt_init_floor: 1e-4, ..unsafe { std::mem::zeroed() } };
+    const DEFAULT: Self =
+        Self { dt_min: 1e-3, dt_max: 0.1, dt_init_floor: 1e-4, max_threads: 16, ..unsafe { std::mem::zeroed() } };
 }
 
 #[repr(C)]
@@ -216,6 +219,7 @@ pub unsafe extern "C" fn m3_model_open(config: *const m3_model_config) -> *mut m
         let config = read_struct("config", config)?;
         let target = convert::target(config.device, config.device_index, config.context)?;
         let precision = precision(target, config.precision)?;
+        let residence = convert::residence(target, config.max_threads)?;
         ensure!(
             config.path.is_null() != config.shape.is_null(),
             InvalidArgument,
@@ -225,7 +229,7 @@ pub unsafe extern "C" fn m3_model_open(config: *const m3_model_config) -> *mut m
         let chosen =
             (config.a_activation != 0).then(|| activation("config.a_activation", config.a_activation)).transpose()?;
         if config.shape.is_null() {
-            return Ok(handles::insert(Model::open(path("config.path", config.path)?, chosen, target, precision)?));
+            return Ok(handles::insert(Model::open(path("config.path", config.path)?, chosen, residence, precision)?));
         }
         ensure!(
             chosen.is_none(),
@@ -238,7 +242,7 @@ pub unsafe extern "C" fn m3_model_open(config: *const m3_model_config) -> *mut m
             dt_range: [dt_min, convert::float("config.dt_max", config.dt_max as f32, dt_min..=100.0)?],
             dt_floor: convert::float("config.dt_init_floor", config.dt_init_floor as f32, 0.0..=100.0)?,
         };
-        Ok(handles::insert(Model::seeded(read_shape(config.shape)?, initial, target, precision)))
+        Ok(handles::insert(Model::seeded(read_shape(config.shape)?, initial, residence, precision)))
     })
 }
 

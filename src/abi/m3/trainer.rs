@@ -90,7 +90,7 @@ unsafe impl Growable for m3_trainer_config {
 
 fn settings(config: &m3_trainer_config) -> Result<TrainerSettings> {
     let model = handles::share("config.model", config.model)?;
-    let placement = placement!(config, model.target);
+    let placement = placement!(config, model.residence.target);
     let setup = setup(model.shape, model.precision, &placement, [config.max_tokens, config.max_sequences])?;
     let groups = [NoDecay::Nothing, NoDecay::DtBiasAndD, NoDecay::AllVectors];
     let optimiser = Optimiser {

@@ -115,7 +115,7 @@ unsafe fn settings(config: *const mbert_config) -> Result<Settings> {
     let config = unsafe { read_struct("config", config) }?;
     let model = handles::share("config.model", config.model)?;
     Ok(Settings {
-        placement: placement!(config, model.target),
+        placement: placement!(config, model.residence.target),
         model,
         max_tokens: in_range("config.max_tokens", config.max_tokens, 1, LARGEST_CAPACITY)?,
         max_sequences: in_range("config.max_sequences", config.max_sequences, 1, LARGEST_CAPACITY)?,

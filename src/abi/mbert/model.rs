@@ -33,6 +33,8 @@ pub struct mbert_model_config {
     pub precision: i32,
     /// 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
     pub load_tokenizer: i32,
+    /// The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
+    pub max_threads: i64,
 }
 
 // SAFETY: only integers and nullable pointers, without padding.
@@ -45,6 +47,7 @@ unsafe impl Growable for mbert_model_config {
         context: null_mut(),
         precision: 0,
         load_tokenizer: 1,
+        max_threads: 16,
     };
 }
 
@@ -100,7 +103,10 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
             folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
         Ok(handles::insert(Model::open(
             folder.as_ref(),
-            convert::target(config.device, config.device_index, config.context)?,
+            convert::residence(
+                convert::target(config.device, config.device_index, config.context)?,
+                config.max_threads,
+            )?,
             convert::precision(
                 "config.precision",
                 config.precision,

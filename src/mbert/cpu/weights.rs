@@ -6,6 +6,7 @@ use crate::host::memory::{Arena, Buffer};
 use crate::mbert::Model;
 use crate::mbert::tensors::{Affine, LayerTensors};
 use crate::ops::cpu::{Matrix, layer_norm, linear};
+use crate::weights::Loader;
 use rayon::prelude::*;
 
 /// A norm's gain, or a matrix of `[in, out]`, the order that the products read fastest.
@@ -56,13 +57,11 @@ impl Weights {
 
     /// # Safety
     /// The buffers must be host memory that nothing else uses during the call.
-    pub unsafe fn load(&self, model: &Model) -> Result {
-        // SAFETY: the caller's promise; each buffer is borrowed once at a time.
-        let slice = |buffer: Buffer<f32>| unsafe { buffer.as_mut_slice() };
+    pub unsafe fn load(&self, model: &Model, loader: &Loader) -> Result {
         let tensors = &model.tensors;
-        tensors.table.read_in_pieces(|start, values| {
-            slice(self.table.part(start, values.len())).copy_from_slice(values);
-            Ok(())
+        loader.each(&Vec::from_iter(tensors.table.pieces()), |rows| {
+            let values = tensors.table.read_rows(rows.clone())?.weight;
+            loader.write(self.table.part(rows.start * tensors.table.inputs, values.len()), &values)
         })?;
         let mut pairs = vec![(&self.embedding_norm, &tensors.embedding_norm), (&self.final_norm, &tensors.final_norm)];
         for (own, layer) in self.layers.iter().zip(&tensors.layers) {
@@ -76,20 +75,23 @@ impl Weights {
         }
         let steps = model.heads().flat_map(|head| &head.steps);
         pairs.extend(self.heads.iter().flatten().flatten().zip(steps.flat_map(|step| step.tensors())));
-        pairs.into_iter().try_for_each(|(layer, tensor)| {
-            let values = tensor.read()?;
-            transpose(slice(layer.weight), &values.weight, tensor.inputs);
-            slice(layer.bias).copy_from_slice(&values.bias[..layer.bias.len]);
-            Ok(())
-        })
+        loader.each(&pairs, |(layer, tensor)| {
+            // SAFETY: the caller's promise, and each layer is one job's.
+            let weight = unsafe { layer.weight.as_mut_slice() };
+            for rows in tensor.pieces() {
+                transpose(&mut weight[rows.start..], tensor.outputs, &tensor.read_rows(rows)?.weight, tensor.inputs);
+            }
+            loader.write(layer.bias, &tensor.read_bias(0..layer.bias.len)?)
+        })?;
+        Ok(())
     }
 }
 
-fn transpose(out: &mut [f32], matrix: &[f32], columns: usize) {
+/// Column c of `matrix` goes to the start of row c of `out`, whose rows are `stride` apart.
+fn transpose(out: &mut [f32], stride: usize, matrix: &[f32], columns: usize) {
     const BAND: usize = 16;
-    let rows = matrix.len() / columns;
     for (index, band) in matrix.chunks(BAND * columns).enumerate() {
-        for (column, out) in out.chunks_mut(rows).enumerate() {
+        for (column, out) in out.chunks_mut(stride).enumerate() {
             out[index * BAND..]
                 .iter_mut()
                 .zip(band[column..].iter().step_by(columns))

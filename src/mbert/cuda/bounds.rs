@@ -10,9 +10,9 @@ use crate::ops::operand::Operand;
 /// Rounding to e4m3 can lengthen each operand of a product by a sixteenth.
 const ROUNDING: f64 = (17.0 / 16.0) * (17.0 / 16.0);
 
-/// Keeps v within e4m3's range, and with it attention's result, which is a weighted mean of it. The input is a
-/// normalised row times `gain`, plus `shift` unless that is empty.
-pub fn scale_values(gain: &[f32], shift: &[f32], qkv: &mut AffineValues, attention_out: &mut AffineValues) {
+/// For the outputs from `first` on, which are channels of v. Keeps them within e4m3's range, and with them attention's
+/// result, which is their weighted mean. The input is a normalised row times `gain`, plus `shift` unless that is empty.
+pub fn bound_values(gain: &[f32], shift: &[f32], qkv: &mut AffineValues, first: usize) -> Vec<f64> {
     let hidden = gain.len();
     let bound = |row: usize| {
         let weights = &qkv.weight[row * hidden..][..hidden];
@@ -20,34 +20,39 @@ pub fn scale_values(gain: &[f32], shift: &[f32], qkv: &mut AffineValues, attenti
         let offset = dot(weights, shift) + f64::from(qkv.bias[row]);
         ROUNDING * ((hidden as f64 * squares).sqrt() + offset.abs()) / f64::from(Operand::Fp8.largest())
     };
-    let bounds: Vec<_> = (2 * hidden..3 * hidden).map(bound).collect();
-    divide_last_outputs(&bounds, qkv, attention_out);
+    let bounds: Vec<_> = (first..qkv.bias.len()).map(bound).collect();
+    divide_last_outputs(&bounds, qkv, hidden);
+    bounds
 }
 
-/// Keeps activation(a·x)·(b·x) within ±|x|², where x has a last element of 1 if there are biases. No activation
-/// enlarges its argument, and |a·x|·|b·x| ≤ |x|²·(|a|·|b| + |a·b|) / 2.
-pub fn scale_gated(mlp_in: &mut AffineValues, mlp_out: &mut AffineValues) {
-    let (hidden, intermediate) = (mlp_out.bias.len(), mlp_in.bias.len() / 2);
+/// For some outputs a, followed by their b. Keeps activation(a·x)·(b·x) within ±|x|², where x has a last element of 1 if
+/// there are biases. No activation enlarges its argument, and |a·x|·|b·x| ≤ |x|²·(|a|·|b| + |a·b|) / 2.
+pub fn bound_gated(hidden: usize, mlp_in: &mut AffineValues) -> Vec<f64> {
+    let channels = mlp_in.bias.len() / 2;
     let product = |one: usize, other: usize| {
         let [left, right] = [one, other].map(|row| &mlp_in.weight[row * hidden..][..hidden]);
         dot(left, right) + f64::from(mlp_in.bias[one]) * f64::from(mlp_in.bias[other])
     };
     let bound = |a: usize| {
-        let b = a + intermediate;
+        let b = a + channels;
         ROUNDING * ROUNDING * ((product(a, a) * product(b, b)).sqrt() + product(a, b).abs()) / 2.0
     };
-    let bounds: Vec<_> = (0..intermediate).map(bound).collect();
-    divide_last_outputs(&bounds, mlp_in, mlp_out);
+    let bounds: Vec<_> = (0..channels).map(bound).collect();
+    divide_last_outputs(&bounds, mlp_in, hidden);
+    bounds
 }
 
-/// Divides the last outputs of `first`, and multiplies the inputs of `second`. A channel whose bound is 0 is 0 anyway.
-fn divide_last_outputs(bounds: &[f64], first: &mut AffineValues, second: &mut AffineValues) {
-    let inputs = first.weight.len() / first.bias.len();
-    let rows = first.weight.chunks_mut(inputs).zip(&mut first.bias).rev();
+/// A channel whose bound is 0 is 0 anyway.
+fn divide_last_outputs(bounds: &[f64], values: &mut AffineValues, inputs: usize) {
+    let rows = values.weight.chunks_mut(inputs).zip(&mut values.bias).rev();
     for ((weights, bias), &bound) in rows.zip(bounds.iter().rev()).filter(|&(_, &bound)| bound > 0.0) {
         weights.iter_mut().chain([bias]).for_each(|value| *value = (f64::from(*value) / bound) as f32);
     }
-    for weights in second.weight.chunks_mut(bounds.len()) {
+}
+
+/// For rows of the matrix that reads the channels.
+pub fn multiply_inputs(bounds: &[f64], rows: &mut [f32]) {
+    for weights in rows.chunks_mut(bounds.len()) {
         weights.iter_mut().zip(bounds).for_each(|(value, bound)| *value = (f64::from(*value) * bound) as f32);
     }
 }

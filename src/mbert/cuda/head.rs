@@ -1,6 +1,6 @@
 //! A head's steps on CUDA, in f32 whatever the encoder's precision. Rows are padded to a multiple of 64 values.
 
-use super::matrix::{Loader, Matrix, Norm};
+use super::matrix::{Matrix, Norm, Piece};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
@@ -12,6 +12,7 @@ use crate::mbert::{Model, Output};
 use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::Operand;
 use crate::ops::packing::{Batch, Sequence, Tile, WorkList};
+use crate::weights::Loader;
 
 /// One warp each.
 const ROWS_PER_BLOCK: usize = 4;
@@ -67,8 +68,9 @@ impl StepWeights {
 
     pub fn load(&self, loader: &Loader, step: &Step) -> Result {
         step.tensors().into_iter().enumerate().try_for_each(|(index, tensor)| match self {
-            Self::Matrices(matrices) => loader.matrix(&tensor.name, &matrices[index], &tensor.read()?, &[], Some),
-            Self::Norm(norm) => loader.norm(norm, &tensor.read()?),
+            Self::Matrices(matrices) => matrices[index]
+                .load(loader, tensor, &[], |run| Ok(Piece::in_order(tensor.read_rows(run.clone())?, run.len()))),
+            Self::Norm(norm) => norm.load(loader, &tensor.read()?),
         })
     }
 }

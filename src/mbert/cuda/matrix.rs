@@ -1,14 +1,14 @@
 //! One product's weights on the device: their layout, and their way there.
 
-use crate::cuda::Stream;
 use crate::cuda::params::Half;
-use crate::device::Device;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, try_zeroed};
-use crate::mbert::tensors::AffineValues;
+use crate::mbert::tensors::{Affine, AffineValues};
 use crate::ops::gemm::lane_order;
 use crate::ops::operand::Operand;
 use crate::ops::widen_fp8;
+use crate::weights::{Loader, pieces};
+use std::ops::Range;
 
 /// The only copy of a matrix, in lane order and padded with zeros.
 pub struct Matrix {
@@ -54,81 +54,81 @@ impl Norm {
     pub fn carve(arena: &mut Arena, width: usize, has_bias: bool) -> Self {
         Self { gain: arena.take(width), bias: has_bias.then(|| arena.take(width)) }
     }
+
+    pub fn load(&self, loader: &Loader, values: &AffineValues) -> Result {
+        loader.write(self.gain, &values.weight)?;
+        self.bias.map_or(Ok(()), |bias| loader.write(bias, &values.bias))
+    }
 }
 
-/// Writes weights to their buffers, and waits.
-pub struct Loader<'a> {
-    device: &'a Device,
-    stream: Stream,
+/// Some outputs of a matrix. Each takes its weights and its bias from the row of `values` that `rows` names, or is zero.
+pub struct Piece {
+    pub values: AffineValues,
+    pub rows: Vec<Option<usize>>,
 }
 
-impl<'a> Loader<'a> {
-    /// # Safety
-    /// Every buffer that the loader is given must be memory of `device` that nothing else uses meanwhile.
-    pub unsafe fn new(device: &'a Device, stream: Stream) -> Self {
-        Self { device, stream }
+impl Piece {
+    /// Of `outputs`, which are the rows of `values` as far as it has them.
+    pub fn in_order(values: AffineValues, outputs: usize) -> Self {
+        Self { rows: (0..outputs).map(|row| (row < values.bias.len()).then_some(row)).collect(), values }
     }
+}
 
-    fn write<T: Copy>(&self, target: Option<Buffer<T>>, values: &[T]) -> Result {
-        // SAFETY: promised to `new`.
-        target.map_or(Ok(()), |target| unsafe { self.device.write(target, values, self.stream) })
-    }
-
-    pub fn rounded(&self, name: &str, target: Buffer<u8>, values: &[f32], operand: Operand) -> Result {
-        self.write(Some(target), &round_checked(name, values, operand)?)
-    }
-
-    pub fn norm(&self, target: &Norm, values: &AffineValues) -> Result {
-        self.write(Some(target.gain), &values.weight)?;
-        self.write(target.bias, &values.bias)
-    }
-
-    /// Output c takes its weights and its bias from row `source(c)` of `values`, or is zero. `gain` is that of the
-    /// LayerNorm before the product, if there is one.
-    pub fn matrix(
+impl Matrix {
+    /// `read` gives runs of outputs in order, each from a multiple of 64. `gain` is that of the LayerNorm before the
+    /// product, if there is one.
+    pub fn load(
         &self,
-        name: &str,
-        target: &Matrix,
-        values: &AffineValues,
+        loader: &Loader,
+        tensor: &Affine,
         gain: &[f32],
-        source: impl Fn(usize) -> Option<usize>,
+        mut read: impl FnMut(Range<usize>) -> Result<Piece>,
     ) -> Result {
-        let (operand, inputs) = (target.operand, values.weight.len() / values.bias.len());
-        let outputs = target.values.len / operand.elements(target.k);
-        let (mut arranged, mut scales, mut bias) =
-            (try_zeroed(outputs * target.k)?, try_zeroed(outputs)?, try_zeroed(outputs)?);
-        for (index, row) in arranged.chunks_mut(target.k).enumerate() {
-            let output = lane_order(index);
-            let Some(from) = source(output).filter(|&from| from < values.bias.len()) else { continue };
-            row[..inputs].copy_from_slice(&values.weight[from * inputs..][..inputs]);
-            bias[output] = values.bias[from];
-            if operand.is_quantised() {
-                let largest = largest_magnitude(row).max(1e-30);
-                row.iter_mut().for_each(|value| *value = *value / largest * operand.largest());
-                scales[output] = largest / operand.largest().powi(2);
+        let (operand, inputs, row_bytes) = (self.operand, tensor.inputs, self.k * self.operand.bytes());
+        let outputs = self.values.bytes().len / row_bytes;
+        let [mut scales, mut mean_weights, mut bias] =
+            [try_zeroed(outputs)?, try_zeroed(outputs)?, try_zeroed(outputs)?];
+        for run in pieces(0..outputs, self.k, 64) {
+            let (Piece { values, rows }, mut arranged) = (read(run.clone())?, try_zeroed(run.len() * self.k)?);
+            for (index, row) in arranged.chunks_mut(self.k).enumerate() {
+                let Some(from) = rows[lane_order(index)] else { continue };
+                let output = run.start + lane_order(index);
+                row[..inputs].copy_from_slice(&values.weight[from * inputs..][..inputs]);
+                bias[output] = values.bias[from];
+                if operand.is_quantised() {
+                    let largest = largest_magnitude(row).max(1e-30);
+                    row.iter_mut().for_each(|value| *value = *value / largest * operand.largest());
+                    scales[output] = largest / operand.largest().powi(2);
+                }
+            }
+            let bytes = round_checked(&tensor.name, &arranged, operand)?;
+            loader.write(self.values.bytes().part(run.start * row_bytes, bytes.len()), &bytes)?;
+            if self.mean_weights.is_some() {
+                // From the rounded weights, since it must cancel what those make of a token's mean.
+                for (index, sum) in sums_with(&bytes, self.k, gain, operand).enumerate() {
+                    let output = run.start + lane_order(index);
+                    mean_weights[output] = sum * scales[output] * operand.largest();
+                }
             }
         }
-        let bytes = round_checked(name, &arranged, operand)?;
-        self.write(Some(target.values.bytes()), &bytes)?;
-        if target.mean_weights.is_some() {
-            // From the rounded weights, since it must cancel what those make of a token's mean.
-            let widened: [f32; 256] = std::array::from_fn(|byte| match operand {
-                Operand::Fp8 => widen_fp8(byte as u8),
-                _ => f32::from(byte as i8),
-            });
-            let mut mean_weights = try_zeroed(outputs)?;
-            for (index, row) in bytes.chunks(target.k).enumerate() {
-                let sum: f32 = row.iter().zip(gain).map(|(&byte, gain)| widened[usize::from(byte)] * gain).sum();
-                mean_weights[lane_order(index)] = sum * scales[lane_order(index)] * operand.largest();
-            }
-            self.write(target.mean_weights, &mean_weights)?;
-        }
-        self.write(target.scales, &scales)?;
-        self.write(target.bias, &bias)
+        [(self.scales, scales), (self.mean_weights, mean_weights), (self.bias, bias)]
+            .iter()
+            .try_for_each(|(target, values)| target.map_or(Ok(()), |target| loader.write(target, values)))
     }
 }
 
-fn round_checked(name: &str, values: &[f32], operand: Operand) -> Result<Vec<u8>> {
+/// Each row of `width` 8-bit weights, times `gain`.
+fn sums_with(bytes: &[u8], width: usize, gain: &[f32], operand: Operand) -> impl Iterator<Item = f32> {
+    let widened: [f32; 256] = std::array::from_fn(|byte| match operand {
+        Operand::Fp8 => widen_fp8(byte as u8),
+        _ => f32::from(byte as i8),
+    });
+    bytes
+        .chunks(width)
+        .map(move |row| row.iter().zip(gain).map(|(&byte, gain)| widened[usize::from(byte)] * gain).sum())
+}
+
+pub fn round_checked(name: &str, values: &[f32], operand: Operand) -> Result<Vec<u8>> {
     let largest = largest_magnitude(values);
     ensure!(
         largest <= operand.largest(),

@@ -15,15 +15,15 @@
 
 use super::bounds;
 use super::head::StepWeights;
-use super::matrix::{Loader, Matrix, Norm};
-use crate::cuda::Stream;
-use crate::device::Device;
+use super::matrix::{Matrix, Norm, Piece, round_checked};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::mbert::Model;
 use crate::mbert::architecture::{Architecture, Layer};
 use crate::mbert::tensors::{Affine, AffineValues, LayerTensors};
 use crate::ops::operand::Operand;
+use crate::weights::Loader;
+use std::ops::Range;
 
 pub(super) const NARROW_DIVISOR: u32 = 64;
 pub(super) const GATED_DIVISOR: u32 = 16;
@@ -72,106 +72,158 @@ impl Weights {
         Self { operand, table, embedding_norm, layers, final_norm, heads }
     }
 
-    /// # Safety
-    /// The buffers must be memory of `device` that nothing else uses during the call.
-    pub unsafe fn load(&self, model: &Model, device: &Device, stream: Stream) -> Result {
-        // SAFETY: the caller's promise.
-        let (loader, tensors) = (unsafe { Loader::new(device, stream) }, &model.tensors);
+    pub fn load(&self, model: &Model, loader: &Loader) -> Result {
+        let (tensors, operand) = (&model.tensors, self.operand);
+        loader.each(&Vec::from_iter(tensors.table.pieces()), |rows| self.load_table(loader, &tensors.table, rows))?;
+        let embedding_norm = tensors.embedding_norm.read()?;
+        self.embedding_norm.load(loader, &embedding_norm)?;
+        self.final_norm.load(loader, &tensors.final_norm.read()?)?;
+        loader.each(&Vec::from_iter(0..2 * self.layers.len()), |&half| {
+            let layer =
+                LayerLoader { loader, operand, weights: &self.layers[half / 2], tensors: &tensors.layers[half / 2] };
+            if half % 2 == 0 {
+                layer.attention(&model.architecture.layers[half / 2], &embedding_norm)
+            } else {
+                layer.mlp()
+            }
+        })?;
+        let steps = model.heads().flat_map(|head| &head.steps);
+        self.heads.iter().flatten().zip(steps).try_for_each(|(weights, step)| weights.load(loader, step))
+    }
+
+    fn load_table(&self, loader: &Loader, table: &Affine, rows: &Range<usize>) -> Result {
         // No product reads the table, so TF32 leaves it as it is.
         let stored = if self.operand == Operand::Tf32 { Operand::F32 } else { self.operand.stored() };
-        tensors.table.read_in_pieces(|start, values| {
-            let target = self.table.part(start * stored.bytes(), values.len() * stored.bytes());
-            loader.rounded(&tensors.table.name, target, values, stored)
-        })?;
-        let embedding_norm = tensors.embedding_norm.read()?;
-        loader.norm(&self.embedding_norm, &embedding_norm)?;
-        loader.norm(&self.final_norm, &tensors.final_norm.read()?)?;
-        for ((weights, tensors), layer) in self.layers.iter().zip(&tensors.layers).zip(&model.architecture.layers) {
-            weights.load(&loader, tensors, &embedding_norm, layer, self.operand)?;
+        let values = table.values_of(rows);
+        let target = self.table.part(values.start * stored.bytes(), values.len() * stored.bytes());
+        if let Operand::Half(half) = stored
+            && let Some(bits) = table.read_if_stored_as(half, rows)?
+        {
+            return loader.write(target.cast(), &bits);
         }
-        let steps = model.heads().flat_map(|head| &head.steps);
-        self.heads.iter().flatten().zip(steps).try_for_each(|(weights, step)| weights.load(&loader, step))
+        loader.write(target, &round_checked(&table.name, &table.read_rows(rows.clone())?.weight, stored)?)
     }
 }
 
-impl LayerWeights {
-    fn load(
-        &self,
-        loader: &Loader,
-        tensors: &LayerTensors,
-        embedding_norm: &AffineValues,
-        layer: &Layer,
-        operand: Operand,
-    ) -> Result {
-        let (hidden, intermediate, head) = (tensors.qkv.inputs, tensors.mlp_out.inputs, layer.heads.size);
-        let after_norm = |tensor: &Affine, norm: Option<&AffineValues>, kept: &Option<Norm>| -> Result<AffineValues> {
-            let mut values = tensor.read()?;
-            if let Some(norm) = norm {
-                for (row, bias) in values.weight.chunks_mut(hidden).zip(&mut values.bias) {
-                    *bias += row.iter().zip(&norm.bias).map(|(weight, shift)| weight * shift).sum::<f32>();
-                    if kept.is_none() {
-                        row.iter_mut().zip(&norm.weight).for_each(|(weight, gain)| *weight *= gain);
-                    }
-                }
-                kept.iter().try_for_each(|kept| loader.norm(kept, norm))?;
+/// The two halves of a layer need nothing of each other.
+struct LayerLoader<'a> {
+    loader: &'a Loader<'a>,
+    operand: Operand,
+    weights: &'a LayerWeights,
+    tensors: &'a LayerTensors,
+}
+
+impl LayerLoader<'_> {
+    fn attention(&self, layer: &Layer, embedding_norm: &AffineValues) -> Result {
+        let (tensor, hidden, head) = (&self.tensors.qkv, self.tensors.qkv.inputs, layer.heads.size);
+        let norm = self
+            .tensors
+            .attention_norm
+            .as_ref()
+            .map(|norm| self.norm(norm, &self.weights.attention_norm))
+            .transpose()?;
+        let gain = &norm.as_ref().unwrap_or(embedding_norm).weight;
+        // Another layer's norm leaves its bias in that of the product.
+        let shift = if norm.is_none() { &embedding_norm.bias[..] } else { &[] };
+        let mut bounds = Vec::new();
+        self.weights.qkv.load(self.loader, tensor, gain, |run| {
+            let (mut values, turned) =
+                (tensor.read_rows(run.clone())?, (2 * hidden).clamp(run.start, run.end) - run.start);
+            norm.iter().for_each(|norm| self.fold(norm, &mut values));
+            scale(&mut values.weight[..turned * hidden], layer.rope.gain);
+            scale(&mut values.bias[..turned], layer.rope.gain);
+            if self.operand == Operand::Fp8 {
+                bounds.extend(bounds::bound_values(gain, shift, &mut values, turned));
             }
-            Ok(values)
-        };
-        let into_residual = |tensor: &Affine, mut values: AffineValues, target: &Matrix, input_divisor: u32| {
-            if operand.is_quantised() {
-                scale(values.weight.iter_mut().chain(&mut values.bias), 1.0 / NARROW_DIVISOR as f32);
-            } else {
-                centre_columns(&mut values.weight, tensor.inputs);
+            // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
+            let row = |output: usize| match output < turned {
+                true => output / head * head + output % head / 2 + output % 2 * (head / 2),
+                false => output,
+            };
+            Ok(Piece { values, rows: (0..run.len()).map(|output| Some(row(output))).collect() })
+        })?;
+        self.residual_product(&self.tensors.attention_out, &self.weights.attention_out, &bounds, 1)
+    }
+
+    fn mlp(&self) -> Result {
+        let (tensor, intermediate) = (&self.tensors.mlp_in, self.tensors.mlp_out.inputs);
+        let (norm, mut bounds) = (self.norm(&self.tensors.mlp_norm, &self.weights.mlp_norm)?, Vec::new());
+        self.weights.mlp_in.load(self.loader, tensor, &norm.weight, |run| {
+            let [first, end] = [run.start, run.end].map(|output| (output / 2).min(intermediate));
+            let mut values = tensor
+                .read_rows(first..end)?
+                .followed_by(tensor.read_rows(intermediate + first..intermediate + end)?)?;
+            self.fold(&norm, &mut values);
+            if self.operand == Operand::Fp8 {
+                bounds.extend(bounds::bound_gated(tensor.inputs, &mut values));
             }
-            centre_columns(&mut values.bias, 1);
-            scale(&mut values.weight, input_divisor as f32);
-            loader.matrix(&tensor.name, target, &values, &[], Some)
-        };
-
-        let attention_norm = tensors.attention_norm.as_ref().map(Affine::read).transpose()?;
-        let gain = &attention_norm.as_ref().unwrap_or(embedding_norm).weight;
-        let mut qkv = after_norm(&tensors.qkv, attention_norm.as_ref(), &self.attention_norm)?;
-        scale(qkv.weight[..2 * hidden * hidden].iter_mut().chain(&mut qkv.bias[..2 * hidden]), layer.rope.gain);
-        let mut attention_out = tensors.attention_out.read()?;
-        if operand == Operand::Fp8 {
-            // Another layer's norm has left its bias in that of the product.
-            let shift = if attention_norm.is_none() { &embedding_norm.bias[..] } else { &[] };
-            bounds::scale_values(gain, shift, &mut qkv, &mut attention_out);
-        }
-        // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
-        loader.matrix(&tensors.qkv.name, &self.qkv, &qkv, gain, |column| match column < 2 * hidden {
-            true => Some(column / head * head + column % head / 2 + column % 2 * (head / 2)),
-            false => Some(column),
+            // 32 channels of the activated half, then the same 32 of the other.
+            let row = |output: usize| {
+                let (channel, channels) = (output / 64 * 32 + output % 32, end - first);
+                (channel < channels).then_some(channel + output / 32 % 2 * channels)
+            };
+            Ok(Piece { values, rows: (0..run.len()).map(row).collect() })
         })?;
-        into_residual(&tensors.attention_out, attention_out, &self.attention_out, 1)?;
+        self.residual_product(&self.tensors.mlp_out, &self.weights.mlp_out, &bounds, GATED_DIVISOR)
+    }
 
-        let mlp_norm = tensors.mlp_norm.read()?;
-        let mut mlp_in = after_norm(&tensors.mlp_in, Some(&mlp_norm), &self.mlp_norm)?;
-        let mut mlp_out = tensors.mlp_out.read()?;
-        if operand == Operand::Fp8 {
-            bounds::scale_gated(&mut mlp_in, &mut mlp_out);
+    /// Reads a LayerNorm, and loads it too where a kernel applies it.
+    fn norm(&self, tensor: &Affine, kept: &Option<Norm>) -> Result<AffineValues> {
+        let values = tensor.read()?;
+        kept.iter().try_for_each(|kept| kept.load(self.loader, &values))?;
+        Ok(values)
+    }
+
+    /// Puts a LayerNorm's bias, and unless a kernel applies it its gain, into some outputs of the product after it.
+    fn fold(&self, norm: &AffineValues, values: &mut AffineValues) {
+        let has_bias = norm.bias.iter().any(|&shift| shift != 0.0);
+        for (row, bias) in values.weight.chunks_mut(norm.weight.len()).zip(&mut values.bias) {
+            if has_bias {
+                *bias += row.iter().zip(&norm.bias).map(|(weight, shift)| weight * shift).sum::<f32>();
+            }
+            if !self.operand.is_quantised() {
+                row.iter_mut().zip(&norm.weight).for_each(|(weight, gain)| *weight *= gain);
+            }
         }
-        // 32 channels of the activated half, then the same 32 of the other.
-        loader.matrix(&tensors.mlp_in.name, &self.mlp_in, &mlp_in, &mlp_norm.weight, |column| {
-            let channel = column / 64 * 32 + column % 32;
-            (channel < intermediate).then_some(channel + column / 32 % 2 * intermediate)
-        })?;
-        into_residual(&tensors.mlp_out, mlp_out, &self.mlp_out, GATED_DIVISOR)
+    }
+
+    /// A matrix that writes the residual. Its input has been divided by `input_divisor`, and by any `bounds`.
+    fn residual_product(&self, tensor: &Affine, target: &Matrix, bounds: &[f64], input_divisor: u32) -> Result {
+        let is_quantised = self.operand.is_quantised();
+        let means = if is_quantised { Vec::new() } else { column_means(tensor)? };
+        let mut bias = tensor.read_bias(0..tensor.outputs)?;
+        if is_quantised {
+            scale(&mut bias, 1.0 / NARROW_DIVISOR as f32);
+        }
+        let mean_bias = (bias.iter().map(|&value| f64::from(value)).sum::<f64>() / bias.len() as f64) as f32;
+        target.load(self.loader, tensor, &[], |run| {
+            let mut weight = tensor.read_rows(run.clone())?.weight;
+            if !bounds.is_empty() {
+                bounds::multiply_inputs(bounds, &mut weight);
+            }
+            if is_quantised {
+                scale(&mut weight, 1.0 / NARROW_DIVISOR as f32);
+            }
+            for row in weight.chunks_mut(tensor.inputs) {
+                row.iter_mut().zip(&means).for_each(|(value, mean)| *value -= mean);
+            }
+            scale(&mut weight, input_divisor as f32);
+            let bias = bias[run.clone()].iter().map(|value| value - mean_bias).collect();
+            Ok(Piece::in_order(AffineValues { weight, bias }, run.len()))
+        })
     }
 }
 
-fn scale<'a>(values: impl IntoIterator<Item = &'a mut f32>, factor: f32) {
-    values.into_iter().for_each(|value| *value *= factor);
+fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
 }
 
-/// Takes each column's mean off it.
-fn centre_columns(matrix: &mut [f32], columns: usize) {
-    let (mut sums, rows) = (vec![0.0; columns], (matrix.len() / columns) as f64);
-    for row in matrix.chunks(columns) {
-        sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+fn column_means(tensor: &Affine) -> Result<Vec<f32>> {
+    let mut sums = vec![0.0; tensor.inputs];
+    for rows in tensor.pieces() {
+        for row in tensor.read_rows(rows)?.weight.chunks(tensor.inputs) {
+            sums.iter_mut().zip(row).for_each(|(sum, &value)| *sum += f64::from(value));
+        }
     }
-    let means: Vec<_> = sums.iter().map(|sum| (sum / rows) as f32).collect();
-    for row in matrix.chunks_mut(columns) {
-        row.iter_mut().zip(&means).for_each(|(value, mean)| *value -= mean);
-    }
+    Ok(sums.iter().map(|sum| (sum / tensor.outputs as f64) as f32).collect())
 }

@@ -1,0 +1,133 @@
+"""Loading on several threads, which models of 8 MiB or more do."""
+
+import ctypes
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from inlay import Status
+from inlay import _native as native
+from inlay._device import Device
+from inlay._native import lib
+from inlay.mamba3 import Shape
+from tests.client import BACKENDS, CPU, MORE_PRECISIONS, Buffer, Host, open_model
+from tests.mbert import checkpoints
+from tests.oracles import mamba3
+from tests.support import cases, refused, run_python
+
+# The table and the matrices are each several pieces, of which the last is short.
+WIDTHS = {"hidden_size": 576, "num_attention_heads": 9, "intermediate_size": 1000, "vocab_size": 3001}
+LANGUAGE = Shape(320, 2, 640, 64, 64, mlp_size=1000, vocabulary_size=9001)
+# The portable kernels read the same weights.
+each_precision = pytest.mark.parametrize(
+    "precision", cases([backend for backend in BACKENDS + MORE_PRECISIONS if not backend.portable])
+)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    biases = dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias"], True)
+    return checkpoints.save_small(tmp_path_factory.mktemp("wide"), num_hidden_layers=2, **WIDTHS, **biases)
+
+
+def loaded_bytes(family, model, backend):
+    with ExitStack() as cleanup:
+        cleanup.callback(getattr(lib, f"{family}_model_destroy"), model)
+        weights = Buffer(Device(backend.engine_device, cleanup), getattr(lib, f"{family}_model_weights_size")(model))
+        assert weights.size >= 8 << 20
+        getattr(lib, f"{family}_model_load")(model, weights.address, weights.size, None)
+        return weights.read()
+
+
+def open_mamba3(backend, **fields):
+    choices = {"device": native.DEVICES[backend.engine_device], "precision": native.PRECISIONS[backend.precision]}
+    return lib.m3_model_open(native.make(native.m3_model_config, **choices, **fields))
+
+
+def worker_threads():
+    return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "inlay-worker\n"]
+
+
+@each_precision
+def test_mbert_is_right_across_the_seams_of_its_pieces(wide, precision):
+    ids = np.random.default_rng(0).integers(WIDTHS["vocab_size"], size=24)
+    with Host(wide, precision, max_tokens=24) as host:
+        tokens = host.forward([ids]).tokens
+    expected = checkpoints.Oracle(wide)(ids)
+    assert np.linalg.norm(tokens - expected) <= precision.tolerance * np.linalg.norm(expected)
+
+
+@each_precision
+def test_threads_do_not_change_mbert(wide, precision):
+    one, many = (open_model(wide, precision, max_threads=count) for count in (1, 16))
+    assert np.array_equal(loaded_bytes("mbert", one, precision), loaded_bytes("mbert", many, precision))
+
+
+@pytest.mark.parametrize("source", ["seed", "file"])
+def test_threads_do_not_change_mamba3(device, tmp_path, source):
+    shape = LANGUAGE.to_native()
+    fields = {"shape": ctypes.addressof(shape)}
+    if source == "file":
+        fields = {"path": str(mamba3.save_labelled(tmp_path / "model", LANGUAGE, mamba3.random_weights(LANGUAGE)))}
+    one, many = (open_mamba3(device, max_threads=count, **fields) for count in (1, 16))
+    assert np.array_equal(loaded_bytes("m3", one, device), loaded_bytes("m3", many, device))
+
+
+def test_a_mamba3_state_names_the_same_weights_however_they_were_cut(lab, tmp_path):
+    """A seed's tensors are cut into jobs, and a trainer's file is read a tensor at a time."""
+    lab.trainer(LANGUAGE, seed=5, max_tokens=8, max_sequences=1).save(tmp_path / "run")
+    pool = lab.states(LANGUAGE, 2)
+    lab.open(tmp_path / "run").load_state(pool[1], lab.open(LANGUAGE, seed=5).save_state(pool[0]))
+    assert torch.equal(LANGUAGE.pieces(pool).ssm[1], LANGUAGE.pieces(pool).ssm[0])
+
+
+@pytest.mark.parametrize("max_threads", [1, 16])
+def test_the_first_damaged_tensor_is_named_and_no_thread_stays(wide, device, tmp_path, max_threads):
+    folder = shutil.copytree(wide, tmp_path / "damaged")
+    tensors = safetensors.torch.load_file(wide / "model.safetensors")
+    tensors["layers.0.mlp.Wo.weight"][-1, -1] = tensors["layers.1.attn.Wqkv.weight"][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    before = worker_threads()
+    with refused(Status.BAD_FILE, "layers.0.mlp.Wo.weight", "NaN"):
+        loaded_bytes("mbert", open_model(folder, device, max_threads=max_threads), device)
+    assert set(worker_threads()) <= set(before)
+
+
+@pytest.mark.parametrize("max_threads", [0, -1])
+def test_a_model_needs_a_thread(wide, max_threads):
+    shape = LANGUAGE.to_native()
+    with refused(Status.INVALID_ARGUMENT, "config.max_threads", max_threads):
+        open_model(wide, max_threads=max_threads)
+    with refused(Status.INVALID_ARGUMENT, "config.max_threads", max_threads):
+        open_mamba3(CPU, shape=ctypes.addressof(shape), max_threads=max_threads)
+
+
+PEAK = """
+import re, sys
+from contextlib import ExitStack
+from pathlib import Path
+from inlay._device import Device
+from tests.client import Backend, Buffer, lib, open_model
+def mib(field):
+    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+backend = Backend(*sys.argv[2:])
+with ExitStack() as cleanup:
+    model = open_model(sys.argv[1], backend, load_tokenizer=0)
+    weights = Buffer(Device(backend.engine_device, cleanup), lib.mbert_model_weights_size(model))
+    before = mib("VmRSS")
+    lib.mbert_model_load(model, weights.address, weights.size, None)
+    print(mib("VmHWM") - before)
+"""
+
+
+@pytest.mark.full
+def test_mbert_loads_in_little_host_memory(device, tmp_path):
+    """Its table has 400 MB, and each MLP 150. The test's own filling of the buffer may add 64 MiB."""
+    widths = {"hidden_size": 1792, "num_attention_heads": 28, "intermediate_size": 7168, "vocab_size": 56_000}
+    folder = checkpoints.save_small(tmp_path, num_hidden_layers=2, **widths)
+    assert int(run_python(PEAK, folder, device.device, device.precision)) <= 256
