@@ -1096,7 +1096,7 @@ typedef struct ssb_forward_args {
   // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
   const void *vec;
   // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
-  // adjacent pair of a head's channels turns.
+  // adjacent pair of a head's channels rotates.
   const float *positions;
   // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
   void *out;
@@ -1736,7 +1736,7 @@ int ssb_destroy(void *engine);
 //
 // Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
 // (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
-// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and turned), `d_mlp` (`[B][S][12288]`, before
+// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and rotated), `d_mlp` (`[B][S][12288]`, before
 // GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
 int ssb_prepare(void *engine,
                 const void *d_x,

@@ -1,4 +1,4 @@
-// Hopper's copy engine, and the barriers that pass its tiles from a producer to consumers.
+// Hopper's TMA, and the barriers that pass its tiles from a producer to consumers.
 #pragma once
 #include "common/prelude.cuh"
 

@@ -39,7 +39,7 @@ INLINE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "
 INLINE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void give_turn_to(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory"); }
 
-// A tile as the copy engine writes it: in panels of at most 64 columns, with the swizzle that matches their width.
+// A tile as TMA writes it: in panels of at most 64 columns, with the swizzle that matches their width.
 template <int ROWS, int COLUMNS>
 struct alignas(1024) OperandTile {
     static_assert(COLUMNS == 32 || COLUMNS % 64 == 0, "rows of 64 or 128 bytes");

@@ -10,11 +10,11 @@
 constexpr int HEAD = 128, HEADS = HIDDEN / HEAD;
 
 // (cos, sin) for four pairs.
-INLINE void load_turns(const Linear1Params& p, i64 index, float (&turns)[8]) {
+INLINE void load_rotations(const Linear1Params& p, i64 index, float (&rotations)[8]) {
     if (DLL_TYPES) {
-        unpack<false>(load_constant(reinterpret_cast<const Half*>(p.table) + index), turns);
+        unpack<false>(load_constant(reinterpret_cast<const Half*>(p.table) + index), rotations);
     } else {
-        load_constant(reinterpret_cast<const float*>(p.table) + index, turns);
+        load_constant(reinterpret_cast<const float*>(p.table) + index, rotations);
     }
 }
 
@@ -90,7 +90,7 @@ struct Split : AffineStrip {
         UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
             apply(p.affine, sums, group, group < 4 ? index * HEAD + 32 * group : 2 * HIDDEN + rest + 32 * group - HEAD);
         }
-        const bool turned = WIDTH > HEAD || part < 2;
+        const bool rotated = WIDTH > HEAD || part < 2;
         UNROLL for (int half = 0; half < 2; ++half) {
             const int token = min(strip.row(half), strip.rows - 1), item = token / p.length,
                       position = token % p.length;
@@ -104,13 +104,15 @@ struct Split : AffineStrip {
             UNROLL for (int group = 0; group < WIDTH / 32; ++group) {
                 float v[8];
                 lane_columns(sums, group, half, v);
-                if (group < 4 && turned) {
-                    float gain[8], turns[8];
+                if (group < 4 && rotated) {
+                    float gain[8], rotations[8];
                     unpack(load_constant(p.gains[part] + 32 * group + own), gain);
-                    load_turns(p, i64(p.table_for_each_item ? token : position) * HEAD + 32 * group + own, turns);
+                    load_rotations(p, i64(p.table_for_each_item ? token : position) * HEAD + 32 * group + own,
+                                   rotations);
                     UNROLL for (int i = 0; i < 8; i += 2) {
                         const float a = v[i] * factor * gain[i], b = v[i + 1] * factor * gain[i + 1];
-                        v[i] = a * turns[i] - b * turns[i + 1], v[i + 1] = a * turns[i + 1] + b * turns[i];
+                        v[i] = a * rotations[i] - b * rotations[i + 1],
+                        v[i + 1] = a * rotations[i + 1] + b * rotations[i];
                     }
                 }
                 Half* to = group < 4 ? p.qkv[part] + head * p.head_stride + 32 * group

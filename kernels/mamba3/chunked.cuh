@@ -12,8 +12,8 @@
 
 constexpr int KEYS = PADDED_STATE, CHANNELS = ceil_div(HEAD, 16) * 16, RATES = ceil_div(ANGLES, 8) * 8,
               KEY_ROW = 2 * GROUPS * KEYS;
-// A strip is sixteen keys, as eight pairs. The first TURNING of them have pairs that turn.
-constexpr int STRIPS = KEYS / 16, TURNING = RATES / 8;
+// A strip is sixteen keys, as eight pairs. The first ROTARY_STRIPS of them have pairs that rotate.
+constexpr int STRIPS = KEYS / 16, ROTARY_STRIPS = RATES / 8;
 
 #if WGMMA_SCAN
 template <int COLUMNS>
@@ -50,14 +50,15 @@ INLINE float sum_earlier(float (&sums)[8], const float (&values)[8], float start
 }
 
 // (cos, sin) of one pair's angle at each of a lane's tokens. Returns the angle after the chunk.
-INLINE float find_turns(float2 (&turns)[8], const float (&rates)[8], const float4 (&steps)[CHUNK], float angle) {
-    float turn[8], earlier[8];
-    UNROLL for (int i = 0; i < 8; ++i) turn[i] = rates[i] * steps[own_token(i)].x;
-    const float total = sum_earlier(earlier, turn, 0);
+INLINE float find_rotations(float2 (&rotations)[8], const float (&rates)[8], const float4 (&steps)[CHUNK],
+                            float angle) {
+    float rotation[8], earlier[8];
+    UNROLL for (int i = 0; i < 8; ++i) rotation[i] = rates[i] * steps[own_token(i)].x;
+    const float total = sum_earlier(earlier, rotation, 0);
     UNROLL for (int i = 0; i < 8; ++i) {
         // Whole turns cost the hardware some precision, which 16 bits would not keep.
-        const float own = angle + (earlier[i] + turn[i]);
-        turns[i] = sizeof(Real) == 4 ? cos_sin(own) : make_float2(__cosf(own), __sinf(own));
+        const float own = angle + (earlier[i] + rotation[i]);
+        rotations[i] = sizeof(Real) == 4 ? cos_sin(own) : make_float2(__cosf(own), __sinf(own));
     }
     return wrapped(angle + total);
 }

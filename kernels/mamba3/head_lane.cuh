@@ -98,13 +98,13 @@ struct HeadLane {
         }
         const float skip = w.d[head];
         load_keys(next, row + B_AT, w.b_norm, w.b_bias), load_keys(q, row + C_AT, w.c_norm, w.c_bias);
-        UNROLL for (int i = 0; i < LANE_PAIRS; ++i) rates[i] = turning_rate(row, min(pair(i), ANGLES - 1));
+        UNROLL for (int i = 0; i < LANE_PAIRS; ++i) rates[i] = rotation_rate(row, min(pair(i), ANGLES - 1));
         const Step step(row, head, w.dt_bias[head]);
         UNROLL for (int i = 0; i < LANE_PAIRS; ++i) {
             if (pair(i) >= ANGLES) continue;
             angle[i] = wrapped(fmaf(rates[i], step.delta, angle[i]));
-            const float2 turn = cos_sin(angle[i]);
-            next[i] = turned(next[i], turn), q[i] = turned(q[i], turn);
+            const float2 rotation = cos_sin(angle[i]);
+            next[i] = rotated(next[i], rotation), q[i] = rotated(q[i], rotation);
         }
         const float decay = expf(-step.rate * step.delta);
         float total = 0;

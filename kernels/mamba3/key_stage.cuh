@@ -5,7 +5,7 @@
 
 constexpr int WARPS = THREADS / 32, OPERANDS = CHANNELS / 16;
 static_assert(STRIPS == PARTS * WARPS, "a strip for each warp");
-// The last warps are the least likely to have keys that turn. Three make T, and this one sees to the tokens' scalars.
+// The last warps are the least likely to have keys that rotate. Three make T, and this one sees to the tokens' scalars.
 constexpr int SCRIBE = WARPS > 3 ? WARPS - 4 : 0;
 
 struct Stage {
@@ -16,7 +16,7 @@ struct Stage {
     // What the first sweep found: each token's scalars, each lane's torques on q, and each pair's angle and whole
     // torque.
     float4 found[CHUNK];
-    Operand torques[TURNING < WARPS ? TURNING : WARPS][32];
+    Operand torques[ROTARY_STRIPS < WARPS ? ROTARY_STRIPS : WARPS][32];
     float2 pairs[8 * WARPS];
 };
 
@@ -65,7 +65,7 @@ struct Lane {
     INLINE int chunks() const { return ceil_div(seat.length, CHUNK); }
     INLINE i64 row(int chunk) const { return seat.start + chunk * CHUNK; }
     INLINE int count(int chunk) const { return min(seat.length - chunk * CHUNK, CHUNK); }
-    INLINE bool turns() const { return strip < TURNING; }
+    INLINE bool is_rotary() const { return strip < ROTARY_STRIPS; }
     INLINE bool is_anchor(int chunk) const { return (chunks() - 1 - chunk) % ANCHOR_SPACING == 0; }
 
     // These number the head's partial results for the sequence, for a chunk, and for an anchor.
@@ -80,7 +80,7 @@ struct Lane {
                lane_id();
     }
     INLINE Operand* d_rates(const Partials& partials, int chunk) const {
-        return reinterpret_cast<Operand*>(partials.rates) + (slot(chunk) * TURNING + strip) * 32 + lane_id();
+        return reinterpret_cast<Operand*>(partials.rates) + (slot(chunk) * ROTARY_STRIPS + strip) * 32 + lane_id();
     }
     INLINE float4* found(const ScanParams& p, int chunk) const {
         return reinterpret_cast<float4*>(p.partials.steps) + i64(head * PARTS + part) * p.mix.roster.tokens +
@@ -104,7 +104,7 @@ INLINE void start_chunk(const ScanParams& p, const Lane& at, int chunk, Shared& 
     start_steps(stage.steps, p, at.head, row, count);
     if (BACK && at.warp == SCRIBE)
         start_copy(shared_address(stage.found + lane_id()), at.found(p, chunk) + lane_id(), lane_id() < count);
-    if (BACK && at.turns()) {
+    if (BACK && at.is_rotary()) {
         UNROLL for (int i = 0; i < sizeof(Operand) / 16; ++i)
             start_copy(shared_address(stage.torques[at.warp] + lane_id()) + 16 * i,
                        reinterpret_cast<const uint4*>(at.d_rates(p.partials, chunk)) + i);
@@ -116,7 +116,7 @@ INLINE void start_chunk(const ScanParams& p, const Lane& at, int chunk, Shared& 
     start_tile<16 * WARPS>(stage.q, keys + GROUPS * KEYS, KEY_ROW, count);
     start_tile<HEAD>(stage.x, p.mix.projected + row * ROW + X_AT + column, ROW, count);
     start_tile<HEAD>(stage.dy, p.gradients.gated + row * INNER + column, INNER, count);
-    if (at.part * WARPS < TURNING) {
+    if (at.part * WARPS < ROTARY_STRIPS) {
         start_rows<CHUNK, RATES / 4>(p.prepared.rates + row * RATES, RATES, count,
                                      [&](int token, int four) { return stage.rates.address(token, four); });
     }

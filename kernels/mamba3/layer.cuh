@@ -42,7 +42,7 @@ struct Step {
 
 constexpr float PI = 3.14159265358979f;
 
-INLINE float turning_rate(const Real* row, int pair) { return PI * tanhf(value_of(row[THETA_AT + pair])); }
+INLINE float rotation_rate(const Real* row, int pair) { return PI * tanhf(value_of(row[THETA_AT + pair])); }
 
 // Into [0, 2π), with 2π split over two floats.
 INLINE float wrapped(float angle) {
@@ -50,18 +50,18 @@ INLINE float wrapped(float angle) {
     return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831854820251465f, angle));
 }
 
-// `turn` is (cos, sin).
-INLINE float2 turned(float2 v, float2 turn) {
-    return make_float2(v.x * turn.x - v.y * turn.y, v.x * turn.y + v.y * turn.x);
+// `rotation` is (cos, sin).
+INLINE float2 rotated(float2 v, float2 rotation) {
+    return make_float2(v.x * rotation.x - v.y * rotation.y, v.x * rotation.y + v.y * rotation.x);
 }
 
-INLINE float2 turned_back(float2 v, float2 turn) { return turned(v, make_float2(turn.x, -turn.y)); }
+INLINE float2 rotated_back(float2 v, float2 rotation) { return rotated(v, make_float2(rotation.x, -rotation.y)); }
 
 INLINE float2 operator*(float2 a, float b) { return make_float2(a.x * b, a.y * b); }
 INLINE float2 operator+(float2 a, float2 b) { return make_float2(a.x + b.x, a.y + b.y); }
 INLINE float dot(float2 a, float2 b) { return a.x * b.x + a.y * b.y; }
 
-// The slope of the loss as `value` turns.
+// The slope of the loss as `value` rotates.
 INLINE float torque(float2 value, float2 gradient) { return value.x * gradient.y - value.y * gradient.x; }
 
 // An overflowed sum must not pass for a row of zeros.

@@ -48,7 +48,7 @@ KERNEL(KEYS <= 128 ? 4 : 2)(const __grid_constant__ ScanParams p) {
     if (job == GROUPS) {
         for (int i = threadIdx.x; i < run.count * RATES; i += THREADS) {
             const Real* row = p.mix.projected + run.row(i / RATES) * ROW;
-            p.prepared.rates[run.row(0) * RATES + i] = i % RATES < ANGLES ? turning_rate(row, i % RATES) : 0;
+            p.prepared.rates[run.row(0) * RATES + i] = i % RATES < ANGLES ? rotation_rate(row, i % RATES) : 0;
         }
         return;
     }

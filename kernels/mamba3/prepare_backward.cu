@@ -66,9 +66,10 @@ INLINE void rates_backward(const ScanParams& p, const Run& run) {
     const int token = threadIdx.x / LANES, padding = THETA_AT + ANGLES + threadIdx.x % LANES;
     if (token < run.count && padding < ROW) p.gradients.projected[run.row(token) * ROW + padding] = {};
     clear_skipped_rows(p.mix.roster, run.piece, p.gradients.projected, ROW);
-    NO_UNROLL for (int slot = threadIdx.x; slot < TURNING * 32 && run.count > 0; slot += THREADS) {
+    NO_UNROLL for (int slot = threadIdx.x; slot < ROTARY_STRIPS * 32 && run.count > 0; slot += THREADS) {
         float sums[8];
-        sum_over_heads(sums, p.partials.rates, i64(run.piece) * HEADS * TURNING * 32 + slot, TURNING * 32, HEADS);
+        sum_over_heads(sums, p.partials.rates, i64(run.piece) * HEADS * ROTARY_STRIPS * 32 + slot, ROTARY_STRIPS * 32,
+                       HEADS);
         UNROLL for (int i = 0; i < 8; ++i) {
             if (own_token(i) >= run.count || slot / 4 >= ANGLES) continue;
             const i64 row = run.row(own_token(i));

@@ -13,7 +13,8 @@
 // starts from the sum of those before it. Only the first reads the stored state, so the last can overwrite it.
 #include "mamba3/chunked.cuh"
 
-constexpr int WARPS = THREADS / 32, OWN_STRIPS = ceil_div(STRIPS, WARPS), OWN_TURNING = ceil_div(TURNING, WARPS);
+constexpr int WARPS = THREADS / 32, OWN_STRIPS = ceil_div(STRIPS, WARPS),
+              OWN_ROTARY_STRIPS = ceil_div(ROTARY_STRIPS, WARPS);
 static_assert(THREADS == 2 * CHANNELS, "a warp for 16 channels");
 
 #if !REAL_F32
@@ -41,20 +42,20 @@ struct Shared {
     float2 biases[2][KEYS / 2];
 };
 
-// What a segment does to a state: decay it, add to it, and turn the frame.
+// What a segment does to a state: decay it, add to it, and rotate the frame.
 struct Summary {
-    float added[KEYS / 2][THREADS], turns[RATES], decay, unused[7];
+    float added[KEYS / 2][THREADS], angles[RATES], decay, unused[7];
 };
 
 using State = StateStrip<KEYS>;
 
-// Multiplies each pair of keys that turns by the (cos, sin) of angle_of(pair).
+// Multiplies each pair of keys that rotates by the (cos, sin) of angle_of(pair).
 template <class Angle>
-INLINE void turn_state(State& state, Angle angle_of) {
+INLINE void rotate_state(State& state, Angle angle_of) {
     UNROLL for (int i = 0; i < RATES; i += 4) {
-        const float2 turn = cos_sin(angle_of(i + lane_id() % 4));
+        const float2 rotation = cos_sin(angle_of(i + lane_id() % 4));
         UNROLL for (int j = i; j < i + 4; j += 2) {
-            const float2 pair = turned(make_float2(state.v[j], state.v[j + 1]), turn);
+            const float2 pair = rotated(make_float2(state.v[j], state.v[j + 1]), rotation);
             state.v[j] = pair.x, state.v[j + 1] = pair.y;
         }
     }
@@ -146,7 +147,7 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         shared.biases[1][pair] = bias_of(mix.weights.c_bias, head, pair);
 
     State state = {};
-    float angles[OWN_TURNING] = {}, total_decay = 1;
+    float angles[OWN_ROTARY_STRIPS] = {}, total_decay = 1;
     const auto own_pair = [&](int strip) { return 8 * (warp + WARPS * strip) + lane / 4; };
     Summary* summaries = reinterpret_cast<Summary*>(p.summaries) + blockIdx.x * (p.segments - 1);
     if (segment == 0 && before) {
@@ -156,22 +157,24 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
             const float x = REVERSE ? 0 : weight * from.v[channel];
             even = fmaf(x, k.x, s.x), odd = fmaf(x, k.y, s.y);
         });
-        UNROLL for (int i = 0; i < OWN_TURNING; ++i) angles[i] = own_pair(i) < ANGLES ? from.angle[own_pair(i)] : 0;
+        UNROLL for (int i = 0; i < OWN_ROTARY_STRIPS; ++i) angles[i] =
+            own_pair(i) < ANGLES ? from.angle[own_pair(i)] : 0;
     } else if (!REVERSE && p.later) {
         _Pragma("unroll (KEYS <= 32 ? 4 : 1)") for (int earlier = 0; earlier < segment; ++earlier) {
             const Summary& summary = summaries[earlier];
             UNROLL for (int i = 0; i < KEYS / 2; ++i) state.v[i] =
                 fmaf(summary.decay, state.v[i], summary.added[i][threadIdx.x]);
-            turn_state(state, [&](int pair) { return -summary.turns[pair]; });
+            rotate_state(state, [&](int pair) { return -summary.angles[pair]; });
         }
-        const auto total_turn = [&](int pair) {
+        const auto total_angle = [&](int pair) {
             float angle = 0;
             _Pragma("unroll 4") for (int earlier = 0; earlier < segment; ++earlier) angle +=
-                summaries[earlier].turns[pair];
+                summaries[earlier].angles[pair];
             return wrapped(angle);
         };
-        turn_state(state, total_turn);
-        UNROLL for (int i = 0; i < OWN_TURNING; ++i) angles[i] = own_pair(i) < RATES ? total_turn(own_pair(i)) : 0;
+        rotate_state(state, total_angle);
+        UNROLL for (int i = 0; i < OWN_ROTARY_STRIPS; ++i) angles[i] =
+            own_pair(i) < RATES ? total_angle(own_pair(i)) : 0;
     }
 
     const float skip = mix.weights.d[head];
@@ -191,23 +194,23 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         UNROLL for (int strip = 0; strip < OWN_STRIPS; ++strip) {
             const int pair = own_pair(strip), number = warp + WARPS * strip;
             if (STRIPS % WARPS && number >= STRIPS) continue;
-            const bool turning = strip < OWN_TURNING && (TURNING % WARPS == 0 || number < TURNING);
-            float2 turns[8];
-            if (turning) {
-                float rates[8], &angle = angles[strip % OWN_TURNING];
+            const bool rotary = strip < OWN_ROTARY_STRIPS && (ROTARY_STRIPS % WARPS == 0 || number < ROTARY_STRIPS);
+            float2 rotations[8];
+            if (rotary) {
+                float rates[8], &angle = angles[strip % OWN_ROTARY_STRIPS];
 #if REAL_F32
                 UNROLL for (int i = 0; i < 8; ++i) rates[i] =
                     own_token(i) < count ? p.prepared.rates[(row + own_token(i)) * RATES + pair] : 0;
 #else
                 UNROLL for (int i = 0; i < 8; ++i) rates[i] = stage.rates.of[own_token(i)][pair];
 #endif
-                angle = find_turns(turns, rates, stage.steps, REVERSE ? stage.angles[pair] : angle);
+                angle = find_rotations(rotations, rates, stage.steps, REVERSE ? stage.angles[pair] : angle);
             }
             const auto finish = [&](OperandRows<KEYS>& tile, float2 bias, bool keep) {
                 float2 keys[8];
                 UNROLL for (int i = 0; i < 8; ++i) keys[i] = biased(own_pair_of(tile, i, pair), bias);
                 UNROLL for (int i = 0; i < 8; ++i) {
-                    if (turning) keys[i] = turned(keys[i], turns[i]);
+                    if (rotary) keys[i] = rotated(keys[i], rotations[i]);
                     own_pair_of(tile, i, pair) = round_pair(keys[i].x, keys[i].y);
                 }
                 if (!keep) return;
@@ -287,8 +290,8 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
         Summary& summary = summaries[segment];
         if (threadIdx.x == 0) summary.decay = total_decay;
         UNROLL for (int i = 0; i < KEYS / 2; ++i) summary.added[i][threadIdx.x] = state.v[i];
-        UNROLL for (int i = 0; i < OWN_TURNING; ++i) if (lane % 4 == 0 && own_pair(i) < RATES)
-            summary.turns[own_pair(i)] = angles[i];
+        UNROLL for (int i = 0; i < OWN_ROTARY_STRIPS; ++i) if (lane % 4 == 0 && own_pair(i) < RATES)
+            summary.angles[own_pair(i)] = angles[i];
         return;
     }
     bool finite = true;
@@ -301,8 +304,8 @@ KERNEL(RESIDENT)(const __grid_constant__ ScanParams p) {
 #if REVERSE
     store_carried_gradient(state, mix, seat, head, warp, to.v);
 #else
-    UNROLL for (int i = 0; i < OWN_TURNING; ++i) if (lane % 4 == 0 && own_pair(i) < ANGLES) to.angle[own_pair(i)] =
-        angles[i];
+    UNROLL for (int i = 0; i < OWN_ROTARY_STRIPS; ++i) if (lane % 4 == 0 && own_pair(i) < ANGLES)
+        to.angle[own_pair(i)] = angles[i];
     if (threadIdx.x < HEAD) to.v[threadIdx.x] = value_of(x_rows[i64(seat.start + end - 1) * ROW + threadIdx.x]);
 #endif
 }

@@ -10,9 +10,9 @@
 //
 // So the sweeps mirror each other: one of k and q writes to the state, and the other reads it and gets its gradient.
 //
-// The gradients of a token's log-decay and turn are sums over all later tokens, whose terms mostly cancel. Those within
-// a chunk cancel exactly, since both sweeps round T, k and q alike. Those between chunks leave a rounding error, so the
-// last chunk, and every ANCHOR_SPACING-th before it, starts the sums afresh from S and U, which hold the same.
+// The gradients of a token's log-decay and rotation are sums over all later tokens, whose terms mostly cancel. Those
+// within a chunk cancel exactly, since both sweeps round T, k and q alike. Those between chunks leave a rounding error,
+// so the last chunk, and every ANCHOR_SPACING-th before it, starts the sums afresh from S and U, which hold the same.
 #include "mamba3/key_stage.cuh"
 
 // The gradient of s is found times s, and is only ever used times s or less.
@@ -81,7 +81,7 @@ INLINE void finish_tokens(const ScanParams& p, const Lane& at, int chunk, Shared
 }
 
 // Takes `state` through the sequence. Going forwards, `angle` is the pair's at the start. Going back, `end_torque` is
-// the gradient of the angle after the last token, were the final state to turn with it, and gains that of the last k.
+// the gradient of the angle after the last token, were the final state to rotate with it, and gains that of the last k.
 template <bool BACK>
 INLINE void sweep(const ScanParams& p, const Lane& at, State& state, float angle, float& end_torque) {
     Shared& shared = shared_memory<Shared>();
@@ -125,13 +125,13 @@ INLINE void sweep(const ScanParams& p, const Lane& at, State& state, float angle
         };
         TokenStrip writer;
         UNROLL for (int i = 0; i < 8; ++i) set(writer, i, key_at(!BACK, i));
-        float2 turns[8];
-        if (at.turns()) {
+        float2 rotations[8];
+        if (at.is_rotary()) {
             float rates[8];
             UNROLL for (int i = 0; i < 8; ++i) rates[i] = stage.rates.of[own_token(i)][at.pair];
             if (!BACK && lane % 4 == 0) p.partials.angles[at.slot(chunk) * RATES + at.pair] = angle;
-            angle = find_turns(turns, rates, stage.steps, BACK ? stage.pairs[threadIdx.x / 4].x : angle);
-            UNROLL for (int i = 0; i < 8; ++i) set(writer, i, turned(get(writer, i), turns[i]));
+            angle = find_rotations(rotations, rates, stage.steps, BACK ? stage.pairs[threadIdx.x / 4].x : angle);
+            UNROLL for (int i = 0; i < 8; ++i) set(writer, i, rotated(get(writer, i), rotations[i]));
         }
         __syncthreads();
 
@@ -152,12 +152,12 @@ INLINE void sweep(const ScanParams& p, const Lane& at, State& state, float angle
             UNROLL for (int i = 0; i < CHANNELS / 2; ++i) anchor = fmaf(s.v[i], state.v[i], anchor);
             anchor = lanes_sum<32>(anchor);
             if (lane == 0) shared.anchors[at.warp] = anchor;
-            if (at.turns()) first_torque = -torque(s, state);
+            if (at.is_rotary()) first_torque = -torque(s, state);
         }
 
         TokenStrip reader;
         UNROLL for (int i = 0; i < 8; ++i) set(reader, i, key_at(BACK, i));
-        if (at.turns()) UNROLL for (int i = 0; i < 8; ++i) set(reader, i, turned(get(reader, i), turns[i]));
+        if (at.is_rotary()) UNROLL for (int i = 0; i < 8; ++i) set(reader, i, rotated(get(reader, i), rotations[i]));
         float along[8];
         UNROLL for (int i = 0; i < 8; ++i) {
             set(reader, i, values_of(round_pair(get(reader, i).x, get(reader, i).y)));
@@ -179,33 +179,34 @@ INLINE void sweep(const ScanParams& p, const Lane& at, State& state, float angle
             }
             end_torque += lanes_sum<4>(own);
         }
-        if (at.turns()) {
-            float d_turn[8], whole = 0;
-            UNROLL for (int i = 0; i < 8; ++i) whole += d_turn[i] = torque(get(reader, i), get(gradient, i));
+        if (at.is_rotary()) {
+            float d_rotation[8], whole = 0;
+            UNROLL for (int i = 0; i < 8; ++i) whole += d_rotation[i] = torque(get(reader, i), get(gradient, i));
             whole = lanes_sum<4>(whole);
             if (BACK) {
                 float earlier[8];
                 if (!anchors) first_torque += whole + stage.pairs[threadIdx.x / 4].y;
                 values_of(stage.torques[at.warp][lane], earlier);
-                UNROLL for (int i = 0; i < 8; ++i) d_turn[i] += earlier[i];
-                sum_earlier(earlier, d_turn, 0);
+                UNROLL for (int i = 0; i < 8; ++i) d_rotation[i] += earlier[i];
+                sum_earlier(earlier, d_rotation, 0);
                 UNROLL for (int i = 0; i < 8; ++i) {
                     const float d_angle = first_torque + end_torque - earlier[i];
-                    d_turn[i] = d_angle * stage.steps[own_token(i)].x;
+                    d_rotation[i] = d_angle * stage.steps[own_token(i)].x;
                     along[i] = d_angle * stage.rates.of[own_token(i)][at.pair];
                 }
                 sums.y = sum_over_pairs(along);
             } else if (lane % 4 == 0) {
                 p.partials.torques[at.slot(chunk) * RATES + at.pair] = whole;
             }
-            *at.d_rates(p.partials, chunk) = operand(d_turn);
+            *at.d_rates(p.partials, chunk) = operand(d_rotation);
         }
         shared.sums[at.warp][own_token(lane / 4)] = sums;
 
         const Operand diagonal = reinterpret_cast<const Operand*>(shared.diagonal)[lane];
         mma(gradient.v, writers[0], diagonal.x, {}), mma(gradient.v + 4, writers[0], {}, diagonal.y);
         mma(gradient.v + 8, writers[1], diagonal.z, {}), mma(gradient.v + 12, writers[1], {}, diagonal.w);
-        if (at.turns()) UNROLL for (int i = 0; i < 8; ++i) set(gradient, i, turned_back(get(gradient, i), turns[i]));
+        if (at.is_rotary())
+            UNROLL for (int i = 0; i < 8; ++i) set(gradient, i, rotated_back(get(gradient, i), rotations[i]));
         UNROLL for (int i = 0; i < 8; ++i) d_bias = d_bias + get(gradient, i);
         Operand* d_keys = reinterpret_cast<Operand*>(p.partials.keys) +
                           ((at.slot(chunk) * 2 + !BACK) * STRIPS + at.strip) * 64 + lane;

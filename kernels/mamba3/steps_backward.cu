@@ -2,7 +2,7 @@
 // thread keeps one pair of keys over all of a head's channels, and the head's threads are adjacent lanes.
 //
 // A sweep forwards gives each token's dq from the state before it. A sweep backwards, with U the state's gradient,
-// gives dk and dx, and sums the gradients of the decays and the turns from the last token on.
+// gives dk and dx, and sums the gradients of the decays and the rotations from the last token on.
 #include "mamba3/chunked.cuh"
 
 constexpr int LANES = power_of_two_from(STATE / 2);
@@ -14,7 +14,7 @@ struct Token {
     float2 k, q;
     float decay, rate, x[HEAD], dy[HEAD];
 
-    // With k and q not yet turned. One that is not `live` is all zeros, and leaves a state as it is.
+    // With k and q not yet rotated. One that is not `live` is all zeros, and leaves a state as it is.
     INLINE Token(const ScanParams& p, i64 row, int head, int pair, bool live, bool is_first)
         : step{}, k{}, q{}, decay(1), rate(0), x{}, dy{} {
         if (!live) return;
@@ -36,13 +36,13 @@ struct Token {
 
 KERNEL(1)(const __grid_constant__ ScanParams p) {
     wait_for_previous_kernel();
-    // For each token: the part of dq that comes from the state, and the turn.
+    // For each token: the part of dq that comes from the state, and the rotation.
     auto& kept = shared_memory<float4[SHORT_WINDOW][THREADS]>();
     const Mix& mix = p.mix;
     const i64 own_head = (i64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
     const int sequence = own_head / HEADS, head = own_head % HEADS, pair = threadIdx.x % LANES;
     const Seat seat = seat_of(mix.roster, sequence);
-    const bool has = 2 * pair < STATE, turns = pair < ANGLES, has_tokens = seat.length > 0;
+    const bool has = 2 * pair < STATE, rotary = pair < ANGLES, has_tokens = seat.length > 0;
     const float* before = state_before(mix, seat);
     const float* outgoing = p.gradients.to && is_live(seat) ? p.gradients.to + sequence * mix.slot_stride : nullptr;
     const HeadState<const float> from(before, head), d_to(outgoing, head);
@@ -52,22 +52,22 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
     float2 state[HEAD];
     UNROLL for (int c = 0; c < HEAD; ++c) state[c] =
         before && has ? pair_of(from.s + c * STATE, pair) + carried_k * (weight * from.v[c]) : float2{};
-    float angle = before && turns ? from.angle[pair] : 0;
+    float angle = before && rotary ? from.angle[pair] : 0;
     NO_UNROLL for (int t = 0; t < seat.length; ++t) {
         const Token token(p, seat.start + t, head, pair, true, t == 0);
         angle = fmaf(token.rate, token.step.x, angle);
-        const float2 turn = cos_sin(angle), k = turned(token.k, turn) * token.step.w;
+        const float2 rotation = cos_sin(angle), k = rotated(token.k, rotation) * token.step.w;
         float2 dq = {};
         UNROLL for (int c = 0; c < HEAD; ++c) {
             state[c] = state[c] * token.decay, dq = dq + state[c] * token.dy[c];
             state[c] = state[c] + k * token.x[c];
         }
-        kept[t][threadIdx.x] = make_float4(dq.x, dq.y, turn.x, turn.y);
+        kept[t][threadIdx.x] = make_float4(dq.x, dq.y, rotation.x, rotation.y);
     }
 
     float2(&u)[HEAD] = state, k_total = {}, q_total = {};
     const float2 dk_out = outgoing && has ? pair_of(d_to.k, pair) : float2{};
-    float d_log_decay = 0, d_angle = outgoing && turns ? d_to.angle[pair] : 0, skip_total = 0;
+    float d_log_decay = 0, d_angle = outgoing && rotary ? d_to.angle[pair] : 0, skip_total = 0;
     UNROLL for (int c = 0; c < HEAD; ++c) {
         const float2 given = outgoing && has ? pair_of(d_to.s + c * STATE, pair) : float2{};
         d_log_decay += dot(given, state[c]), u[c] = given;
@@ -80,7 +80,8 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
         const i64 row = seat.start + t;
         Token token(p, row, head, pair, live, t == 0);
         const float4 step = token.step, earlier = live ? kept[t][threadIdx.x] : float4{};
-        const float2 turn = make_float2(earlier.z, earlier.w), k = turned(token.k, turn), q = turned(token.q, turn);
+        const float2 rotation = make_float2(earlier.z, earlier.w), k = rotated(token.k, rotation),
+                     q = rotated(token.q, rotation);
         const float dots = lanes_sum<LANES>(dot(k, q));
         float2 raw = {}, dq = make_float2(earlier.x, earlier.y);
         float own = 0, (&dx)[HEAD] = token.x;
@@ -94,7 +95,7 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
         const float4 sums = make_float4(lanes_sum<LANES>(dot(k, raw)), own * dots, lanes_sum<LANES>(d_log_decay),
                                         lanes_sum<LANES>(d_angle * token.rate));
         if (!live) continue;
-        dk = turned_back(dk + q * (step.z * own), turn), dq = turned_back(dq + k * (step.z * own), turn);
+        dk = rotated_back(dk + q * (step.z * own), rotation), dq = rotated_back(dq + k * (step.z * own), rotation);
         k_total = k_total + dk, q_total = q_total + dq, skip_total += own;
 
         // Where the lanes of scan_keys.cu would have put them.
@@ -104,8 +105,8 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
         if (has)
             keys[0] = round_one(dk.x), keys[2] = round_one(dk.y), keys[512 * STRIPS] = round_one(dq.x),
             keys[512 * STRIPS + 2] = round_one(dq.y);
-        if (turns)
-            p.partials.rates[((slot * TURNING + pair / 8) * 32 + lane) * 8 + t / 8 * 2 + t % 2] =
+        if (rotary)
+            p.partials.rates[((slot * ROTARY_STRIPS + pair / 8) * 32 + lane) * 8 + t / 8 * 2 + t % 2] =
                 round_one(d_angle * step.x);
         if (pair > 0) continue;
         reinterpret_cast<float4*>(p.partials.steps)[i64(head) * mix.roster.tokens + row] = sums;
@@ -131,5 +132,5 @@ KERNEL(1)(const __grid_constant__ ScanParams p) {
     if (pair < STRIPS) p.partials.entry[own_head * STRIPS + pair] = pair == 0 ? d_weight : 0;
     if (pair == 0) p.partials.d[own_head] = skip_total;
     if (gives) set_pair(d_from.k, pair, has_tokens ? carried * weight : dk_out);
-    if (gives && turns) d_from.angle[pair] = d_angle;
+    if (gives && rotary) d_from.angle[pair] = d_angle;
 }

@@ -107,7 +107,7 @@ struct Affine {
     }
 };
 
-// q, k and v, with q and k turned by RoPE. Their weight rows are ordered so that each pair is adjacent.
+// q, k and v, with q and k rotated by RoPE. Their weight rows are ordered so that each pair is adjacent.
 template <int WIDTH>
 struct Rotate : Affine<WIDTH, true> {
     // A head's 32-column groups each have their own angles, which repeat from head to head.
@@ -144,8 +144,8 @@ struct Rotate : Affine<WIDTH, true> {
             const int pair = ((WIDTH < HEAD ? strip.column % HEAD : 0) + i / 4 * 32) / 2 + lane_id() % 4 * 4 + i % 4;
             const float2 unit = cos_sin(__fmul_rn(position[half], p.frequencies[pair]));
             UNROLL for (int group = i / 4; group < WIDTH / 32; group += PHASES) {
-                const bool turned = 2 * HIDDEN % WIDTH == 0 || strip.column + 32 * group < 2 * HIDDEN;
-                const float2 t = turned ? make_float2(unit.x * scale, unit.y * scale) : make_float2(scale, 0.0f);
+                const bool rotated = 2 * HIDDEN % WIDTH == 0 || strip.column + 32 * group < 2 * HIDDEN;
+                const float2 t = rotated ? make_float2(unit.x * scale, unit.y * scale) : make_float2(scale, 0.0f);
                 float* v = sums + 16 * group + 4 * (i % 4) + 2 * half;
                 const float a = v[0], b = v[1];
                 v[0] = a * t.x - b * t.y, v[1] = b * t.x + a * t.y;

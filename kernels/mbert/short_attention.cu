@@ -1,6 +1,6 @@
 // q, k and v and their attention in one kernel, for a batch of at most TILE_M tokens. A cluster takes one head. Each of
 // its blocks multiplies all tokens by TILE_N of the head's weights (ops/split_k.cuh); then a warp finishes an octet of
-// columns, turns it by RoPE, and sends it to the first block. There a warp attends with 16 queries of one sequence.
+// columns, rotates it by RoPE, and sends it to the first block. There a warp attends with 16 queries of one sequence.
 //
 // Channels stay in the order of the weights' rows. Scores do not depend on it, and the result comes out in lane order.
 #include "common/math.cuh"

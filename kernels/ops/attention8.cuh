@@ -13,7 +13,7 @@
 // A tile has as many tokens as a head has channels.
 constexpr int HEAD = 128, TILE = 128;
 
-// With FP8_VALUES, no scale of turned queries or keys is below this: attention8_sm90.cu says why. Rounding to it moves
+// With FP8_VALUES, no scale of rotated queries or keys is below this: attention8_sm90.cu says why. Rounding to it moves
 // a score by less than 0.005 of the other's RMS.
 constexpr float LEAST_SCALE = 0.176f;
 

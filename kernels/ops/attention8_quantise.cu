@@ -3,7 +3,7 @@
 // Before they are rounded, queries and keys change in three ways that leave the softmax as it is:
 //   - the keys lose their mean, which moves all scores of a query alike;
 //   - each pair of channels is multiplied in q and divided in k by what makes it equally large in both;
-//   - both turn by a Hadamard matrix with scattered signs, which spreads a large channel over all.
+//   - both rotate by a Hadamard matrix with scattered signs, which spreads a large channel over all.
 // Any mean and any factors would be right, so every block estimates the same ones from a few tokens of its sequence.
 //
 // A scale is NaN if one of its values is not finite, which 8 bits would hide.
@@ -85,7 +85,7 @@ INLINE void load_changed(Rows q, Rows k, bool for_keys, int first_row, float (&s
     if (lane % 4 == 0) changes[pair / 4 % 4][pair / 16 * 4 + pair % 4] = change;
     __syncthreads();
 
-    // The tensor cores turn each sixteen channels, in bf16 for its range, and three rounds of sums do the rest.
+    // The tensor cores rotate each sixteen channels, in bf16 for its range, and three rounds of sums do the rest.
     const auto hadamard = [&](int row, int column) {
         return (__popc(row & column) % 2 ? 0xbf80u : 0x3f80u) | (__popc((row + 1) & column) % 2 ? 0xbf80u : 0x3f80u)
                                                                     << 16;

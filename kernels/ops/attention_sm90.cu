@@ -1,5 +1,5 @@
 // Hopper attention (ops/attention.cuh). Blocks are persistent. One thread feeds rings of queries, keys and values
-// through the copy engine, running ahead into the next unit of work, and each of GROUPS warpgroups takes 64 queries.
+// through TMA, running ahead into the next unit of work, and each of GROUPS warpgroups takes 64 queries.
 // A warpgroup alternates between its two products and its softmax, while the others fill the gaps. With TAKE_TURNS,
 // they start their products in strict rotation.
 //

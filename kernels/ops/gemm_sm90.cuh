@@ -1,4 +1,4 @@
-// The Hopper product. Blocks are persistent. One thread feeds a ring of STAGES operand tiles through the copy engine.
+// The Hopper product. Blocks are persistent. One thread feeds a ring of STAGES operand tiles through TMA.
 // With TAKE_TURNS, two warpgroups take turns on the tensor cores, each with a whole TILE_M × TILE_N tile, so that
 // one's epilogue hides behind the other's products. Otherwise the warpgroups share each tile. The CLUSTER blocks of a
 // cluster take tiles one above the other and share the weights: each loads a slice and multicasts it.

@@ -1,4 +1,4 @@
-//! Descriptions of 16-bit matrices for Hopper's copy engine.
+//! Descriptions of 16-bit matrices for Hopper's TMA.
 
 use super::params::Half;
 use crate::host::error::Result;

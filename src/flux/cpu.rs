@@ -72,9 +72,9 @@ impl Workspace {
             let (mut gains, table) = ([[0.0; HEAD]; 2], input.table.cast::<f32>().as_slice());
             gains.iter_mut().zip(input.gains).for_each(|(gain, bits)| half.widen(gain, bits.as_slice()));
             qkv.par_chunks_mut(3 * hidden).enumerate().for_each(|(token, row)| {
-                let turns = &table[token * HEAD % table.len()..][..HEAD];
+                let rotations = &table[token * HEAD % table.len()..][..HEAD];
                 for (part, gain) in row.chunks_mut(hidden).zip(&gains) {
-                    part.chunks_mut(HEAD).for_each(|head| normalise_and_turn(head, gain, turns));
+                    part.chunks_mut(HEAD).for_each(|head| normalise_and_rotate(head, gain, rotations));
                 }
             });
             for (out, qkv) in narrow.chunks_mut(length * hidden).zip(qkv.chunks(length * 3 * hidden)) {
@@ -126,11 +126,11 @@ pub unsafe fn quantise(settings: &Settings, linear: &Linear, copy: Quantised) {
     });
 }
 
-fn normalise_and_turn(head: &mut [f32], gain: &[f32], turns: &[f32]) {
+fn normalise_and_rotate(head: &mut [f32], gain: &[f32], rotations: &[f32]) {
     let factor = inverse_rms(head, EPSILON);
-    for ((pair, gain), turn) in head.chunks_mut(2).zip(gain.chunks(2)).zip(turns.chunks(2)) {
+    for ((pair, gain), rotation) in head.chunks_mut(2).zip(gain.chunks(2)).zip(rotations.chunks(2)) {
         let (a, b) = (pair[0] * factor * gain[0], pair[1] * factor * gain[1]);
-        (pair[0], pair[1]) = (a * turn[0] - b * turn[1], a * turn[1] + b * turn[0]);
+        (pair[0], pair[1]) = (a * rotation[0] - b * rotation[1], a * rotation[1] + b * rotation[0]);
     }
 }
 

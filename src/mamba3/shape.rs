@@ -126,7 +126,7 @@ impl Shape {
         self.inner_size / self.head_size
     }
 
-    /// How many pairs of keys turn.
+    /// How many pairs of keys rotate.
     pub fn angles(&self) -> usize {
         (self.state_size as f32 * self.rope_fraction) as usize / 2
     }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 pub struct Rope {
     /// The angle for each position, for each pair of a head's channels.
     pub frequencies: [f32; 32],
-    /// Multiplies q and k as they are turned.
+    /// Multiplies q and k as they are rotated.
     pub gain: f32,
 }
 
@@ -54,7 +54,7 @@ impl Rope {
         let kind = old.unwrap_or(kind);
         let original = given.original_max_position_embeddings.unwrap_or(positions as f64);
         let factor = || bounded("the RoPE factor", given.factor.unwrap_or(positions as f64 / original), 1.0);
-        // The pairs from `ramp[1]` on turn `factor` times slower, and those up to `ramp[0]` as before.
+        // The pairs from `ramp[1]` on rotate `factor` times slower, and those up to `ramp[0]` as before.
         let (factor, ramp, gain) = match kind {
             "default" => (1.0, [-2.0, -1.0], 1.0),
             "linear" => (factor()?, [-2.0, -1.0], 1.0),

@@ -307,7 +307,7 @@ impl Gemm {
         unsafe { self.launch_with(launcher, a, Some(w), rows, epilogue) }
     }
 
-    /// Whole rows of weights as the kernel's copy engine takes them, if it has one.
+    /// Whole rows of weights as TMA takes them, if the kernel uses it.
     pub fn weight_map(&self, w: Buffer<Half>) -> Result<TensorMap> {
         let Tiling { shape: Shape { host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
         let k = self.tiling.weight_stride();

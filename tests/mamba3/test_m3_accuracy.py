@@ -163,7 +163,7 @@ def test_extreme_steps(any_lab, hazard):
 
 @pytest.mark.full
 def test_32768_tokens(any_lab):
-    """Rounding drifts the angle, so S and k are compared after turning them back by their own."""
+    """Rounding drifts the angle, so S and k are compared after rotating them back by their own."""
     lab, shape = any_lab, Shape(32, head_size=16, state_size=32)
     (model, weights), inputs = lab.model(shape), lab.inputs(shape, 1, 32768)
     outputs, final = model_reference(shape, weights, inputs)

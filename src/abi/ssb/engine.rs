@@ -105,7 +105,7 @@ pub struct ssb_forward_args {
     /// bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
     pub vec: *const c_void,
     /// `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
-    /// adjacent pair of a head's channels turns.
+    /// adjacent pair of a head's channels rotates.
     pub positions: *const f32,
     /// Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
     pub out: *mut c_void,

@@ -172,7 +172,7 @@ pub extern "C" fn ssb_destroy(engine: *mut c_void) -> c_int {
 ///
 /// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
 /// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
-/// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and turned), `d_mlp` (`[B][S][12288]`, before
+/// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and rotated), `d_mlp` (`[B][S][12288]`, before
 /// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssb_prepare(

@@ -46,7 +46,7 @@ device_struct! {
 
 device_struct! {
     pub struct Linear1Params {
-        /// The weights of q, k, v and the MLP, for the copy engine and as they lie.
+        /// The weights of q, k, v and the MLP, for TMA and as they lie.
         pub maps: [TensorMap; 4],
         pub weights: [Ptr<Half>; 4],
         pub affine: Affine,

@@ -1,5 +1,5 @@
 //! One head's recurrence, a token at a time, and its gradient. With k and q the head's B and C after their norm, bias
-//! and turn:
+//! and rotation:
 //!
 //! ```text
 //! S = α·(S + w·x_before·k_beforeᵀ) + γ·x·kᵀ        α = exp(A·Δ), γ = λ·Δ, w = (1 − λ)·Δ
@@ -51,13 +51,13 @@ struct Token {
     decay: f32,
     /// ω, and the (sin, cos) of the angles.
     rates: [f32; MOST_KEYS / 2],
-    turns: [(f32, f32); MOST_KEYS / 2],
+    rotations: [(f32, f32); MOST_KEYS / 2],
     /// k and q.
     keys: [[f32; MOST_KEYS]; 2],
 }
 
-fn turn(keys: &mut [f32], turns: &[(f32, f32)], direction: f32) {
-    for ([even, odd], &(sin, cos)) in keys.as_chunks_mut().0.iter_mut().zip(turns) {
+fn rotate(keys: &mut [f32], rotations: &[(f32, f32)], direction: f32) {
+    for ([even, odd], &(sin, cos)) in keys.as_chunks_mut().0.iter_mut().zip(rotations) {
         (*even, *odd) = (*even * cos - *odd * sin * direction, *even * sin * direction + *odd * cos);
     }
 }
@@ -144,12 +144,12 @@ impl<'a> Head<'a> {
             (softplus(projected[columns.dt] + self.dt_bias), if size < shape.a_floor { shape.a_floor } else { size });
         let (blend, decay) = (sigmoid(projected[columns.trap]), (-rate * delta).exp());
         let mut token =
-            Token { delta, rate, blend, decay, rates: [0.0; _], turns: [(0.0, 1.0); _], keys: [[0.0; _]; 2] };
+            Token { delta, rate, blend, decay, rates: [0.0; _], rotations: [(0.0, 1.0); _], keys: [[0.0; _]; 2] };
         for (pair, angle) in angles.iter_mut().enumerate() {
             token.rates[pair] = PI * projected[columns.theta + pair].tanh();
             *angle =
                 (f64::from(*angle) + f64::from(token.rates[pair] * delta)).rem_euclid(std::f64::consts::TAU) as f32;
-            token.turns[pair] = angle.sin_cos();
+            token.rotations[pair] = angle.sin_cos();
         }
         for (side, keys) in token.keys.iter_mut().enumerate() {
             let raw = &projected[columns.keys[side]..][..shape.state_size];
@@ -157,7 +157,7 @@ impl<'a> Head<'a> {
             for (((key, raw), gain), bias) in keys.iter_mut().zip(raw).zip(self.gains[side]).zip(self.biases[side]) {
                 *key = raw * factor * gain + bias;
             }
-            turn(keys, &token.turns[..angles.len()], 1.0);
+            rotate(keys, &token.rotations[..angles.len()], 1.0);
         }
         token
     }
@@ -220,9 +220,10 @@ impl<'a> Head<'a> {
         let ([u, dv, dk, d_angles], [s_before, v, k, angles]) = (self.pieces_mut(gradient), self.pieces(before));
         let mut moved = [0.0; MOST_KEYS / 2];
         moved[..angles.len()].copy_from_slice(angles);
-        let Token { delta, rate, blend, decay, rates, turns, keys: turned } =
+        let Token { delta, rate, blend, decay, rates, rotations, keys: rotated } =
             self.token(projected, &mut moved[..angles.len()]);
-        let (own, earlier, key, query) = (blend * delta, (1.0 - blend) * delta, &turned[0][..keys], &turned[1][..keys]);
+        let (own, earlier, key, query) =
+            (blend * delta, (1.0 - blend) * delta, &rotated[0][..keys], &rotated[1][..keys]);
 
         let (mut d_keys, mut d_own, mut d_carried, mut d_decay) = ([[0.0; MOST_KEYS]; 2], 0.0, 0.0, 0.0);
         d_keys[0][..keys].copy_from_slice(dk);
@@ -246,7 +247,7 @@ impl<'a> Head<'a> {
         let (d_earlier, d_log_decay) = (decay * d_carried, decay * (d_decay + earlier * d_carried));
         let mut d_delta = blend * d_own + (1.0 - blend) * d_earlier - rate * d_log_decay;
         for (pair, d_angle) in d_angles.iter_mut().enumerate() {
-            for (value, gradient) in turned.iter().zip(&d_keys) {
+            for (value, gradient) in rotated.iter().zip(&d_keys) {
                 *d_angle += value[2 * pair] * gradient[2 * pair + 1] - value[2 * pair + 1] * gradient[2 * pair];
             }
             d_delta += rates[pair] * *d_angle;
@@ -254,7 +255,7 @@ impl<'a> Head<'a> {
         }
         for (side, gradient) in d_keys.iter_mut().enumerate() {
             let (gradient, span) = (&mut gradient[..keys], columns.keys[side]..columns.keys[side] + keys);
-            turn(gradient, &turns[..angles.len()], -1.0);
+            rotate(gradient, &rotations[..angles.len()], -1.0);
             add_scaled(&mut small.biases[side], 1.0, gradient);
             rms_backward(
                 gradient,

@@ -164,13 +164,13 @@ fn attend(out: &mut [f32], qkv: &mut [f32], sequences: &[Sequence], layer: &Laye
     attention(out, qkv, layer.heads);
 }
 
-/// Turns channel j of each head together with channel j + size / 2.
+/// Rotates channel j of each head together with channel j + size / 2.
 fn rotate(heads: &mut [f32], position: usize, layer: &Layer) {
-    let turns = layer.rope.frequencies.map(|frequency| (position as f32 * frequency).sin_cos());
-    let turns = turns.map(|(sin, cos)| (sin * layer.rope.gain, cos * layer.rope.gain));
+    let rotations = layer.rope.frequencies.map(|frequency| (position as f32 * frequency).sin_cos());
+    let rotations = rotations.map(|(sin, cos)| (sin * layer.rope.gain, cos * layer.rope.gain));
     for head in heads.chunks_mut(layer.heads.size) {
         let (first, second) = head.split_at_mut(layer.heads.size / 2);
-        for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(turns) {
+        for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(rotations) {
             (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
     }

@@ -127,16 +127,17 @@ impl LayerLoader<'_> {
         let shift = if norm.is_none() { &embedding_norm.bias[..] } else { &[] };
         let mut bounds = Vec::new();
         self.weights.qkv.load(self.loader, tensor, gain, |run| {
-            let (mut values, turned) =
-                (tensor.read_rows(run.clone())?, (2 * hidden).clamp(run.start, run.end) - run.start);
+            let mut values = tensor.read_rows(run.clone())?;
+            // How many of these outputs are q's and k's.
+            let rotated = (2 * hidden).clamp(run.start, run.end) - run.start;
             norm.iter().for_each(|norm| self.fold(norm, &mut values));
-            scale(&mut values.weight[..turned * hidden], layer.rope.gain);
-            scale(&mut values.bias[..turned], layer.rope.gain);
+            scale(&mut values.weight[..rotated * hidden], layer.rope.gain);
+            scale(&mut values.bias[..rotated], layer.rope.gain);
             if self.operand == Operand::Fp8 {
-                bounds.extend(bounds::bound_values(gain, shift, &mut values, turned));
+                bounds.extend(bounds::bound_values(gain, shift, &mut values, rotated));
             }
-            // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE turns it.
-            let row = |output: usize| match output < turned {
+            // Channel j of a head of q or k goes beside channel j + head / 2, with which RoPE rotates it.
+            let row = |output: usize| match output < rotated {
                 true => output / head * head + output % head / 2 + output % 2 * (head / 2),
                 false => output,
             };

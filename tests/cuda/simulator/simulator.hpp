@@ -12,7 +12,7 @@ struct Grid {
     unsigned blocks[2], threads, cluster, shared_bytes;
 };
 
-// What the simulated copy engine keeps in a CUtensorMap.
+// What the simulated TMA keeps in a CUtensorMap.
 struct TensorMap {
     uint8_t* base;
     uint64_t strides[5];
