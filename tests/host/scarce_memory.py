@@ -1,6 +1,6 @@
 """Makes one large call under ever wider limits on the address space, each in a child. Prints how they ended.
 
-Usage: scarce_memory.py CALL CHECKPOINT SCRATCH_FOLDER LEAST_MIB
+Usage: scarce_memory.py CALL CHECKPOINT SCRATCH_FOLDER LEAST_KIB
 """
 
 import ctypes
@@ -126,9 +126,9 @@ def status_with(spare):
 
 
 endings = []
-for mib in (int(least) * 3**step for step in range(8)):
+for kib in (int(least) * 3**step for step in range(8)):
     if not (child := os.fork()):
-        os._exit(status_with(mib << 20))
+        os._exit(status_with(kib << 10))
     endings.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     if endings[-1] == 0:
         break

@@ -137,18 +137,20 @@ def test_python_may_fork_and_end_while_threads_run_models():
 
 
 @pytest.mark.parametrize(
-    ("call", "least_mib"),
+    ("call", "least_kib"),
     [
-        *((call, 1) for call in ("open", "load", "initialize", "sample", "save-state")),
-        *((f"tokenize-{texts}", 1) for texts in ("many", "long")),
-        *((f"{verb}-{model}", 1) for verb in ("save", "resume") for model in ("wide", "deep")),
+        *((call, 1024) for call in ("open", "load", "initialize", "sample", "save-state")),
+        *((f"tokenize-{texts}", 1024) for texts in ("many", "long")),
+        *((f"{verb}-deep", 1024) for verb in ("save", "resume")),
+        # Less than one piece of a tensor.
+        *((f"{verb}-wide", 512) for verb in ("save", "resume")),
         # Its products take some of the fixed heap that docs/contract.md states.
-        ("backward", 16),
+        ("backward", 16 << 10),
     ],
 )
-def test_memory_that_runs_out_is_an_error(tiny, tmp_path, call, least_mib):
+def test_memory_that_runs_out_is_an_error(tiny, tmp_path, call, least_kib):
     # Otherwise malloc has reserves, which a limit does not take away.
     tunables = "glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=65536:glibc.malloc.trim_threshold=65536"
-    command = [sys.executable, HERE / "scarce_memory.py", call, tiny, tmp_path, least_mib]
+    command = [sys.executable, HERE / "scarce_memory.py", call, tiny, tmp_path, least_kib]
     *refusals, last = json.loads(run(*command, GLIBC_TUNABLES=tunables, OPENBLAS_NUM_THREADS=1))
     assert set(refusals) == {Status.OUT_OF_MEMORY} and last == 0
