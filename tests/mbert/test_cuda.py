@@ -31,8 +31,11 @@ def test_a_graph_replays_on_changed_inputs(small, path, tokens):
         stream, call = host.device.create_stream(), Call(host, random_ids([tokens // 4] * 4, VOCABULARY))
         with contextlib.closing(driver.Graph(stream, lambda: call.enqueue(stream))) as graph:
             hopper = inlay.gpus()[0].compute_capability == 90 and not path.portable
-            norms = 7 * (path.precision == "int8" and tokens > 48 and not hopper)
-            assert graph.nodes == (4 if hopper and tokens <= 48 and path.precision != "tf32" else 5) * 4 + 5 + norms
+            # In INT8, a kernel quantises the input of every product but the first.
+            quantisers = 15 * (path.precision == "int8" and tokens > (1024 if hopper else 48))
+            assert (
+                graph.nodes == (4 if hopper and tokens <= 48 and path.precision != "tf32" else 5) * 4 + 5 + quantisers
+            )
             assert np.isnan(call.results(stream).tokens).all()
             for seed, offsets in enumerate([[0, 3, tokens // 3, 2 * tokens // 3, tokens], [0, 7, 7, 30, 30]]):
                 [ids] = random_ids([tokens], VOCABULARY, seed + 1)
