@@ -77,7 +77,7 @@ impl<Learnt> Residence<Learnt> {
 /// Writes to the buffer of a [`Residence`].
 pub struct Loader<'a> {
     pub device: &'a Device,
-    pub stream: Stream,
+    stream: Stream,
     buffer: Buffer<u8>,
     pool: Option<&'a ThreadPool>,
 }

@@ -15,7 +15,7 @@ from inlay import _native as native
 from inlay._device import Device
 from inlay._native import lib
 from inlay.mamba3 import Shape
-from tests.client import BACKENDS, CPU, MORE_PRECISIONS, Buffer, Host, open_model
+from tests.client import BACKENDS, CPU, MORE_PRECISIONS, Buffer, Host, open_model, relative_error
 from tests.mbert import checkpoints
 from tests.oracles import mamba3
 from tests.support import cases, refused, run_python
@@ -59,7 +59,7 @@ def test_mbert_is_right_across_the_seams_of_its_pieces(wide, precision):
     with Host(wide, precision, max_tokens=24) as host:
         tokens = host.forward([ids]).tokens
     expected = checkpoints.Oracle(wide)(ids)
-    assert np.linalg.norm(tokens - expected) <= precision.tolerance * np.linalg.norm(expected)
+    assert relative_error(tokens, expected) <= precision.tolerance
 
 
 @each_precision
