@@ -279,7 +279,7 @@ KERNEL(1)(const __grid_constant__ PipelineParams p) {
     Shared& shared = shared_memory<Shared>();
     const int warpgroup = warp_id() / 4, warp = warp_id() % 4;
     if (threadIdx.x == 0) {
-        shared.loaded.init(1), shared.ready.init(4), shared.done.init(4 * CARRIERS);
+        shared.loaded.init(1), shared.ready.init(128), shared.done.init(128 * CARRIERS);
         publish_tiles();
     }
     if (threadIdx.x == 32) prefetch_maps(p.views);

@@ -38,11 +38,8 @@ struct Signal {
     INLINE Barrier& of(u32 chunk) { return barriers[chunk % SLOTS]; }
     INLINE void wait(u32 chunk) { of(chunk).wait(chunk / SLOTS & 1); }
 
-    // One arrival for the whole warp.
-    INLINE void arrive(u32 chunk) {
-        __syncwarp();
-        if (lane_id() == 0) of(chunk).arrive();
-    }
+    // Every thread arrives for itself: compute-sanitizer credits an arrival with that thread's accesses alone.
+    INLINE void arrive(u32 chunk) { of(chunk).arrive(); }
 };
 
 // Whether this is the one lane of its warp that talks to TMA. Unlike a test of the lane's number, it lets the compiler

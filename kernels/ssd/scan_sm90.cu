@@ -98,8 +98,7 @@ INLINE void make_decays(const Scan& p, const Block& block, u32 warp) {
             decays.from_start[half][lane] = fast_exp2(sum[half]);
             decays.to_end[half][lane] = binary_decay(sum[half], last) * delta[half];
         }
-        // Every lane, since compute-sanitizer credits Signal::arrive with the stores of lane 0 alone.
-        block.shared.loaded.of(chunk).arrive();
+        block.shared.loaded.arrive(chunk);
     }
 }
 
@@ -242,7 +241,7 @@ KERNEL(1)(const __grid_constant__ PipelineParams p) {
     Shared& shared = shared_memory<Shared>();
     const int warpgroup = warp_id() / 4, warp = warp_id() % 4;
     if (threadIdx.x == 0) {
-        shared.loaded.init(1 + 32 * CARRIERS), shared.ready.init(4 + 1), shared.done.init(4 * CARRIERS);
+        shared.loaded.init(1 + 32 * CARRIERS), shared.ready.init(128 + 1), shared.done.init(128 * CARRIERS);
         publish_tiles();
     }
     if (threadIdx.x == 32) prefetch_maps(p.views);

@@ -201,13 +201,25 @@ class Oracle:
                 layer.weight.data = in_eight_bits(layer.weight.data, rounding)
                 layer.register_forward_pre_hook(lambda _, inputs: in_eight_bits(inputs[0], rounding))
 
-    @torch.no_grad()
     def __call__(self, ids):
         ids = np.asarray(ids, np.int64)
         if ids.tobytes() not in self.known:
-            output = self.model(torch.from_numpy(ids)[None].to(ORACLE_DEVICE))
-            self.known[ids.tobytes()] = output.last_hidden_state[0].cpu().numpy()
+            self.known[ids.tobytes()] = self._run(ids)
         return self.known[ids.tobytes()]
+
+    def nudged(self, ids, seed):
+        """The result when every embedding is off by about 0.03%."""
+        generator = torch.Generator(ORACLE_DEVICE).manual_seed(seed)
+
+        def nudge(_module, _inputs, rows):
+            return rows * torch.empty_like(rows).normal_(1, 3e-4, generator=generator)
+
+        with self.model.embeddings.register_forward_hook(nudge):
+            return self._run(np.asarray(ids, np.int64))
+
+    @torch.no_grad()
+    def _run(self, ids):
+        return self.model(torch.from_numpy(ids)[None].to(ORACLE_DEVICE)).last_hidden_state[0].cpu().numpy()
 
 
 def replace_tensor(folder, name, change):

@@ -20,15 +20,26 @@ LEAST_COSINE = {"f32": 0.999999, "tf32": 0.99998, "f16": 0.99998, "bf16": 0.999}
 oracle = functools.lru_cache(3)(checkpoints.Oracle)
 
 
-def stable_tokens(folder, precision, ids):
-    """Trained weights have rare tokens that 8 bits turn into another vector altogether, in the reference too."""
-    if precision in LEAST_COSINE:
-        return slice(None)
-    exact, rounded = oracle(folder)(ids), oracle(folder, precision)(ids)
-    return np.linalg.norm(rounded - exact, axis=1) < np.linalg.norm(exact, axis=1)
+def every_token(ids):
+    return slice(None)
 
 
-def assert_matches(host, folder, sequences, record=None):
+def stable_tokens(folder, precision, sequences):
+    """In ModernBERT-base, a rare token tips over into another vector altogether in 8 bits, or does not, by a hair.
+
+    The reference shows which tokens those are when its embeddings are nudged by less than f16 rounds them.
+    """
+    stable = {}
+    for ids in sequences:
+        exact = oracle(folder)(ids)
+        nudged = np.stack([oracle(folder, precision).nudged(ids, seed) for seed in range(16)])
+        errors = np.linalg.norm(nudged - exact, axis=2) / np.linalg.norm(exact, axis=1)
+        stable[tuple(ids)] = errors.max(0) < 3 * np.median(errors)
+        assert stable[tuple(ids)].mean() > 0.9
+    return lambda ids: stable[tuple(ids)]
+
+
+def assert_matches(host, folder, sequences, record=None, compared=every_token):
     results = host.forward(sequences, pooling=native.POOLINGS["mean"], normalize=0)
     expected = [oracle(folder)(ids) for ids in sequences]
     errors = [relative_error(results.sequence(index), tokens) for index, tokens in enumerate(expected)]
@@ -36,23 +47,23 @@ def assert_matches(host, folder, sequences, record=None):
     if record:
         record("error", [max(errors), cosine])
     assert results.status == 0
-    for index, (ids, tokens) in enumerate(zip(sequences, expected, strict=True)):
-        kept = stable_tokens(folder, host.backend.precision, ids)
-        assert relative_error(results.sequence(index)[kept], tokens[kept]) <= host.backend.tolerance, errors
+    ours = [results.sequence(index)[compared(ids)] for index, ids in enumerate(sequences)]
+    exact = [tokens[compared(ids)] for tokens, ids in zip(expected, sequences, strict=True)]
+    assert max(map(relative_error, ours, exact)) <= host.backend.tolerance, errors
     if host.backend.precision in LEAST_COSINE:
         assert cosine >= LEAST_COSINE[host.backend.precision]
     elif len(results.tokens) >= 48:
         # What 8 bits cost depends on the weights. Over enough tokens, it is what they cost the reference.
-        rounded = np.concatenate([oracle(folder, host.backend.precision)(ids) for ids in sequences])
-        exact = np.concatenate(expected)
-        assert relative_error(results.tokens, exact) <= 1.3 * relative_error(rounded, exact)
+        rounded = [oracle(folder, host.backend.precision)(ids)[compared(ids)] for ids in sequences]
+        ours, rounded, exact = map(np.concatenate, (ours, rounded, exact))
+        assert relative_error(ours, exact) <= 1.3 * relative_error(rounded, exact)
     return cosine
 
 
-def assert_matches_alone_and_mixed(host, folder, sequences, record=None):
+def assert_matches_alone_and_mixed(host, folder, sequences, record=None, compared=every_token):
     """Returns the least pooled cosine."""
     batches = [*([ids] for ids in sequences), sequences[::-1]]
-    return min(assert_matches(host, folder, batch, record) for batch in batches)
+    return min(assert_matches(host, folder, batch, record, compared) for batch in batches)
 
 
 @pytest.mark.parametrize("shape", checkpoints.SHAPES)
@@ -195,10 +206,12 @@ def test_granite(any_precision, longest, record_property):
 @pytest.mark.full
 def test_modernbert_base(any_precision, record_property):
     folder = checkpoints.published_or_skip(checkpoints.BASE)
+    sequences, precision = real_ids(folder, [*LENGTHS, 8192]), any_precision.precision
+    compared = every_token if precision in LEAST_COSINE else stable_tokens(folder, precision, sequences)
     with Host(folder, any_precision, max_tokens=8192 + 512) as host:
-        cosine = assert_matches_alone_and_mixed(host, folder, real_ids(folder, [*LENGTHS, 8192]), record_property)
+        cosine = assert_matches_alone_and_mixed(host, folder, sequences, record_property, compared)
     least = LEAST_COSINE | {"f16": 0.999999, "int8": 0.9974, "fp8": 0.996}
-    assert cosine >= least[any_precision.precision]
+    assert cosine >= least[precision]
 
 
 @pytest.fixture(scope="module")
