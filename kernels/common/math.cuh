@@ -10,7 +10,7 @@ INLINE float fast_exp2(float x) {
 }
 
 // The erf form, x·Φ(x) = max(x, 0) − |x|·Φ(−|x|), within 2e-7. The polynomial is a minimax fit of
-// log2 Φ(−t) on [0, 6]; src/ops/cpu/math.rs uses the same one.
+// log2 Φ(−t) on [0, 6]; src/ops/math.rs uses the same one.
 INLINE float gelu(float x) {
     const float t = fminf(fabsf(x), 6.0f);
     float p = 2.90383482e-05f;

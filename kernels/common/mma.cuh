@@ -55,7 +55,7 @@ INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// As in src/ops/gemm.rs.
+// As in src/ops/linear/gemm.rs.
 INLINE int lane_order(int row) { return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2; }
 
 // Starts a copy of BYTES to shared memory, which become zero unless `valid`.

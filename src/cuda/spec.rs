@@ -55,7 +55,7 @@ impl KernelSpec {
         self
     }
 
-    /// Whether it is a portable product (kernels/ops/gemm.cuh) that multiplies FP8 as it is.
+    /// Whether it is a portable product (kernels/linear/gemm.cuh) that multiplies FP8 as it is.
     pub(super) fn uses_fp8_mma(&self) -> bool {
         let has = |constant: &str| self.constants.lines().any(|line| line.strip_prefix("#define ") == Some(constant));
         has("FP8 1") && !has("WIDEN_FP8 1") && (has("MAINLOOP 0") || has("MAINLOOP 1"))

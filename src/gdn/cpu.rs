@@ -60,7 +60,7 @@ impl Snapshots {
     }
 }
 
-/// A slot's replay records, laid out as `Records` in kernels/gdn/layer.cuh.
+/// A slot's replay records, laid out as `Records` in kernels/delta_rule/layer.cuh.
 #[derive(Clone, Copy)]
 struct Records<'a> {
     layer: &'a Layer,

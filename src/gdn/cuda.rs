@@ -27,7 +27,7 @@ enum ConvStores {
     All,
 }
 
-/// What kernels/gdn/layer.cuh needs.
+/// What kernels/delta_rule/layer.cuh needs.
 fn spec(
     layer: &Layer,
     name: &'static str,
@@ -85,7 +85,7 @@ impl Plan {
         let ratio = layer.heads / layer.key_heads;
         let clusters_key_heads = ratio <= 4 && value >= 96;
         let step = |name, blocks, cluster| {
-            let spec = spec(name, "gdn/step.cu", formats.half, 2 * value / blocks, staged).clustered(cluster);
+            let spec = spec(name, "delta_rule/step.cu", formats.half, 2 * value / blocks, staged).clustered(cluster);
             let spec = spec
                 .with_pending(&formats)
                 .define("SPLIT", blocks)
@@ -95,7 +95,7 @@ impl Plan {
             [false, true].map(|packed| spec.clone().define("PACKED_POOL", packed).using::<StepParams>())
         };
         let convolve = |name, results: bool, packed: bool| {
-            let spec = spec(name, "gdn/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0);
+            let spec = spec(name, "delta_rule/convolve.cu", formats.half, 32 * CONVOLVE_WARPS, 0);
             spec.define("RESULTS", results).define("PACKED_POOL", packed).using::<ConvolveParams>()
         };
         Self {
@@ -108,7 +108,7 @@ impl Plan {
             }),
             clusters_key_heads,
             commit: kernels.add(
-                spec("gdn_commit", "gdn/commit.cu", formats.half, COMMIT_THREADS, 0)
+                spec("gdn_commit", "delta_rule/commit.cu", formats.half, COMMIT_THREADS, 0)
                     .with_pending(&formats)
                     .using::<CommitParams>(),
             ),

@@ -12,7 +12,7 @@ pub(super) const LARGEST_NORM: u32 = 1000;
 /// How far the optional limit keeps a decay from 0 and from 1.
 pub(super) const LEAST_ALPHA: f32 = 1e-6;
 
-/// What each head's records start with. `Records::Head` in kernels/gdn/layer.cuh is the same.
+/// What each head's records start with. `Records::Head` in kernels/delta_rule/layer.cuh is the same.
 #[repr(C)]
 pub(super) struct Counts {
     /// The records that the state in the pool still lacks, if it has the mark: `pending` of them from `first`, which on
@@ -64,7 +64,7 @@ impl Layer {
         self.heads * self.key * self.value
     }
 
-    /// The floats of one token's record for one head. `Records` in kernels/gdn/layer.cuh has the whole layout.
+    /// The floats of one token's record for one head. `Records` in kernels/delta_rule/layer.cuh has the whole layout.
     pub(super) fn record_floats(&self) -> usize {
         self.key + self.value + 4
     }

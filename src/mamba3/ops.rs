@@ -25,7 +25,7 @@ device_struct! {
 }
 
 device_struct! {
-    /// A call's checked sequences (kernels/mamba3/roster.cuh).
+    /// A call's checked sequences (kernels/sequences/roster.cuh).
     #[derive(Clone, Copy)]
     pub struct Roster {
         pub seats: Ptr<Seat>,

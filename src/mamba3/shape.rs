@@ -1,4 +1,4 @@
-//! A model's shape and its limits, and what follows from it. kernels/mamba3/layer.cuh states the same layouts.
+//! A model's shape and its limits, and what follows from it. kernels/m3_scan/layer.cuh states the same layouts.
 
 use crate::host::error::Result;
 use crate::ops::product::padded;

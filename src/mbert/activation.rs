@@ -3,7 +3,7 @@
 use crate::host::error::Result;
 use crate::ops::cpu::{gelu, gelu_tanh, sigmoid, silu};
 
-/// kernels/mbert/activation.cuh has the same names.
+/// kernels/common/activation.cuh has the same names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Identity,

@@ -1,4 +1,4 @@
-//! The shared attention of kernels/ops/attention.cuh: tile choice and launch.
+//! The shared attention of kernels/attention/attention.cuh: tile choice and launch.
 
 use super::HalfType;
 use super::gemm::Rows;
@@ -97,11 +97,11 @@ impl Attention {
         let name = format!("attention_{}_{queries}x{keys}", if heads.window.is_some() { "local" } else { "global" });
         let spec = if hopper {
             // The barriers and the alignment take 1 KiB each.
-            KernelSpec::new(name, "ops/attention_sm90.cu", 128 * (queries / 64 + 1), tiles + 2048)
+            KernelSpec::new(name, "attention/attention_sm90.cu", 128 * (queries / 64 + 1), tiles + 2048)
                 .define("QUERY_STAGES", query_stages)
                 .define("TAKE_TURNS", take_turns)
         } else {
-            KernelSpec::new(name, "ops/attention_sm80.cu", 128, tiles)
+            KernelSpec::new(name, "attention/attention_sm80.cu", 128, tiles)
         };
         let spec = spec
             .clustered(cluster)

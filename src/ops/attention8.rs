@@ -1,4 +1,4 @@
-//! The 8-bit attention of kernels/ops/attention8.cuh: its workspace, plan and launch.
+//! The 8-bit attention of kernels/attention/attention8.cuh: its workspace, plan and launch.
 
 use super::HalfType;
 use super::operand::Quantised;
@@ -84,11 +84,12 @@ impl Attention8 {
         let attend = if hopper {
             // The barriers and the alignment take 1 KiB each.
             let shared = 2 * QUERY_TILE_BYTES.next_multiple_of(1024) + HOPPER_STAGES * KEY_TILE_BYTES + 2048;
-            KernelSpec::new("attention8_fp8", "ops/attention8_sm90.cu", 384, shared).define("STAGES", HOPPER_STAGES)
+            KernelSpec::new("attention8_fp8", "attention/attention8_sm90.cu", 384, shared)
+                .define("STAGES", HOPPER_STAGES)
         } else {
-            KernelSpec::new("attention8_int8", "ops/attention8_sm80.cu", 2 * TILE, 2 * KEY_TILE_BYTES)
+            KernelSpec::new("attention8_int8", "attention/attention8_sm80.cu", 2 * TILE, 2 * KEY_TILE_BYTES)
         };
-        let quantise = KernelSpec::new("attention8_quantise", "ops/attention8_quantise.cu", 2 * TILE, 2048);
+        let quantise = KernelSpec::new("attention8_quantise", "attention/attention8_quantise.cu", 2 * TILE, 2048);
         Self { quantise: add(quantise.using::<Quantised>()), attend: add(attend), heads, hopper }
     }
 

@@ -1,4 +1,4 @@
-//! The causal depthwise convolution of kernels/ops/causal_conv.cu, and its state.
+//! The causal depthwise convolution of kernels/conv/causal.cu, and its state.
 
 use super::pieces::Pieces;
 use super::slots::{Formats, Slots, View};
@@ -58,7 +58,7 @@ pub struct CausalConv(Kernel);
 
 impl CausalConv {
     pub fn new(kernels: &mut Kernels, formats: &Formats) -> Self {
-        let spec = KernelSpec::new("causal_conv", "ops/causal_conv.cu", THREADS, 0);
+        let spec = KernelSpec::new("causal_conv", "conv/causal.cu", THREADS, 0);
         Self(kernels.add(spec.with_half(formats.half).with_slots(formats).using::<CausalConvParams>()))
     }
 

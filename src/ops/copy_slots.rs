@@ -99,7 +99,7 @@ pub struct SlotCopier(Kernel);
 
 impl SlotCopier {
     pub fn new(kernels: &mut Kernels) -> Self {
-        let spec = KernelSpec::new("copy_slots", "ops/copy_slots.cu", THREADS, 0);
+        let spec = KernelSpec::new("copy_slots", "sequences/copy_slots.cu", THREADS, 0);
         Self(kernels.add(spec.with_sequences(HalfType::Bf16, Precision::F32).using::<SlotPart>().using::<SlotCopy>()))
     }
 

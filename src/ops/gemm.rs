@@ -1,4 +1,4 @@
-//! The shared matrix product of kernels/ops/gemm.cuh: tile choice and launch. A family supplies the epilogue.
+//! The shared matrix product of kernels/linear/gemm.cuh: tile choice and launch. A family supplies the epilogue.
 
 use super::operand::Operand;
 use crate::cuda::params::{DeviceStruct, Half, Ptr};

@@ -8,7 +8,7 @@ use crate::host::memory::try_zeroed;
 use crate::host::precision::Precision;
 
 device_struct! {
-    /// Where kernels/ops/quantise.cuh puts rows of 8 bits. The default is for a kernel that makes none.
+    /// Where kernels/common/quantise.cuh puts rows of 8 bits. The default is for a kernel that makes none.
     #[derive(Clone, Copy, Default)]
     pub struct Quantised {
         pub values: Ptr<u8>,
@@ -125,7 +125,7 @@ impl KernelSpec {
         }
     }
 
-    /// For kernels/ops/quantise.cuh.
+    /// For kernels/common/quantise.cuh.
     pub fn quantising_to(self, operand: Operand) -> Self {
         self.define("QUANTISE_TO_FP8", u8::from(operand == Operand::Fp8)).using::<Quantised>()
     }

@@ -66,7 +66,7 @@ impl Batch {
     }
 }
 
-/// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/ops/pack_sequences.cu.
+/// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/sequences/pack.cu.
 pub fn spans<T: Copy + Into<i64>>(
     offsets: &[T],
     tokens: usize,
@@ -107,7 +107,7 @@ fn most_tiles(tokens: usize, sequences: usize, tile: usize) -> usize {
 }
 
 pub(super) fn spec(tile: usize, offset_type: &str, keep_empty: bool) -> KernelSpec {
-    KernelSpec::new("pack_sequences", "ops/pack_sequences.cu", THREADS, THREADS / 32 * size_of::<i32>())
+    KernelSpec::new("pack_sequences", "sequences/pack.cu", THREADS, THREADS / 32 * size_of::<i32>())
         .define("TILE", tile)
         .define("OFFSET", offset_type)
         .define("KEEP_EMPTY", keep_empty)

@@ -1,4 +1,4 @@
-//! What the plans of Hopper's scans share (kernels/ops/chunk_sm90.cuh).
+//! What the plans of Hopper's scans share (kernels/common/chunk_sm90.cuh).
 
 use super::slots::{Slots, View};
 use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};

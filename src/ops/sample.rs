@@ -53,10 +53,11 @@ pub struct Sampler(Kernel);
 
 impl Sampler {
     pub fn new(kernels: &mut Kernels) -> Self {
-        let spec = KernelSpec::new("sample", "ops/sample.cu", THREADS, (THREADS + SHORT_LIST + 64) * size_of::<u64>())
-            .define("SHORT_LIST", SHORT_LIST)
-            .define("GOLDEN", format_args!("{GOLDEN}ull"))
-            .define("DEPTHS_PER_NAT", DEPTHS_PER_NAT);
+        let spec =
+            KernelSpec::new("sample", "sample/sample.cu", THREADS, (THREADS + SHORT_LIST + 64) * size_of::<u64>())
+                .define("SHORT_LIST", SHORT_LIST)
+                .define("GOLDEN", format_args!("{GOLDEN}ull"))
+                .define("DEPTHS_PER_NAT", DEPTHS_PER_NAT);
         Self(kernels.add(spec.with_status_bits().using::<Sampling>()))
     }
 

@@ -1,5 +1,5 @@
 //! What the recurrent families share: sequences with slots in the host's pools, and strided views of its buffers.
-//! kernels/ops/slots.cuh and `cpu::slots` read these structs, each on its device.
+//! kernels/sequences/slots.cuh and `cpu::slots` read these structs, each on its device.
 
 use super::HalfType;
 use super::conv::{ConvPool, Convolution};
@@ -98,7 +98,7 @@ pub struct Formats {
 }
 
 impl KernelSpec {
-    /// What kernels/ops/slots.cuh needs.
+    /// What kernels/sequences/slots.cuh needs.
     pub fn with_sequences(self, half: HalfType, state: Precision) -> Self {
         self.with_status_bits()
             .define("IO_BF16", half == HalfType::Bf16)
@@ -111,7 +111,7 @@ impl KernelSpec {
             .using::<View>()
     }
 
-    /// That, and what conv_state.cuh needs.
+    /// That, and what kernels/conv/state.cuh needs.
     pub fn with_slots(self, formats: &Formats) -> Self {
         self.with_sequences(formats.half, formats.state)
             .define("CONV_WIDTH", formats.conv_width)
@@ -119,7 +119,7 @@ impl KernelSpec {
             .using::<Convolution>()
     }
 
-    /// What kernels/ops/pending.cuh needs besides, and the kernels that keep records.
+    /// What kernels/sequences/pending.cuh needs besides, and the kernels that keep records.
     pub fn with_pending(self, formats: &Formats) -> Self {
         self.define("PENDING_MARK", PENDING_MARK).define("WRITE_INTERVAL", formats.write_interval)
     }
@@ -138,7 +138,7 @@ pub fn wgmma_scan(gpu: &Gpu, slice: usize, keys: usize) -> bool {
     gpu.has_hopper_path() && slice == 64 && keys.is_multiple_of(64)
 }
 
-/// Of a `Triangle` in kernels/ops/chunk.cuh.
+/// Of a `Triangle` in kernels/common/chunk.cuh.
 pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;
 
 /// How many blocks ahead a step prefetches, when each holds `values` of state: about half of what a Hopper GPU's

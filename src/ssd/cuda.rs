@@ -21,7 +21,7 @@ fn slice_of(layer: &Layer) -> usize {
     (16..=widest).rev().step_by(16).find(|&slice| layer.head.is_multiple_of(slice)).unwrap_or(16)
 }
 
-/// What kernels/ssd/layer.cuh needs.
+/// What kernels/ssd_scan/layer.cuh needs.
 fn spec(layer: &Layer, name: &'static str, file: &'static str, threads: usize, shared_bytes: usize) -> KernelSpec {
     KernelSpec::new(name, file, threads, shared_bytes)
         .with_half(layer.formats.half)
@@ -39,7 +39,7 @@ fn most_records(layer: &Layer) -> usize {
     (layer.formats.write_interval - 1).max(1)
 }
 
-/// Of `Records` in kernels/ssd/decode.cu.
+/// Of `Records` in kernels/ssd_scan/decode.cu.
 pub fn records_bytes(layer: &Layer) -> usize {
     let (slice, records) = (slice_of(layer), most_records(layer));
     let keys = layer.groups * records * layer.state * size_of::<Half>();
@@ -56,7 +56,7 @@ fn decode_spec(gpu: &Gpu, layer: &Layer, flush: bool) -> KernelSpec {
         (true, _) => (4, 4),
     };
     let staged = interval * (layer.state.next_multiple_of(32) + slice + 4) * size_of::<f32>();
-    spec(layer, if flush { "ssd_flush" } else { "ssd_decode" }, "ssd/decode.cu", 8 * slice / rows, staged)
+    spec(layer, if flush { "ssd_flush" } else { "ssd_decode" }, "ssd_scan/decode.cu", 8 * slice / rows, staged)
         .with_pending(&layer.formats)
         .define("FLUSH", flush)
         .define("ROWS", rows)
@@ -102,7 +102,7 @@ impl Plan {
         let norm_width = layer.width() / layer.norm_groups;
         let spec = |name, file, threads, shared_bytes| spec(layer, name, file, threads, shared_bytes);
         let warps = norm_width.div_ceil(8 * 4 * 32);
-        let norm = spec("ssd_norm", "ssd/norm.cu", 32 * warps, warps * size_of::<f32>());
+        let norm = spec("ssd_norm", "ssd_scan/norm.cu", 32 * warps, warps * size_of::<f32>());
         Self {
             layer: *layer,
             copier: SlotCopier::new(kernels),

@@ -194,34 +194,34 @@ impl Format {
         };
         let modulate = KernelSpec::new(
             name("modulate"),
-            "flux/modulate.cu",
+            "modulation/modulate.cu",
             32 * MODULATION_ROWS_PER_BLOCK,
             hidden * size_of::<f32>(),
         );
         let linear1 = Tiling::choose(gpu, Rows::Large, product(shape.linear1(), 128));
         Self {
             modulate: kernels.add(common(modulate).using::<ModulateParams>()),
-            normalise: kernels.add(by_token("normalise", "flux/normalise.cu", hidden, 3).using::<NormaliseParams>()),
-            linear1: Gemm::new(kernels, (&name("linear1"), "flux/linear1.cu"), linear1, |spec| {
+            normalise: kernels.add(by_token("normalise", "norm/modulated.cu", hidden, 3).using::<NormaliseParams>()),
+            linear1: Gemm::new(kernels, (&name("linear1"), "linear/heads_and_mlp.cu"), linear1, |spec| {
                 common(spec).using::<Linear1Params>()
             }),
             head_strips: 3 * hidden / linear1.strip_width(),
-            join: kernels.add(by_token("join", "flux/join.cu", hidden + shape.mlp, 5).using::<JoinParams>()),
+            join: kernels.add(by_token("join", "linear/join.cu", hidden + shape.mlp, 5).using::<JoinParams>()),
             join_rounded: fp8.then(|| {
-                let spec = by_token("join_rounded", "flux/join_rounded.cu", hidden, 3);
+                let spec = by_token("join_rounded", "linear/join_rounded.cu", hidden, 3);
                 kernels.add(spec.define("MLP_STRIP", linear1.strip_width()).using::<JoinRoundedParams>())
             }),
             linear2: Tiling::for_long_k(gpu, product(shape.linear2(), 64))
                 .into_iter()
                 .map(|tiling| {
-                    Gemm::new(kernels, (&name("linear2"), "flux/linear2.cu"), tiling, |spec| {
+                    Gemm::new(kernels, (&name("linear2"), "linear/gated_residual.cu"), tiling, |spec| {
                         common(spec).using::<Linear2Params>()
                     })
                 })
                 .collect(),
             quantise: (fp8 && settings.types != Types::Dll).then(|| {
                 [("quantise1", hidden, 3), ("quantise2", hidden + shape.mlp, 5)].map(|(stage, width, eights)| {
-                    let spec = by_token(stage, "flux/quantise.cu", width, eights);
+                    let spec = by_token(stage, "linear/quantise_weights.cu", width, eights);
                     kernels.add(spec.define("ROW_WIDTH", width).using::<QuantiseParams>())
                 })
             }),

@@ -15,7 +15,7 @@ use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile
 
 /// Warpgroups that take a pipeline's chunks in turn.
 const HELPERS: usize = 2;
-/// Of `Factors` in kernels/gdn/chunk.cuh.
+/// Of `Factors` in kernels/delta_rule/chunk.cuh.
 const FACTORS_BYTES: usize = 2 * TRIANGLE_BYTES + 2 * CHUNK * size_of::<f32>();
 
 device_struct! {
@@ -57,7 +57,7 @@ device_struct! {
     }
 }
 
-/// Of `Prepared` in kernels/gdn/chunk.cuh.
+/// Of `Prepared` in kernels/delta_rule/chunk.cuh.
 fn prepared_bytes(layer: &Layer) -> usize {
     CHUNK * layer.firsts()[2] * size_of::<Half>() + layer.heads * FACTORS_BYTES
 }
@@ -80,7 +80,7 @@ impl Workspace {
     }
 }
 
-/// What kernels/gdn/chunk.cuh needs.
+/// What kernels/delta_rule/chunk.cuh needs.
 fn chunk_spec(
     layer: &Layer,
     name: &'static str,
@@ -96,12 +96,12 @@ fn chunk_spec(
 fn pipeline_spec(layer: &Layer, carriers: usize) -> KernelSpec {
     // How many turns ahead a helper loads: as far as shared memory allows.
     let ahead = if carriers == 1 { 3 } else { 2 };
-    // What one helper has of `Shared` in kernels/gdn/scan_sm90.cu.
+    // What one helper has of `Shared` in kernels/delta_rule/scan_sm90.cu.
     let tiles = (ahead + 1) * 2 * tile_bytes(layer.key) + (ahead + 2) * carriers * tile_bytes(SLICE);
     let factors = 2 * 2 * TRIANGLE_BYTES + (4 * 4 * CHUNK + 16 * 2 * 20) * size_of::<f32>();
     let shared_bytes = HELPERS * (tiles + factors) + SIGNAL_BYTES + TILE_ALIGNMENT;
     let name = if carriers == 1 { "gdn_pipeline" } else { "gdn_paired_pipeline" };
-    chunk_spec(layer, name, "gdn/scan_sm90.cu", 128 * (carriers + HELPERS), shared_bytes)
+    chunk_spec(layer, name, "delta_rule/scan_sm90.cu", 128 * (carriers + HELPERS), shared_bytes)
         .define("WGMMA_SCAN", 1)
         .define("SLICE", SLICE)
         .define("CARRIERS", carriers)
@@ -131,12 +131,12 @@ impl Method {
         let scratch = TILE_ALIGNMENT
             + 2 * tile_bytes(key)
             + (4 * CHUNK * (CHUNK + 4 + 24 + 4 * (CHUNK + 8))).next_multiple_of(TILE_ALIGNMENT);
-        let prepare = chunk_spec(layer, "gdn_prepare", "gdn/prepare.cu", 128, scratch).using::<PrepareParams>();
+        let prepare = chunk_spec(layer, "gdn_prepare", "delta_rule/prepare.cu", 128, scratch).using::<PrepareParams>();
         let slice = if value.is_multiple_of(64) { 64 } else { 32 };
         let stage = 2 * tile_bytes(key) + tile_bytes(slice) + FACTORS_BYTES.next_multiple_of(TILE_ALIGNMENT);
         // Three stages cover the memory's latency, and leave room for a second block.
         let stages = (gpu.shared_bytes.saturating_sub(TILE_ALIGNMENT) / stage).clamp(2, 3);
-        let scan = chunk_spec(layer, "gdn_scan", "gdn/scan.cu", 2 * slice + 64, stages * stage + TILE_ALIGNMENT)
+        let scan = chunk_spec(layer, "gdn_scan", "delta_rule/scan.cu", 2 * slice + 64, stages * stage + TILE_ALIGNMENT)
             .define("WGMMA_SCAN", u8::from(wgmma_scan(gpu, slice, key)))
             .define("SLICE", slice)
             .define("STAGES", stages)
@@ -161,7 +161,8 @@ impl Prefill {
             cutter: Cutter::new(kernels),
             conv: CausalConv::new(kernels, &layer.formats),
             method: Method::new(kernels, gpu, layer),
-            norm: kernels.add(spec(layer, "gdn_norm", "gdn/norm.cu", layer.formats.half, 256, 0).using::<GatedNorm>()),
+            norm: kernels
+                .add(spec(layer, "gdn_norm", "delta_rule/norm.cu", layer.formats.half, 256, 0).using::<GatedNorm>()),
         }
     }
 

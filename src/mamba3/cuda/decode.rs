@@ -15,13 +15,13 @@ pub(super) const FEW_ROWS: usize = 8;
 const MOST_SHARED_BYTES: usize = 80 << 10;
 const WHOLE_STEP_THREADS: usize = 512;
 
-/// The threads of a head in kernels/mamba3/head_lane.cuh.
+/// The threads of a head in kernels/m3_scan/head_lane.cuh.
 fn team(shape: &Shape) -> usize {
     let lanes = shape.state_size.div_ceil(4).next_power_of_two().min(32);
     lanes * shape.head_size / if lanes > 8 { 8 } else { 4 }
 }
 
-/// Of eight tokens' rows in shared memory (`token_stride` in kernels/ops/weight_strip.cuh).
+/// Of eight tokens' rows in shared memory (`token_stride` in kernels/linear/weight_strip.cuh).
 fn token_bytes(setup: &Setup, width: usize) -> usize {
     let value_bytes = setup.precision.bytes();
     FEW_ROWS * (width.next_multiple_of(64) + if value_bytes == 2 { 32 } else { 4 }) * value_bytes
@@ -38,7 +38,7 @@ impl Steps {
         let team = team(&setup.shape);
         let threads = (team * (128 / team).clamp(1, setup.shape.heads())).next_multiple_of(32);
         Self {
-            kernel: kernels.add(setup.spec("steps", "mamba3/steps.cu", threads, 0)),
+            kernel: kernels.add(setup.spec("steps", "m3_scan/steps.cu", threads, 0)),
             blocks: setup.shape.heads().div_ceil(threads / team),
         }
     }
@@ -90,7 +90,7 @@ impl FewRowKernels {
         }
         let resident = (16 / warps).min((96 << 10) / shared_bytes).max(1);
         let spec = setup
-            .spec(&format!("few_rows_{part:?}").to_lowercase(), "mamba3/few_rows.cu", 32 * warps, shared_bytes)
+            .spec(&format!("few_rows_{part:?}").to_lowercase(), "linear/few_rows.cu", 32 * warps, shared_bytes)
             .define("OUT_COLUMNS", linear.outputs)
             .define("IN_COLUMNS", depth)
             .define("OUT_STRIDE", if gated { linear.outputs / 2 } else { linear.stride })
@@ -133,7 +133,7 @@ impl FewRowKernels {
     }
 }
 
-/// Of `Shared` in kernels/mamba3/whole_step.cu.
+/// Of `Shared` in kernels/m3_step/whole_step.cu.
 fn whole_step_bytes(setup: &Setup) -> usize {
     let shape = &setup.shape;
     let operands = [shape.hidden_size.max(padded(shape.input_size)), shape.inner_size.max(shape.mlp_size)];
@@ -163,7 +163,7 @@ impl WholeStepKernel {
         Self(
             kernels.add(
                 setup
-                    .spec("whole_step", "mamba3/whole_step.cu", WHOLE_STEP_THREADS, whole_step_bytes(setup))
+                    .spec("whole_step", "m3_step/whole_step.cu", WHOLE_STEP_THREADS, whole_step_bytes(setup))
                     .using::<WholeStep>(),
             ),
         )

@@ -27,7 +27,7 @@ const ROW_WARPS: usize = 4;
 const FLAT_THREADS: usize = 256;
 
 impl Setup {
-    /// A kernel that may include kernels/mamba3/roster.cuh.
+    /// A kernel that may include kernels/sequences/roster.cuh.
     fn spec(&self, name: &str, file: &'static str, threads: usize, shared_bytes: usize) -> KernelSpec {
         let (shape, half) = (&self.shape, half_type(self.precision));
         KernelSpec::new(format!("m3_{name}"), file, threads, shared_bytes)
@@ -67,7 +67,7 @@ impl Setup {
         parts.iter().copied().filter(|&part| self.linear(part).outputs * self.linear(part).inputs > 0)
     }
 
-    /// The lanes that kernels/mamba3/gate.cuh gives a row.
+    /// The lanes that kernels/m3_scan/gate.cuh gives a row.
     fn gate_lanes(&self) -> usize {
         self.shape.heads() * (self.shape.head_size / 8).next_power_of_two()
     }
@@ -121,16 +121,16 @@ impl Plan {
         let mut add = |wanted: bool, spec: KernelSpec| wanted.then(|| kernels.add(spec));
         let mut plan = Self {
             setup: *setup,
-            admit: add(setup.windows || !whole, setup.spec("admit", "mamba3/admit.cu", 32 * ROW_WARPS, 0)),
-            enter: add(by_layer, setup.spec("enter", "mamba3/enter.cu", 32 * ROW_WARPS, 0)),
-            norm: add(by_layer && whole, setup.spec("norm", "mamba3/norm.cu", 32 * ROW_WARPS, 0)),
+            admit: add(setup.windows || !whole, setup.spec("admit", "sequences/admit.cu", 32 * ROW_WARPS, 0)),
+            enter: add(by_layer, setup.spec("enter", "embed/enter.cu", 32 * ROW_WARPS, 0)),
+            norm: add(by_layer && whole, setup.spec("norm", "norm/rms.cu", 32 * ROW_WARPS, 0)),
             swiglu: add(
                 by_layer && whole && shape.mlp_size > 0,
-                setup.spec("swiglu", "mamba3/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>(),
+                setup.spec("swiglu", "linear/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>(),
             ),
             gate: add(
                 by_layer && (shape.output_norm || setup.precision.bytes() == 4),
-                setup.spec("gate", "mamba3/gate.cu", FLAT_THREADS, 0),
+                setup.spec("gate", "m3_scan/gate.cu", FLAT_THREADS, 0),
             ),
             copy_states: serves.then(|| SlotCopier::new(kernels)),
             sampler: (serves && shape.logits_size > 0).then(|| Sampler::new(kernels)),

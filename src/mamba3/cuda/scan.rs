@@ -1,4 +1,4 @@
-//! The chunked scan and its gradient. kernels/mamba3/chunked.cuh explains what their kernels pass to each other.
+//! The chunked scan and its gradient. kernels/m3_scan/chunked.cuh explains what their kernels pass to each other.
 
 use super::planned;
 use crate::cuda::params::{Ptr, Real};
@@ -24,7 +24,7 @@ const ENOUGH_WARPS: usize = 12;
 const MOST_SEGMENT_WARPS: usize = 2048;
 const MOST_SEGMENTS: usize = 32;
 const LEAST_SEGMENT: usize = 4 * CHUNK;
-/// Of this many chunks, kernels/mamba3/scan_keys.cu stores the state of one.
+/// Of this many chunks, kernels/m3_scan/scan_keys.cu stores the state of one.
 const ANCHOR_SPACING: usize = 4;
 
 device_struct! {
@@ -103,7 +103,7 @@ impl Sizes {
         }
     }
 
-    /// How many blocks of kernels/mamba3/scan_keys.cu share a head. In f32, 128 keys would not fit the portable cap.
+    /// How many blocks of kernels/m3_scan/scan_keys.cu share a head. In f32, 128 keys would not fit the portable cap.
     fn parts(&self) -> usize {
         self.keys.div_ceil(if self.value_bytes == 2 && self.keys.is_multiple_of(128) { 128 } else { 64 })
     }
@@ -231,7 +231,7 @@ impl Plan {
             } else {
                 255
             };
-            staged(name, "mamba3/scan.cu", 2 * channels, bytes, registers)
+            staged(name, "m3_scan/scan.cu", 2 * channels, bytes, registers)
                 .define("REVERSE", reverse)
                 .define("LEAST_SEGMENT", LEAST_SEGMENT)
         };
@@ -250,16 +250,16 @@ impl Plan {
             ];
             // With wgmma, heads of 64 channels leave room for twice the warps.
             let registers = if wgmma && channels == 64 { 128 } else { 255 };
-            let scan_keys = staged("scan_keys", "mamba3/scan_keys.cu", 2 * own, bytes, registers);
-            let fold = KernelSpec::new("m3_fold", "mamba3/fold.cu", FOLD_THREADS, FOLD_THREADS * size_of::<f32>());
+            let scan_keys = staged("scan_keys", "m3_scan/scan_keys.cu", 2 * own, bytes, registers);
+            let fold = KernelSpec::new("m3_fold", "m3_scan/fold.cu", FOLD_THREADS, FOLD_THREADS * size_of::<f32>());
             BackwardKernels {
-                gate: (!gates).then(|| kernels.add(spec("gate_backward", "mamba3/gate_backward.cu", GATE_THREADS, 0))),
+                gate: (!gates).then(|| kernels.add(spec("gate_backward", "m3_scan/gate_backward.cu", GATE_THREADS, 0))),
                 keys: kernels.add(scan_keys.define("GATES", u8::from(gates)).define("ANCHOR_SPACING", ANCHOR_SPACING)),
                 reverse: kernels.add(scan("scan_reverse", true)),
                 steps: is_small.then(|| {
                     let spec = spec(
                         "steps_backward",
-                        "mamba3/steps_backward.cu",
+                        "m3_scan/steps_backward.cu",
                         STEPS_THREADS,
                         SHORT_WINDOW * STEPS_THREADS * 16,
                     );
@@ -267,7 +267,7 @@ impl Plan {
                 }),
                 prepare: kernels.add(spec(
                     "prepare_backward",
-                    "mamba3/prepare_backward.cu",
+                    "m3_scan/prepare_backward.cu",
                     PREPARE_THREADS,
                     CHUNK * (keys + 8) * size_of::<f32>(),
                 )),
@@ -276,7 +276,7 @@ impl Plan {
         });
         Self {
             setup: *setup,
-            prepare: kernels.add(spec("prepare", "mamba3/prepare.cu", PREPARE_THREADS, 0)),
+            prepare: kernels.add(spec("prepare", "m3_scan/prepare.cu", PREPARE_THREADS, 0)),
             scan: kernels.add(scan("scan", false)),
             backward,
         }

@@ -14,7 +14,7 @@ use crate::mamba3::ops::{
 /// The blocks that sum the gradients' squares, and the threads of the one that sums those.
 const SQUARE_BLOCKS: usize = 1024;
 const MOST_BUCKETS: usize = 1024;
-/// What kernels/ops/block_reduce.cuh needs at most.
+/// What kernels/common/block_reduce.cuh needs at most.
 const REDUCE_BYTES: usize = 32 * size_of::<f64>();
 
 pub struct Scratch {
@@ -48,16 +48,15 @@ impl Plan {
             (shape.vocabulary_size.min(MOST_BUCKETS), (shape.outputs() / 8).next_power_of_two().clamp(32, 1024));
         let norm = setup.spec(
             "norm_backward",
-            "mamba3/norm_backward.cu",
+            "norm/rms_backward.cu",
             (width / 8).next_multiple_of(32).min(512),
             REDUCE_BYTES,
         );
-        let embedding =
-            setup.spec("embedding_backward", "mamba3/embedding_backward.cu", 32, 0).define("BUCKETS", buckets);
+        let embedding = setup.spec("embedding_backward", "embed/backward.cu", 32, 0).define("BUCKETS", buckets);
         let loss = [(0, "count_targets", 1024), (1, "loss", row_threads), (2, "mean_loss", 1024)].map(
             |(phase, name, threads)| {
                 let spec = setup
-                    .spec(name, "mamba3/loss.cu", threads, REDUCE_BYTES)
+                    .spec(name, "loss/loss.cu", threads, REDUCE_BYTES)
                     .define("PHASE", phase)
                     .define("LOGITS", shape.logits_size)
                     .define("GIVEN_GRADIENT", LossKind::GivenGradient as i32)
@@ -70,7 +69,7 @@ impl Plan {
             [(0, "gradient_norm", FLAT_THREADS), (1, "decide_step", SQUARE_BLOCKS), (2, "adamw", FLAT_THREADS)].map(
                 |(phase, name, threads)| {
                     let spec = setup
-                        .spec(name, "mamba3/update.cu", threads, REDUCE_BYTES)
+                        .spec(name, "adamw/update.cu", threads, REDUCE_BYTES)
                         .define("PHASE", phase)
                         .define_float("LEAST_LOSS_SCALE", LOSS_SCALES[0])
                         .define_float("MOST_LOSS_SCALE", LOSS_SCALES[1]);

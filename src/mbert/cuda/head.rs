@@ -86,14 +86,14 @@ pub struct HeadPlan {
 
 impl HeadPlan {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, model: &Model) -> Self {
-        let rows = KernelSpec::new("mbert_rows", "mbert/rows.cu", 32 * ROWS_PER_BLOCK, 0).with_status_bits();
+        let rows = KernelSpec::new("mbert_rows", "norm/rows.cu", 32 * ROWS_PER_BLOCK, 0).with_status_bits();
         let rows = kernels.add(rows.using::<Tile>().using::<Sequence>().using::<RowParams>());
         let mut dense = |(tensor, activation): (&Affine, Activation)| {
             let k = Operand::F32.elements(padded(tensor.inputs));
             let shape = Shape { n: padded(tensor.outputs), k, least_width: 32, host_weights: false };
             [Rows::Tiny, Rows::Small].map(|rows| {
                 let tiling = Tiling::for_operand(gpu, rows, shape, Operand::F32);
-                Gemm::new(kernels, ("mbert_dense", "mbert/dense.cu"), tiling, |spec| {
+                Gemm::new(kernels, ("mbert_dense", "linear/dense.cu"), tiling, |spec| {
                     spec.with_operand(Operand::F32)
                         .define("ACTIVATION", format_args!("{activation:?}"))
                         .using::<DenseParams>()

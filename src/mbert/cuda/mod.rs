@@ -33,7 +33,7 @@ pub fn check_supported(architecture: &Architecture) -> Result {
     Ok(())
 }
 
-/// kernels/mbert/residual.cuh describes the first four. What a precision has no use for is empty.
+/// kernels/residual/stream.cuh describes the first four. What a precision has no use for is empty.
 pub struct Workspace {
     narrow: Buffer<Half>,
     remainder: Buffer<u8>,

@@ -20,7 +20,7 @@ pub(super) const SLICE: usize = 32;
 const SHORT_SEQUENCE: usize = 96;
 
 device_struct! {
-    /// kernels/mbert/residual.cuh describes it.
+    /// kernels/residual/stream.cuh describes it.
     #[derive(Clone, Copy)]
     pub struct ResidualStream {
         pub narrow: Ptr<Half>,
@@ -205,10 +205,10 @@ impl Plan {
         };
         let classes: Vec<_> = limits.into_iter().map(class).collect();
         let has_norm = operand.is_quantised() && classes.iter().any(|class| !class.mixed);
-        let norm = planner.by_token(KernelSpec::new("mbert_norm", "mbert/norm.cu", 32 * TOKENS_PER_BLOCK, 0));
-        let pool = KernelSpec::new("mbert_pool", "mbert/pool.cu", 32 * model.architecture.hidden.div_ceil(128), 0);
+        let norm = planner.by_token(KernelSpec::new("mbert_norm", "norm/quantised.cu", 32 * TOKENS_PER_BLOCK, 0));
+        let pool = KernelSpec::new("mbert_pool", "pool/pool.cu", 32 * model.architecture.hidden.div_ceil(128), 0);
         let quantise = |width: usize| {
-            let spec = KernelSpec::new("mbert_quantise", "mbert/quantise.cu", 32 * TOKENS_PER_BLOCK, 0);
+            let spec = KernelSpec::new("mbert_quantise", "linear/quantise_input.cu", 32 * TOKENS_PER_BLOCK, 0);
             kernels.add(planner.common(spec).define("COLUMNS", width).using::<QuantiseParams>())
         };
         let widths = [model.architecture.hidden, operand.padded(model.architecture.intermediate)];
@@ -299,7 +299,7 @@ impl Planner<'_> {
         let short_attention = (rows == Rows::Tiny && ShortAttention::serves(self.gpu, self.architecture, operand))
             .then(|| ShortAttention::new(kernels, self.architecture, operand, linear));
         let mut gemm = |name, epilogue, tiling| {
-            Gemm::new(kernels, (name, "mbert/linear.cu"), tiling, |spec| {
+            Gemm::new(kernels, (name, "linear/folded.cu"), tiling, |spec| {
                 linear(spec)
                     .define("EPILOGUE", epilogue)
                     .define("ACTIVATION", format_args!("{:?}", self.architecture.activation))
@@ -323,12 +323,12 @@ impl Planner<'_> {
         };
         let tile = Attention::query_tile(self.gpu, rows, self.architecture.head_size(), result);
         let threads = 32 * TOKENS_PER_BLOCK;
-        let embed = self.by_token(KernelSpec::new("mbert_embed", "mbert/embed.cu", threads, 0));
+        let embed = self.by_token(KernelSpec::new("mbert_embed", "embed/normed.cu", threads, 0));
         // A short call waits for the tokens that a warp takes one after another.
         let hidden = self.architecture.hidden;
         let warps = if class <= Rows::Small && hidden <= 1024 { 2 * TOKENS_PER_BLOCK } else { TOKENS_PER_BLOCK };
         let shares = warps * hidden * size_of::<f32>();
-        let final_norm = KernelSpec::new("mbert_final_norm", "mbert/final_norm.cu", 32 * warps, shares);
+        let final_norm = KernelSpec::new("mbert_final_norm", "pool/final_norm.cu", 32 * warps, shares);
         let attention = |layer: &Layer| Attention::for_operand(kernels, self.gpu, rows, layer.heads, result);
         Tiled {
             tile,

@@ -1,4 +1,4 @@
-//! The kernel that makes q, k and v and attends, for the smallest batches: kernels/mbert/short_attention.cu.
+//! The kernel that makes q, k and v and attends, for the smallest batches: kernels/linear/short_attention.cu.
 
 use super::plan::LinearParams;
 use crate::cuda::params::{Half, Ptr};
@@ -41,7 +41,7 @@ impl ShortAttention {
         gpu.has_hopper_path() && operand.stored().bytes() == 2 && architecture.hidden <= 768 && heads <= 16
     }
 
-    /// `specialise` adds what kernels/mbert/linear.cuh needs.
+    /// `specialise` adds what kernels/linear/folded.cuh needs.
     pub fn new(
         kernels: &mut Kernels,
         architecture: &Architecture,
@@ -53,7 +53,7 @@ impl ShortAttention {
         let token_bytes = WARPS * columns * size_of::<f32>() + head_columns * size_of::<Half>();
         // The work list, the tokens' factors and positions, and the barrier take less than 2 KiB.
         let shared_bytes = MOST_TOKENS * token_bytes + 2048;
-        let spec = KernelSpec::new("mbert_short_attention", "mbert/short_attention.cu", 32 * WARPS, shared_bytes)
+        let spec = KernelSpec::new("mbert_short_attention", "linear/short_attention.cu", 32 * WARPS, shared_bytes)
             .clustered(CLUSTER)
             .define("MIXED", u8::from(operand.is_quantised()))
             .define("SPLITS", WARPS)

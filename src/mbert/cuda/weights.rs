@@ -6,7 +6,7 @@
 //!   factor for each token, which that product's epilogue applies.
 //! - A product's input is therefore the residual itself, whose outliers pass 50,000 in published checkpoints. It is
 //!   divided by a power of two to stay far below f16's 65,504, as is the MLP's gated product.
-//! - Rows are ordered for the epilogues of kernels/mbert/linear.cu, and RoPE's gain goes into those of q and k.
+//! - Rows are ordered for the epilogues of kernels/linear/folded.cu, and RoPE's gain goes into those of q and k.
 //!
 //! In 8 bits, gains and means stay where they are: small gains are what keeps the outliers from setting a token's
 //! scale, and centring would spread one huge row of a matrix over all the others. Where the kernels leave the mean

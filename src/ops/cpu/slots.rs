@@ -1,4 +1,4 @@
-//! Sequences, views and pools in host memory, by the rules of kernels/ops/slots.cuh.
+//! Sequences, views and pools in host memory, by the rules of kernels/sequences/slots.cuh.
 //!
 //! Every function here needs the pointers that it is given to lead to host memory of the size that the call states.
 

@@ -11,7 +11,7 @@ use crate::ssd::{Layer, Scan};
 
 /// About as many blocks of the scan as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 256;
-/// What the scan keeps in shared memory beside its stages (`Shared` in kernels/ssd/scan.cu).
+/// What the scan keeps in shared memory beside its stages (`Shared` in kernels/ssd_scan/scan.cu).
 const FACTORS_BYTES: usize =
     TILE_ALIGNMENT + (2 * TRIANGLE_BYTES + 3 * 4 * CHUNK * size_of::<f32>()).next_multiple_of(TILE_ALIGNMENT);
 
@@ -36,7 +36,7 @@ device_struct! {
 /// The pipeline's chunks are twice as long.
 const PIPELINE_CHUNK: usize = 2 * CHUNK;
 
-/// What kernels/ssd/chunk.cuh needs.
+/// What kernels/ssd_scan/chunk.cuh needs.
 fn chunk_spec(
     layer: &Layer,
     name: &'static str,
@@ -52,13 +52,13 @@ fn chunk_spec(
 }
 
 fn pipeline_spec(gpu: &Gpu, layer: &Layer, carriers: usize) -> KernelSpec {
-    // Of `Stage` and `Shared` in kernels/ssd/scan_sm90.cu.
+    // Of `Stage` and `Shared` in kernels/ssd_scan/scan_sm90.cu.
     let (tile, decays) = (2 * tile_bytes(SLICE), 4 * PIPELINE_CHUNK * size_of::<f32>());
     let stage = 4 * tile_bytes(layer.state) + carriers * (tile + decays);
     let rest = 3 * carriers * tile + SIGNAL_BYTES + TILE_ALIGNMENT;
     let stages = ((gpu.shared_bytes - rest) / stage).min(4);
     let name = if carriers == 1 { "ssd_pipeline" } else { "ssd_paired_pipeline" };
-    chunk_spec(layer, name, "ssd/scan_sm90.cu", 128 * (carriers + 2), stages * stage + rest)
+    chunk_spec(layer, name, "ssd_scan/scan_sm90.cu", 128 * (carriers + 2), stages * stage + rest)
         .define("WGMMA_SCAN", 1)
         .define("CARRIERS", carriers)
         .define("STAGES", stages)
@@ -120,7 +120,7 @@ impl Prefill {
         let wgmma = wgmma_scan(gpu, division.slice, layer.state);
         let pass = |name, first: bool, movers: bool| {
             let helpers = if movers { 256 } else { 128 };
-            chunk_spec(layer, name, "ssd/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
+            chunk_spec(layer, name, "ssd_scan/scan.cu", 2 * division.slice + helpers, stages * stage + FACTORS_BYTES)
                 .define("WGMMA_SCAN", u8::from(wgmma))
                 .define("MOVERS", u8::from(movers))
                 .define("STAGES", stages)
