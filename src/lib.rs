@@ -11,8 +11,13 @@ mod checkpoint;
 
 mod device;
 
-mod ops;
 mod weights;
+
+mod program;
+
+mod ops;
+
+mod models;
 
 mod flux;
 mod gdn;

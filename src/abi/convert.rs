@@ -178,7 +178,7 @@ macro_rules! placement {
         placement!($config, $crate::abi::convert::target($config.device, $config.device_index, $config.context)?)
     };
     ($config:ident, $target:expr) => {
-        $crate::device::executor::Placement {
+        $crate::program::Placement {
             target: $target,
             runtime: $crate::abi::inlay::library::runtime_or_default("config.runtime", $config.runtime)?,
             max_threads: in_range("config.max_threads", $config.max_threads, 1, i32::MAX as usize)?,

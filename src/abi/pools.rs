@@ -6,7 +6,7 @@ use crate::host::error::{Result, in_range};
 use crate::host::memory::Uses;
 use crate::host::precision::Precision;
 use crate::ops::conv::ConvPool;
-use crate::ops::slots::{Formats, Slots, View};
+use crate::ops::sequences::slots::{Formats, Slots, View};
 use std::ffi::c_void;
 
 pub(super) const MOST_TOKENS: usize = 1 << 24;
@@ -22,8 +22,8 @@ pub type Named<T> = (&'static str, T);
 /// The fields that both families' configs have, as `Formats`.
 macro_rules! formats {
     ($config:ident) => {{
-        let conv_width = in_range("config.conv_width", $config.conv_width, 2, $crate::ops::cpu::LONGEST_CONV)?;
-        $crate::ops::slots::Formats {
+        let conv_width = in_range("config.conv_width", $config.conv_width, 2, $crate::ops::conv::LONGEST_CONV)?;
+        $crate::ops::sequences::slots::Formats {
             half: convert::half_type($config.precision)?,
             state: $crate::abi::pools::state_precision($config.state_precision)?,
             conv_width,
@@ -34,7 +34,7 @@ macro_rules! formats {
                 "config.write_interval",
                 $config.write_interval,
                 1,
-                $crate::ops::slots::LONGEST_WRITE_INTERVAL,
+                $crate::ops::sequences::slots::LONGEST_WRITE_INTERVAL,
             )?,
             padding: $config.padding_slot,
             max_tokens: in_range("config.max_tokens", $config.max_tokens, 1, $crate::abi::pools::MOST_TOKENS)?,

@@ -121,6 +121,11 @@ impl<'a> Launcher<'a> {
         self.entered.context.gpu.multiprocessors
     }
 
+    /// How many kernels it has enqueued.
+    pub fn launched(&self) -> usize {
+        self.launched
+    }
+
     /// Whether the next kernel should take its work from the end. Turning round at every launch lets it begin with
     /// the rows that the previous kernel wrote last, which are still in L2.
     pub fn backwards(&self) -> i32 {

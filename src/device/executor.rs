@@ -1,21 +1,13 @@
 //! What runs an engine's calls: threads on the CPU, or kernels in a CUDA context.
 
-use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Limits, Stream};
+use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
 use crate::device::Target;
 use crate::host::error::Result;
-use crate::host::float_mode::Mode;
 use crate::host::memory::{Buffer, Uses};
-use crate::host::runtime::{LogLevel, Runtime};
+use crate::host::runtime::LogLevel;
 use crate::host::threads::Threads;
+use crate::program::Placement;
 use std::sync::Arc;
-
-/// What every config says about where and how its engine runs.
-pub struct Placement {
-    pub target: Target,
-    pub runtime: Arc<Runtime>,
-    pub max_threads: usize,
-    pub limits: Limits,
-}
 
 /// A family's `Plan`, with its kernels ready to launch.
 pub struct Program<Plan> {
@@ -30,16 +22,6 @@ pub enum Executor<Plan> {
 }
 
 impl Placement {
-    pub fn is_cpu(&self) -> bool {
-        matches!(self.target, Target::Cpu)
-    }
-
-    /// On the CPU, a state that decays into subnormals would make each token several times slower. On CUDA the threads
-    /// compile, which must keep them.
-    pub fn threads(&self) -> Result<Threads> {
-        Threads::new(self.max_threads, if self.is_cpu() { Mode::WITHOUT_SUBNORMALS } else { Mode::STANDARD })
-    }
-
     /// Compiles into the cache every kernel that an engine would need on such a GPU.
     pub fn precompile<Plan>(&self, gpu: Gpu, plan: impl FnOnce(&mut Kernels, &Gpu) -> Plan) -> Result {
         ensure!(!self.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");

@@ -3,9 +3,10 @@
 use super::{Finish, Input, Linear, Prepared, Quantised, Shape, Types, cpu, cuda};
 use crate::cuda::params::Half;
 use crate::cuda::{Gpu, Launcher, Stream};
-use crate::device::executor::{Executor, Placement};
+use crate::device::executor::Executor;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses};
+use crate::program::Placement;
 
 pub struct Settings {
     pub placement: Placement,

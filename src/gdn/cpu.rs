@@ -8,8 +8,9 @@ use crate::cuda::params::Ptr;
 use crate::host::error::Fault;
 use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
-use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, inverse_root, rounded, sigmoid, silu, softplus, vectorised};
-use crate::ops::slots::{PENDING_MARK, Slots};
+use crate::ops::math::{dot, inverse_rms, inverse_root, sigmoid, silu, softplus, vectorised};
+use crate::ops::sequences::cpu::{Numbers, Place, rounded};
+use crate::ops::sequences::slots::{PENDING_MARK, Slots};
 use rayon::prelude::*;
 
 const LARGEST_SIZE: usize = 256;

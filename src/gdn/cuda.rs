@@ -7,8 +7,8 @@ use super::{CommitParams, ConvolveParams, Gates, Layer, Rule, Snapshots, StepPar
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::ops::HalfType;
-use crate::ops::copy_slots::SlotCopier;
-use crate::ops::slots::blocks_ahead;
+use crate::ops::sequences::copy_slots::SlotCopier;
+use crate::ops::sequences::slots::blocks_ahead;
 use prefill::Prefill;
 pub use prefill::Workspace;
 

@@ -4,11 +4,12 @@ use super::layer::INVERSE_L2_EPSILON;
 use super::{CommitParams, ConvolveParams, Layer, Rule, StepParams, cpu, cuda};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Stream};
-use crate::device::executor::{Executor, Placement};
+use crate::device::executor::Executor;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses};
-use crate::ops::copy_slots::{SlotCopy, SlotPart};
-use crate::ops::slots::View;
+use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
+use crate::ops::sequences::slots::View;
+use crate::program::Placement;
 
 pub struct Settings {
     pub placement: Placement,

@@ -2,7 +2,7 @@
 
 use crate::cuda::params::{Half, Ptr};
 use crate::ops::conv::{ConvPool, Convolution};
-use crate::ops::slots::{Formats, Slots, View};
+use crate::ops::sequences::slots::{Formats, Slots, View};
 
 pub(crate) const LONGEST_WINDOW: usize = 16;
 /// Of the L2 norms, as 1 / this.

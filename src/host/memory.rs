@@ -78,6 +78,10 @@ impl Arena {
         arena.used
     }
 
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
     pub fn take<T>(&mut self, len: usize) -> Buffer<T> {
         let piece = Buffer::new(self.base + self.used, len);
         self.used += piece.bytes().len.next_multiple_of(ALIGNMENT);

@@ -9,7 +9,7 @@ use super::parameters::{Part, Weights};
 use crate::cuda::params::{Ptr, Real};
 use crate::host::memory::Arena;
 use crate::host::precision::Precision;
-use crate::ops::product::{Linear, Product, Role, padded};
+use crate::ops::linear::product::{Linear, Product, Role, padded};
 
 /// The most logits, and the most rows of them, that exist at once.
 const MOST_LOGITS: usize = 1 << 26;

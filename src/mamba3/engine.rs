@@ -6,11 +6,11 @@ use super::runner::Runner;
 use super::{Model, Setup, cuda};
 use crate::cuda::Stream;
 use crate::cuda::params::Ptr;
-use crate::device::executor::Placement;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
-use crate::ops::copy_slots::SlotCopy;
 use crate::ops::sample::Sampling;
+use crate::ops::sequences::copy_slots::SlotCopy;
+use crate::program::Placement;
 use std::sync::Arc;
 
 pub struct EngineSettings {

@@ -5,9 +5,9 @@ use super::parameters::{Part, Weights};
 use super::{Setup, Shape};
 use crate::cuda::params::{Ptr, Real};
 use crate::host::memory::Arena;
-use crate::ops::pieces::most_pieces;
-use crate::ops::product::{Linear, Product, Role, padded};
-use crate::ops::slots::Slots;
+use crate::ops::linear::product::{Linear, Product, Role, padded};
+use crate::ops::sequences::pieces::most_pieces;
+use crate::ops::sequences::slots::Slots;
 
 /// A call's sequences and their tokens or features.
 #[derive(Clone, Copy)]

@@ -8,10 +8,10 @@ use super::runner::Runner;
 use super::{Setup, cuda};
 use crate::cuda::Stream;
 use crate::cuda::params::{Ptr, Real};
-use crate::device::executor::Placement;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses};
-use crate::ops::slots::Slots;
+use crate::ops::sequences::slots::Slots;
+use crate::program::Placement;
 
 pub struct MixerSettings {
     pub placement: Placement,

@@ -4,10 +4,10 @@
 
 use crate::cuda::params::{Ptr, Real};
 use crate::host::memory::Buffer;
-use crate::ops::copy_slots::SlotCopy;
-use crate::ops::product::Product;
+use crate::ops::linear::product::Product;
 use crate::ops::sample::Sampling;
-use crate::ops::slots::Slots;
+use crate::ops::sequences::copy_slots::SlotCopy;
+use crate::ops::sequences::slots::Slots;
 
 /// The bounds of a dynamic loss scale.
 pub(super) const LOSS_SCALES: [f32; 2] = [1.0 / 65536.0, 1_099_511_627_776.0];

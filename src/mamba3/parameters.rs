@@ -6,7 +6,7 @@
 use super::Shape;
 use super::ops::MixerWeights;
 use crate::cuda::params::{Ptr, Real};
-use crate::ops::product::padded;
+use crate::ops::linear::product::padded;
 use crate::weights::pieces;
 use std::ops::Range;
 

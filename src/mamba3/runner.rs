@@ -4,12 +4,13 @@ use super::ops::Op;
 use super::parameters::Part;
 use super::{Shape, cpu, cuda};
 use crate::cuda::{Gpu, Stream};
-use crate::device::executor::{Executor, Placement};
+use crate::device::executor::Executor;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses};
 use crate::host::precision::Precision;
 use crate::host::room::Room;
-use crate::ops::product::Linear;
+use crate::ops::linear::product::Linear;
+use crate::program::Placement;
 
 /// What an engine, a trainer or a mixer is for. It decides their buffers and kernels.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! A model's shape and its limits, and what follows from it. kernels/m3_scan/layer.cuh states the same layouts.
 
 use crate::host::error::Result;
-use crate::ops::product::padded;
+use crate::ops::linear::product::padded;
 use serde::{Deserialize, Serialize};
 
 /// The function that makes the size of A from its raw value. No official checkpoint says which it has.

@@ -10,10 +10,10 @@ use super::{Model, Setup, cuda};
 use crate::cuda::Stream;
 use crate::cuda::params::{Ptr, Real};
 use crate::device::Device;
-use crate::device::executor::Placement;
 use crate::host::error::{Fault, Result};
 use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
 use crate::host::precision::Precision;
+use crate::program::Placement;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub struct TrainerSettings {

@@ -1,7 +1,7 @@
 //! The activations, by the names that transformers and PyTorch give them.
 
 use crate::host::error::Result;
-use crate::ops::cpu::{gelu, gelu_tanh, sigmoid, silu};
+use crate::ops::math::{gelu, gelu_tanh, sigmoid, silu};
 
 /// kernels/common/activation.cuh has the same names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

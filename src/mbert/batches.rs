@@ -7,7 +7,7 @@ use crate::cuda::Stream;
 use crate::device::Device;
 use crate::host::error::{Fault, Result};
 use crate::host::memory::{Buffer, try_with_capacity};
-use crate::ops::packing::Batch;
+use crate::ops::sequences::packing::Batch;
 use std::ops::Range;
 
 pub struct Batches<'a, Done> {

@@ -3,11 +3,12 @@
 use super::{Head, Model, Summary, Task, cpu, cuda};
 use crate::cuda::{Gpu, Kernels, Stream};
 use crate::device::Device;
-use crate::device::executor::{Placement, Program};
+use crate::device::executor::Program;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
 use crate::host::threads::Threads;
-use crate::ops::packing::Batch;
+use crate::ops::sequences::packing::Batch;
+use crate::program::Placement;
 use std::sync::Arc;
 
 pub struct Settings {

@@ -1,18 +1,15 @@
-//! What the families share: for CUDA, each operation's tile choice and launch; in `cpu`, its plain statement.
+//! The operations that models are made of. In each folder, `mod.rs` has the methods that a description calls, `cpu.rs`
+//! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in kernels/.
 
 pub mod attention;
-pub mod attention8;
 pub mod conv;
-pub mod copy_slots;
-pub mod cpu;
-pub mod gemm;
+pub mod linear;
+pub mod math;
 pub mod operand;
-pub mod packing;
-pub mod pieces;
 pub mod pipeline;
-pub mod product;
 pub mod sample;
-pub mod slots;
+pub mod sequences;
+pub mod tensor;
 
 use crate::cuda::KernelSpec;
 use crate::cuda::params::Half;

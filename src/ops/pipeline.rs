@@ -1,8 +1,8 @@
 //! What the plans of Hopper's scans share (kernels/common/chunk_sm90.cuh).
 
-use super::slots::{Slots, View};
 use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};
 use crate::host::error::Result;
+use crate::ops::sequences::slots::{Slots, View};
 
 /// The channels that one warpgroup carries.
 pub(crate) const SLICE: usize = 64;

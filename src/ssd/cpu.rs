@@ -6,7 +6,8 @@ use super::{Call, Layer, Scan};
 use crate::host::error::Fault;
 use crate::host::memory::{Arena, Buffer};
 use crate::host::precision::Precision;
-use crate::ops::cpu::{Numbers, Place, dot, inverse_rms, rounded, silu, softplus, vectorised};
+use crate::ops::math::{dot, inverse_rms, silu, softplus, vectorised};
+use crate::ops::sequences::cpu::{Numbers, Place, rounded};
 use rayon::prelude::*;
 
 /// How many tokens pass through the convolution, the scan and the norm together.

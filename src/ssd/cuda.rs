@@ -8,10 +8,10 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::ops::conv::CausalConv;
-use crate::ops::copy_slots::SlotCopier;
-use crate::ops::packing::WorkList;
-use crate::ops::pieces::{Cutter, GatedNorm};
-use crate::ops::slots::{CHUNK, View, blocks_ahead};
+use crate::ops::sequences::copy_slots::SlotCopier;
+use crate::ops::sequences::packing::WorkList;
+use crate::ops::sequences::pieces::{Cutter, GatedNorm};
+use crate::ops::sequences::slots::{CHUNK, View, blocks_ahead};
 use prefill::Prefill;
 
 /// How many of a head's channels a block carries.

@@ -2,11 +2,12 @@
 
 use super::{Call, Layer, Scan, cpu, cuda};
 use crate::cuda::{Gpu, Stream};
-use crate::device::executor::{Executor, Placement};
+use crate::device::executor::Executor;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, Uses};
 use crate::ops::conv::ConvPool;
-use crate::ops::copy_slots::{SlotCopy, SlotPart};
+use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
+use crate::program::Placement;
 
 pub struct Settings {
     pub placement: Placement,

@@ -2,7 +2,7 @@
 
 use crate::cuda::params::{Half, Ptr};
 use crate::ops::conv::Convolution;
-use crate::ops::slots::{Formats, Slots, View};
+use crate::ops::sequences::slots::{Formats, Slots, View};
 
 #[derive(Clone, Copy)]
 pub struct Layer {

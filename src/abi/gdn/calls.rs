@@ -8,7 +8,7 @@ use crate::cuda::params::Ptr;
 use crate::gdn::{CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
 use crate::host::error::{Result, in_range};
 use crate::ops::conv::{ConvPool, Convolution};
-use crate::ops::slots::View;
+use crate::ops::sequences::slots::View;
 use std::ffi::c_void;
 
 /// The arguments of all calls on a whole layer, each of which reads those that it needs.

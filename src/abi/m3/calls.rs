@@ -8,9 +8,9 @@ use crate::cuda::params::Ptr;
 use crate::host::error::{Result, in_range};
 use crate::host::memory::Uses;
 use crate::mamba3::{Engine, Inputs, Method, Outputs, Setup, States};
-use crate::ops::copy_slots::{SlotCopy, SlotPart};
 use crate::ops::sample::Sampling;
-use crate::ops::slots::Slots;
+use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
+use crate::ops::sequences::slots::Slots;
 use std::ffi::c_void;
 
 /// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`

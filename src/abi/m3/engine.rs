@@ -7,10 +7,10 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::abi::pools::{MOST_SEQUENCES, MOST_TOKENS};
 use crate::cuda::Gpu;
-use crate::device::executor::Placement;
 use crate::host::error::{Result, in_range};
 use crate::host::precision::Precision;
 use crate::mamba3::{Engine, EngineSettings, Setup, Shape};
+use crate::program::Placement;
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 

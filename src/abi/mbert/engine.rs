@@ -8,7 +8,7 @@ use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::host::error::{Result, in_range};
 use crate::mbert::{Engine, Forward, Head, Output, Pooling, Settings, Summary, Task};
-use crate::ops::packing::Batch;
+use crate::ops::sequences::packing::Batch;
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 

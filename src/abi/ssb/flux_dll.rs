@@ -8,10 +8,10 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::{inlay_runtime, runtime_or_default};
 use crate::cuda::{ContextChoice, Gpu, Limits};
 use crate::device::Target;
-use crate::device::executor::Placement;
 use crate::flux::{Engine, Finish, HEAD, Input, Prepared, Settings, Shape, Types};
 use crate::host::error::{Result, in_range};
 use crate::host::memory::{ALIGNMENT, Buffer, Uses};
+use crate::program::Placement;
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 

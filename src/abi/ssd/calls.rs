@@ -7,7 +7,7 @@ use crate::abi::pools::{Checked, IMPLIED, Named, Row, Sequences};
 use crate::host::error::Result;
 use crate::host::memory::Uses;
 use crate::ops::conv::Convolution;
-use crate::ops::slots::View;
+use crate::ops::sequences::slots::View;
 use crate::ssd::{Call, Engine, Scan, records_bytes};
 use std::ffi::c_void;
 

@@ -10,8 +10,8 @@ use crate::cuda::Launcher;
 use crate::cuda::params::{Half, Ptr};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
-use crate::ops::attention::Sequences;
-use crate::ops::attention8::{self, Progress, Tiles};
+use crate::ops::attention::cuda::Sequences;
+use crate::ops::attention::eight_bit::{self as attention8, Progress, Tiles};
 use plan::{
     AnyAttention, JoinParams, JoinRoundedParams, Linear1Params, Linear2Params, MODULATION_ROWS_PER_BLOCK,
     ModulateParams, NormaliseParams, QuantiseParams,

@@ -4,9 +4,9 @@ use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, TensorMap};
 use crate::flux::block::INVERSE_EPSILON;
 use crate::flux::{Linear, Settings, Types};
-use crate::ops::attention::Attention;
-use crate::ops::attention8::Attention8;
-use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+use crate::ops::attention::cuda::Attention;
+use crate::ops::attention::eight_bit::Attention8;
+use crate::ops::linear::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::Operand;
 
 /// One warp each.

@@ -8,10 +8,10 @@ use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::ops::HalfType;
 use crate::ops::conv::CausalConv;
-use crate::ops::packing::WorkList;
-use crate::ops::pieces::{Cutter, GatedNorm, Pieces, most_pieces};
 use crate::ops::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
-use crate::ops::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
+use crate::ops::sequences::packing::WorkList;
+use crate::ops::sequences::pieces::{Cutter, GatedNorm, Pieces, most_pieces};
+use crate::ops::sequences::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
 
 /// Warpgroups that take a pipeline's chunks in turn.
 const HELPERS: usize = 2;

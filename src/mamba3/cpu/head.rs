@@ -11,7 +11,7 @@ use crate::cuda::params::Ptr;
 use crate::mamba3::ops::MixerWeights;
 use crate::mamba3::shape::Columns;
 use crate::mamba3::{Activation, Shape};
-use crate::ops::cpu::{sigmoid, silu, softplus};
+use crate::ops::math::{sigmoid, silu, softplus};
 use std::f32::consts::PI;
 
 const MOST_KEYS: usize = 256;

@@ -5,8 +5,8 @@ use super::{put, row, row_mut};
 use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Loss, LossKind, Progress};
-use crate::ops::cpu::report;
-use crate::ops::product::padded;
+use crate::ops::linear::product::padded;
+use crate::ops::sequences::cpu::report;
 
 impl Loss {
     unsafe fn progress<'a>(&self) -> &'a mut Progress {

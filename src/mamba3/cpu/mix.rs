@@ -6,7 +6,8 @@ use crate::cuda::params::{Ptr, Real};
 use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Mix, MixGradients, Seat};
-use crate::ops::cpu::{report, vectorised};
+use crate::ops::math::vectorised;
+use crate::ops::sequences::cpu::report;
 use rayon::prelude::*;
 use std::ops::Range;
 

@@ -12,7 +12,7 @@ mod update;
 use super::Shape;
 use super::ops::{Op, Projection};
 use crate::cuda::params::Ptr;
-use crate::ops::cpu::inverse_rms;
+use crate::ops::math::inverse_rms;
 
 const MOST_RUNS: usize = 32;
 
@@ -60,7 +60,7 @@ fn rms_backward(gradient: &mut [f32], d_gain: &mut [f32], x: &[f32], gain: &[f32
 }
 
 fn silu_slope(x: f32) -> f32 {
-    let share = crate::ops::cpu::sigmoid(x);
+    let share = crate::ops::math::sigmoid(x);
     share * (1.0 + x * (1.0 - share))
 }
 

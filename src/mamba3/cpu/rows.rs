@@ -4,8 +4,9 @@ use super::{add_scaled, inverse_rms, put, rms_backward, row, row_mut, runs, silu
 use crate::host::error::Fault;
 use crate::mamba3::Shape;
 use crate::mamba3::ops::{Admit, EmbeddingBackward, Enter, Fold, Norm, NormBackward, Roster, Seat, Swiglu};
-use crate::ops::cpu::{report, silu};
-use crate::ops::product::padded;
+use crate::ops::linear::product::padded;
+use crate::ops::math::silu;
+use crate::ops::sequences::cpu::report;
 use rayon::prelude::*;
 
 /// Fewer rows are not worth another thread.

@@ -3,7 +3,7 @@
 use super::{dot, row, row_mut};
 use crate::host::error::Fault;
 use crate::mamba3::ops::Update;
-use crate::ops::cpu::report;
+use crate::ops::sequences::cpu::report;
 use rayon::prelude::*;
 
 /// No run of this many values from a multiple of it is in two tensors.

@@ -7,7 +7,7 @@ use crate::host::error::Result;
 use crate::mamba3::ops::{Mix, Projection, WholeStep};
 use crate::mamba3::parameters::Part;
 use crate::mamba3::{Setup, Shape};
-use crate::ops::product::{Linear, padded};
+use crate::ops::linear::product::{Linear, padded};
 
 /// The tokens that one tensor-core product takes beside its weights.
 pub(super) const FEW_ROWS: usize = 8;

@@ -17,9 +17,9 @@ use crate::host::memory::{Arena, Buffer};
 use crate::host::precision::Precision;
 use crate::host::runtime::Runtime;
 use crate::ops::HalfType;
-use crate::ops::copy_slots::SlotCopier;
-use crate::ops::product::{Kind, Product, Products, Role, SCRATCH_BYTES};
+use crate::ops::linear::product::{Kind, Product, Products, Role, SCRATCH_BYTES};
 use crate::ops::sample::Sampler;
+use crate::ops::sequences::copy_slots::SlotCopier;
 use decode::{FEW_ROWS, FewRowKernels, Steps, WholeStepKernel};
 
 /// Of a kernel with a warp for each row, and of one with a thread for eight values.

@@ -7,8 +7,8 @@ use crate::host::error::Result;
 use crate::host::memory::Arena;
 use crate::mamba3::Setup;
 use crate::mamba3::ops::{Fold, Mix, MixGradients, Roster};
-use crate::ops::pieces::most_pieces;
-use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES};
+use crate::ops::sequences::pieces::most_pieces;
+use crate::ops::sequences::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES};
 
 const PREPARE_THREADS: usize = 256;
 const FOLD_THREADS: usize = 512;

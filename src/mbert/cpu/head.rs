@@ -4,7 +4,7 @@ use super::Sequence;
 use super::weights::{Layer, add_to};
 use crate::mbert::Output;
 use crate::mbert::head::{Shortcut, Step};
-use crate::ops::cpu::Matrix;
+use crate::ops::linear::matrix::Matrix;
 
 /// Writes the rows of `sequences`, whose token embeddings are `tokens`. Returns whether all are finite.
 ///

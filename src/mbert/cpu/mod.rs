@@ -10,7 +10,9 @@ use super::architecture::{Architecture, Layer};
 use super::{Forward, Model};
 use crate::host::error::{Fault, Result};
 use crate::host::memory::{Arena, Buffer, try_with_capacity};
-use crate::ops::cpu::{Matrix, attention, gelu, silu, vectorised};
+use crate::ops::attention::cpu::attention;
+use crate::ops::linear::matrix::Matrix;
+use crate::ops::math::{gelu, silu, vectorised};
 use rayon::prelude::*;
 use std::ops::Range;
 

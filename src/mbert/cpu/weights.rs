@@ -5,7 +5,8 @@ use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::mbert::Model;
 use crate::mbert::tensors::{Affine, LayerTensors};
-use crate::ops::cpu::{Matrix, layer_norm, linear};
+use crate::ops::linear::matrix::{Matrix, linear};
+use crate::ops::math::layer_norm;
 use crate::weights::Loader;
 use rayon::prelude::*;
 

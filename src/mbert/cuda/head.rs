@@ -9,9 +9,9 @@ use crate::mbert::activation::Activation;
 use crate::mbert::head::{Shortcut, Step};
 use crate::mbert::tensors::Affine;
 use crate::mbert::{Model, Output};
-use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+use crate::ops::linear::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::Operand;
-use crate::ops::packing::{Batch, Sequence, Tile, WorkList};
+use crate::ops::sequences::packing::{Batch, Sequence, Tile, WorkList};
 use crate::weights::Loader;
 
 /// One warp each.

@@ -7,7 +7,7 @@ use crate::cuda::Launcher;
 use crate::cuda::params::Half;
 use crate::host::error::Result;
 use crate::host::memory::Buffer;
-use crate::ops::attention::Sequences;
+use crate::ops::attention::cuda::Sequences;
 use crate::ops::operand::{Operand, Quantised};
 
 /// A layer's products, in the order in which they run.

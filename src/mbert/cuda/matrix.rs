@@ -4,7 +4,7 @@ use crate::cuda::params::Half;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer, try_zeroed};
 use crate::mbert::tensors::{Affine, AffineValues};
-use crate::ops::gemm::lane_order;
+use crate::ops::linear::gemm::lane_order;
 use crate::ops::operand::Operand;
 use crate::ops::widen_fp8;
 use crate::weights::{Loader, pieces};

@@ -19,7 +19,7 @@ use crate::cuda::params::{Half, Ptr};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::ops::operand::Operand;
-use crate::ops::packing::WorkList;
+use crate::ops::sequences::packing::WorkList;
 use plan::{EmbedParams, OutputParams, ResidualStream, SLICE, TOKENS_PER_BLOCK, most_mixed_tokens};
 use short_attention::ShortAttention;
 

@@ -7,10 +7,10 @@ use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
 use crate::mbert::architecture::{Architecture, Layer};
 use crate::mbert::{Model, Pooling};
-use crate::ops::attention::Attention;
-use crate::ops::gemm::{Gemm, Rows, Shape, Tiling};
+use crate::ops::attention::cuda::Attention;
+use crate::ops::linear::gemm::{Gemm, Rows, Shape, Tiling};
 use crate::ops::operand::{Operand, Quantised};
-use crate::ops::packing::{Packer, Sequence, Tile};
+use crate::ops::sequences::packing::{Packer, Sequence, Tile};
 
 /// One warp each, in the kernels that work token by token.
 pub(super) const TOKENS_PER_BLOCK: usize = 8;

@@ -7,9 +7,9 @@ use crate::host::error::Result;
 use crate::host::memory::Buffer;
 use crate::mbert::architecture::Architecture;
 use crate::ops::attention::Heads;
-use crate::ops::gemm::Rows;
+use crate::ops::linear::gemm::Rows;
 use crate::ops::operand::Operand;
-use crate::ops::packing::{Tile, WorkList};
+use crate::ops::sequences::packing::{Tile, WorkList};
 
 const MOST_TOKENS: usize = Rows::Tiny.most();
 /// Blocks for each head. Larger clusters would not all find room beside the previous kernel.
@@ -67,7 +67,7 @@ impl ShortAttention {
     /// Writes attention's result to the `out` of `linear`.
     ///
     /// # Safety
-    /// As for the product that it stands for ([`crate::ops::gemm::Gemm::launch`]). The launcher must allow large
+    /// As for the product that it stands for ([`crate::ops::linear::gemm::Gemm::launch`]). The launcher must allow large
     /// clusters, and its previous kernel must not have written the list.
     pub unsafe fn launch(
         &self,

@@ -6,7 +6,7 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
 use crate::ops::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
-use crate::ops::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
+use crate::ops::sequences::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
 use crate::ssd::{Layer, Scan};
 
 /// About as many blocks of the scan as a large GPU runs at once.

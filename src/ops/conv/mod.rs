@@ -1,10 +1,14 @@
 //! The causal depthwise convolution of kernels/conv/causal.cu, and its state.
 
-use super::pieces::Pieces;
-use super::slots::{Formats, Slots, View};
+mod cpu;
+
+pub(crate) use cpu::LONGEST_CONV;
+
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
+use crate::ops::sequences::pieces::Pieces;
+use crate::ops::sequences::slots::{Formats, Slots, View};
 
 const THREADS: usize = 64;
 

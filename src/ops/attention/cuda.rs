@@ -1,13 +1,14 @@
 //! The shared attention of kernels/attention/attention.cuh: tile choice and launch.
 
-use super::HalfType;
-use super::gemm::Rows;
-use super::operand::{Operand, Quantised};
-use super::packing::{Tile, WorkList};
+use super::Heads;
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
 use crate::host::error::Result;
 use crate::host::memory::Buffer;
+use crate::ops::HalfType;
+use crate::ops::linear::gemm::Rows;
+use crate::ops::operand::{Operand, Quantised};
+use crate::ops::sequences::packing::{Tile, WorkList};
 
 device_struct! {
     struct AttentionParams {
@@ -32,15 +33,6 @@ device_struct! {
         /// The scores' scale times log2(e).
         scale_log2: f32,
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub count: usize,
-    /// 32, 64 or 128.
-    pub size: usize,
-    /// How far a query sees to each side. `None` is the whole sequence.
-    pub window: Option<usize>,
 }
 
 #[derive(Clone, Copy)]

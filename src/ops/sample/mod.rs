@@ -4,6 +4,8 @@
 //! hold that share of their probability; both keep ties. A token 32 nats or more below the likeliest is never drawn.
 //! Each row has a seed, which a draw moves on, and from which a hash gives every token its own noise.
 
+mod cpu;
+
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;

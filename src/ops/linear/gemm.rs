@@ -1,10 +1,10 @@
 //! The shared matrix product of kernels/linear/gemm.cuh: tile choice and launch. A family supplies the epilogue.
 
-use super::operand::Operand;
 use crate::cuda::params::{DeviceStruct, Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
 use crate::host::error::Result;
 use crate::host::memory::Buffer;
+use crate::ops::operand::Operand;
 
 /// How much of an operand can be expected to stay in L2 while the other streams through it.
 const CACHED_BYTES: usize = 16 << 20;

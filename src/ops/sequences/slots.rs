@@ -1,14 +1,14 @@
 //! What the recurrent families share: sequences with slots in the host's pools, and strided views of its buffers.
 //! kernels/sequences/slots.cuh and `cpu::slots` read these structs, each on its device.
 
-use super::HalfType;
-use super::conv::{ConvPool, Convolution};
 use super::packing::Tile;
 use super::pieces::Pieces;
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, KernelSpec};
 use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
+use crate::ops::HalfType;
+use crate::ops::conv::{ConvPool, Convolution};
 
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
 pub(crate) const CHUNK: usize = 32;

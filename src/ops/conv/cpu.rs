@@ -1,10 +1,11 @@
 //! The causal convolution and its state, under the rule of `slots` for pointers.
 
-use super::{Numbers, Place, silu};
 use crate::cuda::params::Ptr;
 use crate::host::precision::Precision;
 use crate::ops::conv::{ConvPool, Convolution};
-use crate::ops::slots::Formats;
+use crate::ops::math::silu;
+use crate::ops::sequences::cpu::{Numbers, Place};
+use crate::ops::sequences::slots::Formats;
 
 pub(crate) const LONGEST_CONV: usize = 8;
 

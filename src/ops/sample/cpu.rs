@@ -1,8 +1,8 @@
 //! The rule of src/ops/sample.rs, by sorting.
 
-use super::report;
 use crate::host::error::Fault;
 use crate::ops::sample::{DEPTHS_PER_NAT, GOLDEN, Sampling, random_bits, uniform};
+use crate::ops::sequences::cpu::report;
 use rayon::prelude::*;
 
 const TOO_DEEP: u32 = 32 * DEPTHS_PER_NAT;

@@ -1,6 +1,6 @@
 //! The copy of src/ops/copy_slots.rs in host memory.
 
-use crate::ops::copy_slots::{SlotCopy, SlotPart};
+use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
 
 impl SlotCopy {
     /// # Safety

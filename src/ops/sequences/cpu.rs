@@ -6,8 +6,8 @@ use crate::cuda::params::Ptr;
 use crate::host::error::Fault;
 use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
-use crate::ops::packing::spans;
-use crate::ops::slots::{Slots, View};
+use crate::ops::sequences::packing::spans;
+use crate::ops::sequences::slots::{Slots, View};
 use half::{bf16, f16};
 use std::sync::atomic::{AtomicU32, Ordering};
 

@@ -1,11 +1,11 @@
 //! The 8-bit attention of kernels/attention/attention8.cuh: its workspace, plan and launch.
 
-use super::HalfType;
-use super::operand::Quantised;
 use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
+use crate::ops::HalfType;
+use crate::ops::operand::Quantised;
 
 const HEAD: usize = 128;
 const TILE: usize = 128;

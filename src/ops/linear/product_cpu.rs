@@ -1,10 +1,10 @@
 //! The products of src/ops/product.rs in f32.
 
-use super::linear::{Matrix, strided_product};
 use crate::cuda::blas::Layout;
 use crate::cuda::params::Ptr;
 use crate::host::memory::Buffer;
-use crate::ops::product::Product;
+use crate::ops::linear::matrix::{Matrix, strided_product};
+use crate::ops::linear::product::Product;
 use gemm::Parallelism;
 
 impl Product {

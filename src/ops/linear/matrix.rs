@@ -38,7 +38,7 @@ pub fn linear(out: &mut [f32], x: Matrix, w: &[f32], add: bool) {
 }
 
 /// out = a·b, or out += a·b, into a dense `out`.
-pub(super) fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
+pub fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
     strided_product(out, b.shape[1], a, b, add, threads);
 }
 

@@ -1,12 +1,12 @@
 //! Resetting and copying the slots of any recurrent family.
 
-use super::HalfType;
-use super::conv::ConvPool;
 use super::slots::{Formats, Slots};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
 use crate::host::precision::Precision;
+use crate::ops::HalfType;
+use crate::ops::conv::ConvPool;
 
 const THREADS: usize = 256;
 /// Of a state, which is aligned to this.

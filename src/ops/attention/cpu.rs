@@ -1,8 +1,8 @@
 //! Attention within one sequence, by an online softmax over tiles of keys.
 
-use super::linear::{Matrix, product};
-use super::math::{exp2, reduce, vectorised};
 use crate::ops::attention::Heads;
+use crate::ops::linear::matrix::{Matrix, product};
+use crate::ops::math::{exp2, reduce, vectorised};
 use gemm::Parallelism;
 use rayon::prelude::*;
 use std::ops::Range;

@@ -1,0 +1,1 @@
+//! Each model, described once over the operations of [`crate::ops`]. Nothing here knows which device runs it.

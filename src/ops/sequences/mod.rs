@@ -1,0 +1,8 @@
+//! How a call's tokens make sequences, and how those find their slots in the host's pools.
+
+pub mod copy_slots;
+mod copy_slots_cpu;
+pub mod cpu;
+pub mod packing;
+pub mod pieces;
+pub mod slots;

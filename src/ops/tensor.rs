@@ -1,0 +1,73 @@
+//! Rows of numbers, as operations hand them to each other.
+
+use super::operand::Operand;
+use crate::host::memory::Buffer;
+use crate::program::{Builder, Call, Frame, Home, Memory, Value};
+use std::ops::Range;
+
+/// What a call has one row for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Per {
+    Token,
+    Sequence,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    pub values: Value,
+    pub per: Per,
+    pub element: Operand,
+    pub width: usize,
+    /// The elements from one row to the next.
+    pub stride: usize,
+}
+
+impl Memory for Tensor {
+    fn homes(&self) -> Vec<Home> {
+        self.values.homes()
+    }
+}
+
+impl Builder {
+    /// Dense rows in the workspace.
+    pub fn tensor(&mut self, per: Per, width: usize, element: Operand) -> Tensor {
+        let rows = if per == Per::Token { self.capacity.tokens } else { self.capacity.sequences };
+        Tensor::dense(self.value(rows * width * element.bytes()), per, width, element)
+    }
+}
+
+impl Tensor {
+    pub fn dense(values: Value, per: Per, width: usize, element: Operand) -> Self {
+        Self { values, per, element, width, stride: width }
+    }
+
+    pub fn columns(self, columns: Range<usize>) -> Self {
+        assert!(columns.end <= self.width);
+        Self { values: self.values.skip(columns.start * self.element.bytes()), width: columns.len(), ..self }
+    }
+
+    pub fn rows(&self, call: &Call) -> usize {
+        if self.per == Per::Token { call.tokens } else { call.sequences }
+    }
+
+    /// From the first of the call's elements to the last.
+    fn span<T>(&self, frame: &Frame) -> Buffer<T> {
+        assert!(size_of::<T>() == self.element.bytes());
+        let len = self.rows(frame).checked_sub(1).map_or(0, |last| last * self.stride + self.width);
+        frame.get(self.values.cast()).part(0, len)
+    }
+
+    /// # Safety
+    /// The step must be on the CPU, and write none of these rows while the slice lives.
+    pub unsafe fn slice<'a, T>(&self, frame: &Frame) -> &'a [T] {
+        // SAFETY: the caller's promise, and the frame's.
+        unsafe { self.span(frame).as_slice() }
+    }
+
+    /// # Safety
+    /// The step must be on the CPU, and have no other slice of these rows while this one lives.
+    pub unsafe fn slice_mut<'a, T>(&self, frame: &Frame) -> &'a mut [T] {
+        // SAFETY: the caller's promise, and the frame's.
+        unsafe { self.span(frame).as_mut_slice() }
+    }
+}

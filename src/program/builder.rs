@@ -1,0 +1,119 @@
+//! Recording a description.
+
+use super::layout::{self, Place};
+use super::step::{Access, Step, Work};
+use super::{Call, Home, NewStep, Value};
+use crate::cuda::{Gpu, Kernels};
+use crate::device::Target;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
+use crate::weights::Loader;
+
+/// The most that one call may have.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    pub tokens: usize,
+    pub sequences: usize,
+}
+
+/// A model, or a layer, with all the calls that its engine has.
+pub trait Description {
+    fn capacity(&self) -> Capacity;
+
+    /// Must record the same whenever it is asked, and the same weights for any capacity.
+    fn describe(&self, b: &mut Builder) -> Result;
+}
+
+type Load = Box<dyn Fn(&Loader) -> Result + Sync>;
+
+/// The operations in [`crate::ops`] are its methods.
+pub struct Builder {
+    target: Target,
+    pub capacity: Capacity,
+    /// The bytes of each value in the workspace.
+    sizes: Vec<usize>,
+    pub(super) steps: Vec<Step>,
+    weights: Arena,
+    loads: Vec<Load>,
+}
+
+impl Builder {
+    /// Records steps that run only in the calls that meet `condition`.
+    pub fn when<T>(
+        &mut self,
+        condition: impl Fn(&Call) -> bool + Send + Sync + 'static,
+        describe: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let branch = self.steps.len();
+        let described = describe(self);
+        let work = Work::Branch(Box::new(condition), self.steps.len() - branch);
+        self.steps.insert(branch, Step { access: Access::default(), work });
+        described
+    }
+}
+
+/// What operations are made of. Descriptions have no use for these.
+impl Builder {
+    pub fn is_cpu(&self) -> bool {
+        matches!(self.target, Target::Cpu)
+    }
+
+    /// Room in the workspace, from the first step that names it to the last.
+    pub fn value<T>(&mut self, len: usize) -> Value<T> {
+        self.sizes.push(len * size_of::<T>());
+        Value::at(Home::Workspace(self.sizes.len() - 1))
+    }
+
+    pub fn step(&mut self) -> NewStep<'_> {
+        NewStep { builder: self, access: Access::default() }
+    }
+
+    /// Room in the model's weight buffer.
+    pub fn weight<T>(&mut self, len: usize) -> Buffer<T> {
+        self.weights.take(len)
+    }
+
+    /// Records a job that fills weights which no other job writes. Jobs run side by side.
+    pub fn load(&mut self, job: impl Fn(&Loader) -> Result + Sync + 'static) {
+        self.loads.push(Box::new(job));
+    }
+}
+
+/// A recording.
+pub struct Program {
+    pub(super) steps: Vec<Step>,
+    pub(super) places: Vec<Place>,
+    pub weights_size: usize,
+    loads: Vec<Load>,
+}
+
+impl Program {
+    /// Checks the description's tensors, and reads none. Without `weights`, it only gives sizes and kernels.
+    pub fn record(description: &impl Description, target: Target, weights: Option<Buffer<u8>>) -> Result<Self> {
+        let mut b = Builder {
+            target,
+            capacity: description.capacity(),
+            sizes: Vec::new(),
+            steps: Vec::new(),
+            weights: Arena::at(weights.unwrap_or(Buffer::new(0, 0))),
+            loads: Vec::new(),
+        };
+        description.describe(&mut b)?;
+        let places = layout::place(&b.sizes, b.steps.iter().map(|step| &step.access));
+        Ok(Self { steps: b.steps, places, weights_size: b.weights.used(), loads: b.loads })
+    }
+
+    pub fn workspace_size(&self) -> usize {
+        layout::size(&self.places)
+    }
+
+    pub fn load(&self, loader: &Loader) -> Result {
+        loader.each(&self.loads, |job| job(loader)).map(drop)
+    }
+
+    pub(super) fn plan(&mut self, gpu: &Gpu) -> Kernels {
+        let mut kernels = Kernels::default();
+        self.steps = self.steps.drain(..).map(|step| step.planned(&mut kernels, gpu)).collect();
+        kernels
+    }
+}

@@ -1,0 +1,166 @@
+//! The engine of every family: a recorded description, its workspace, and threads or kernels.
+
+use super::layout::{self, Place};
+use super::step::{Access, Step, Work};
+use super::{Call, Description, Frame, Placement, Program};
+use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
+use crate::device::Device;
+use crate::host::error::Result;
+use crate::host::memory::{Buffer, Uses, check_disjoint};
+use crate::host::runtime::LogLevel;
+use crate::host::threads::Threads;
+use std::sync::Arc;
+
+const WEIGHTS: &str = "the model's weights";
+
+/// A checked config.
+pub struct Settings<D> {
+    pub description: D,
+    pub placement: Placement,
+}
+
+impl<D: Description> Settings<D> {
+    pub fn workspace_size(&self) -> Result<usize> {
+        Ok(Program::record(&self.description, self.placement.target, None)?.workspace_size())
+    }
+
+    /// Compiles into the cache every kernel that an engine would need on such a GPU.
+    pub fn precompile(&self, gpu: Gpu) -> Result {
+        let Self { description, placement } = self;
+        ensure!(!placement.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");
+        let (gpu, threads) = (gpu.within(placement.limits)?, placement.threads()?);
+        let kernels = Program::record(description, placement.target, None)?.plan(&gpu);
+        Compiler { runtime: &placement.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
+    }
+}
+
+enum Executor {
+    Cpu(Arc<Threads>),
+    Cuda(Kernels, Arc<Context>),
+}
+
+pub struct Engine<D> {
+    steps: Vec<Step>,
+    places: Vec<Place>,
+    workspace: Buffer<u8>,
+    weights: Option<Buffer<u8>>,
+    executor: Executor,
+    pub description: D,
+}
+
+impl<D: Description> Engine<D> {
+    /// Opens the device that the settings name.
+    ///
+    /// # Safety
+    /// `workspace` must be at least [`Settings::workspace_size`] aligned bytes of the device, free for each call.
+    pub unsafe fn new(settings: Settings<D>, workspace: Buffer<u8>) -> Result<Self> {
+        let device = Device::open(settings.placement.target)?;
+        // SAFETY: the caller's promise.
+        unsafe { Self::start(settings, &device, None, workspace) }
+    }
+
+    /// The same on the device of a loaded model.
+    ///
+    /// # Safety
+    /// As for [`Self::new`], and `weights` must hold what the description records, for as long as the engine lives.
+    pub unsafe fn with_weights(
+        settings: Settings<D>,
+        (device, weights): (&Device, Buffer<u8>),
+        workspace: Buffer<u8>,
+    ) -> Result<Self> {
+        check_disjoint(&[(WEIGHTS, weights), ("workspace", workspace)])?;
+        // SAFETY: the caller's promise.
+        unsafe { Self::start(settings, device, Some(weights), workspace) }
+    }
+
+    /// On CUDA, threads live only as long as kernels compile.
+    unsafe fn start(
+        Settings { description, placement }: Settings<D>,
+        device: &Device,
+        weights: Option<Buffer<u8>>,
+        workspace: Buffer<u8>,
+    ) -> Result<Self> {
+        device.check_lasting(&[("workspace", workspace)])?;
+        let (mut program, threads) = (Program::record(&description, placement.target, weights)?, placement.threads()?);
+        let executor = match device {
+            Device::Cpu => Executor::Cpu(threads.into()),
+            Device::Cuda(context) => {
+                let (gpu, runtime) = (context.gpu.within(placement.limits)?, &placement.runtime);
+                let mut kernels = program.plan(&gpu);
+                kernels.load(context, &Compiler { runtime, pool: threads.pool()?, gpu })?;
+                let (path, architecture) = (gpu.path_name(), gpu.architecture());
+                runtime.log(LogLevel::Info, &format!("using the {path} kernels for {architecture}"));
+                Executor::Cuda(kernels, context.clone())
+            }
+        };
+        Ok(Self { steps: program.steps, places: program.places, workspace, weights, executor, description })
+    }
+}
+
+impl<D> Engine<D> {
+    /// Those of an engine on the CPU.
+    pub fn threads(&self) -> Option<&Arc<Threads>> {
+        match &self.executor {
+            Executor::Cpu(threads) => Some(threads),
+            Executor::Cuda(..) => None,
+        }
+    }
+
+    /// The engine's own buffers, to which a call adds the host's.
+    pub fn uses(&self) -> Uses {
+        let mut uses = Uses::with_workspace(self.workspace);
+        self.weights.map(|weights| uses.read(WEIGHTS, weights));
+        uses
+    }
+
+    /// Checks the call's buffers against the device and each other, then runs or enqueues its steps.
+    ///
+    /// # Safety
+    /// `uses` must hold all the call's buffers. They must have the sizes and alignments that the description states, for
+    /// sizes within its capacity, and stay valid until the work is done.
+    pub unsafe fn run(&self, call: &Call, uses: &Uses, stream: Stream) -> Result {
+        let (steps, places, workspace) = (&self.steps, &self.places[..], self.workspace);
+        let frame = |step| Frame { call, workspace, places, step };
+        match &self.executor {
+            Executor::Cpu(threads) => {
+                uses.check_apart()?;
+                threads.pool()?.install(|| {
+                    taken(steps, call).try_for_each(|(index, step)| match &step.work {
+                        Work::Compute(compute) => compute(&frame(index)),
+                        _ => unreachable!("steps are for the engine's device"),
+                    })
+                })
+            }
+            Executor::Cuda(kernels, context) => {
+                let mut launcher = Launcher::new(context, kernels, stream)?;
+                launcher.place().0.check_buffers(&uses.all(), stream)?;
+                uses.check_apart()?;
+                let mut previous = &Access::default();
+                for (index, Step { access, work }) in taken(steps, call) {
+                    let Work::Launch(launch) = work else { unreachable!("steps are planned at create") };
+                    if !access.may_overlap(previous, |a, b| layout::share_bytes(places, a, b)) {
+                        launcher.spread_next();
+                    }
+                    let launched = launcher.launched();
+                    launch(&frame(index), &mut launcher)?;
+                    if launcher.launched() > launched {
+                        previous = access;
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+/// The steps of one call, with their numbers.
+fn taken<'a>(steps: &'a [Step], call: &'a Call) -> impl Iterator<Item = (usize, &'a Step)> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        while let Work::Branch(condition, skipped) = &steps.get(next)?.work {
+            next += 1 + if condition(call) { 0 } else { *skipped };
+        }
+        next += 1;
+        Some((next - 1, &steps[next - 1]))
+    })
+}

@@ -1,0 +1,143 @@
+//! A step: its work on one device, and the memory that the work touches.
+
+use super::{Argument, Builder, Call, Frame, Home, Value};
+use crate::cuda::{Gpu, Kernels, Launcher};
+use crate::host::error::Result;
+
+/// A value, or something that is made of values.
+pub trait Memory {
+    fn homes(&self) -> Vec<Home>;
+}
+
+impl<T> Memory for Value<T> {
+    fn homes(&self) -> Vec<Home> {
+        vec![self.home]
+    }
+}
+
+/// It stands for the buffers in it.
+impl<T> Memory for Argument<T> {
+    fn homes(&self) -> Vec<Home> {
+        vec![Home::Host(self.name)]
+    }
+}
+
+impl<T: Memory> Memory for Option<T> {
+    fn homes(&self) -> Vec<Home> {
+        self.iter().flat_map(T::homes).collect()
+    }
+}
+
+impl<T: Memory, const COUNT: usize> Memory for [T; COUNT] {
+    fn homes(&self) -> Vec<Home> {
+        self.iter().flat_map(T::homes).collect()
+    }
+}
+
+impl<T: Memory> Memory for &T {
+    fn homes(&self) -> Vec<Home> {
+        T::homes(self)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Access {
+    pub reads: Vec<Home>,
+    pub writes: Vec<Home>,
+    /// What the step's first kernel touches while the kernel before it may still run.
+    pub early_reads: Vec<Home>,
+    pub early_writes: Vec<Home>,
+}
+
+impl Access {
+    pub fn all(&self) -> impl Iterator<Item = &Home> {
+        self.reads.iter().chain(&self.writes)
+    }
+
+    /// Whether this step's first kernel may start before the last one of `previous` has ended.
+    pub fn may_overlap(&self, previous: &Self, share_bytes: impl Fn(Home, Home) -> bool) -> bool {
+        let meet = |ours: &[Home], theirs: &[Home]| ours.iter().any(|&a| theirs.iter().any(|&b| share_bytes(a, b)));
+        !meet(&self.early_reads, &previous.writes)
+            && !meet(&self.early_writes, &previous.writes)
+            && !meet(&self.early_writes, &previous.reads)
+    }
+}
+
+type Compute = Box<dyn Fn(&Frame) -> Result + Send + Sync>;
+type Launch = Box<dyn Fn(&Frame, &mut Launcher) -> Result + Send + Sync>;
+type Plan = Box<dyn FnOnce(&mut Kernels, &Gpu) -> Launch + Send + Sync>;
+pub(super) type Condition = Box<dyn Fn(&Call) -> bool + Send + Sync>;
+
+pub(super) enum Work {
+    Compute(Compute),
+    /// Becomes a `Launch` once the GPU is known.
+    Plan(Plan),
+    Launch(Launch),
+    /// A call that does not meet the condition skips so many steps.
+    Branch(Condition, usize),
+}
+
+pub(super) struct Step {
+    pub access: Access,
+    pub work: Work,
+}
+
+impl Step {
+    pub fn planned(self, kernels: &mut Kernels, gpu: &Gpu) -> Self {
+        match self.work {
+            Work::Plan(plan) => Self { work: Work::Launch(plan(kernels, gpu)), ..self },
+            _ => self,
+        }
+    }
+}
+
+/// A step that is being declared. It may use only the workspace values that it names, and finds garbage in any that no
+/// earlier step has written.
+#[must_use = "a step is recorded by `compute` or `launch`"]
+pub struct NewStep<'a> {
+    pub(super) builder: &'a mut Builder,
+    pub(super) access: Access,
+}
+
+impl NewStep<'_> {
+    pub fn reads(mut self, memory: impl Memory) -> Self {
+        self.access.reads.extend(memory.homes());
+        self
+    }
+
+    /// It may read it too.
+    pub fn writes(mut self, memory: impl Memory) -> Self {
+        self.access.writes.extend(memory.homes());
+        self
+    }
+
+    /// Its first kernel reads it before `wait_for_previous_kernel`. If that kernel writes it, the two do not overlap.
+    pub fn reads_early(mut self, memory: impl Memory) -> Self {
+        self.access.early_reads.extend(memory.homes());
+        self.reads(memory)
+    }
+
+    /// The same for writing. Such a value shares no bytes with those of the step before.
+    pub fn writes_early(mut self, memory: impl Memory) -> Self {
+        self.access.early_writes.extend(memory.homes());
+        self.writes(memory)
+    }
+
+    /// For the CPU. `work` runs in the engine's pool of threads.
+    pub fn compute(self, work: impl Fn(&Frame) -> Result + Send + Sync + 'static) {
+        self.record(Work::Compute(Box::new(work)));
+    }
+
+    /// For CUDA. `plan` runs after the whole recording. It adds the kernels for a GPU, and returns what launches them.
+    pub fn launch<L>(self, plan: impl FnOnce(&mut Kernels, &Gpu) -> L + Send + Sync + 'static)
+    where
+        L: Fn(&Frame, &mut Launcher) -> Result + Send + Sync + 'static,
+    {
+        self.record(Work::Plan(Box::new(|kernels, gpu| Box::new(plan(kernels, gpu)))));
+    }
+
+    fn record(self, work: Work) {
+        assert_eq!(self.builder.is_cpu(), matches!(work, Work::Compute(_)), "a step is for the builder's device");
+        self.builder.steps.push(Step { access: self.access, work });
+    }
+}
