@@ -19,10 +19,10 @@ mod ops;
 
 mod models;
 
-mod flux;
+mod jobs;
+
 mod gdn;
 mod mamba3;
-mod mbert;
 mod ssd;
 
 mod abi;

@@ -3,6 +3,7 @@
 use super::{Compiler, Context, Entered, KernelSpec, Stream};
 use crate::host::error::Result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
+use std::cell::OnceCell;
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
@@ -88,11 +89,19 @@ pub struct Launcher<'a> {
     launched: usize,
     /// Whether the next kernel may start before the one ahead of it has ended.
     early: bool,
+    allows_large_clusters: OnceCell<bool>,
 }
 
 impl<'a> Launcher<'a> {
     pub fn new(context: &'a Context, kernels: &'a Kernels, stream: Stream) -> Result<Self> {
-        Ok(Self { entered: context.enter()?, kernels, stream, launched: 0, early: false })
+        Ok(Self {
+            entered: context.enter()?,
+            kernels,
+            stream,
+            launched: 0,
+            early: false,
+            allows_large_clusters: OnceCell::new(),
+        })
     }
 
     /// The context and stream, for work that is not one of the kernels.
@@ -114,7 +123,7 @@ impl<'a> Launcher<'a> {
 
     /// Whether clusters may have more than two blocks.
     pub fn allows_large_clusters(&self) -> bool {
-        self.entered.allows_large_clusters(self.stream)
+        *self.allows_large_clusters.get_or_init(|| self.entered.allows_large_clusters(self.stream))
     }
 
     pub fn multiprocessors(&self) -> usize {

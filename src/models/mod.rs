@@ -1,1 +1,4 @@
 //! Each model, described once over the operations of [`crate::ops`]. Nothing here knows which device runs it.
+
+pub mod flux;
+pub mod modernbert;

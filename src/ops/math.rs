@@ -88,14 +88,16 @@ pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: im
     lanes.into_iter().chain(rest.iter().map(|&value| term(value))).fold(start, &combine)
 }
 
-/// out = (x − mean) / sqrt(variance + epsilon) · gain
-pub fn layer_norm(out: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32) {
+/// x = (x − mean) / sqrt(variance + epsilon)
+pub fn standardise(x: &mut [f32], epsilon: f32) {
     let mean = reduce(x, 0.0, |value| value, |a, b| a + b) / x.len() as f32;
     let variance = reduce(x, 0.0, |value| (value - mean) * (value - mean), |a, b| a + b) / x.len() as f32;
     let factor = inverse_root(variance, epsilon);
-    for ((out, value), gain) in out.iter_mut().zip(x).zip(gain) {
-        *out = (value - mean) * factor * gain;
-    }
+    x.iter_mut().for_each(|value| *value = (*value - mean) * factor);
+}
+
+pub fn add_to(sums: &mut [f32], terms: &[f32]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
 
 #[cfg(test)]

@@ -1,12 +1,18 @@
 //! The operations that models are made of. In each folder, `mod.rs` has the methods that a description calls, `cpu.rs`
 //! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in kernels/.
 
+pub mod activation;
 pub mod attention;
 pub mod conv;
+pub mod embed;
 pub mod linear;
 pub mod math;
+pub mod modulation;
+pub mod norm;
 pub mod operand;
 pub mod pipeline;
+pub mod pool;
+pub mod residual;
 pub mod sample;
 pub mod sequences;
 pub mod tensor;

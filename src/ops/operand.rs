@@ -84,8 +84,15 @@ impl Operand {
         Ok(())
     }
 
-    /// The nearest values of this type, as bytes. None may lie beyond [`Self::largest`].
-    pub fn round(self, values: &[f32]) -> Result<Vec<u8>> {
+    /// The nearest values of this type, as bytes, for a part of the tensor of that name.
+    pub fn round_checked(self, name: &str, values: &[f32]) -> Result<Vec<u8>> {
+        let largest = largest_magnitude(values);
+        ensure!(
+            largest <= self.largest(),
+            Unsupported,
+            "{name} reaches {largest}, too much for {:?}; use a precision with more range",
+            self.precision()
+        );
         fn each<const SIZE: usize>(bytes: &mut [u8], values: &[f32], one: impl Fn(f32) -> [u8; SIZE]) {
             bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = one(value));
         }
@@ -102,6 +109,10 @@ impl Operand {
         }
         Ok(bytes)
     }
+}
+
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |largest, value| value.abs().max(largest))
 }
 
 /// To the nearest e4m3, ties to even.

@@ -1,9 +1,14 @@
 //! Rows of numbers, as operations hand them to each other.
 
+use super::HalfType;
 use super::operand::Operand;
 use crate::host::memory::Buffer;
 use crate::program::{Builder, Call, Frame, Home, Memory, Value};
+use rayon::prelude::*;
 use std::ops::Range;
+
+/// So many that a short query stays on one thread between its products.
+const VALUES_PER_TASK: usize = 1 << 15;
 
 /// What a call has one row for.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +38,11 @@ impl Builder {
     pub fn tensor(&mut self, per: Per, width: usize, element: Operand) -> Tensor {
         let rows = if per == Per::Token { self.capacity.tokens } else { self.capacity.sequences };
         Tensor::dense(self.value(rows * width * element.bytes()), per, width, element)
+    }
+
+    /// Rows of f32 with room up to a multiple of 64 values, which any product may read.
+    pub(super) fn padded_rows(&mut self, per: Per, width: usize) -> Tensor {
+        Tensor { width, ..self.tensor(per, Operand::F32.padded(width), Operand::F32) }
     }
 }
 
@@ -69,5 +79,30 @@ impl Tensor {
     pub unsafe fn slice_mut<'a, T>(&self, frame: &Frame) -> &'a mut [T] {
         // SAFETY: the caller's promise, and the frame's.
         unsafe { self.span(frame).as_mut_slice() }
+    }
+
+    /// Has the pool's threads do `work` on each row of f32, which it gets with its number.
+    ///
+    /// # Safety
+    /// As for [`Self::slice_mut`].
+    pub unsafe fn each_row(&self, frame: &Frame, work: impl Fn(usize, &mut [f32]) + Sync) {
+        // SAFETY: the caller's promise.
+        let rows = unsafe { self.slice_mut(frame) }.par_chunks_mut(self.stride).enumerate();
+        rows.with_min_len(VALUES_PER_TASK / self.width).for_each(|(index, row)| work(index, &mut row[..self.width]));
+    }
+
+    /// Records a step on the CPU that changes each row of f32 by itself.
+    pub fn update_rows(self, b: &mut Builder, update: impl Fn(&mut [f32]) + Send + Sync + 'static) {
+        b.step().writes(self).compute(move |frame| {
+            // SAFETY: these are the step's only rows.
+            unsafe { self.each_row(frame, |_, row| update(row)) };
+            Ok(())
+        });
+    }
+
+    /// Of 16-bit elements.
+    pub fn half_type(&self) -> HalfType {
+        let Operand::Half(half) = self.element else { unreachable!("the rows are {:?}", self.element) };
+        half
     }
 }

@@ -34,6 +34,12 @@ impl<T> Clone for Value<T> {
 
 impl<T> Copy for Value<T> {}
 
+impl<T> PartialEq for Value<T> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.home, self.skipped_bytes) == (other.home, other.skipped_bytes)
+    }
+}
+
 impl<T> Value<T> {
     /// A kernel gets it as a null pointer.
     pub const NONE: Self = Self::at(Home::Nowhere);

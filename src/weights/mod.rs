@@ -1,5 +1,11 @@
 //! How every model's weights get from their source into the host's buffer: in small pieces, on several threads.
 
+mod affine;
+mod modules;
+
+pub use affine::{Affine, AffineValues};
+pub use modules::Modules;
+
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
 use crate::host::error::Result;

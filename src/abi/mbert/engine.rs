@@ -7,8 +7,10 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::host::error::{Result, in_range};
-use crate::mbert::{Engine, Forward, Head, Output, Pooling, Settings, Summary, Task};
-use crate::ops::sequences::packing::Batch;
+use crate::jobs::modernbert::{Engine, Forward, Settings};
+use crate::models::modernbert::{Head, Task};
+use crate::ops::pool::{Pooling, Summary};
+use crate::program::Capacity;
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
@@ -117,8 +119,10 @@ unsafe fn settings(config: *const mbert_config) -> Result<Settings> {
     Ok(Settings {
         placement: placement!(config, model.residence.target),
         model,
-        max_tokens: in_range("config.max_tokens", config.max_tokens, 1, LARGEST_CAPACITY)?,
-        max_sequences: in_range("config.max_sequences", config.max_sequences, 1, LARGEST_CAPACITY)?,
+        capacity: Capacity {
+            tokens: in_range("config.max_tokens", config.max_tokens, 1, LARGEST_CAPACITY)?,
+            sequences: in_range("config.max_sequences", config.max_sequences, 1, LARGEST_CAPACITY)?,
+        },
     })
 }
 
@@ -134,9 +138,10 @@ pub fn summary(head: &Head, pooling: i32, normalize: i32, dimension: i32) -> Res
 /// # Safety
 /// The calling rules, and this call must have the engine to itself.
 unsafe fn forward(engine: &Engine, args: &mbert_forward_args, stream: *mut c_void) -> Result {
-    let Settings { model, max_tokens, max_sequences, .. } = &engine.settings;
-    let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 0, *max_tokens)?;
-    let sequences = in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, *max_sequences)?;
+    let Settings { model, capacity, .. } = &engine.settings;
+    let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 0, capacity.tokens)?;
+    let sequences =
+        in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, capacity.sequences)?;
     let (hidden, max_length) = (model.architecture.hidden, model.architecture.max_length);
     let prompt_tokens = in_range("args.prompt_tokens", args.prompt_tokens, 0, max_length)?;
     let vectors = model.head(Task::Embed).ok().map(|head| summary(head, args.pooling, args.normalize, args.dimension));
@@ -150,7 +155,7 @@ unsafe fn forward(engine: &Engine, args: &mbert_forward_args, stream: *mut c_voi
         "args.token_embeddings and args.pooled are both NULL, as is args.logits; give at least one"
     );
 
-    let mut uses = engine.uses()?;
+    let mut uses = engine.uses();
     let token_ids = uses.input("args.token_ids", args.token_ids.cast(), tokens, 4)?;
     let offsets = uses.input("args.offsets", args.offsets.cast(), sequences + 1, 8)?;
     let status = (!args.status.is_null()).then(|| uses.output("args.status", args.status.cast(), 1, 4)).transpose()?;
@@ -158,7 +163,7 @@ unsafe fn forward(engine: &Engine, args: &mbert_forward_args, stream: *mut c_voi
     let token_embeddings = (!args.token_embeddings.is_null())
         .then(|| floats("args.token_embeddings", args.token_embeddings, tokens * hidden, 16))
         .transpose()?;
-    let mut output = |name, pointer: *mut f32, alignment, task, chosen: Option<Summary>| -> Result<Option<Output>> {
+    let mut output = |name, pointer: *mut f32, alignment, task, chosen: Option<Summary>| -> Result<Option<_>> {
         if pointer.is_null() {
             return Ok(None);
         }
@@ -166,13 +171,13 @@ unsafe fn forward(engine: &Engine, args: &mbert_forward_args, stream: *mut c_voi
         let mut summary = chosen.unwrap_or(head.as_saved());
         summary.skip = if head.pools_prompt { 0 } else { prompt_tokens };
         let values = floats(name, pointer, head.rows(tokens, sequences) * summary.dimension, alignment)?;
-        Ok(Some(Output { task, head, summary, values }))
+        Ok(Some((values, summary)))
     };
     let outputs = [
         output("args.pooled", args.pooled, 16, Task::Embed, vectors)?,
         output("args.logits", args.logits, 4, Task::Score, None)?,
     ];
-    let call = Forward { token_ids, batch: Batch { offsets, tokens, max_length, status }, token_embeddings, outputs };
+    let call = Forward { token_ids, offsets, status, token_embeddings, outputs };
     // SAFETY: the caller's promise; counts and alignments were checked.
     unsafe { engine.forward(&uses, &call, convert::stream(stream)) }
 }
@@ -187,7 +192,7 @@ pub unsafe extern "C" fn mbert_config_init(config: *mut mbert_config, struct_siz
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mbert_workspace_size(config: *const mbert_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.workspace_size())
 }
 
 /// Puts the kernels that `mbert_create` would need on a GPU of this compute capability (such as 89) into the
@@ -215,7 +220,7 @@ pub unsafe extern "C" fn mbert_create(
             "workspace",
             workspace,
             workspace_size,
-            settings.workspace_size(),
+            settings.workspace_size()?,
             "mbert_workspace_size",
         )?;
         Ok(handles::insert(Engine::new(settings, workspace)?))

@@ -5,7 +5,9 @@ use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles::{self, Handle};
 use crate::host::error::in_range;
 use crate::host::precision::Precision;
-use crate::mbert::{Model, Pooling, Task};
+use crate::jobs::modernbert::Model;
+use crate::models::modernbert::Task;
+use crate::ops::pool::Pooling;
 use std::ffi::{c_char, c_void};
 use std::ptr::{null, null_mut};
 
@@ -140,8 +142,8 @@ pub unsafe extern "C" fn mbert_model_get_info(
             max_length: model.sentence.max_length as i32,
             pooling: pooling as i32,
             normalize: vectors.is_some_and(|head| head.normalise).into(),
-            precision: model.precision() as i32,
-            max_dimension: vectors.map_or(0, |head| head.width() as i32),
+            precision: model.operand.precision() as i32,
+            max_dimension: vectors.map_or(0, |head| head.width as i32),
             include_prompt: vectors.or(scores).is_some_and(|head| head.pools_prompt).into(),
             labels: model.labels.len() as i32,
             classifies_tokens: scores.is_some_and(|head| head.is_per_token()).into(),
@@ -156,7 +158,7 @@ pub unsafe extern "C" fn mbert_model_get_info(
 pub extern "C" fn mbert_model_label(model: *const mbert_model, index: i32) -> *const c_char {
     guard(null(), || {
         let model = handles::share("model", model)?;
-        let last = model.head(Task::Score)?.width() - 1;
+        let last = model.head(Task::Score)?.width - 1;
         Ok(model.labels[in_range("index", index, 0, last)?].as_ptr())
     })
 }
@@ -164,7 +166,7 @@ pub extern "C" fn mbert_model_label(model: *const mbert_model, index: i32) -> *c
 /// The bytes that `mbert_model_load` needs, or 0 on failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn mbert_model_weights_size(model: *const mbert_model) -> usize {
-    guard(0, || Ok(handles::share("model", model)?.weights_size()))
+    guard(0, || Ok(handles::share("model", model)?.weights_size))
 }
 
 /// Reads the weights into `weights`, once for each model. Waits for the stream.
@@ -184,7 +186,7 @@ pub unsafe extern "C" fn mbert_model_load(
                 "weights",
                 weights,
                 weights_size,
-                model.weights_size(),
+                model.weights_size,
                 "mbert_model_weights_size",
             )?;
             // SAFETY: the calling rules; size and alignment were checked.

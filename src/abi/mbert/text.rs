@@ -6,7 +6,9 @@ use crate::abi::guard::{call_host, compute, compute_value};
 use crate::checkpoint::Tokens;
 use crate::host::error::{Result, in_range};
 use crate::host::memory::{Buffer, check_disjoint, try_with_capacity};
-use crate::mbert::{Engine, Summary, Task, Texts};
+use crate::jobs::modernbert::{Engine, Texts};
+use crate::models::modernbert::Task;
+use crate::ops::pool::Summary;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
 
@@ -142,7 +144,7 @@ unsafe fn run(
             "capacity is {capacity} floats, but {rows} rows of {width} need {}",
             rows * width
         );
-        let mut uses = engine.uses()?;
+        let mut uses = engine.uses();
         let results = uses.output::<f32>(name, results.cast(), rows * width, 4)?;
         uses.check_apart()?;
         let after_batch = |done: usize, rows: &mut [f32]| {
@@ -234,7 +236,7 @@ pub unsafe extern "C" fn mbert_tokenize(
             let sequences = texts.tokenise(!args.token_spans.is_null())?;
             let total: usize = sequences.iter().map(|tokens| tokens.ids.len()).sum();
             ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
-            let (mut uses, spans) = (engine.uses()?, if args.token_spans.is_null() { 0 } else { total });
+            let (mut uses, spans) = (engine.uses(), if args.token_spans.is_null() { 0 } else { total });
             let token_ids = uses.output::<i32>("token_ids", token_ids.cast(), total, 4)?;
             let offsets = uses.output::<i64>("offsets", offsets.cast(), sequences.len() + 1, 8)?;
             let spans = uses.output::<[i64; 2]>("args.token_spans", args.token_spans.cast(), spans, 8)?;

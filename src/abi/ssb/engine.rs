@@ -5,9 +5,12 @@ use crate::abi::guard::{compute, guard, guard_status};
 use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
-use crate::flux::{Engine, HEAD, Input, Linear, Quantised, Settings, Shape, Types};
+use crate::cuda::params::Half;
 use crate::host::error::{Result, in_range};
 use crate::host::memory::{ALIGNMENT, Arena, Buffer, Uses};
+use crate::models::flux::{FLUX1, MATRICES, NORMS, OUT, SingleStream, UNROUNDED, VEC, X};
+use crate::ops::linear::lent::{Block, HEAD, HostMatrix};
+use crate::program::{Call, Capacity, Engine, Settings};
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
@@ -19,7 +22,7 @@ pub(super) const LARGEST_BATCH: usize = 1 << 16;
 pub struct ssb_engine;
 
 impl Handle for ssb_engine {
-    type Value = Engine;
+    type Value = Engine<SingleStream>;
     const NAME: &'static str = "ssb_engine";
 }
 
@@ -84,8 +87,8 @@ unsafe impl Growable for ssb_config {
         portable: 0,
         precision: 0,
         widen_fp8: 0,
-        heads: Shape::FLUX1.heads as i32,
-        mlp_size: Shape::FLUX1.mlp as i32,
+        heads: (FLUX1.hidden / HEAD) as i32,
+        mlp_size: FLUX1.mlp as i32,
         attention_8bit: 0,
     };
 }
@@ -147,21 +150,22 @@ unsafe impl Growable for ssb_forward_args {
     const DEFAULT: Self = Self { batch: 1, ..unsafe { std::mem::zeroed() } };
 }
 
-unsafe fn settings(config: *const ssb_config) -> Result<Settings> {
+unsafe fn settings(config: *const ssb_config) -> Result<Settings<SingleStream>> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     let (mut placement, widen_fp8) = (placement!(config), convert::flag("config.widen_fp8", config.widen_fp8)?);
     placement.limits.portable |= widen_fp8;
     let mlp = convert::multiple("config.mlp_size", config.mlp_size, 128, 32768)?;
-    Ok(Settings {
-        placement,
-        shape: Shape { heads: in_range("config.heads", config.heads, 1, 64)?, mlp },
-        types: Types::Own(convert::half_type(config.precision)?),
-        max_tokens: in_range("config.max_tokens", config.max_tokens, 1, MOST_TOKENS)?,
-        max_batch: in_range("config.max_batch", config.max_batch, 1, LARGEST_BATCH)?,
-        widen_fp8,
+    let hidden = in_range("config.heads", config.heads, 1, 64)? * HEAD;
+    let description = SingleStream {
+        block: Block { hidden, mlp, half: convert::half_type(config.precision)?, widen_fp8, ..FLUX1 },
+        capacity: Capacity {
+            tokens: in_range("config.max_tokens", config.max_tokens, 1, MOST_TOKENS)?,
+            sequences: in_range("config.max_batch", config.max_batch, 1, LARGEST_BATCH)?,
+        },
         attention_8bit: in_range("config.attention_8bit", config.attention_8bit, 0, 1)? == 1,
-    })
+    };
+    Ok(Settings { description, placement })
 }
 
 impl WeightFormat {
@@ -197,10 +201,10 @@ pub(super) fn linear(
     (weight_name, weight): (&'static str, *const c_void),
     scale: (&'static str, *const f32),
     bias: Option<(&'static str, *const c_void)>,
-) -> Result<Linear> {
+) -> Result<HostMatrix> {
     let scales = scales(uses, outputs, format, scale)?;
-    Ok(Linear {
-        weight: uses.input(weight_name, weight, outputs * inputs * format.value_bytes(), 16)?,
+    Ok(HostMatrix {
+        rows: uses.input(weight_name, weight, outputs * inputs * format.value_bytes(), 16)?,
         later_rows: None,
         scales,
         bias: bias.map(|(name, bias)| uses.input(name, bias, outputs, 16)).transpose()?,
@@ -208,26 +212,83 @@ pub(super) fn linear(
 }
 
 /// The first product, whose weights may be four matrices.
-fn linear1(uses: &mut Uses, shape: Shape, args: &ssb_forward_args) -> Result<Linear> {
-    let (format, [outputs, hidden]) = (weight_format(named!(args.linear1_format))?, shape.linear1());
+fn linear1(uses: &mut Uses, [outputs, hidden]: [usize; 2], args: &ssb_forward_args) -> Result<HostMatrix> {
+    let (format, mlp) = (weight_format(named!(args.linear1_format))?, outputs - 3 * hidden);
     let (weight, scale, bias) = (named!(args.linear1_weight), named!(args.linear1_scale), named!(args.linear1_bias));
     let later =
-        [(named!(args.key_weight), hidden), (named!(args.value_weight), hidden), (named!(args.mlp_weight), shape.mlp)];
+        [(named!(args.key_weight), hidden), (named!(args.value_weight), hidden), (named!(args.mlp_weight), mlp)];
     if later.iter().all(|((_, rows), _)| rows.is_null()) {
         return linear(uses, [outputs, hidden], format, weight, scale, Some(bias));
     }
     let row_bytes = hidden * format.value_bytes();
     let [key, value, mlp] = later.map(|((name, rows), count)| uses.input(name, rows, count * row_bytes, 16));
-    Ok(Linear {
-        weight: uses.input(weight.0, weight.1, hidden * row_bytes, 16)?,
+    Ok(HostMatrix {
+        rows: uses.input(weight.0, weight.1, hidden * row_bytes, 16)?,
         later_rows: Some([key?, value?, mlp?]),
         scales: scales(uses, outputs, format, scale)?,
         bias: Some(uses.input(bias.0, bias.1, outputs, 16)?),
     })
 }
 
-fn fp8_scratch_size(shape: Shape) -> usize {
-    Arena::measure(|arena| Quantised::carve(arena, shape))
+/// The two large matrices in the host's scratch, in FP8 with a scale for each row.
+fn fp8_copies(scratch: &mut Arena, block: &SingleStream) -> [HostMatrix; 2] {
+    let [_, large @ ..] = block.matrices().map(|matrix| matrix.shape);
+    large.map(|[outputs, inputs]| {
+        let (rows, scales) = (scratch.take(outputs * inputs), Some(scratch.take(outputs)));
+        HostMatrix { rows, later_rows: None, scales, bias: None }
+    })
+}
+
+fn fp8_scratch_size(block: &SingleStream) -> usize {
+    Arena::measure(|arena| fp8_copies(arena, block))
+}
+
+/// # Safety
+/// The calling rules, and this call has the engine to itself.
+unsafe fn forward(engine: &Engine<SingleStream>, args: &ssb_forward_args, stream: *mut c_void) -> Result {
+    let (block, mut uses) = (&engine.description, engine.uses());
+    let (Capacity { tokens, sequences }, hidden) = (block.capacity, block.block.hidden);
+    let batch =
+        in_range("args.batch, which config.max_batch and max_tokens bound,", args.batch, 1, sequences.min(tokens))?;
+    let length =
+        in_range("args.length, which config.max_tokens over the batch bounds,", args.length, 1, tokens / batch)?;
+    let tables = if convert::flag("args.positions_per_item", args.positions_per_item)? { batch } else { 1 };
+    let (bytes, shapes) = (batch * length * hidden * size_of::<Half>(), block.matrices().map(|matrix| matrix.shape));
+    macro_rules! linear {
+        ($shape:expr, $format:ident, $weight:ident, $scale:ident, $bias:ident) => {{
+            let format = weight_format(named!(args.$format))?;
+            linear(&mut uses, $shape, format, named!(args.$weight), named!(args.$scale), Some(named!(args.$bias)))?
+        }};
+    }
+    let mut call = Call::new(batch * length, batch)
+        .with_buffer(X, uses.input("args.x", args.x, bytes, 16)?)
+        .with_buffer(VEC, uses.input("args.vec", args.vec, bytes / length, 16)?)
+        .with_buffer(
+            NORMS.table,
+            uses.input::<f32>("args.positions", args.positions.cast(), tables * length * HEAD, 16)?.bytes(),
+        );
+    let modulation = linear!(shapes[0], modulation_format, modulation_weight, modulation_scale, modulation_bias);
+    let linear1 = linear1(&mut uses, shapes[1], args)?;
+    for (gain, (name, values)) in NORMS.gains.into_iter().zip([named!(args.query_norm), named!(args.key_norm)]) {
+        call = call.with_buffer(gain, uses.input::<Half>(name, values, HEAD, 16)?.bytes());
+    }
+    let given = [linear1, linear!(shapes[2], linear2_format, linear2_weight, linear2_scale, linear2_bias)];
+    let out = uses.overwrite("args.out", convert::buffer("args.out", args.out.cast(), bytes, 16)?, &["args.x"]);
+    let scratch =
+        convert::optional_buffer("args.fp8_scratch", args.fp8_scratch.cast(), fp8_scratch_size(block), ALIGNMENT)?;
+    let copies = scratch.map(|scratch| fp8_copies(&mut Arena::at(uses.write("args.fp8_scratch", scratch)), block));
+    let copies = [0, 1].map(|index| {
+        let copy = copies.filter(|_| given[index].scales.is_none())?[index];
+        Some(HostMatrix { bias: given[index].bias, ..copy })
+    });
+    call = call.with_buffer(OUT, out).with(MATRICES[0], &modulation);
+    for (index, (given, copy)) in given.iter().zip(&copies).enumerate() {
+        call = call
+            .with(MATRICES[1 + index], copy.as_ref().unwrap_or(given))
+            .with(UNROUNDED[index], copy.and(Some(given)));
+    }
+    // SAFETY: the caller's promise; counts and alignments were checked.
+    unsafe { engine.run(&call, &uses, convert::stream(stream)) }
 }
 
 #[unsafe(no_mangle)]
@@ -240,14 +301,14 @@ pub unsafe extern "C" fn ssb_config_init(config: *mut ssb_config, struct_size: u
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssb_engine_workspace_size(config: *const ssb_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.workspace_size())
 }
 
 /// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssb_engine_fp8_scratch_size(config: *const ssb_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(fp8_scratch_size(unsafe { settings(config) }?.shape)))
+    guard(0, || Ok(fp8_scratch_size(&unsafe { settings(config) }?.description)))
 }
 
 /// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
@@ -268,7 +329,7 @@ pub unsafe extern "C" fn ssb_engine_create(
     // SAFETY: the calling rules; the workspace's size and alignment are checked.
     guard(null_mut(), || unsafe {
         let settings = settings(config)?;
-        let needed = settings.workspace_size();
+        let needed = settings.workspace_size()?;
         let workspace =
             convert::sized_buffer("workspace", workspace, workspace_size, needed, "ssb_engine_workspace_size")?;
         Ok(handles::insert(Engine::new(settings, workspace)?))
@@ -288,72 +349,8 @@ pub unsafe extern "C" fn ssb_engine_forward(
     args: *const ssb_forward_args,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the calling rules; counts and alignments are checked, and this call has the engine to itself.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (Settings { shape, max_tokens, max_batch, .. }, mut uses) = (&engine.settings, engine.uses());
-            let batch = in_range(
-                "args.batch, which config.max_batch and max_tokens bound,",
-                args.batch,
-                1,
-                *max_batch.min(max_tokens),
-            )?;
-            let length = in_range(
-                "args.length, which config.max_tokens over the batch bounds,",
-                args.length,
-                1,
-                max_tokens / batch,
-            )?;
-            let (values, per_item) =
-                (batch * length * shape.hidden(), convert::flag("args.positions_per_item", args.positions_per_item)?);
-            macro_rules! linear {
-                ($shape:expr, $format:ident, $weight:ident, $scale:ident, $bias:ident) => {{
-                    let format = weight_format(named!(args.$format))?;
-                    linear(
-                        &mut uses,
-                        $shape,
-                        format,
-                        named!(args.$weight),
-                        named!(args.$scale),
-                        Some(named!(args.$bias)),
-                    )?
-                }};
-            }
-            let table_values = if per_item { batch } else { 1 } * length * HEAD;
-            let input = Input {
-                batch,
-                length,
-                x: uses.input("args.x", args.x, values, 16)?,
-                vec: uses.input("args.vec", args.vec, batch * shape.hidden(), 16)?,
-                table: uses.input::<f32>("args.positions", args.positions.cast(), table_values, 16)?.bytes(),
-                table_for_each_item: per_item,
-                modulation: linear!(
-                    shape.modulation(),
-                    modulation_format,
-                    modulation_weight,
-                    modulation_scale,
-                    modulation_bias
-                ),
-                linear1: linear1(&mut uses, *shape, args)?,
-                gains: [
-                    uses.input("args.query_norm", args.query_norm, HEAD, 16)?,
-                    uses.input("args.key_norm", args.key_norm, HEAD, 16)?,
-                ],
-            };
-            let linear2 = linear!(shape.linear2(), linear2_format, linear2_weight, linear2_scale, linear2_bias);
-            let out =
-                uses.overwrite("args.out", convert::buffer("args.out", args.out.cast(), values, 16)?, &["args.x"]);
-            let scratch = convert::optional_buffer(
-                "args.fp8_scratch",
-                args.fp8_scratch.cast(),
-                fp8_scratch_size(*shape),
-                ALIGNMENT,
-            )?;
-            let quantised = scratch
-                .map(|scratch| Quantised::carve(&mut Arena::at(uses.write("args.fp8_scratch", scratch)), *shape));
-            engine.forward(&uses, (&input, &linear2), quantised, out, convert::stream(stream))
-        })
-    }
+    // SAFETY: the calling rules; `compute` gives this call the engine to itself.
+    unsafe { compute(engine, args, |engine, args| forward(engine, args, stream)) }
 }
 
 /// Its queued work must be done and its graphs gone.

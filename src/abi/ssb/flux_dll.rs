@@ -6,12 +6,15 @@ use crate::abi::convert::{self, buffer};
 use crate::abi::guard::{self, guard, guard_keeping_error, guard_status};
 use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::{inlay_runtime, runtime_or_default};
+use crate::cuda::params::Half;
 use crate::cuda::{ContextChoice, Gpu, Limits};
 use crate::device::Target;
-use crate::flux::{Engine, Finish, HEAD, Input, Prepared, Settings, Shape, Types};
 use crate::host::error::{Result, in_range};
 use crate::host::memory::{ALIGNMENT, Buffer, Uses};
-use crate::program::Placement;
+use crate::models::flux::{ATTENDED, FLUX1, GATE, MATRICES, MLP, NORMS, OUT, QKV, SingleStream, VEC, X};
+use crate::ops::HalfType;
+use crate::ops::linear::lent::{Block, HEAD, HostMatrix};
+use crate::program::{Call, Capacity, Engine, Placement, Settings, Value};
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
@@ -22,99 +25,109 @@ pub const SSB_FP8_L1_W: c_int = 2;
 /// The same for `l2w`. All other bits are ignored.
 pub const SSB_FP8_L2_W: c_int = 4;
 
-const SHAPE: Shape = Shape::FLUX1;
-
 struct DllEngine;
 
 impl Handle for DllEngine {
-    type Value = Engine;
+    type Value = Engine<SingleStream>;
     const NAME: &'static str = "engine of ssb_create";
 }
 
-fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Result<Settings> {
+fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Result<Settings<SingleStream>> {
     let batch = in_range("batch", batch, 1, LARGEST_BATCH)?;
     Ok(Settings {
-        max_tokens: batch * in_range("seq_len", seq_len, 1, MOST_TOKENS / batch)?,
-        max_batch: batch,
+        description: SingleStream {
+            block: Block { half: HalfType::F16, dll_types: true, ..FLUX1 },
+            capacity: Capacity {
+                tokens: batch * in_range("seq_len", seq_len, 1, MOST_TOKENS / batch)?,
+                sequences: batch,
+            },
+            attention_8bit: false,
+        },
         placement: Placement {
             target: Target::Cuda(ContextChoice::CurrentOrPrimary(0)),
             runtime: runtime_or_default("runtime", runtime)?,
             max_threads: 16,
             limits: Limits { portable: false, shared_bytes: usize::MAX },
         },
-        shape: SHAPE,
-        types: Types::Dll,
-        widen_fp8: false,
-        attention_8bit: false,
     })
 }
 
 /// The host's workspace need only be aligned to 16, so there is room to align it further.
-fn workspace_size(settings: &Settings) -> usize {
-    settings.workspace_size() + ALIGNMENT
+fn workspace_size(settings: &Settings<SingleStream>) -> Result<usize> {
+    Ok(settings.workspace_size()? + ALIGNMENT)
 }
 
-fn format(mask: c_int, flag: c_int) -> WeightFormat {
-    if mask & flag == 0 { WeightFormat::Half } else { WeightFormat::Fp8 }
-}
-
-/// One compute call.
-struct Call<'a> {
-    engine: &'a Engine,
+/// A call while its arguments are checked. It always has the engine's whole batch, and all its buffers are 16-bit.
+struct Arguments<'a> {
+    block: &'a SingleStream,
+    fp8_mask: c_int,
     uses: Uses,
-    batch: usize,
-    length: usize,
-    /// In x, and in each buffer of its shape.
-    values: usize,
+    buffers: Vec<(Value, Buffer<u8>)>,
+    matrices: [Option<HostMatrix>; 3],
 }
 
-fn call(engine: *mut c_void, body: impl FnOnce(&mut Call) -> Result) -> c_int {
+type Named = (&'static str, *const c_void);
+
+impl Arguments<'_> {
+    /// The bytes of the buffer that stands for `value`.
+    fn size_of(&self, value: Value) -> usize {
+        let (Capacity { tokens, sequences }, Block { hidden, mlp, .. }) = (self.block.capacity, self.block.block);
+        let count = match value {
+            _ if [VEC, GATE].contains(&value) => sequences * hidden,
+            _ if NORMS.gains.contains(&value) => HEAD,
+            _ if value == NORMS.table => tokens / sequences * HEAD,
+            _ if value == MLP => tokens * mlp,
+            _ => tokens * hidden,
+        };
+        count * size_of::<Half>()
+    }
+
+    fn inputs(&mut self, inputs: &[(Value, Named)]) -> Result {
+        for &(value, (name, pointer)) in inputs {
+            self.buffers.push((value, self.uses.input(name, pointer, self.size_of(value), 16)?));
+        }
+        Ok(())
+    }
+
+    /// It may be exactly one of the `inputs`.
+    fn output(&mut self, value: Value, (name, pointer): (&'static str, *mut c_void), inputs: &[&str]) -> Result {
+        let checked = buffer(name, pointer.cast(), self.size_of(value), 16)?;
+        self.buffers.push((value, self.uses.overwrite(name, checked, inputs)));
+        Ok(())
+    }
+
+    /// `flag` is its bit of the mask.
+    fn matrix(&mut self, flag: c_int, weight: Named, scale: (&'static str, *const f32), bias: Option<Named>) -> Result {
+        let format = if self.fp8_mask & flag == 0 { WeightFormat::Half } else { WeightFormat::Fp8 };
+        let index = flag.trailing_zeros() as usize;
+        let shape = self.block.matrices()[index].shape;
+        self.matrices[index] = Some(linear(&mut self.uses, shape, format, weight, scale, bias)?);
+        Ok(())
+    }
+}
+
+/// # Safety
+/// The calling rules, for all that `check` adds.
+unsafe fn call(
+    engine: *mut c_void,
+    fp8_mask: c_int,
+    stream: *mut c_void,
+    check: impl FnOnce(&mut Arguments) -> Result,
+) -> c_int {
     guard_status(|| {
         handles::exclusively("engine", engine.cast::<DllEngine>(), |engine| {
-            let Settings { max_batch: batch, max_tokens: tokens, .. } = engine.settings;
-            body(&mut Call {
-                engine,
-                uses: engine.uses(),
-                batch,
-                length: tokens / batch,
-                values: tokens * SHAPE.hidden(),
-            })
+            let block = &engine.description;
+            let mut arguments =
+                Arguments { block, fp8_mask, uses: engine.uses(), buffers: Vec::new(), matrices: [None; 3] };
+            check(&mut arguments)?;
+            let call = Call::new(block.capacity.tokens, block.capacity.sequences);
+            let call = arguments.buffers.iter().fold(call, |call, &(value, buffer)| call.with_buffer(value, buffer));
+            let matrices = MATRICES.into_iter().zip(&arguments.matrices);
+            let call = matrices.fold(call, |call, (argument, matrix)| call.with(argument, matrix));
+            // SAFETY: the caller's promise; sizes and alignments were checked, and this call has the engine to itself.
+            unsafe { engine.run(&call, &arguments.uses, convert::stream(stream)) }
         })
     })
-}
-
-/// A weight, its scale and its bias.
-type Parameters = (*const c_void, *const f32, *const c_void);
-
-impl Call<'_> {
-    fn input(
-        &mut self,
-        [d_x, d_vec, d_pe, qns, kns]: [*const c_void; 5],
-        modulation: Parameters,
-        linear1: Parameters,
-        mask: c_int,
-    ) -> Result<Input> {
-        let (uses, (mod_w, mod_w_scale, mod_b), (l1w, l1w_scale, l1b)) = (&mut self.uses, modulation, linear1);
-        let (mod_format, l1_format) = (format(mask, SSB_FP8_MOD_W), format(mask, SSB_FP8_L1_W));
-        Ok(Input {
-            batch: self.batch,
-            length: self.length,
-            x: uses.input("d_x", d_x, self.values, 16)?,
-            vec: uses.input("d_vec", d_vec, self.batch * SHAPE.hidden(), 16)?,
-            table: uses.input::<u16>("d_pe", d_pe, self.length * HEAD, 16)?.bytes(),
-            table_for_each_item: false,
-            modulation: linear(
-                uses,
-                SHAPE.modulation(),
-                mod_format,
-                named!(mod_w),
-                named!(mod_w_scale),
-                Some(named!(mod_b)),
-            )?,
-            linear1: linear(uses, SHAPE.linear1(), l1_format, named!(l1w), named!(l1w_scale), Some(named!(l1b)))?,
-            gains: [uses.input("qns", qns, HEAD, 16)?, uses.input("kns", kns, HEAD, 16)?],
-        })
-    }
 }
 
 /// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
@@ -124,7 +137,7 @@ impl Call<'_> {
 /// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
 #[unsafe(no_mangle)]
 pub extern "C" fn ssb_workspace_size(batch: c_int, seq_len: c_int) -> usize {
-    guard_keeping_error(0, || Ok(workspace_size(&settings(null(), batch, seq_len)?)))
+    guard_keeping_error(0, || workspace_size(&settings(null(), batch, seq_len)?))
 }
 
 /// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
@@ -149,7 +162,7 @@ pub unsafe extern "C" fn ssb_create(
 ) -> *mut c_void {
     guard(null_mut(), || {
         let settings = settings(null(), batch, seq_len)?;
-        let needed = workspace_size(&settings);
+        let needed = workspace_size(&settings)?;
         ensure!(
             workspace_buf_size >= needed,
             InvalidArgument,
@@ -196,22 +209,16 @@ pub unsafe extern "C" fn ssb_prepare(
     d_gate: *mut c_void,
     stream_handle: *mut c_void,
 ) -> c_int {
-    call(engine, |call| {
-        let input =
-            call.input([d_x, d_vec, d_pe, qns, kns], (mod_w, mod_w_scale, mod_b), (l1w, l1w_scale, l1b), fp8_mask)?;
-        let (values, uses) = (call.values, &mut call.uses);
-        let prepared = Prepared {
-            qkv: [
-                uses.output("d_q", d_q, values, 16)?,
-                uses.output("d_k", d_k, values, 16)?,
-                uses.output("d_v", d_v, values, 16)?,
-            ],
-            mlp: uses.output("d_mlp", d_mlp, call.batch * call.length * SHAPE.mlp, 16)?,
-            gate: uses.output("d_gate", d_gate, call.batch * SHAPE.hidden(), 16)?,
-        };
-        // SAFETY: the calling rules; sizes and alignments were checked, and this call has the engine to itself.
-        unsafe { call.engine.prepare(uses, &input, &prepared, convert::stream(stream_handle)) }
-    })
+    let check = |args: &mut Arguments| {
+        args.inputs(&[(X, named!(d_x)), (VEC, named!(d_vec)), (NORMS.table, named!(d_pe))])?;
+        args.matrix(SSB_FP8_MOD_W, named!(mod_w), named!(mod_w_scale), Some(named!(mod_b)))?;
+        args.matrix(SSB_FP8_L1_W, named!(l1w), named!(l1w_scale), Some(named!(l1b)))?;
+        args.inputs(&[(NORMS.gains[0], named!(qns)), (NORMS.gains[1], named!(kns))])?;
+        let outputs = [named!(d_q), named!(d_k), named!(d_v), named!(d_mlp), named!(d_gate)];
+        QKV.into_iter().chain([MLP, GATE]).zip(outputs).try_for_each(|(value, given)| args.output(value, given, &[]))
+    };
+    // SAFETY: the calling rules.
+    unsafe { call(engine, fp8_mask, stream_handle, check) }
 }
 
 /// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
@@ -233,34 +240,17 @@ pub unsafe extern "C" fn ssb_finish(
     fp8_mask: c_int,
     stream_handle: *mut c_void,
 ) -> c_int {
-    call(engine, |&mut Call { engine, ref mut uses, batch, length, values }| {
-        let format = format(fp8_mask, SSB_FP8_L2_W);
-        let whole = format == WeightFormat::Half;
-        let call = Finish {
-            batch,
-            length,
-            attended: uses.input("d_attn", d_attn, values, 16)?,
-            mlp: uses.input("d_mlp", d_mlp, batch * length * SHAPE.mlp, 16)?,
-            residual: match whole {
-                true => Some([
-                    uses.input("d_x", d_x, values, 16)?,
-                    uses.input("d_gate", d_gate, batch * SHAPE.hidden(), 16)?,
-                ]),
-                false => None,
-            },
-            linear2: linear(
-                uses,
-                SHAPE.linear2(),
-                format,
-                named!(l2w),
-                named!(l2w_scale),
-                whole.then_some(named!(l2b)),
-            )?,
-            out: uses.overwrite("d_out", buffer("d_out", d_out.cast(), values, 16)?, &["d_attn", "d_x"]),
-        };
-        // SAFETY: the calling rules; sizes and alignments were checked, and this call has the engine to itself.
-        unsafe { engine.finish(uses, &call, convert::stream(stream_handle)) }
-    })
+    let check = |args: &mut Arguments| {
+        args.inputs(&[(ATTENDED, named!(d_attn)), (MLP, ("d_mlp", d_mlp.cast_const()))])?;
+        let is_whole = fp8_mask & SSB_FP8_L2_W == 0;
+        if is_whole {
+            args.inputs(&[(X, named!(d_x)), (GATE, named!(d_gate))])?;
+        }
+        args.matrix(SSB_FP8_L2_W, named!(l2w), named!(l2w_scale), is_whole.then_some(named!(l2b)))?;
+        args.output(OUT, named!(d_out), &["d_attn", "d_x"])
+    };
+    // SAFETY: the calling rules.
+    unsafe { call(engine, fp8_mask, stream_handle, check) }
 }
 
 /// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
@@ -286,15 +276,16 @@ pub unsafe extern "C" fn ssb_forward(
     fp8_mask: c_int,
     stream_handle: *mut c_void,
 ) -> c_int {
-    call(engine, |call| {
-        let input =
-            call.input([d_x, d_vec, d_pe, qns, kns], (mod_w, mod_w_scale, mod_b), (l1w, l1w_scale, l1b), fp8_mask)?;
-        let (uses, format) = (&mut call.uses, format(fp8_mask, SSB_FP8_L2_W));
-        let linear2 = linear(uses, SHAPE.linear2(), format, named!(l2w), named!(l2w_scale), Some(named!(l2b)))?;
-        let out = uses.overwrite("d_out", buffer("d_out", d_out.cast(), call.values, 16)?, &["d_x"]);
-        // SAFETY: the calling rules; sizes and alignments were checked, and this call has the engine to itself.
-        unsafe { call.engine.forward(uses, (&input, &linear2), None, out, convert::stream(stream_handle)) }
-    })
+    let check = |args: &mut Arguments| {
+        args.inputs(&[(X, named!(d_x)), (VEC, named!(d_vec)), (NORMS.table, named!(d_pe))])?;
+        args.matrix(SSB_FP8_MOD_W, named!(mod_w), named!(mod_w_scale), Some(named!(mod_b)))?;
+        args.matrix(SSB_FP8_L1_W, named!(l1w), named!(l1w_scale), Some(named!(l1b)))?;
+        args.inputs(&[(NORMS.gains[0], named!(qns)), (NORMS.gains[1], named!(kns))])?;
+        args.matrix(SSB_FP8_L2_W, named!(l2w), named!(l2w_scale), Some(named!(l2b)))?;
+        args.output(OUT, named!(d_out), &["d_x"])
+    };
+    // SAFETY: the calling rules.
+    unsafe { call(engine, fp8_mask, stream_handle, check) }
 }
 
 /// The same as `inlay_last_error`.

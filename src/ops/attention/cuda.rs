@@ -5,10 +5,12 @@ use crate::cuda::params::{Half, Ptr};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
 use crate::host::error::Result;
 use crate::host::memory::Buffer;
-use crate::ops::HalfType;
 use crate::ops::linear::gemm::Rows;
+use crate::ops::linear::lent::SideBySide;
 use crate::ops::operand::{Operand, Quantised};
 use crate::ops::sequences::packing::{Tile, WorkList};
+use crate::ops::tensor::Tensor;
+use crate::program::Builder;
 
 device_struct! {
     struct AttentionParams {
@@ -65,12 +67,8 @@ impl Attention {
         }
     }
 
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, half: HalfType) -> Self {
-        Self::for_operand(kernels, gpu, rows, heads, Operand::Half(half))
-    }
-
     /// For a result that is such an operand, from inputs of its stored type. In f32, heads are at most 64 wide.
-    pub fn for_operand(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, operand: Operand) -> Self {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, operand: Operand) -> Self {
         let (queries, stored) = (Self::query_tile(gpu, rows, heads.size, operand), operand.stored());
         let hopper = gpu.has_hopper_path() && queries >= 128;
         let wide = heads.size > 64;
@@ -110,29 +108,13 @@ impl Attention {
         Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys, cluster }
     }
 
-    /// Attends within each sequence. A row of `qkv` is all heads of q, then of k, then of v.
+    /// A row of `qkv` is all heads of q, then of k, then of v. A result in FP8 goes to `quantised`. For INT8, that takes
+    /// the largest of each row of `out`. The kernel reads a list early.
     ///
     /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done. The sequences must cover at
-    /// most `tokens` tokens, and a list must not have been written by this launcher's previous kernel.
+    /// All buffers must be device memory that stays valid until the work is done, and the sequences must cover at most
+    /// `tokens` tokens.
     pub unsafe fn launch(
-        &self,
-        launcher: &mut Launcher,
-        sequences: Sequences,
-        tokens: usize,
-        qkv: Buffer<Half>,
-        out: Buffer<Half>,
-        out_stride: usize,
-    ) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { self.launch_into(launcher, sequences, tokens, qkv, (out, out_stride), Quantised::default()) }
-    }
-
-    /// The same for any operand. FP8 goes to `quantised`. For INT8, that takes the largest of each row of `out`.
-    ///
-    /// # Safety
-    /// As for [`Self::launch`].
-    pub unsafe fn launch_into(
         &self,
         launcher: &mut Launcher,
         sequences: Sequences,
@@ -179,4 +161,16 @@ impl Attention {
         // SAFETY: the caller's promise; `part` has checked the sizes.
         unsafe { launcher.launch(self.kernel, blocks, arguments!(&params)) }
     }
+}
+
+pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, joined: SideBySide) {
+    b.step().reads(qkv).writes(joined.attended_places()).launch(move |kernels, gpu| {
+        let attention = Attention::new(kernels, gpu, Rows::Large, heads, qkv.element);
+        move |frame, launcher| {
+            let (sequences, out) = (Sequences::Uniform(frame.tokens / frame.sequences), joined.attended(frame));
+            let (qkv, out) = (frame.get(qkv.values.cast()), (frame.get(out.values.cast()), out.stride));
+            // SAFETY: the frame's promise; the sequences are the call's tokens.
+            unsafe { attention.launch(launcher, sequences, frame.tokens, qkv, out, Quantised::default()) }
+        }
+    });
 }

@@ -1,13 +1,13 @@
-//! The 8-bit attention of kernels/attention/attention8.cuh: its workspace, plan and launch.
+//! The 8-bit attention of kernels/attention/attention8.cuh.
 
+use crate::cuda::KernelSpec;
 use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
 use crate::ops::HalfType;
+use crate::ops::linear::heads_and_mlp::strips_across;
+use crate::ops::linear::lent::{HEAD, Qkv, SideBySide};
 use crate::ops::operand::Quantised;
+use crate::program::{Builder, Capacity};
 
-const HEAD: usize = 128;
 const TILE: usize = 128;
 const QUERY_TILE_BYTES: usize = TILE * (HEAD + size_of::<f32>());
 const KEY_TILE_BYTES: usize = TILE * (2 * HEAD + 8);
@@ -19,7 +19,7 @@ device_struct! {
         queries: Ptr<u8>,
         keys: Ptr<u8>,
         out: Ptr<Half>,
-        /// See [`Progress`].
+        /// The product's count of strips, which is complete at `ready_at`.
         ready: Ptr<i32>,
         out_stride: i64,
         ready_at: i32,
@@ -29,97 +29,57 @@ device_struct! {
     }
 }
 
-/// Scratch for q, k and v in 8 bits. Each sequence takes whole tiles.
-#[derive(Clone, Copy)]
-pub struct Tiles {
-    queries: Buffer<u8>,
-    keys: Buffer<u8>,
-}
-
-impl Tiles {
-    pub fn carve(arena: &mut Arena, heads: usize, max_tokens: usize, max_sequences: usize) -> Self {
-        let tiles = heads * ((max_tokens + max_sequences.min(max_tokens) * (TILE - 1)) / TILE);
-        Self { queries: arena.take(tiles * QUERY_TILE_BYTES), keys: arena.take(tiles * KEY_TILE_BYTES) }
-    }
-}
-
-/// A count that the previous kernel raises, and that reaches `complete` once it has stored all of q, k and v.
-/// Quantising then need not wait for the rest of its work.
-#[derive(Clone, Copy)]
-pub struct Progress {
-    pub count: Buffer<i32>,
-    pub complete: usize,
-}
-
-/// Dense sequences of one length. A row of `qkv` is all heads of q, then of k, then of v.
-pub struct Call {
-    pub sequences: usize,
-    pub length: usize,
-    pub qkv: Buffer<Half>,
-    pub progress: Progress,
-    pub out: Buffer<Half>,
-    pub out_stride: usize,
-}
-
-/// For heads of 128 channels.
-pub struct Attention8 {
-    quantise: Kernel,
-    attend: Kernel,
-    heads: usize,
-    hopper: bool,
-}
-
-impl Attention8 {
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, heads: usize, half: HalfType) -> Self {
-        let hopper = gpu.has_hopper_path();
-        let mut add = |spec: KernelSpec| {
-            kernels.add(
-                spec.with_half(half)
-                    .define("FP8_VALUES", u8::from(hopper))
-                    .define("QUERY_TILE_BYTES", QUERY_TILE_BYTES)
-                    .define("KEY_TILE_BYTES", KEY_TILE_BYTES)
-                    .using::<Attention8Params>(),
-            )
-        };
-        let attend = if hopper {
-            // The barriers and the alignment take 1 KiB each.
-            let shared = 2 * QUERY_TILE_BYTES.next_multiple_of(1024) + HOPPER_STAGES * KEY_TILE_BYTES + 2048;
-            KernelSpec::new("attention8_fp8", "attention/attention8_sm90.cu", 384, shared)
-                .define("STAGES", HOPPER_STAGES)
-        } else {
-            KernelSpec::new("attention8_int8", "attention/attention8_sm80.cu", 2 * TILE, 2 * KEY_TILE_BYTES)
-        };
-        let quantise = KernelSpec::new("attention8_quantise", "attention/attention8_quantise.cu", 2 * TILE, 2048);
-        Self { quantise: add(quantise.using::<Quantised>()), attend: add(attend), heads, hopper }
-    }
-
-    /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done. The call's progress must be that of
-    /// this launcher's previous kernel, and cleared before it.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, call: &Call, scratch: Tiles) -> Result {
-        let (series, tiles) = (call.sequences * self.heads, call.length.div_ceil(TILE));
-        let (tokens, width) = (call.sequences * call.length, self.heads * HEAD);
-        let params = Attention8Params {
-            qkv: call.qkv.part(0, tokens * 3 * width).into(),
-            queries: scratch.queries.part(0, series * tiles * QUERY_TILE_BYTES).into(),
-            keys: scratch.keys.part(0, series * tiles * KEY_TILE_BYTES).into(),
-            out: call.out.part(0, (tokens - 1) * call.out_stride + width).into(),
-            ready: call.progress.count.into(),
-            out_stride: call.out_stride as i64,
-            ready_at: call.progress.complete as i32,
-            sequences: call.sequences as i32,
-            length: call.length as i32,
-            heads: self.heads as i32,
-        };
-        let blocks = match self.hopper {
-            // Two blocks can share a tile.
-            true => (2 * series * tiles).min(launcher.multiprocessors()),
-            false => series * tiles,
-        };
-        // SAFETY: the caller's promise; `part` has checked the sizes.
-        unsafe {
-            launcher.launch(self.quantise, 3 * series * tiles, arguments!(&params))?;
-            launcher.launch(self.attend, blocks, arguments!(&params))
+/// For heads of 128 channels. One kernel rounds q, k and v into tiles, of which each sequence takes whole ones. It runs
+/// beside the end of the product that makes them, whose count of strips tells it when they are all in memory.
+pub fn attend(b: &mut Builder, qkv: Qkv, heads: usize, joined: SideBySide) {
+    let Capacity { tokens, sequences } = b.capacity;
+    let most_tiles = heads * ((tokens + sequences.min(tokens) * (TILE - 1)) / TILE);
+    let [queries, keys] = [QUERY_TILE_BYTES, KEY_TILE_BYTES].map(|bytes| b.value::<u8>(most_tiles * bytes));
+    qkv.is_watched.get_or_init(|| ());
+    let step = b.step().reads(qkv.rows).reads(qkv.stored_strips).writes_early([queries, keys]);
+    step.writes(joined.attended_places()).launch(move |kernels, gpu| {
+        let (hopper, strips) = (gpu.has_hopper_path(), strips_across(gpu, &qkv));
+        let [quantise, attend] = specs(hopper, qkv.rows.half_type()).map(|spec| kernels.add(spec));
+        move |frame, launcher| {
+            let (length, out) = (frame.tokens / frame.sequences, joined.attended(frame));
+            let tiles = frame.sequences * heads * length.div_ceil(TILE);
+            let params = Attention8Params {
+                qkv: frame.ptr(qkv.rows.values.cast()),
+                queries: frame.get(queries).part(0, tiles * QUERY_TILE_BYTES).into(),
+                keys: frame.get(keys).part(0, tiles * KEY_TILE_BYTES).into(),
+                out: frame.ptr(out.values.cast()),
+                ready: frame.ptr(qkv.stored_strips),
+                out_stride: out.stride as i64,
+                ready_at: (frame.tokens.div_ceil(16) * strips.of(frame)) as i32,
+                sequences: frame.sequences as i32,
+                length: length as i32,
+                heads: heads as i32,
+            };
+            // On Hopper, two blocks can share a tile.
+            let blocks = if hopper { (2 * tiles).min(launcher.multiprocessors()) } else { tiles };
+            // SAFETY: the frame's promise; `part` has checked the room for the tiles.
+            unsafe {
+                launcher.launch(quantise, 3 * tiles, arguments!(&params))?;
+                launcher.launch(attend, blocks, arguments!(&params))
+            }
         }
-    }
+    });
+}
+
+fn specs(hopper: bool, half: HalfType) -> [KernelSpec; 2] {
+    let attend = if hopper {
+        // The barriers and the alignment take 1 KiB each.
+        let shared = 2 * QUERY_TILE_BYTES.next_multiple_of(1024) + HOPPER_STAGES * KEY_TILE_BYTES + 2048;
+        KernelSpec::new("attention8_fp8", "attention/attention8_sm90.cu", 384, shared).define("STAGES", HOPPER_STAGES)
+    } else {
+        KernelSpec::new("attention8_int8", "attention/attention8_sm80.cu", 2 * TILE, 2 * KEY_TILE_BYTES)
+    };
+    let quantise = KernelSpec::new("attention8_quantise", "attention/attention8_quantise.cu", 2 * TILE, 2048);
+    [quantise.using::<Quantised>(), attend].map(|spec| {
+        spec.with_half(half)
+            .define("FP8_VALUES", u8::from(hopper))
+            .define("QUERY_TILE_BYTES", QUERY_TILE_BYTES)
+            .define("KEY_TILE_BYTES", KEY_TILE_BYTES)
+            .using::<Attention8Params>()
+    })
 }

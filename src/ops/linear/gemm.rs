@@ -290,11 +290,11 @@ impl Gemm {
         rounds * (m * n + 32 * (m + n))
     }
 
-    /// Multiplies the first `rows` rows of `a`, at least one, by the transpose of `w`.
+    /// Multiplies the first `rows` rows of `a` by the transpose of `w`.
     ///
     /// # Safety
-    /// All buffers, the epilogue's too, must be device memory that stays valid until the work is done, and `w` must
-    /// not have been written by this launcher's previous kernel. `epilogue` must be the kernel's second parameter.
+    /// All buffers, the epilogue's too, must be device memory that stays valid until the work is done.
+    /// `epilogue` must be the kernel's second parameter. The kernel reads `w` early.
     pub unsafe fn launch(
         &self,
         launcher: &mut Launcher,
@@ -327,6 +327,9 @@ impl Gemm {
         rows: usize,
         epilogue: &impl DeviceStruct,
     ) -> Result {
+        if rows == 0 {
+            return Ok(());
+        }
         let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, _, tile_k], cluster, .. } = self.tiling;
         let (a, w) = (a.part(0, rows * k), w.map(|w| w.part(0, n * self.tiling.weight_stride())));
         let [down, across] = self.tiling.grid(rows);

@@ -30,22 +30,9 @@ fn fits(len: usize, [rows, columns]: [usize; 2], stride: usize) -> bool {
     columns <= stride && (rows == 0 || (rows - 1) * stride + columns <= len)
 }
 
-/// out = x·w, or out += x·w, on all threads. `w` is dense, `[inputs, outputs]`, and so is `out`.
-pub fn linear(out: &mut [f32], x: Matrix, w: &[f32], add: bool) {
-    let [inputs, outputs] = [x.shape[1], w.len() / x.shape[1]];
-    let threads = Parallelism::Rayon(rayon::current_num_threads());
-    product(out, x, Matrix::new(w, [inputs, outputs], outputs), add, threads);
-}
-
 /// out = a·b, or out += a·b, into a dense `out`.
 pub fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
     strided_product(out, b.shape[1], a, b, add, threads);
-}
-
-/// out = x·wᵀ on all threads, where `w` is dense, `[outputs, inputs]`, and the rows of `out` are `stride` apart.
-pub fn linear_transposed(out: &mut [f32], stride: usize, x: Matrix, w: &[f32]) {
-    let w = Matrix::new(w, [w.len() / x.shape[1], x.shape[1]], x.shape[1]);
-    strided_product(out, stride, x, w.transposed(), false, Parallelism::Rayon(rayon::current_num_threads()));
 }
 
 pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matrix, add: bool, threads: Parallelism) {

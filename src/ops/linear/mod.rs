@@ -1,6 +1,150 @@
 //! Matrix products, with what is fused before and after them.
+//!
+//! [`Builder::linear`] starts one, and the method that names its ending records it. Which fusions there are depends on
+//! the input and on the weights: an [`Affine`] of a checkpoint, which loading may rewrite, or a matrix that the host
+//! lends for one call.
 
+mod bounds;
+pub(super) mod cpu;
+mod dense;
+mod folded;
+mod folding;
+mod gated_residual;
 pub mod gemm;
+pub(super) mod heads_and_mlp;
+pub mod lent;
+mod loaded;
 pub mod matrix;
 pub mod product;
 mod product_cpu;
+mod rounding;
+mod short_attention;
+
+use super::activation::Activation;
+use super::attention::{self, Heads, Rope};
+use super::norm::{self, LayerNorm};
+use super::operand::Operand;
+use super::residual::{Residual, Storage};
+use super::tensor::{Per, Tensor};
+use crate::program::{Builder, Value};
+use crate::weights::Affine;
+use lent::{HeadNorms, Joined, LentMatrix, Qkv, SideBySide};
+
+/// input·weightsᵀ + bias, after `norm` if it is given one.
+#[must_use = "a product is recorded by the method that ends it"]
+pub struct Linear<'b, Input, Weights, Norm = ()> {
+    b: &'b mut Builder,
+    input: Input,
+    weights: Weights,
+    norm: Norm,
+}
+
+impl Builder {
+    pub fn linear<Input, Weights>(&mut self, input: Input, weights: Weights) -> Linear<'_, Input, Weights> {
+        Linear { b: self, input, weights, norm: () }
+    }
+}
+
+impl<'b, Input, Weights> Linear<'b, Input, Weights> {
+    /// A [`LayerNorm`] of a residual stream, or a [`Modulated`] one of the host's rows.
+    pub fn after_norm<Norm>(self, norm: Norm) -> Linear<'b, Input, Weights, Norm> {
+        Linear { b: self.b, input: self.input, weights: self.weights, norm }
+    }
+}
+
+/// What a product has made of a residual stream. The next product must add it to that stream.
+pub enum Activations {
+    Cpu(Tensor),
+    Cuda(Box<folded::Activations>),
+}
+
+/// The stream's first product has no norm, and every later one that reads it has.
+impl Linear<'_, &mut Residual, Affine, Option<LayerNorm>> {
+    /// Takes the result for q, k and v, rotates q and k, and attends within each sequence.
+    pub fn attend(self, heads: Heads, rope: Rope) -> Activations {
+        let Self { b, input: Residual { packed, storage }, weights, norm } = self;
+        match storage {
+            Storage::Cpu(h) => {
+                let qkv = cpu::after_norm(b, *h, norm, weights);
+                Activations::Cpu(attention::cpu::rotate_and_attend(b, qkv, *packed, heads, rope))
+            }
+            Storage::Cuda(chain) => {
+                Activations::Cuda(folded::attend(b, chain, (norm, weights), *packed, heads, rope).into())
+            }
+        }
+    }
+}
+
+impl Linear<'_, &mut Residual, Affine, LayerNorm> {
+    /// activation(the first half of the result)·(the second half)
+    pub fn glu(self, activation: Activation) -> Activations {
+        let Self { b, input, weights, norm } = self;
+        match &mut input.storage {
+            Storage::Cpu(h) => {
+                let halves = cpu::after_norm(b, *h, Some(norm), weights);
+                Activations::Cpu(cpu::glu(b, halves, activation))
+            }
+            Storage::Cuda(chain) => Activations::Cuda(folded::glu(b, chain, (norm, weights), activation).into()),
+        }
+    }
+}
+
+impl Linear<'_, Activations, Affine> {
+    pub fn add_to(self, h: &mut Residual) {
+        match (self.input, &mut h.storage) {
+            (Activations::Cpu(x), Storage::Cpu(h)) => cpu::loaded_product(self.b, x, self.weights, *h, true),
+            (Activations::Cuda(x), Storage::Cuda(chain)) => folded::add_to(self.b, chain, *x, self.weights),
+            _ => unreachable!("a recording is for one device"),
+        }
+    }
+}
+
+/// For rows from [`Builder::padded_rows`], in f32 whatever the model's precision.
+impl Linear<'_, Tensor, Affine> {
+    /// activation(result) + shortcut. A shortcut other than the input is overwritten.
+    pub fn activate(self, activation: Activation, shortcut: Option<Tensor>) -> Tensor {
+        let Self { b, input, weights, .. } = self;
+        let spent = shortcut.filter(|shortcut| shortcut.values != input.values);
+        let out = spent.unwrap_or_else(|| b.padded_rows(input.per, weights.outputs));
+        match b.is_cpu() {
+            true => cpu::dense(b, input, weights, (activation, shortcut), out),
+            false => dense::dense(b, input, weights, (activation, shortcut), out),
+        }
+        out
+    }
+}
+
+/// LayerNorm(x)·(1 + scale) + shift, with the terms from [`Builder::shift_and_scale`].
+pub struct Modulated(pub Tensor);
+
+/// The result is q, k, v and an MLP's hidden values. Each head of q and k gets an RMS norm, and is rotated.
+impl Linear<'_, Tensor, LentMatrix, Modulated> {
+    /// The MLP's values go through GELU and into `joined`.
+    pub fn heads_and_gelu(self, norms: HeadNorms, joined: &SideBySide) -> Qkv {
+        let Self { b, input, weights, norm: Modulated(shift_scale) } = self;
+        let qkv = Qkv::new(b, weights, joined.rows.element);
+        if b.is_cpu() {
+            let normed = b.tensor(Per::Token, input.width, Operand::F32);
+            norm::cpu::modulated(b, input, shift_scale, weights.block.epsilon(), normed);
+            cpu::heads_and_gelu(b, normed, weights, norms, [qkv.rows, joined.mlp()]);
+        } else {
+            heads_and_mlp::for_attention(b, [input, shift_scale], norms, &qkv, *joined);
+        }
+        qkv
+    }
+
+    /// For a host that attends by itself: each of q, k and v is `[batch][heads][length][head]`. Only CUDA has it.
+    pub fn heads_for_host(self, norms: HeadNorms, qkv: [Value; 3], mlp: Value) {
+        heads_and_mlp::for_host(self.b, [self.input, self.norm.0], self.weights, norms, qkv, mlp);
+    }
+}
+
+impl Linear<'_, Joined, LentMatrix> {
+    /// out = x + gate·result, with a row of gates for each sequence. On CUDA, a call without x gets the bare result.
+    pub fn gated_add(self, x: Tensor, gate: Tensor, out: Tensor) {
+        match self.input {
+            Joined::Own(joined) if self.b.is_cpu() => cpu::gated_add(self.b, joined.rows, self.weights, [x, gate, out]),
+            joined => gated_residual::gated_add(self.b, joined, self.weights, [x, gate, out]),
+        }
+    }
+}

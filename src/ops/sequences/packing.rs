@@ -1,9 +1,11 @@
 //! Packed batches: sequences one after another, delimited by offsets that live on the device.
 
+use super::cpu::report;
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
+use crate::host::error::{Fault, Result};
+use crate::host::memory::Buffer;
+use crate::program::{Builder, Capacity, Frame, Home, Memory, Value};
 use std::ops::Range;
 
 const THREADS: usize = 256;
@@ -46,24 +48,27 @@ device_struct! {
     }
 }
 
+impl Sequence {
+    pub fn is_good(&self) -> bool {
+        self.skipped == 0
+    }
+
+    pub fn skip(&mut self) {
+        self.skipped = 1;
+    }
+
+    pub fn tokens(&self) -> Range<usize> {
+        self.start as usize..(self.start + self.length) as usize
+    }
+}
+
 /// A batch as the host gives it.
 #[derive(Clone, Copy)]
 pub struct Batch {
     /// One more than there are sequences.
-    pub offsets: Buffer<i64>,
-    pub tokens: usize,
+    pub offsets: Value<i64>,
+    pub status: Value<u32>,
     pub max_length: usize,
-    pub status: Option<Buffer<u32>>,
-}
-
-impl Batch {
-    pub fn sequences(&self) -> usize {
-        self.offsets.len - 1
-    }
-
-    pub fn spans<'a>(&self, offsets: &'a [i64]) -> impl Iterator<Item = Option<Range<usize>>> + use<'a> {
-        spans(offsets, self.tokens, self.max_length)
-    }
 }
 
 /// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/sequences/pack.cu.
@@ -92,13 +97,66 @@ pub struct WorkList {
     pub tile_count: Buffer<i32>,
 }
 
-impl WorkList {
-    pub fn carve(arena: &mut Arena, tokens: usize, sequences: usize) -> Self {
-        Self {
-            sequences: arena.take(sequences),
-            tiles: arena.take(most_tiles(tokens, sequences, SMALLEST_TILE)),
-            tile_count: arena.take(1),
-        }
+/// The values that hold a checked batch. Only CUDA has tiles.
+#[derive(Clone, Copy)]
+pub struct Packed {
+    pub batch: Batch,
+    sequences: Value<Sequence>,
+    tiles: Value<Tile>,
+    tile_count: Value<i32>,
+}
+
+impl Memory for Packed {
+    fn homes(&self) -> Vec<Home> {
+        [self.sequences.homes(), self.work().homes()].concat()
+    }
+}
+
+impl Packed {
+    pub fn new(b: &mut Builder, batch: Batch) -> Self {
+        let Capacity { tokens, sequences } = b.capacity;
+        let (tiles, tile_count) = match b.is_cpu() {
+            true => (Value::NONE, Value::NONE),
+            false => (b.value(most_tiles(tokens, sequences, SMALLEST_TILE)), b.value(1)),
+        };
+        Self { batch, sequences: b.value(sequences), tiles, tile_count }
+    }
+
+    /// The part that a later step may change, to skip a sequence.
+    pub fn skips(&self) -> Value<Sequence> {
+        self.sequences
+    }
+
+    /// The other part.
+    pub fn work(&self) -> [Value; 2] {
+        [self.tiles.cast(), self.tile_count.cast()]
+    }
+
+    pub fn sequences(&self, frame: &Frame) -> Buffer<Sequence> {
+        frame.get(self.sequences).part(0, frame.sequences)
+    }
+
+    /// For tiles of `tile` tokens.
+    pub fn list(&self, frame: &Frame, tile: usize) -> WorkList {
+        let tiles = frame.get(self.tiles).part(0, most_tiles(frame.tokens, frame.sequences, tile));
+        WorkList { sequences: self.sequences(frame), tiles, tile_count: frame.get(self.tile_count) }
+    }
+
+    pub fn check_on_cpu(self, b: &mut Builder) {
+        let Batch { offsets, status, max_length } = self.batch;
+        b.step().reads(offsets).writes(self).compute(move |frame| {
+            // SAFETY: the frame's promise, for two different values.
+            let (offsets, sequences) = unsafe { (frame.get(offsets).as_slice(), self.sequences(frame).as_mut_slice()) };
+            for (sequence, span) in sequences.iter_mut().zip(spans(offsets, frame.tokens, max_length)) {
+                let (skipped, tokens) = (span.is_none().into(), span.unwrap_or_default());
+                *sequence = Sequence { start: tokens.start as i32, length: tokens.len() as i32, skipped };
+                if !sequence.is_good() {
+                    // SAFETY: the frame's promise, and no slice covers the status word.
+                    unsafe { report(frame.ptr(status), Fault::BadOffset as u32) };
+                }
+            }
+            Ok(())
+        });
     }
 }
 
@@ -128,29 +186,20 @@ impl Packer {
         Self { kernel: kernels.add(spec(tile, "i64", false)), tile }
     }
 
-    /// Fills the start of `room` and returns that part.
-    ///
-    /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, batch: &Batch, room: WorkList) -> Result<WorkList> {
-        let list = WorkList {
-            sequences: room.sequences.part(0, batch.sequences()),
-            tiles: room.tiles.part(0, most_tiles(batch.tokens, batch.sequences(), self.tile)),
-            ..room
-        };
+    pub fn launch(&self, frame: &Frame, launcher: &mut Launcher, packed: Packed) -> Result {
+        let list = packed.list(frame, self.tile);
         let params = PackParams {
-            offsets: batch.offsets.bytes().into(),
+            offsets: frame.ptr(packed.batch.offsets.cast()),
             sequences: list.sequences.into(),
             tiles: list.tiles.into(),
             tile_count: list.tile_count.into(),
-            status: batch.status.into(),
-            sequence_count: list.sequences.len as i32,
-            token_count: batch.tokens as i32,
-            max_length: batch.max_length as i32,
+            status: frame.ptr(packed.batch.status),
+            sequence_count: frame.sequences as i32,
+            token_count: frame.tokens as i32,
+            max_length: packed.batch.max_length as i32,
             tile_bound: list.tiles.len as i32,
         };
-        // SAFETY: the caller's promise. Good sequences do not overlap, so their tiles number at most `most_tiles`.
-        unsafe { launcher.launch(self.kernel, 1, arguments!(&params)) }?;
-        Ok(list)
+        // SAFETY: the frame's promise. Good sequences do not overlap, so their tiles number at most `most_tiles`.
+        unsafe { launcher.launch(self.kernel, 1, arguments!(&params)) }
     }
 }

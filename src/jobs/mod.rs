@@ -1,0 +1,3 @@
+//! What a family's handles do around their program: opening and loading a model, saved files, and text.
+
+pub mod modernbert;

@@ -1,0 +1,83 @@
+//! An opened checkpoint, and its weights once they are in the host's buffer.
+
+use crate::checkpoint::Tokenizer;
+use crate::cuda::Stream;
+use crate::device::{Device, Target};
+use crate::host::error::Result;
+use crate::host::memory::Buffer;
+use crate::host::precision::Precision;
+use crate::models::modernbert::{Checkpoint, ModernBert};
+use crate::ops::HalfType;
+use crate::ops::operand::Operand;
+use crate::program::{Capacity, Program};
+use crate::weights::{Loaded, Residence};
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The weights do not depend on it.
+const ANY_CAPACITY: Capacity = Capacity { tokens: 1, sequences: 1 };
+
+pub struct Model {
+    checkpoint: Arc<Checkpoint>,
+    pub(super) tokenizer: Option<Tokenizer>,
+    pub operand: Operand,
+    pub weights_size: usize,
+    pub residence: Residence<()>,
+}
+
+impl Deref for Model {
+    type Target = Checkpoint;
+
+    fn deref(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+}
+
+impl Model {
+    /// Reads and checks everything but the weights' values. Needs no GPU.
+    pub fn open(folder: &Path, residence: Residence<()>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+        let operand = match (residence.target, precision) {
+            (Target::Cpu, Precision::Default | Precision::F32) => Operand::F32,
+            (Target::Cpu, _) => {
+                return Err(error!(Unsupported, "precision is {precision:?}, but the CPU runs only F32"));
+            }
+            (_, Precision::F32) => Operand::F32,
+            (_, Precision::Tf32) => Operand::Tf32,
+            (_, Precision::Default | Precision::F16) => Operand::Half(HalfType::F16),
+            (_, Precision::Bf16) => Operand::Half(HalfType::Bf16),
+            (_, Precision::Int8) => Operand::Int8,
+            (_, Precision::Fp8) => Operand::Fp8,
+        };
+        let checkpoint = Arc::new(Checkpoint::read(folder)?);
+        let description = ModernBert { checkpoint: checkpoint.clone(), operand, capacity: ANY_CAPACITY };
+        let weights_size = Program::record(&description, residence.target, None)?.weights_size;
+        let open = || Tokenizer::open(&checkpoint.tokenizer_config, checkpoint.sentence.lower_case);
+        Ok(Self { tokenizer: with_tokenizer.then(open).transpose()?, checkpoint, operand, weights_size, residence })
+    }
+
+    pub(super) fn description(&self, capacity: Capacity) -> ModernBert {
+        ModernBert { checkpoint: self.checkpoint.clone(), operand: self.operand, capacity }
+    }
+
+    /// # Safety
+    /// `weights` must be `weights_size` aligned bytes of the model's device, which this model may keep.
+    pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
+        let program = Program::record(&self.description(ANY_CAPACITY), self.residence.target, Some(weights))?;
+        // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
+        unsafe {
+            self.residence.load(weights, stream, |loader| {
+                if let Device::Cuda(context) = loader.device {
+                    self.operand.check_runs_on(&context.gpu)?;
+                }
+                program.load(loader)
+            })
+        }
+    }
+
+    pub(super) fn loaded(&self) -> Result<&Loaded<()>> {
+        self.residence
+            .loaded()
+            .ok_or_else(|| error!(InvalidArgument, "config.model has no weights yet; call mbert_model_load"))
+    }
+}

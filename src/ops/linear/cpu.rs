@@ -1,0 +1,209 @@
+//! The products and their endings in plain f32. Activations are never quantised.
+
+use super::lent::{HEAD, HeadNorms, LentMatrix};
+use super::matrix::{Matrix, strided_product};
+use crate::ops::activation::Activation;
+use crate::ops::math::{add_to, gelu, gelu_tanh, inverse_rms, silu, vectorised};
+use crate::ops::norm::{self, LayerNorm};
+use crate::ops::operand::Operand;
+use crate::ops::tensor::{Per, Tensor};
+use crate::ops::widen_fp8;
+use crate::program::{Builder, Frame};
+use crate::weights::Affine;
+use gemm::Parallelism;
+use rayon::prelude::*;
+
+/// How many rows of a lent matrix are widened at once.
+const PANEL: usize = 512;
+
+/// out = x·weights + bias, or with `add`, out plus that. The bias may be empty.
+///
+/// # Safety
+/// The step must read `x` and write `out`, which are different values, and hold no slice of either.
+unsafe fn multiply(frame: &Frame, x: Tensor, (weights, bias): (Matrix, &[f32]), out: Tensor, add: bool) {
+    let threads = Parallelism::Rayon(rayon::current_num_threads());
+    // SAFETY: the caller's promise, and the frame's.
+    unsafe {
+        let rows = Matrix::new(x.slice(frame), [x.rows(frame), x.width], x.stride);
+        strided_product(out.slice_mut(frame), out.stride, rows, weights, add, threads);
+        if !bias.is_empty() {
+            out.each_row(frame, |_, row| add_to(row, bias));
+        }
+    }
+}
+
+/// Loads the matrix as `[inputs][outputs]`, the order that the product reads fastest.
+pub fn loaded_product(b: &mut Builder, x: Tensor, tensor: Affine, out: Tensor, add: bool) {
+    let shape = [tensor.inputs, tensor.outputs];
+    let (weight, bias) = (b.weight::<f32>(shape[0] * shape[1]), b.weight(if tensor.has_bias { shape[1] } else { 0 }));
+    b.load(move |loader| {
+        // SAFETY: on the CPU the weights are host memory, and these are this job's alone.
+        let weight = unsafe { weight.as_mut_slice() };
+        for rows in tensor.pieces() {
+            transpose(&mut weight[rows.start..], tensor.outputs, &tensor.read_rows(rows)?.weight, tensor.inputs);
+        }
+        loader.write(bias, &tensor.read_bias(0..bias.len)?)
+    });
+    b.step().reads(x).writes(out).compute(move |frame| {
+        // SAFETY: the weights are loaded, and nothing writes them.
+        unsafe { multiply(frame, x, (Matrix::new(weight.as_slice(), shape, shape[1]), bias.as_slice()), out, add) };
+        Ok(())
+    });
+}
+
+/// Column c of `matrix` goes to the start of row c of `out`, whose rows are `stride` apart.
+fn transpose(out: &mut [f32], stride: usize, matrix: &[f32], columns: usize) {
+    const BAND: usize = 16;
+    for (index, band) in matrix.chunks(BAND * columns).enumerate() {
+        for (column, out) in out.chunks_mut(stride).enumerate() {
+            let values = band[column..].iter().step_by(columns);
+            out[index * BAND..].iter_mut().zip(values).for_each(|(out, &value)| *out = value);
+        }
+    }
+}
+
+/// For the matrix's outputs from `first` on, which are widened a panel at a time.
+pub fn lent_product(b: &mut Builder, x: Tensor, matrix: LentMatrix, first: usize, out: Tensor) {
+    let (room, inputs, half) = (b.value::<f32>(PANEL * x.width), x.width, matrix.block.half);
+    let fp8: [f32; 256] = std::array::from_fn(|byte| widen_fp8(byte as u8));
+    b.step().reads(x).reads(matrix).writes(room).writes(out).compute(move |frame| {
+        let given = matrix.of(frame);
+        for start in (0..out.width).step_by(PANEL) {
+            let (count, mut bias) = (PANEL.min(out.width - start), [0.0; PANEL]);
+            let outputs = first + start..first + start + count;
+            // SAFETY: the frame's promise. The host's matrix is only read, and the panel is a value of its own.
+            unsafe {
+                let panel = frame.get(room).part(0, count * inputs).as_mut_slice();
+                panel.par_chunks_mut(inputs).zip(outputs.clone()).for_each(|(row, output)| {
+                    let bytes = matrix.row(given, output);
+                    let Some(scales) = given.scales else { return half.widen(row, bytes.cast().as_slice()) };
+                    let scale = scales.as_slice()[output % scales.len];
+                    row.iter_mut()
+                        .zip(bytes.as_slice())
+                        .for_each(|(value, &byte)| *value = fp8[usize::from(byte)] * scale);
+                });
+                given.bias.inspect(|bits| half.widen(&mut bias[..count], bits.part(outputs.start, count).as_slice()));
+                let weights = Matrix::new(panel, [count, inputs], inputs).transposed();
+                multiply(frame, x, (weights, &bias), out.columns(start..start + count), false);
+            }
+        }
+        Ok(())
+    });
+}
+
+pub fn after_norm(b: &mut Builder, h: Tensor, norm: Option<LayerNorm>, tensor: Affine) -> Tensor {
+    let x = norm.map_or(h, |norm| {
+        let normed = b.tensor(Per::Token, h.width, Operand::F32);
+        norm::cpu::layer_norm(b, h, &norm, normed);
+        normed
+    });
+    let out = b.tensor(Per::Token, tensor.outputs, Operand::F32);
+    loaded_product(b, x, tensor, out, false);
+    out
+}
+
+/// The result takes the place of the first half.
+pub fn glu(b: &mut Builder, halves: Tensor, activation: Activation) -> Tensor {
+    #[inline(always)]
+    fn gate(row: &mut [f32], activate: impl Fn(f32) -> f32) {
+        let (first, second) = row.split_at_mut(row.len() / 2);
+        for (a, b) in first.iter_mut().zip(second) {
+            *a = activate(*a) * *b;
+        }
+    }
+    halves.update_rows(b, move |row| {
+        // Choosing outside the loop lets each one vectorise.
+        vectorised(
+            #[inline(always)]
+            || match activation {
+                Activation::Gelu => gate(row, gelu),
+                Activation::Silu => gate(row, silu),
+                _ => gate(row, |x| activation.apply(x)),
+            },
+        )
+    });
+    halves.columns(0..halves.width / 2)
+}
+
+pub fn dense(
+    b: &mut Builder,
+    x: Tensor,
+    tensor: Affine,
+    (activation, shortcut): (Activation, Option<Tensor>),
+    out: Tensor,
+) {
+    // A shortcut that is `out` itself must not be lost.
+    let is_kept = shortcut.is_some_and(|shortcut| shortcut.values == out.values);
+    let result = if is_kept { b.padded_rows(out.per, out.width) } else { out };
+    loaded_product(b, x, tensor, result, false);
+    result.update_rows(b, move |row| row.iter_mut().for_each(|value| *value = activation.apply(*value)));
+    let Some(added) = shortcut.map(|shortcut| if is_kept { result } else { shortcut }) else { return };
+    b.step().reads(added).writes(out).compute(move |frame| {
+        // SAFETY: the frame's promise, for two different values.
+        unsafe {
+            let terms = added.slice::<f32>(frame);
+            out.each_row(frame, |index, row| add_to(row, &terms[index * added.stride..]));
+        }
+        Ok(())
+    });
+}
+
+pub fn heads_and_gelu(b: &mut Builder, x: Tensor, matrix: LentMatrix, norms: HeadNorms, [qkv, mlp]: [Tensor; 2]) {
+    lent_product(b, x, matrix, 0, qkv);
+    lent_product(b, x, matrix, qkv.width, mlp);
+    mlp.update_rows(b, |row| {
+        vectorised(
+            #[inline(always)]
+            || row.iter_mut().for_each(|value| *value = gelu_tanh(*value)),
+        )
+    });
+    b.step().reads(norms.gains).reads(norms.table).writes(qkv).compute(move |frame| {
+        let (block, mut gains) = (matrix.block, [[0.0; HEAD]; 2]);
+        // SAFETY: the frame's promise; the host's buffers are only read.
+        unsafe {
+            for (gain, bits) in gains.iter_mut().zip(norms.gains) {
+                block.half.widen(gain, frame.get(bits.cast()).as_slice());
+            }
+            let table = frame.get(norms.table.cast::<f32>()).as_slice();
+            qkv.each_row(frame, |token, row| {
+                let rotations = &table[token * HEAD % table.len()..][..HEAD];
+                for (part, gain) in row.chunks_mut(block.hidden).zip(&gains) {
+                    part.chunks_mut(HEAD).for_each(|head| normalise_and_rotate(head, gain, rotations, block.epsilon()));
+                }
+            });
+        }
+        Ok(())
+    });
+}
+
+fn normalise_and_rotate(head: &mut [f32], gain: &[f32], rotations: &[f32], epsilon: f32) {
+    let factor = inverse_rms(head, epsilon);
+    for ((pair, gain), rotation) in head.chunks_mut(2).zip(gain.chunks(2)).zip(rotations.chunks(2)) {
+        let (a, b) = (pair[0] * factor * gain[0], pair[1] * factor * gain[1]);
+        (pair[0], pair[1]) = (a * rotation[0] - b * rotation[1], a * rotation[1] + b * rotation[0]);
+    }
+}
+
+/// `out` may be x.
+pub fn gated_add(b: &mut Builder, input: Tensor, matrix: LentMatrix, [x, gate, out]: [Tensor; 3]) {
+    let result = b.tensor(Per::Token, out.width, Operand::F32);
+    lent_product(b, input, matrix, 0, result);
+    b.step().reads([x, gate]).writes([result, out]).compute(move |frame| {
+        let (hidden, length) = (x.width, frame.tokens / frame.sequences);
+        // SAFETY: the frame's promise. The slice of x is no longer used when that of `out` is made.
+        unsafe {
+            let (bits, gates) = (x.slice(frame), gate.slice::<f32>(frame));
+            result.each_row(frame, |token, row| {
+                let (bits, gates) =
+                    (bits[token * hidden..].chunks(HEAD), gates[token / length * hidden..].chunks(HEAD));
+                for ((run, bits), gates) in row.chunks_mut(HEAD).zip(bits).zip(gates) {
+                    let mut residual = [0.0; HEAD];
+                    x.half_type().widen(&mut residual, bits);
+                    run.iter_mut().zip(residual).zip(gates).for_each(|((value, x), gate)| *value = x + gate * *value);
+                }
+            });
+            out.half_type().narrow(out.slice_mut(frame), result.slice(frame));
+        }
+        Ok(())
+    });
+}

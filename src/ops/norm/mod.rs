@@ -1,0 +1,54 @@
+//! Norms that are operations of their own. One that precedes a product is part of [`super::linear`].
+
+pub(super) mod cpu;
+pub(super) mod cuda;
+
+use super::tensor::Tensor;
+use crate::host::memory::Buffer;
+use crate::program::Builder;
+use crate::weights::Affine;
+
+/// (x − mean) / sqrt(variance + epsilon) · gain + bias
+#[derive(Clone)]
+pub struct LayerNorm {
+    pub tensor: Affine,
+    pub epsilon: f32,
+}
+
+/// A LayerNorm as it is, in f32 on either device.
+#[derive(Clone, Copy)]
+pub(super) struct NormWeights {
+    pub gain: Buffer<f32>,
+    pub bias: Option<Buffer<f32>>,
+    pub epsilon: f32,
+}
+
+impl NormWeights {
+    pub fn load(b: &mut Builder, norm: &LayerNorm) -> Self {
+        Self::load_with(b, norm, norm.tensor.has_bias)
+    }
+
+    /// Without a bias of its own, the norm gets one of zeros.
+    pub fn load_with(b: &mut Builder, norm: &LayerNorm, has_bias: bool) -> Self {
+        let tensor = norm.tensor.clone();
+        let (gain, bias) = (b.weight(tensor.outputs), has_bias.then(|| b.weight(tensor.outputs)));
+        b.load(move |loader| {
+            let values = tensor.read()?;
+            loader.write(gain, &values.weight)?;
+            bias.map_or(Ok(()), |bias| loader.write(bias, &values.bias))
+        });
+        Self { gain, bias, epsilon: norm.epsilon }
+    }
+}
+
+/// These work in place, on rows of f32.
+impl Builder {
+    pub fn layer_norm(&mut self, x: Tensor, norm: &LayerNorm) {
+        if self.is_cpu() { cpu::layer_norm(self, x, norm, x) } else { cuda::in_place(self, x, Some(norm)) }
+    }
+
+    /// Scales each row to unit length.
+    pub fn normalise(&mut self, x: Tensor) {
+        if self.is_cpu() { cpu::normalise(self, x) } else { cuda::in_place(self, x, None) }
+    }
+}

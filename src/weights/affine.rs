@@ -1,0 +1,92 @@
+//! The weight and the bias of one module of a checkpoint. Making one checks their shapes, and reads nothing.
+
+use super::{Loader, pieces};
+use crate::checkpoint::TensorFile;
+use crate::host::error::Result;
+use crate::host::memory::{try_with_capacity, try_zeroed};
+use crate::host::precision::Precision;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A linear layer's matrix of `[outputs, inputs]`, or a norm's gain, with its bias.
+#[derive(Clone)]
+pub struct Affine {
+    file: Arc<TensorFile>,
+    pub name: String,
+    pub outputs: usize,
+    /// 1 for a norm.
+    pub inputs: usize,
+    pub has_bias: bool,
+}
+
+pub struct AffineValues {
+    pub weight: Vec<f32>,
+    /// Zeros if there is none.
+    pub bias: Vec<f32>,
+}
+
+impl Affine {
+    pub fn new(file: &Arc<TensorFile>, name: String, shape: &[usize], has_bias: bool) -> Result<Self> {
+        file.check(&format!("{name}.weight"), shape)?;
+        if has_bias {
+            file.check(&format!("{name}.bias"), &shape[..1])?;
+        }
+        Ok(Self { file: file.clone(), name, outputs: shape[0], inputs: shape[1..].iter().product(), has_bias })
+    }
+
+    pub fn read(&self) -> Result<AffineValues> {
+        self.read_rows(0..self.outputs)
+    }
+
+    /// Those of the outputs that exist.
+    pub fn read_rows(&self, outputs: Range<usize>) -> Result<AffineValues> {
+        let outputs = outputs.start.min(self.outputs)..outputs.end.min(self.outputs);
+        let weight = self.file.read_part(&self.weight_name(), self.values_of(&outputs))?;
+        Ok(AffineValues { weight, bias: self.read_bias(outputs)? })
+    }
+
+    pub fn read_bias(&self, outputs: Range<usize>) -> Result<Vec<f32>> {
+        if self.has_bias {
+            self.file.read_part(&format!("{}.bias", self.name), outputs)
+        } else {
+            try_zeroed(outputs.len())
+        }
+    }
+
+    /// The weights of some outputs as they are stored, if that is in this 16-bit type.
+    pub fn read_if_stored_as(&self, half: Precision, outputs: &Range<usize>) -> Result<Option<Vec<u16>>> {
+        let name = self.weight_name();
+        (self.file.precision(&name)? == half).then(|| self.file.read_halves(&name, self.values_of(outputs))).transpose()
+    }
+
+    /// Runs of outputs that are small enough to hold.
+    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        pieces(0..self.outputs, self.inputs, 16)
+    }
+
+    /// Does `work` for each of those, side by side.
+    pub fn each_piece(&self, loader: &Loader, work: impl Fn(&Range<usize>) -> Result + Sync) -> Result {
+        loader.each(&Vec::from_iter(self.pieces()), work).map(drop)
+    }
+
+    pub fn values_of(&self, outputs: &Range<usize>) -> Range<usize> {
+        outputs.start * self.inputs..outputs.end * self.inputs
+    }
+
+    fn weight_name(&self) -> String {
+        format!("{}.weight", self.name)
+    }
+}
+
+impl AffineValues {
+    /// These outputs, and then the other's.
+    pub fn followed_by(self, other: Self) -> Result<Self> {
+        let join = |first: &[f32], second: &[f32]| {
+            let mut both = try_with_capacity(first.len() + second.len())?;
+            both.extend_from_slice(first);
+            both.extend_from_slice(second);
+            Result::Ok(both)
+        };
+        Ok(Self { weight: join(&self.weight, &other.weight)?, bias: join(&self.bias, &other.bias)? })
+    }
+}
