@@ -7,6 +7,7 @@ use crate::host::error::Result;
 use crate::host::precision::Precision;
 use crate::ops::HalfType;
 use crate::ops::conv::ConvPool;
+use crate::program::{Argument, Builder};
 
 const THREADS: usize = 256;
 /// Of a state, which is aligned to this.
@@ -92,6 +93,24 @@ impl SlotCopy {
     /// Fills the slots with zeros instead.
     pub fn zeroed(self) -> Self {
         Self { parts: self.parts.map(SlotPart::zeroed), ..self }
+    }
+}
+
+impl Builder {
+    /// Copies each sequence's source slot to its destination, or fills that with zeros.
+    pub fn copy_slots(&mut self, argument: Argument<SlotCopy>) {
+        if self.is_cpu() {
+            return self.step().writes(argument).compute(move |frame| {
+                // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
+                unsafe { frame.argument(argument).compute() };
+                Ok(())
+            });
+        }
+        self.step().writes(argument).launch(move |kernels, _| {
+            let copier = SlotCopier::new(kernels);
+            // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
+            move |frame, launcher| unsafe { copier.launch(launcher, frame.argument(argument)) }
+        });
     }
 }
 
