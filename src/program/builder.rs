@@ -50,6 +50,19 @@ impl Builder {
         self.steps.insert(branch, Step { access: Access::default(), work });
         described
     }
+
+    /// Lets a short call begin beside the host's last work, which hides a microsecond. The operation that comes first
+    /// must then rely on nothing that it reads early.
+    pub fn start_early(&mut self) {
+        if !self.is_cpu() {
+            self.step().launch(|_, _| {
+                |_, launcher| {
+                    launcher.start_early();
+                    Ok(())
+                }
+            });
+        }
+    }
 }
 
 /// What operations are made of. Descriptions have no use for these.
