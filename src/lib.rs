@@ -21,8 +21,6 @@ mod models;
 
 mod jobs;
 
-mod gdn;
 mod mamba3;
-mod ssd;
 
 mod abi;

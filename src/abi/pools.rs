@@ -3,10 +3,12 @@
 use super::convert::{self, optional_buffer};
 use crate::cuda::params::Ptr;
 use crate::host::error::{Result, in_range};
-use crate::host::memory::Uses;
+use crate::host::memory::{Buffer, Uses};
 use crate::host::precision::Precision;
 use crate::ops::conv::ConvPool;
+use crate::ops::sequences::recurrent::{HOST_ROWS, Pools, State};
 use crate::ops::sequences::slots::{Formats, Slots, View};
+use crate::program::{Call, Engine};
 use std::ffi::c_void;
 
 pub(super) const MOST_TOKENS: usize = 1 << 24;
@@ -37,13 +39,15 @@ macro_rules! formats {
                 $crate::ops::sequences::slots::LONGEST_WRITE_INTERVAL,
             )?,
             padding: $config.padding_slot,
-            max_tokens: in_range("config.max_tokens", $config.max_tokens, 1, $crate::abi::pools::MOST_TOKENS)?,
-            max_sequences: in_range(
-                "config.max_sequences",
-                $config.max_sequences,
-                1,
-                $crate::abi::pools::MOST_SEQUENCES,
-            )?,
+            capacity: $crate::program::Capacity {
+                tokens: in_range("config.max_tokens", $config.max_tokens, 1, $crate::abi::pools::MOST_TOKENS)?,
+                sequences: in_range(
+                    "config.max_sequences",
+                    $config.max_sequences,
+                    1,
+                    $crate::abi::pools::MOST_SEQUENCES,
+                )?,
+            },
         }
     }};
 }
@@ -204,13 +208,33 @@ impl Row {
 pub struct Checked<'a> {
     pub uses: Uses,
     pub slots: Slots,
+    pub pools: Pools,
+    /// In the order of the engine's description.
+    pub rows: Vec<View>,
     formats: &'a Formats,
 }
 
 impl<'a> Checked<'a> {
     pub fn new(mut uses: Uses, formats: &'a Formats, given: Sequences, longest: Named<usize>) -> Result<Self> {
-        let slots = given.check(&mut uses, [formats.max_tokens, formats.max_sequences], formats.padding, longest)?;
-        Ok(Self { uses, slots, formats })
+        let most = [formats.capacity.tokens, formats.capacity.sequences];
+        let slots = given.check(&mut uses, most, formats.padding, longest)?;
+        Ok(Self { uses, slots, pools: Pools::default(), rows: Vec::new(), formats })
+    }
+
+    /// A call of these sizes.
+    pub fn call<'b>(&self) -> Call<'b> {
+        Call::new(self.slots.tokens as usize, self.slots.sequences as usize)
+    }
+
+    /// Runs `call` on these sequences, pools and rows.
+    ///
+    /// # Safety
+    /// `call` must give the rest of what its verb needs, in buffers that `uses` has checked, and the calling rules hold.
+    pub unsafe fn run<D>(&self, engine: &Engine<D>, call: Call, stream: *mut c_void) -> Result {
+        let State { slots, pools } = State::OF_HOST;
+        let call = call.with(slots, &self.slots).with(pools, &self.pools).with(HOST_ROWS, &self.rows);
+        // SAFETY: the caller's promise. `new` has held the sizes to the capacity.
+        unsafe { engine.run(&call, &self.uses, convert::stream(stream)) }
     }
 
     /// Rows of sequences that lie one after another.
@@ -278,15 +302,23 @@ impl<'a> Checked<'a> {
         ))
     }
 
-    /// The pool's records, of `slot_bytes` for each slot. They may be NULL unless the config relies on them.
-    pub fn records(&mut self, records: *mut c_void, slot_bytes: usize, size_query: &str) -> Result<Ptr<u8>> {
+    /// Takes the pool of recurrent states, with `values` in each slot.
+    pub fn states(&mut self, values: usize, states: Named<*mut c_void>, stride: Named<i64>) -> Result {
+        (self.pools.states, self.pools.state_stride) =
+            self.pool(self.state(values), states, stride, self.slots.slot_count as usize)?;
+        Ok(())
+    }
+
+    /// Takes the pool's records, of `slot_bytes` for each slot. They may be NULL unless the config relies on them.
+    pub fn records(&mut self, records: *mut c_void, slot_bytes: usize, size_query: &str) -> Result {
         let (interval, bytes) = (self.formats.write_interval, self.slots.slot_count as usize * slot_bytes);
         ensure!(
             interval == 1 || bytes == 0 || !records.is_null(),
             InvalidArgument,
             "args.records is NULL, but config.write_interval is {interval}; give each slot {size_query} bytes"
         );
-        self.uses.optional("args.records", records.cast(), bytes, 16)
+        self.pools.records = self.uses.optional("args.records", records.cast(), bytes, 16)?;
+        Ok(())
     }
 
     /// One slot of recurrent state.
@@ -332,6 +364,17 @@ impl<'a> Checked<'a> {
 
 impl Uses {
     /// An input that may be NULL.
+    pub fn if_given<T>(
+        &mut self,
+        name: &'static str,
+        values: *const T,
+        len: usize,
+        alignment: usize,
+    ) -> Result<Option<Buffer<T>>> {
+        Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.read(name, buffer)))
+    }
+
+    /// The same for a kernel's parameters.
     pub fn optional<T>(
         &mut self,
         name: &'static str,
@@ -339,7 +382,7 @@ impl Uses {
         len: usize,
         alignment: usize,
     ) -> Result<Ptr<T>> {
-        Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.read(name, buffer)).into())
+        self.if_given(name, values, len, alignment).map(Ptr::from)
     }
 
     /// An output that may be NULL.

@@ -2,3 +2,5 @@
 
 pub mod flux;
 pub mod modernbert;
+pub mod gdn;
+pub mod ssd;

@@ -5,16 +5,17 @@ pub mod activation;
 pub mod attention;
 pub mod conv;
 pub mod embed;
+pub mod delta_rule;
 pub mod linear;
 pub mod math;
 pub mod modulation;
 pub mod norm;
 pub mod operand;
-pub mod pipeline;
 pub mod pool;
 pub mod residual;
 pub mod sample;
 pub mod sequences;
+pub mod ssd_scan;
 pub mod tensor;
 
 use crate::cuda::KernelSpec;

@@ -4,11 +4,12 @@ use super::engine::gdn_verify_engine;
 use crate::abi::convert::{self, Growable, init};
 use crate::abi::guard::compute;
 use crate::abi::pools::{Checked, IMPLIED, Named, Row, Sequences};
-use crate::cuda::params::Ptr;
-use crate::gdn::{CommitParams, Engine, Gates, Layer, Snapshots, StepParams};
 use crate::host::error::{Result, in_range};
-use crate::ops::conv::{ConvPool, Convolution};
+use crate::models::gdn::{A_LOG, COMMIT, CONV_WEIGHT, COPY, DT_BIAS, Gdn, NORM_WEIGHT, VERB, Verb, WINDOW};
+use crate::ops::conv::ConvPool;
+use crate::ops::delta_rule::{CommitParams, Layer, Snapshots, Window};
 use crate::ops::sequences::slots::View;
+use crate::program::{Call, Engine};
 use std::ffi::c_void;
 
 /// The arguments of all calls on a whole layer, each of which reads those that it needs.
@@ -123,28 +124,36 @@ fn stamp(args: &gdn_args) -> Result<u32> {
     })
 }
 
-/// A call's checked sequences, and a step with its recurrent states and records.
+/// A call's checked sequences, with their recurrent states and records.
 fn begin<'a>(
-    engine: &'a Engine,
+    engine: &'a Engine<Gdn>,
     args: &gdn_args,
     sequences: Sequences,
     longest: Named<usize>,
-) -> Result<(Checked<'a>, StepParams)> {
-    let layer = &engine.layer;
-    let mut call = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
-    let (slots, count) = (call.slots, call.slots.slot_count as usize);
-    let (states, state_stride) =
-        call.pool(call.state(layer.state_values()), named!(args.states), named!(args.state_stride), count)?;
-    let records = call.records(args.records, layer.records_bytes(), "gdn_verify_records_size")?;
-    Ok((call, StepParams { slots, states, state_stride, records, ..StepParams::default() }))
+) -> Result<Checked<'a>> {
+    let layer = &engine.description.layer;
+    let mut checked = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
+    checked.states(layer.state_values(), named!(args.states), named!(args.state_stride))?;
+    checked.records(args.records, layer.records_bytes(), "gdn_verify_records_size")?;
+    Ok(checked)
 }
 
-fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut ConvPool) -> Result<Snapshots> {
-    let sequences = call.slots.sequences as usize;
-    let slots = call.uses.optional("args.snapshot_slots", args.snapshot_slots, sequences * layer.window, 4)?;
+/// The chunked form has no clamp.
+pub(super) fn check_chunked(layer: &Layer) -> Result {
+    ensure!(
+        !layer.clamp_norm,
+        Unsupported,
+        "config.clamp_norm is set, but the clamp has no chunked form; prefill with an engine that lacks it"
+    );
+    Ok(())
+}
+
+fn snapshots(checked: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut ConvPool) -> Result<Snapshots> {
+    let sequences = checked.slots.sequences as usize;
+    let slots = checked.uses.optional("args.snapshot_slots", args.snapshot_slots, sequences * layer.window, 4)?;
     let count = match args.snapshot_slot_count {
         _ if slots.is_null() => sequences,
-        IMPLIED => call.slots.slot_count as usize,
+        IMPLIED => checked.slots.slot_count as usize,
         count => in_range("args.snapshot_slot_count", count, 1, 1 << 24)?,
     };
     let mut snapshots = Snapshots { slots, slot_count: count as i32, ..Snapshots::default() };
@@ -154,9 +163,9 @@ fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut Co
             let (states, conv) =
                 (("an entry of args.state_snapshots", states), ("an entry of args.conv_snapshots", conv));
             (snapshots.states[position], snapshots.state_stride) =
-                call.pool(call.state(layer.state_values()), states, named!(args.state_snapshot_stride), count)?;
+                checked.pool(checked.state(layer.state_values()), states, named!(args.state_snapshot_stride), count)?;
             (snapshots.conv_states[position], snapshots.conv_stride) =
-                call.conv_slots(layout, layer.channels(), conv, named!(args.conv_snapshot_stride), count)?;
+                checked.conv_slots(layout, layer.channels(), conv, named!(args.conv_snapshot_stride), count)?;
             snapshots.taken |= 1 << position;
             *layout = layout.including(snapshots.conv_states[position], snapshots.conv_stride);
         }
@@ -165,12 +174,13 @@ fn snapshots(call: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut Co
 }
 
 /// q, k, v, z, a and b.
-fn projections(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<[View; 6]> {
+fn projections(checked: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<[View; 6]> {
     let (heads, ratio, values) = (layer.heads, layer.ratio(), layer.heads * layer.value);
     if layer.interleaved {
         let (key, run) = (layer.key, ratio * layer.value);
-        let qkvz = call.input(Row::halves(layer.channels() + values), named!(args.qkv), named!(args.qkv_stride))?;
-        let ba = call.input(Row::scalars(2 * heads, 2), named!(args.b), named!(args.b_stride))?.runs(ratio, 2 * ratio);
+        let qkvz = checked.input(Row::halves(layer.channels() + values), named!(args.qkv), named!(args.qkv_stride))?;
+        let ba =
+            checked.input(Row::scalars(2 * heads, 2), named!(args.b), named!(args.b_stride))?.runs(ratio, 2 * ratio);
         let part = |start, width| qkvz.shifted(start, 2).runs(width, 2 * (key + run));
         return Ok([
             part(0, key),
@@ -181,39 +191,29 @@ fn projections(call: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<[Vi
             ba,
         ]);
     }
-    let qkv = call.input(Row::halves(layer.channels()), named!(args.qkv), named!(args.qkv_stride))?;
+    let qkv = checked.input(Row::halves(layer.channels()), named!(args.qkv), named!(args.qkv_stride))?;
     let [q, k, v] = layer.firsts().map(|first| qkv.shifted(first, 2));
-    let z = call.input(Row::halves(values), named!(args.z), named!(args.z_stride))?;
-    let a = call.input(Row::scalars(heads, 2), named!(args.a), named!(args.a_stride))?;
-    Ok([q, k, v, z, a, call.input(Row::scalars(heads, 2), named!(args.b), named!(args.b_stride))?])
+    let z = checked.input(Row::halves(values), named!(args.z), named!(args.z_stride))?;
+    let a = checked.input(Row::scalars(heads, 2), named!(args.a), named!(args.a_stride))?;
+    Ok([q, k, v, z, a, checked.input(Row::scalars(heads, 2), named!(args.b), named!(args.b_stride))?])
 }
 
-/// Everything that a call with tokens needs. It keeps all of them.
-fn whole<'a>(engine: &'a Engine, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, StepParams)> {
-    let ((mut call, step), layer) = (begin(engine, args, sequences!(args), longest)?, &engine.layer);
-    let [q, k, v, z, a, b] = projections(&mut call, layer, args)?;
-    let conv = Convolution {
-        inputs: [q, k, v],
-        firsts: layer.firsts().map(|first| first as i32),
-        channels: layer.channels() as i32,
-        weight: call
-            .uses
-            .input("args.conv_weight", args.conv_weight, layer.channels() * layer.formats.conv_width, 16)?
-            .into(),
-        bias: Ptr::default(),
-        pool: conv_pool!(call, args, layer.channels()),
-    };
-    let gates = Gates {
-        a,
-        b,
-        a_log: call.uses.input("args.a_log", args.a_log.cast(), layer.heads, 4)?.into(),
-        dt_bias: call.uses.input("args.dt_bias", args.dt_bias.cast(), layer.heads, 4)?.into(),
-        beta_scale: layer.beta_scale,
-        limit_alpha: layer.limit_alpha.into(),
-    };
-    let out = call.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
-    let norm_weight = call.uses.input("args.norm_weight", args.norm_weight, layer.value, 16)?.into();
-    Ok((call, StepParams { conv, gates, z, out, norm_weight, epsilon: layer.epsilon, advance: 1, ..step }))
+/// Everything that a call with tokens needs. The `Call` has the weights.
+fn whole<'a>(engine: &'a Engine<Gdn>, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, Call<'a>)> {
+    let layer = &engine.description.layer;
+    let mut checked = begin(engine, args, sequences!(args), longest)?;
+    let [q, k, v, z, a, b] = projections(&mut checked, layer, args)?;
+    let out = checked.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
+    checked.rows = vec![q, k, v, z, a, b, out];
+    checked.pools.conv = conv_pool!(checked, args, layer.channels());
+    let (call, uses) = (checked.call(), &mut checked.uses);
+    let taps = layer.channels() * layer.formats.conv_width;
+    let call = call
+        .with_buffer(CONV_WEIGHT, uses.input("args.conv_weight", args.conv_weight, taps, 16)?)
+        .with_buffer(A_LOG, uses.input("args.a_log", args.a_log.cast(), layer.heads, 4)?)
+        .with_buffer(DT_BIAS, uses.input("args.dt_bias", args.dt_bias.cast(), layer.heads, 4)?)
+        .with_buffer(NORM_WEIGHT, uses.input("args.norm_weight", args.norm_weight, layer.value, 16)?);
+    Ok((checked, call))
 }
 
 #[unsafe(no_mangle)]
@@ -237,11 +237,13 @@ pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const
                 InvalidArgument,
                 "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
             );
-            let (mut checked, mut call) = whole(engine, args, ("config.max_window", engine.layer.window))?;
-            (call.snapshots, call.advance) =
-                (snapshots(&mut checked, &engine.layer, args, &mut call.conv.pool)?, advance.into());
-            call.stamp = stamp(args)?;
-            engine.window(&checked.uses, &call, convert::stream(stream))
+            let layer = &engine.description.layer;
+            let (mut checked, call) = whole(engine, args, ("config.max_window", layer.window))?;
+            let mut conv = checked.pools.conv;
+            let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
+            checked.pools.conv = conv;
+            let window = Window { advance, stamp: stamp(args)?, snapshots };
+            checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &window), stream)
         })
     }
 }
@@ -255,32 +257,34 @@ pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const
     // SAFETY: as in `gdn_verify`.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (layer, advanced) = (&engine.layer, convert::flag("args.advance", args.advance)?);
-            let (mut call, step) = begin(engine, args, sequences!(args), ("config.max_window", layer.window))?;
-            let mut conv = conv_pool!(call, args, layer.channels());
-            let snapshots = snapshots(&mut call, layer, args, &mut conv)?;
+            let (layer, advanced) = (&engine.description.layer, convert::flag("args.advance", args.advance)?);
+            let mut checked = begin(engine, args, sequences!(args), ("config.max_window", layer.window))?;
+            let mut conv = conv_pool!(checked, args, layer.channels());
+            let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
             let replay = !advanced && snapshots.taken == 0;
             ensure!(
                 !replay || (!args.records.is_null() && args.destination_slots.is_null()),
                 InvalidArgument,
                 "there are no snapshots, and replay needs args.records and no args.destination_slots; give either"
             );
+            let Checked { slots, pools, .. } = checked;
             let params = CommitParams {
-                slots: step.slots,
-                accepted: call
+                slots,
+                accepted: checked
                     .uses
-                    .input("args.accepted", args.accepted.cast(), step.slots.sequences as usize, 4)?
+                    .input("args.accepted", args.accepted.cast(), slots.sequences as usize, 4)?
                     .into(),
-                states: step.states,
-                state_stride: step.state_stride,
+                states: pools.states,
+                state_stride: pools.state_stride,
                 conv,
-                records: step.records,
+                records: pools.records,
                 replay: replay.into(),
                 advanced: advanced.into(),
                 stamp: stamp(args)?,
                 snapshots,
             };
-            engine.commit(&call.uses, &params, convert::flag("args.defer", args.defer)?, convert::stream(stream))
+            let verb = Verb::Commit { flush: !convert::flag("args.defer", args.defer)? && replay };
+            checked.run(engine, checked.call().with(VERB, &verb).with(COMMIT, &params), stream)
         })
     }
 }
@@ -293,17 +297,20 @@ pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const 
     unsafe {
         compute(engine, args, |engine, args| {
             ensure!(!args.records.is_null(), InvalidArgument, "args.records is NULL; pass the records of those slots");
-            let (call, step) = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
-            engine.step(&call.uses, &StepParams { flush: 1, ..step }, convert::stream(stream))
+            let checked = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
+            checked.run(engine, checked.call().with(VERB, &Verb::Flush), stream)
         })
     }
 }
 
-unsafe fn copy_slots(engine: &Engine, args: &gdn_args, from_zeros: bool, stream: *mut c_void) -> Result {
-    let (mut call, mut step) = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
-    step.conv.pool = conv_pool!(call, args, engine.layer.channels());
+unsafe fn copy_slots(engine: &Engine<Gdn>, args: &gdn_args, verb: Verb, stream: *mut c_void) -> Result {
+    let (layer, from_zeros) = (&engine.description.layer, verb == Verb::Reset);
+    let mut checked = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    checked.pools.conv = conv_pool!(checked, args, layer.channels());
+    let copy = layer.slot_copy(checked.slots, &checked.pools);
+    let copy = if from_zeros { copy.zeroed() } else { copy };
     // SAFETY: the caller's promise, as in `gdn_verify`.
-    unsafe { engine.copy_slots(&call.uses, &step, from_zeros, convert::stream(stream)) }
+    unsafe { checked.run(engine, checked.call().with(VERB, &verb).with(COPY, &copy), stream) }
 }
 
 /// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
@@ -315,7 +322,7 @@ pub unsafe extern "C" fn gdn_state_reset(
     stream: *mut c_void,
 ) -> i32 {
     // SAFETY: as in `gdn_verify`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, true, stream)) }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Reset, stream)) }
 }
 
 /// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
@@ -327,7 +334,7 @@ pub unsafe extern "C" fn gdn_state_copy(
     stream: *mut c_void,
 ) -> i32 {
     // SAFETY: as in `gdn_verify`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, false, stream)) }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Copy, stream)) }
 }
 
 /// Runs one token of each sequence, and keeps it.
@@ -337,7 +344,7 @@ pub unsafe extern "C" fn gdn_decode(engine: *mut gdn_verify_engine, args: *const
     unsafe {
         compute(engine, args, |engine, args| {
             let (checked, call) = whole(engine, args, ("gdn_decode", 1))?;
-            engine.window(&checked.uses, &call, convert::stream(stream))
+            checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &Window::kept()), stream)
         })
     }
 }
@@ -354,7 +361,8 @@ pub unsafe extern "C" fn gdn_prefill(
     unsafe {
         compute(engine, args, |engine, args| {
             let (checked, call) = whole(engine, args, ("", usize::MAX))?;
-            engine.prefill(&checked.uses, &call, convert::stream(stream))
+            check_chunked(&engine.description.layer)?;
+            checked.run(engine, call.with(VERB, &Verb::Prefill), stream)
         })
     }
 }

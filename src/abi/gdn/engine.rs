@@ -5,8 +5,10 @@ use crate::abi::guard::{self, guard, guard_status};
 use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
-use crate::gdn::{Engine, LONGEST_WINDOW, Layer, Settings};
 use crate::host::error::{Result, in_range};
+use crate::models::gdn::Gdn;
+use crate::ops::delta_rule::{LONGEST_WINDOW, Layer};
+use crate::program::{Engine, Settings};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -14,7 +16,7 @@ use std::ptr::null_mut;
 pub struct gdn_verify_engine;
 
 impl Handle for gdn_verify_engine {
-    type Value = Engine;
+    type Value = Engine<Gdn>;
     const NAME: &'static str = "gdn_verify_engine";
 }
 
@@ -102,7 +104,7 @@ unsafe impl Growable for gdn_verify_config {
     };
 }
 
-unsafe fn settings(config: *const gdn_verify_config) -> Result<Settings> {
+unsafe fn settings(config: *const gdn_verify_config) -> Result<Settings<Gdn>> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     let key_heads = in_range("config.key_heads", config.key_heads, 1, 256)?;
@@ -122,7 +124,7 @@ unsafe fn settings(config: *const gdn_verify_config) -> Result<Settings> {
         beta_scale: convert::float("config.beta_scale", config.beta_scale, 0.0..=2.0)?,
         epsilon: convert::epsilon("config.norm_epsilon", config.norm_epsilon)?,
     };
-    Ok(Settings { placement: placement!(config), layer })
+    Ok(Settings { placement: placement!(config), description: Gdn { layer } })
 }
 
 #[unsafe(no_mangle)]
@@ -135,14 +137,14 @@ pub unsafe extern "C" fn gdn_verify_config_init(config: *mut gdn_verify_config, 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdn_verify_workspace_size(config: *const gdn_verify_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.workspace_size())
 }
 
 /// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gdn_verify_records_size(config: *const gdn_verify_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.layer.records_bytes()))
+    guard(0, || Ok(unsafe { settings(config) }?.description.layer.records_bytes()))
 }
 
 /// Puts the kernels that `gdn_verify_create` would need on a GPU of this compute capability into the runtime's cache.
@@ -163,7 +165,7 @@ pub unsafe extern "C" fn gdn_verify_create(
     // SAFETY: the calling rules; the workspace's size and alignment are checked.
     guard(null_mut(), || unsafe {
         let settings = settings(config)?;
-        let needed = settings.workspace_size();
+        let needed = settings.workspace_size()?;
         let workspace =
             convert::sized_buffer("workspace", workspace, workspace_size, needed, "gdn_verify_workspace_size")?;
         Ok(handles::insert(Engine::new(settings, workspace)?))

@@ -1,15 +1,18 @@
 //! `gdn_`: parts of a layer, for hosts that run the rest themselves.
 
+use super::calls::check_chunked;
 use super::engine::gdn_verify_engine;
 use crate::abi::convert::{self, Growable, init};
 use crate::abi::guard::compute;
 use crate::abi::pools::{Checked, IMPLIED, Row, Sequences};
 use crate::cuda::params::Ptr;
-use crate::gdn::{ConvolveParams, Gates, LONGEST_WINDOW, Rule, Snapshots, StepParams};
 use crate::host::error::in_range;
 use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
+use crate::models::gdn::{CONVOLVE, NORM_WEIGHT, VERB, Verb, WINDOW};
 use crate::ops::conv::{ConvPool, Convolution};
+use crate::ops::delta_rule::{ConvolveParams, LONGEST_WINDOW, Snapshots, Window};
+use crate::ops::sequences::slots::View;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
@@ -175,32 +178,21 @@ pub unsafe extern "C" fn gdn_delta_rule(
     // SAFETY: the calling rules; sizes and alignments are checked, and this call has the engine to itself.
     unsafe {
         compute(engine, args, |engine, args| {
-            let layer = &engine.layer;
-            let mut call = Checked::new(engine.uses(), &layer.formats, sequences!(args), ("", usize::MAX))?;
+            let layer = &engine.description.layer;
+            let mut checked = Checked::new(engine.uses(), &layer.formats, sequences!(args), ("", usize::MAX))?;
             let (keys, values, heads) =
                 (Row::halves(layer.firsts()[1]), Row::halves(layer.heads * layer.value), Row::scalars(layer.heads, 4));
-            let (slots, state) = (call.slots, call.state(layer.state_values()));
-            let (states, state_stride) =
-                call.pool(state, named!(args.states), named!(args.state_stride), slots.slot_count as usize)?;
-            let rule = Rule {
-                slots,
-                states,
-                state_stride,
-                qkv: [
-                    call.input(keys, named!(args.q), named!(args.q_stride))?,
-                    call.input(keys, named!(args.k), named!(args.k_stride))?,
-                    call.input(values, named!(args.v), named!(args.v_stride))?,
-                ],
-                normalise: convert::flag("args.normalize", args.normalize)?,
-                gates: Gates {
-                    a: call.input(heads, named!(args.g), named!(args.g_stride))?,
-                    b: call.input(heads, named!(args.beta), named!(args.beta_stride))?,
-                    limit_alpha: layer.limit_alpha.into(),
-                    ..Gates::default()
-                },
-                out: call.output(values, named!(args.out), named!(args.out_stride))?,
-            };
-            engine.rule(&call.uses, &rule, convert::stream(stream))
+            checked.states(layer.state_values(), named!(args.states), named!(args.state_stride))?;
+            let q = checked.input(keys, named!(args.q), named!(args.q_stride))?;
+            let k = checked.input(keys, named!(args.k), named!(args.k_stride))?;
+            let v = checked.input(values, named!(args.v), named!(args.v_stride))?;
+            let g = checked.input(heads, named!(args.g), named!(args.g_stride))?;
+            let beta = checked.input(heads, named!(args.beta), named!(args.beta_stride))?;
+            let out = checked.output(values, named!(args.out), named!(args.out_stride))?;
+            checked.rows = vec![q, k, v, View::default(), g, beta, out];
+            let verb = Verb::Rule { normalise: convert::flag("args.normalize", args.normalize)? };
+            check_chunked(layer)?;
+            checked.run(engine, checked.call().with(VERB, &verb), stream)
         })
     }
 }
@@ -224,9 +216,11 @@ pub unsafe extern "C" fn gdn_verify_fused_conv_kn(
     // SAFETY: as in `gdn_delta_rule`.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (layer, channels, width) = (&engine.layer, engine.layer.channels(), engine.layer.formats.conv_width);
-            let tokens = in_range("args.num_tokens", args.num_tokens, 1, LONGEST_WINDOW.min(layer.formats.max_tokens))?;
-            let mut call = Checked::new(
+            let layer = &engine.description.layer;
+            let (channels, width) = (layer.channels(), layer.formats.conv_width);
+            let tokens =
+                in_range("args.num_tokens", args.num_tokens, 1, LONGEST_WINDOW.min(layer.formats.capacity.tokens))?;
+            let mut checked = Checked::new(
                 engine.uses(),
                 &layer.formats,
                 Sequences::plain(1, args.num_tokens, null_mut()),
@@ -234,45 +228,40 @@ pub unsafe extern "C" fn gdn_verify_fused_conv_kn(
             )?;
             let (slot, out_is_f32) =
                 (Row::scalars(channels * width, 4), convert::flag("args.output_f32", args.output_f32)?);
-            let (base, _) = call.pool(slot, ("args.conv_state", args.conv_state.cast()), ("", IMPLIED), 1)?;
+            let (base, _) = checked.pool(slot, ("args.conv_state", args.conv_state.cast()), ("", IMPLIED), 1)?;
             let mut snapshots = Snapshots { slot_count: 1, ..Snapshots::default() };
             if !args.conv_state_inter.is_null() {
                 snapshots.taken = (1 << tokens) - 1;
                 let inter = ("args.conv_state_inter", args.conv_state_inter.cast());
-                let (first, stride) = call.pool(slot, inter, named!(args.inter_stride), tokens)?;
+                let (first, stride) = checked.pool(slot, inter, named!(args.inter_stride), tokens)?;
                 for (position, snapshot) in snapshots.conv_states[..tokens].iter_mut().enumerate() {
                     *snapshot = Buffer::new(first.address() + position * stride as usize * size_of::<f32>(), 0).into();
                 }
             }
-            let input = call.input(Row::scalars(channels, 2), named!(args.new_input), named!(args.input_stride))?;
-            let conv = Convolution {
-                inputs: layer.firsts().map(|first| input.shifted(first, 2)),
-                firsts: layer.firsts().map(|first| first as i32),
-                channels: channels as i32,
-                weight: call.uses.input("args.weight", args.weight, channels * width, 2)?.into(),
-                bias: Ptr::default(),
-                pool: ConvPool {
-                    base,
-                    slot_stride: 0,
-                    channel_stride: width as i64,
-                    column_stride: 1,
-                    columns: width as i32,
-                    is_f32: 1,
-                    is_packed: 0,
-                },
+            let input = checked.input(Row::scalars(channels, 2), named!(args.new_input), named!(args.input_stride))?;
+            let weight = checked.uses.input("args.weight", args.weight, channels * width, 2)?.into();
+            let pool = ConvPool {
+                base,
+                channel_stride: width as i64,
+                column_stride: 1,
+                columns: width as i32,
+                is_f32: 1,
+                ..ConvPool::default()
             };
+            let inputs = layer.firsts().map(|first| input.shifted(first, 2));
+            let conv = Convolution::new(inputs, layer.widths(), [weight, Ptr::default()], pool);
             let output = Row::scalars(channels, if out_is_f32 { Precision::F32 } else { Precision::F16 }.bytes());
             let params = ConvolveParams {
-                slots: call.slots,
+                slots: checked.slots,
                 conv,
-                out: call.output(output, named!(args.output), named!(args.output_stride))?,
+                out: checked.output(output, named!(args.output), named!(args.output_stride))?,
                 records: Ptr::default(),
                 l2_epsilon: convert::epsilon("args.l2_eps", args.l2_eps)?,
                 out_is_f32: out_is_f32.into(),
                 advance: 1,
                 snapshots,
             };
-            engine.convolve(&call.uses, &params, convert::stream(stream))
+            checked.run(engine, checked.call().with(VERB, &Verb::Convolve).with(CONVOLVE, &params), stream)
         })
     }
 }
@@ -293,48 +282,43 @@ pub unsafe extern "C" fn gdn_decode_norm_snap(
     // SAFETY: as in `gdn_delta_rule`.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (layer, formats, values) =
-                (&engine.layer, &engine.layer.formats, engine.layer.heads * engine.layer.value);
-            let batch = in_range("args.batch_size", args.batch_size, 0, formats.max_sequences.min(formats.max_tokens))?;
-            let mut call = Checked::new(
+            let layer = &engine.description.layer;
+            let (formats, values) = (&layer.formats, layer.heads * layer.value);
+            let batch = in_range(
+                "args.batch_size",
+                args.batch_size,
+                0,
+                formats.capacity.sequences.min(formats.capacity.tokens),
+            )?;
+            let mut checked = Checked::new(
                 engine.uses(),
                 formats,
                 Sequences::plain(args.batch_size, args.batch_size, null_mut()),
                 ("", 1),
             )?;
-            let (state, halves) = (call.state(layer.state_values()), Row { alignment: 8, ..Row::halves(values) });
+            let (state, halves) = (checked.state(layer.state_values()), Row { alignment: 8, ..Row::halves(values) });
             let (keys, heads) = (Row::scalars(layer.firsts()[1], 4), Row::scalars(layer.heads, 4));
-            let (states, state_stride) = call.pool(state, named!(args.h_state), ("", IMPLIED), batch)?;
+            checked.states(layer.state_values(), named!(args.h_state), ("", IMPLIED))?;
             let mut snapshots = Snapshots { slot_count: batch as i32, ..Snapshots::default() };
             if !args.h_inter.is_null() {
                 snapshots.taken = 1;
                 (snapshots.states[0], snapshots.state_stride) =
-                    call.pool(state, named!(args.h_inter), named!(args.h_inter_seq_stride), batch)?;
+                    checked.pool(state, named!(args.h_inter), named!(args.h_inter_seq_stride), batch)?;
             }
-            let params = StepParams {
-                slots: call.slots,
-                states,
-                state_stride,
-                qkv: [
-                    call.input(keys, named!(args.query), named!(args.qk_stride))?,
-                    call.input(keys, named!(args.key), named!(args.qk_stride))?,
-                    call.input(Row::scalars(values, 4), named!(args.value), named!(args.v_stride))?,
-                ],
-                gates: Gates {
-                    a: call.input(heads, named!(args.gate), named!(args.gb_stride))?,
-                    b: call.input(heads, named!(args.beta), named!(args.gb_stride))?,
-                    limit_alpha: layer.limit_alpha.into(),
-                    ..Gates::default()
-                },
-                z: call.input(halves, named!(args.z_gate), named!(args.z_stride))?,
-                out: call.output(halves, named!(args.output), named!(args.out_stride))?,
-                norm_weight: call.uses.input("args.norm_weight", args.norm_weight, layer.value, 8)?.into(),
-                epsilon: layer.epsilon,
-                advance: 1,
-                snapshots,
-                ..StepParams::default()
-            };
-            engine.step(&call.uses, &params, convert::stream(stream))
+            checked.rows = vec![
+                checked.input(keys, named!(args.query), named!(args.qk_stride))?,
+                checked.input(keys, named!(args.key), named!(args.qk_stride))?,
+                checked.input(Row::scalars(values, 4), named!(args.value), named!(args.v_stride))?,
+                checked.input(halves, named!(args.z_gate), named!(args.z_stride))?,
+                checked.input(heads, named!(args.gate), named!(args.gb_stride))?,
+                checked.input(heads, named!(args.beta), named!(args.gb_stride))?,
+                checked.output(halves, named!(args.output), named!(args.out_stride))?,
+            ];
+            let norm_weight = checked.uses.input("args.norm_weight", args.norm_weight, layer.value, 8)?;
+            let window = Window { snapshots, ..Window::kept() };
+            let call =
+                checked.call().with(VERB, &Verb::Step).with(WINDOW, &window).with_buffer(NORM_WEIGHT, norm_weight);
+            checked.run(engine, call, stream)
         })
     }
 }

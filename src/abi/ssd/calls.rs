@@ -5,10 +5,10 @@ use crate::abi::convert::{self, Growable, init};
 use crate::abi::guard::compute;
 use crate::abi::pools::{Checked, IMPLIED, Named, Row, Sequences};
 use crate::host::error::Result;
-use crate::host::memory::Uses;
-use crate::ops::conv::Convolution;
+use crate::models::ssd::{CONV_BIAS, CONV_WEIGHT, COPY, HEADS, NORM_WEIGHT, Ssd, VERB, Verb};
 use crate::ops::sequences::slots::View;
-use crate::ssd::{Call, Engine, Scan, records_bytes};
+use crate::ops::ssd_scan::{Options, records_bytes};
+use crate::program::Engine;
 use std::ffi::c_void;
 
 /// The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
@@ -128,81 +128,80 @@ unsafe impl Growable for ssd_args {
     };
 }
 
-/// A call's checked sequences, and a scan with only their states and records.
+/// A call's checked sequences, with their recurrent states and records.
 fn begin<'a>(
-    engine: &'a Engine,
+    engine: &'a Engine<Ssd>,
     args: &ssd_args,
     sequences: Sequences,
     longest: Named<usize>,
-) -> Result<(Checked<'a>, Scan)> {
-    let layer = &engine.layer;
-    let mut call = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
-    let (slots, state) = (call.slots, call.state(layer.width() * layer.state));
-    let (states, state_stride) =
-        call.pool(state, named!(args.states), named!(args.state_stride), slots.slot_count as usize)?;
-    let records = call.records(args.records, records_bytes(layer), "ssd_records_size")?;
-    Ok((call, Scan { slots, states, state_stride, records, ..Scan::default() }))
+) -> Result<Checked<'a>> {
+    let layer = &engine.description.layer;
+    let mut checked = Checked::new(engine.uses(), &layer.formats, sequences, longest)?;
+    checked.states(layer.state_values(), named!(args.states), named!(args.state_stride))?;
+    checked.records(args.records, records_bytes(layer), "ssd_records_size")?;
+    Ok(checked)
 }
 
-fn check(engine: &Engine, args: &ssd_args, longest: Named<usize>) -> Result<(Uses, Call)> {
-    let (layer, width) = (&engine.layer, engine.layer.width());
-    let (mut call, pool) = begin(engine, args, sequences!(args), longest)?;
-    let (values, keys) = (Row::halves(width), Row::halves(layer.groups * layer.state));
-    let (dt_f32, d_per_channel) =
-        (convert::flag("args.dt_f32", args.dt_f32)?, convert::flag("args.d_per_channel", args.d_per_channel)?);
-    let (dt, dt_min) = (
-        Row::scalars(layer.heads, if dt_f32 { 4 } else { 2 }),
-        convert::float("args.dt_min", args.dt_min, 0.0..=f32::MAX)?,
-    );
-    let scan = Scan {
-        x: call.view(values, named!(args.x), [named!(args.x_stride), named!(args.x_sequence_stride)], false)?,
-        b: call.view(keys, named!(args.b), [named!(args.b_stride), named!(args.b_sequence_stride)], false)?,
-        c: call.view(keys, named!(args.c), [named!(args.c_stride), named!(args.c_sequence_stride)], false)?,
-        dt: call.view(dt, named!(args.dt), [named!(args.dt_stride), named!(args.dt_sequence_stride)], false)?,
-        z: match args.z.is_null() {
-            true => View::default(),
-            false => {
-                call.view(values, named!(args.z), [named!(args.z_stride), named!(args.z_sequence_stride)], false)?
-            }
+fn options(args: &ssd_args) -> Result<Options> {
+    let dt_min = convert::float("args.dt_min", args.dt_min, 0.0..=f32::MAX)?;
+    Ok(Options {
+        dt_min,
+        dt_max: convert::float("args.dt_max", args.dt_max, dt_min..=f32::INFINITY)?,
+        dt_softplus: convert::flag("args.dt_softplus", args.dt_softplus)?,
+        dt_is_f32: convert::flag("args.dt_f32", args.dt_f32)?,
+        a_is_log: convert::flag("args.a_is_log", args.a_is_log)?,
+        d_per_channel: convert::flag("args.d_per_channel", args.d_per_channel)?,
+    })
+}
+
+/// Prefill or decode.
+unsafe fn scan(engine: &Engine<Ssd>, args: &ssd_args, verb: Verb, stream: *mut c_void) -> Result {
+    let layer = &engine.description.layer;
+    let longest = if verb == Verb::Decode { ("ssd_decode", 1) } else { ("", usize::MAX) };
+    let mut checked = begin(engine, args, sequences!(args), longest)?;
+    let options = options(args)?;
+    let [values, keys, _] = layer.widths().map(Row::halves);
+    let dt = Row::scalars(layer.heads, if options.dt_is_f32 { 4 } else { 2 });
+    checked.rows = vec![
+        checked.view(values, named!(args.x), [named!(args.x_stride), named!(args.x_sequence_stride)], false)?,
+        checked.view(keys, named!(args.b), [named!(args.b_stride), named!(args.b_sequence_stride)], false)?,
+        checked.view(keys, named!(args.c), [named!(args.c_stride), named!(args.c_sequence_stride)], false)?,
+        checked.view(dt, named!(args.dt), [named!(args.dt_stride), named!(args.dt_sequence_stride)], false)?,
+        if args.z.is_null() {
+            View::default()
+        } else {
+            checked.view(values, named!(args.z), [named!(args.z_stride), named!(args.z_sequence_stride)], false)?
         },
-        out: call.view(
+        checked.view(
             values,
             ("args.out", args.out),
             [named!(args.out_stride), named!(args.out_sequence_stride)],
             true,
         )?,
-        a: call.uses.input("args.a", args.a.cast(), layer.heads, 4)?.into(),
-        dt_bias: call.uses.optional("args.dt_bias", args.dt_bias, layer.heads, 4)?,
-        d: call.uses.optional("args.d", args.d, if d_per_channel { width } else { layer.heads }, 4)?,
-        dt_min,
-        dt_max: convert::float("args.dt_max", args.dt_max, dt_min..=f32::INFINITY)?,
-        dt_softplus: convert::flag("args.dt_softplus", args.dt_softplus)?.into(),
-        dt_is_f32: dt_f32.into(),
-        a_is_log: convert::flag("args.a_is_log", args.a_is_log)?.into(),
-        d_per_channel: d_per_channel.into(),
-        ..pool
-    };
-    ensure!(
-        !args.conv_weight.is_null() || (args.conv_bias.is_null() && args.conv_states.is_null()),
-        InvalidArgument,
-        "args.conv_weight is NULL, but args.conv_bias or args.conv_states is set; give the weight or neither"
-    );
-    let conv = match args.conv_weight.is_null() {
-        true => None,
-        false => Some(Convolution {
-            inputs: [scan.x, scan.b, scan.c],
-            firsts: [0, width, width + keys.width].map(|first| first as i32),
-            channels: layer.channels() as i32,
-            weight: call
-                .uses
-                .input("args.conv_weight", args.conv_weight, layer.channels() * layer.formats.conv_width, 16)?
-                .into(),
-            bias: call.uses.optional("args.conv_bias", args.conv_bias.cast(), layer.channels(), 16)?,
-            pool: conv_pool!(call, args, layer.channels()),
-        }),
-    };
-    let norm_weight = call.uses.optional("args.norm_weight", args.norm_weight.cast(), width, 16)?;
-    Ok((call.uses, Call { conv, scan, norm_weight }))
+    ];
+    if args.conv_weight.is_null() {
+        ensure!(
+            args.conv_bias.is_null() && args.conv_states.is_null(),
+            InvalidArgument,
+            "args.conv_weight is NULL, but args.conv_bias or args.conv_states is set; give the weight or neither"
+        );
+    } else {
+        checked.pools.conv = conv_pool!(checked, args, layer.channels());
+    }
+    let (call, uses) = (checked.call(), &mut checked.uses);
+    let skips = if options.d_per_channel { layer.width() } else { layer.heads };
+    let taps = layer.channels() * layer.formats.conv_width;
+    let call = call
+        .with(VERB, &verb)
+        .with(HEADS.options, &options)
+        .with_buffer(HEADS.a, uses.input("args.a", args.a.cast(), layer.heads, 4)?)
+        .with_buffer(HEADS.dt_bias, uses.if_given("args.dt_bias", args.dt_bias, layer.heads, 4)?)
+        .with_buffer(HEADS.d, uses.if_given("args.d", args.d, skips, 4)?)
+        .with_buffer(CONV_WEIGHT, uses.if_given("args.conv_weight", args.conv_weight.cast(), taps, 16)?)
+        .with_buffer(CONV_BIAS, uses.if_given("args.conv_bias", args.conv_bias.cast(), layer.channels(), 16)?)
+        .with_buffer(NORM_WEIGHT, uses.if_given("args.norm_weight", args.norm_weight.cast(), layer.width(), 16)?);
+    // SAFETY: the caller's promise, as in `ssd_prefill`.
+    unsafe { checked.run(engine, call, stream) }
 }
 
 #[unsafe(no_mangle)]
@@ -215,12 +214,7 @@ pub unsafe extern "C" fn ssd_args_init(args: *mut ssd_args, struct_size: usize) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_prefill(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
     // SAFETY: the calling rules; sizes and alignments are checked, and this call has the engine to itself.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (uses, call) = check(engine, args, ("", usize::MAX))?;
-            engine.run(&uses, &call, false, convert::stream(stream))
-        })
-    }
+    unsafe { compute(engine, args, |engine, args| scan(engine, args, Verb::Prefill, stream)) }
 }
 
 /// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
@@ -234,8 +228,7 @@ pub unsafe extern "C" fn ssd_decode(engine: *mut ssd_engine, args: *const ssd_ar
                 InvalidArgument,
                 "ssd_decode takes one token of each sequence; set args.tokens to args.sequences and args.offsets to NULL"
             );
-            let (uses, call) = check(engine, args, ("ssd_decode", 1))?;
-            engine.run(&uses, &call, true, convert::stream(stream))
+            scan(engine, args, Verb::Decode, stream)
         })
     }
 }
@@ -247,20 +240,22 @@ pub unsafe extern "C" fn ssd_flush(engine: *mut ssd_engine, args: *const ssd_arg
     // SAFETY: as in `ssd_prefill`.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (call, pool) = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
-            engine.flush(&call.uses, &pool, convert::stream(stream))
+            let checked = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
+            checked.run(engine, checked.call().with(VERB, &Verb::Flush), stream)
         })
     }
 }
 
-unsafe fn copy_slots(engine: &Engine, args: &ssd_args, from_zeros: bool, stream: *mut c_void) -> Result {
-    let (mut call, pool) = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
-    let conv = match args.conv_states.is_null() {
-        true => None,
-        false => Some(conv_pool!(call, args, engine.layer.channels())),
-    };
+unsafe fn copy_slots(engine: &Engine<Ssd>, args: &ssd_args, verb: Verb, stream: *mut c_void) -> Result {
+    let (layer, from_zeros) = (&engine.description.layer, verb == Verb::Reset);
+    let mut checked = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    if !args.conv_states.is_null() {
+        checked.pools.conv = conv_pool!(checked, args, layer.channels());
+    }
+    let copy = layer.slot_copy(checked.slots, &checked.pools);
+    let copy = if from_zeros { copy.zeroed() } else { copy };
     // SAFETY: the caller's promise, as in `ssd_prefill`.
-    unsafe { engine.copy_slots(&call.uses, &pool, conv, from_zeros, convert::stream(stream)) }
+    unsafe { checked.run(engine, checked.call().with(VERB, &verb).with(COPY, &copy), stream) }
 }
 
 /// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records` and the
@@ -268,7 +263,7 @@ unsafe fn copy_slots(engine: &Engine, args: &ssd_args, from_zeros: bool, stream:
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_state_reset(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `ssd_prefill`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, true, stream)) }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Reset, stream)) }
 }
 
 /// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
@@ -276,5 +271,5 @@ pub unsafe extern "C" fn ssd_state_reset(engine: *mut ssd_engine, args: *const s
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_state_copy(engine: *mut ssd_engine, args: *const ssd_args, stream: *mut c_void) -> i32 {
     // SAFETY: as in `ssd_prefill`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, false, stream)) }
+    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Copy, stream)) }
 }

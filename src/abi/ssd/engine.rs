@@ -6,7 +6,9 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::host::error::{Result, in_range};
-use crate::ssd::{Engine, Layer, Settings, records_bytes};
+use crate::models::ssd::Ssd;
+use crate::ops::ssd_scan::{Layer, records_bytes};
+use crate::program::{Engine, Settings};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -14,7 +16,7 @@ use std::ptr::null_mut;
 pub struct ssd_engine;
 
 impl Handle for ssd_engine {
-    type Value = Engine;
+    type Value = Engine<Ssd>;
     const NAME: &'static str = "ssd_engine";
 }
 
@@ -91,7 +93,7 @@ unsafe impl Growable for ssd_config {
     };
 }
 
-unsafe fn settings(config: *const ssd_config) -> Result<Settings> {
+unsafe fn settings(config: *const ssd_config) -> Result<Settings<Ssd>> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     let head = convert::multiple("config.head_size", config.head_size, 16, 256)?;
@@ -114,7 +116,7 @@ unsafe fn settings(config: *const ssd_config) -> Result<Settings> {
         gate_after_norm: convert::flag("config.gate_after_norm", config.gate_after_norm)?,
         epsilon: convert::epsilon("config.norm_epsilon", config.norm_epsilon as f32)?,
     };
-    Ok(Settings { placement: placement!(config), layer })
+    Ok(Settings { placement: placement!(config), description: Ssd { layer } })
 }
 
 #[unsafe(no_mangle)]
@@ -127,14 +129,14 @@ pub unsafe extern "C" fn ssd_config_init(config: *mut ssd_config, struct_size: u
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_workspace_size(config: *const ssd_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.workspace_size())
 }
 
 /// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ssd_records_size(config: *const ssd_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(records_bytes(&unsafe { settings(config) }?.layer)))
+    guard(0, || Ok(records_bytes(&unsafe { settings(config) }?.description.layer)))
 }
 
 /// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
@@ -155,7 +157,7 @@ pub unsafe extern "C" fn ssd_create(
     // SAFETY: the calling rules; the workspace's size and alignment are checked.
     guard(null_mut(), || unsafe {
         let settings = settings(config)?;
-        let needed = settings.workspace_size();
+        let needed = settings.workspace_size()?;
         let workspace = convert::sized_buffer("workspace", workspace, workspace_size, needed, "ssd_workspace_size")?;
         Ok(handles::insert(Engine::new(settings, workspace)?))
     })

@@ -1,4 +1,4 @@
-//! The causal convolution and its state, under the rule of `slots` for pointers.
+//! The causal convolution and its state, under the rule of sequences/cpu.rs for pointers.
 
 use crate::cuda::params::Ptr;
 use crate::host::precision::Precision;

@@ -1,16 +1,14 @@
-//! The causal depthwise convolution of kernels/conv/causal.cu, and its state.
+//! The causal depthwise convolution that comes before a scan, and its state.
 
 mod cpu;
+mod cuda;
 
 pub(crate) use cpu::LONGEST_CONV;
 
 use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::ops::sequences::pieces::Pieces;
-use crate::ops::sequences::slots::{Formats, Slots, View};
-
-const THREADS: usize = 64;
+use crate::ops::sequences::recurrent::Rows;
+use crate::ops::sequences::slots::View;
+use crate::program::{Frame, Home, Memory, Value};
 
 device_struct! {
     /// Each channel's last `columns` inputs, oldest first. Strides count values.
@@ -41,15 +39,6 @@ device_struct! {
     }
 }
 
-device_struct! {
-    struct CausalConvParams {
-        slots: Slots,
-        pieces: Pieces,
-        conv: Convolution,
-        outputs: [View; 3],
-    }
-}
-
 impl ConvPool {
     /// Takes note of a pool with this layout, which the call also uses.
     pub fn including(self, base: Ptr<u8>, slot_stride: i64) -> Self {
@@ -58,28 +47,31 @@ impl ConvPool {
     }
 }
 
-pub struct CausalConv(Kernel);
-
-impl CausalConv {
-    pub fn new(kernels: &mut Kernels, formats: &Formats) -> Self {
-        let spec = KernelSpec::new("causal_conv", "conv/causal.cu", THREADS, 0);
-        Self(kernels.add(spec.with_half(formats.half).with_slots(formats).using::<CausalConvParams>()))
+impl Convolution {
+    pub fn new(inputs: [View; 3], widths: [usize; 3], [weight, bias]: [Ptr<Half>; 2], pool: ConvPool) -> Self {
+        let [first, second, third] = widths.map(|width| width as i32);
+        Self { inputs, firsts: [0, first, first + second], channels: first + second + third, weight, bias, pool }
     }
+}
 
-    /// Writes each part's results to its view, and the new state to the destination slots.
-    ///
-    /// # Safety
-    /// All buffers must be device memory in rows aligned to 16 that stays valid until the work is done.
-    pub unsafe fn launch(
-        &self,
-        launcher: &mut Launcher,
-        slots: Slots,
-        (pieces, count): (Pieces, usize),
-        conv: Convolution,
-        outputs: [View; 3],
-    ) -> Result {
-        let blocks = count * (conv.channels as usize).div_ceil(8 * THREADS);
-        // SAFETY: the caller's promise.
-        unsafe { launcher.launch(self.0, blocks, arguments!(&CausalConvParams { slots, pieces, conv, outputs })) }
+/// A convolution as a scan records it: over three parts of these widths, and followed by SiLU.
+#[derive(Clone, Copy)]
+pub struct Conv {
+    pub inputs: [Rows; 3],
+    pub widths: [usize; 3],
+    pub weight: Value<Half>,
+    pub bias: Value<Half>,
+}
+
+impl Memory for Conv {
+    fn homes(&self) -> Vec<Home> {
+        [self.inputs.homes(), [self.weight, self.bias].homes()].concat()
+    }
+}
+
+impl Conv {
+    pub fn get(&self, frame: &Frame, pool: ConvPool) -> Convolution {
+        let weights = [self.weight, self.bias].map(|weights| frame.ptr(weights));
+        Convolution::new(self.inputs.map(|rows| rows.view(frame)), self.widths, weights, pool)
     }
 }

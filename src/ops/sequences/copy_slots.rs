@@ -1,5 +1,6 @@
 //! Resetting and copying the slots of any recurrent family.
 
+use super::recurrent::Pools;
 use super::slots::{Formats, Slots};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
@@ -79,15 +80,10 @@ impl SlotPart {
 
 impl SlotCopy {
     /// Of a layer's recurrent states, `values` in each slot, and of its convolution's if it has one.
-    pub fn of_layer(
-        slots: Slots,
-        formats: &Formats,
-        (states, stride, values): (Ptr<u8>, i64, usize),
-        convolution: Option<SlotPart>,
-    ) -> Self {
+    pub fn of_layer(slots: Slots, formats: &Formats, pools: &Pools, values: usize, channels: usize) -> Self {
         let bytes = formats.state.bytes();
-        let states = SlotPart::dense(states, stride as usize * bytes, values * bytes);
-        Self { slots, parts: [states, convolution.unwrap_or_default(), SlotPart::default()] }
+        let states = SlotPart::dense(pools.states, pools.state_stride as usize * bytes, values * bytes);
+        Self { slots, parts: [states, SlotPart::convolution(pools.conv, channels), SlotPart::default()] }
     }
 
     /// Fills the slots with zeros instead.

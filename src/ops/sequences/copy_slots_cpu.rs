@@ -1,4 +1,4 @@
-//! The copy of src/ops/copy_slots.rs in host memory.
+//! The copy of copy_slots.rs in host memory.
 
 use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
 

@@ -5,4 +5,6 @@ mod copy_slots_cpu;
 pub mod cpu;
 pub mod packing;
 pub mod pieces;
+pub mod pipeline;
+pub mod recurrent;
 pub mod slots;

@@ -1,11 +1,11 @@
-//! A recurrent family's sequences, cut into pieces of one chunk for the kernels that work on all at once.
+//! A recurrent layer's sequences, cut into pieces of one chunk for the kernels that work on all at once.
 
-use super::packing::{self, PackParams, Tile, WorkList};
-use super::slots::{CHUNK, Formats, Slots, View};
+use super::packing::{self, PackParams, Tile};
+use super::recurrent::Rows;
+use super::slots::{CHUNK, Slots, View};
 use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Kernel, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
+use crate::cuda::{Gpu, KernelSpec};
+use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
 
 device_struct! {
     /// Unused when the sequences have no offsets, since their pieces then follow from their length.
@@ -17,14 +17,13 @@ device_struct! {
 }
 
 device_struct! {
-    /// The norm after a scan, in place.
-    pub struct GatedNorm {
-        pub slots: Slots,
-        pub pieces: Pieces,
-        pub out: View,
-        pub z: View,
-        pub weight: Ptr<Half>,
-        pub epsilon: f32,
+    struct GatedNorm {
+        slots: Slots,
+        pieces: Pieces,
+        out: View,
+        z: View,
+        weight: Ptr<Half>,
+        epsilon: f32,
     }
 }
 
@@ -33,43 +32,83 @@ pub fn most_pieces(tokens: usize, sequences: usize) -> usize {
     tokens / CHUNK + sequences
 }
 
-pub struct Cutter(Kernel);
+#[derive(Clone, Copy)]
+pub struct PieceList {
+    slots: Argument<Slots>,
+    tiles: Value<Tile>,
+    count: Value<i32>,
+}
 
-impl Cutter {
-    pub fn new(kernels: &mut Kernels) -> Self {
-        Self(kernels.add(packing::spec(CHUNK, "i32", true)))
+impl Memory for PieceList {
+    fn homes(&self) -> Vec<Home> {
+        [self.slots.homes(), self.tiles.homes(), self.count.homes()].concat()
     }
+}
 
-    pub fn carve(arena: &mut Arena, formats: &Formats) -> WorkList {
-        WorkList {
-            sequences: arena.take(formats.max_sequences),
-            tiles: arena.take(most_pieces(formats.max_tokens, formats.max_sequences)),
-            tile_count: arena.take(1),
-        }
-    }
-
-    /// Returns the pieces, and how many there can be.
-    ///
-    /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done, and `room` carved for `slots`.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, slots: &Slots, room: WorkList) -> Result<(Pieces, usize)> {
-        let sequences = slots.sequences as usize;
+impl PieceList {
+    /// The call's sequences, their pieces, and how many of those there can be.
+    pub fn get(self, frame: &Frame) -> (Slots, Pieces, usize) {
+        let slots = *frame.argument(self.slots);
         if slots.offsets.is_null() {
-            return Ok((Pieces::default(), sequences * (slots.length as usize).div_ceil(CHUNK).max(1)));
+            return (slots, Pieces::default(), frame.sequences * (slots.length as usize).div_ceil(CHUNK).max(1));
         }
-        let params = PackParams {
-            offsets: Buffer::new(slots.offsets.address(), 0).into(),
-            sequences: room.sequences.into(),
-            tiles: room.tiles.into(),
-            tile_count: room.tile_count.into(),
-            status: slots.status,
-            sequence_count: slots.sequences,
-            token_count: slots.tokens,
-            max_length: slots.length,
-            tile_bound: 0,
-        };
-        // SAFETY: the caller's promise. Good sequences do not overlap, so their pieces number at most `most_pieces`.
-        unsafe { launcher.launch(self.0, 1, arguments!(&params)) }?;
-        Ok((Pieces { tiles: params.tiles, count: params.tile_count }, most_pieces(slots.tokens as usize, sequences)))
+        let pieces = Pieces { tiles: frame.ptr(self.tiles), count: frame.ptr(self.count) };
+        (slots, pieces, most_pieces(frame.tokens, frame.sequences))
+    }
+}
+
+/// Steps on CUDA that the scans share.
+impl Builder {
+    /// The list holds garbage on a GPU whose kernels do not need it.
+    pub(in crate::ops) fn cut_into_pieces(
+        &mut self,
+        slots: Argument<Slots>,
+        is_needed: impl FnOnce(&Gpu) -> bool + Send + Sync + 'static,
+    ) -> PieceList {
+        let sequences = self.value(self.capacity.sequences);
+        let tiles = self.value(most_pieces(self.capacity.tokens, self.capacity.sequences));
+        let count = self.value(1);
+        self.step().reads(slots).writes(sequences).writes(tiles).writes(count).launch(move |kernels, gpu| {
+            let kernel = is_needed(gpu).then(|| kernels.add(packing::spec(CHUNK, "i32", true)));
+            move |frame, launcher| {
+                let slots = frame.argument(slots);
+                let Some(kernel) = kernel.filter(|_| !slots.offsets.is_null()) else { return Ok(()) };
+                let params = PackParams {
+                    offsets: slots.offsets.cast(),
+                    sequences: frame.ptr(sequences),
+                    tiles: frame.ptr(tiles),
+                    tile_count: frame.ptr(count),
+                    status: slots.status,
+                    sequence_count: slots.sequences,
+                    token_count: slots.tokens,
+                    max_length: slots.length,
+                    tile_bound: 0,
+                };
+                // SAFETY: good sequences do not overlap, so their pieces number at most `most_pieces`.
+                unsafe { launcher.launch(kernel, 1, arguments!(&params)) }
+            }
+        });
+        PieceList { slots, tiles, count }
+    }
+
+    /// The norm after a scan, in place in `out`, by the scan's own kernel. That takes `blocks` for each piece.
+    pub(in crate::ops) fn norm_pieces(
+        &mut self,
+        list: PieceList,
+        [out, z]: [Rows; 2],
+        (weight, epsilon): (Value<Half>, f32),
+        spec: KernelSpec,
+        blocks: impl Fn(&Slots) -> usize + Send + Sync + 'static,
+    ) {
+        self.step().reads(list).reads(z).reads(weight).writes(out).launch(move |kernels, _| {
+            let kernel = kernels.add(spec.using::<GatedNorm>());
+            move |frame, launcher| {
+                let (slots, pieces, count) = list.get(frame);
+                let [out, z] = [out, z].map(|rows| rows.view(frame));
+                let params = GatedNorm { slots, pieces, out, z, weight: frame.ptr(weight), epsilon };
+                // SAFETY: the pieces lie within the call's rows, and blocks beyond the last one do nothing.
+                unsafe { launcher.launch(kernel, count * blocks(&slots), arguments!(&params)) }
+            }
+        });
     }
 }

@@ -1,5 +1,5 @@
 //! What the recurrent families share: sequences with slots in the host's pools, and strided views of its buffers.
-//! kernels/sequences/slots.cuh and `cpu::slots` read these structs, each on its device.
+//! kernels/sequences/slots.cuh and cpu.rs read these structs, each on its device.
 
 use super::packing::Tile;
 use super::pieces::Pieces;
@@ -9,6 +9,7 @@ use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
 use crate::ops::HalfType;
 use crate::ops::conv::{ConvPool, Convolution};
+use crate::program::Capacity;
 
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
 pub(crate) const CHUNK: usize = 32;
@@ -35,13 +36,6 @@ device_struct! {
         pub length: i32,
         pub slot_count: i32,
         pub padding: i32,
-    }
-}
-
-impl Slots {
-    /// For the flush of a call's source slots. It leaves their faults for the call itself to report.
-    pub fn for_flush(self) -> Self {
-        Self { offsets: Ptr::default(), status: Ptr::default(), tokens: 0, length: 0, ..self }
     }
 }
 
@@ -93,8 +87,7 @@ pub struct Formats {
     /// On CUDA, the most tokens from one write of a state to the next.
     pub write_interval: usize,
     pub padding: i32,
-    pub max_tokens: usize,
-    pub max_sequences: usize,
+    pub capacity: Capacity,
 }
 
 impl KernelSpec {

@@ -1,16 +1,20 @@
 //! Gated DeltaNet in plain f32, token by token in every call.
 //!
-//! Every function here needs its pointers to lead to host memory of the sizes that the header gives.
+//! Every unsafe function here needs its pointers to lead to host memory of the sizes that the header gives.
 
 use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
-use super::{CommitParams, ConvolveParams, Gates, Layer, Snapshots, StepParams};
+use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, StepParams, Window};
 use crate::cuda::params::Ptr;
 use crate::host::error::Fault;
 use crate::host::memory::Buffer;
 use crate::host::precision::Precision;
 use crate::ops::math::{dot, inverse_rms, inverse_root, sigmoid, silu, softplus, vectorised};
+use crate::ops::operand::Operand;
 use crate::ops::sequences::cpu::{Numbers, Place, rounded};
+use crate::ops::sequences::recurrent::Rows;
 use crate::ops::sequences::slots::{PENDING_MARK, Slots};
+use crate::ops::tensor::Per;
+use crate::program::{Argument, Builder, Frame, NewStep};
 use rayon::prelude::*;
 
 const LARGEST_SIZE: usize = 256;
@@ -20,10 +24,53 @@ pub enum Form {
     /// A 16-bit state is rounded after every token, as if each were decoded alone.
     Window,
     Prefill,
-    /// From 16-bit q, k and v and the logarithm of the decay, without the gated norm.
+    /// From 16-bit q, k and v that no convolution has normalised.
     Rule {
         normalise: bool,
     },
+}
+
+/// The convolution hands its results to the rule in f32, and the rule takes the norm along.
+pub fn rule(b: &mut Builder, mut rule: DeltaRule, form: Form, window: Option<Argument<Window>>) {
+    let layer = rule.layer;
+    if rule.conv.is_some() {
+        let qkv = b.tensor(Per::Token, layer.channels(), Operand::F32);
+        rule.step(b).writes(qkv).compute(move |frame| {
+            // SAFETY: the tensor has all channels for each of the call's tokens.
+            unsafe { convolve(&layer, &rule.params(frame, window).convolve_into(Rows::Tensor(qkv).view(frame))) };
+            Ok(())
+        });
+        rule = DeltaRule { qkv: Rows::split(qkv, layer.widths()), conv: None, ..rule };
+    }
+    rule.step(b).compute(move |frame| {
+        // SAFETY: q, k and v have the type that `form` says.
+        unsafe { step_heads(&layer, &rule.params(frame, window), form) };
+        Ok(())
+    });
+}
+
+pub fn convolve_window(step: NewStep, layer: Layer, params: Argument<ConvolveParams>) {
+    step.compute(move |frame| {
+        // SAFETY: the argument holds only buffers of the call.
+        unsafe { convolve(&layer, frame.argument(params)) };
+        Ok(())
+    });
+}
+
+pub fn commit(step: NewStep, layer: Layer, params: Argument<CommitParams>) {
+    step.compute(move |frame| {
+        // SAFETY: the argument holds only buffers of the call.
+        unsafe { commit_windows(&layer, frame.argument(params)) };
+        Ok(())
+    });
+}
+
+pub fn flush(step: NewStep, layer: Layer, params: impl Fn(&Frame) -> Option<StepParams> + Send + Sync + 'static) {
+    step.compute(move |frame| {
+        // SAFETY: a flush touches only the call's pools.
+        params(frame).inspect(|params| unsafe { step_heads(&layer, params, Form::Window) });
+        Ok(())
+    });
 }
 
 fn normalise(head: &mut [f32], epsilon: f32) {
@@ -99,7 +146,7 @@ fn first_value(layer: &Layer, (pool, slot): (Ptr<u8>, usize), head: usize) -> (N
     (Numbers::new(pool, precision, index), pool.cast().buffer((index + 1) * precision.bytes() / 2 - 1, 1))
 }
 
-pub unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
+unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
     let (formats, channels) = (&layer.formats, layer.channels());
     let precision = if p.out_is_f32 != 0 { Precision::F32 } else { formats.half.precision() };
     // SAFETY: the module's rule. Each thread writes other channels or tokens, and the state is written after all reads.
@@ -201,7 +248,7 @@ impl Gates {
     }
 }
 
-pub unsafe fn step(layer: &Layer, p: &StepParams, form: Form) {
+unsafe fn step_heads(layer: &Layer, p: &StepParams, form: Form) {
     // SAFETY: the module's rule. Each head has its own part of every buffer that is written.
     unsafe {
         for place in &p.snapshots.places(layer, &p.slots) {
@@ -298,7 +345,7 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
     }
 }
 
-pub unsafe fn commit(layer: &Layer, p: &CommitParams) {
+unsafe fn commit_windows(layer: &Layer, p: &CommitParams) {
     let (formats, state_bytes) = (&layer.formats, layer.formats.state.bytes());
     // SAFETY: the module's rule. A snapshot is either the destination itself or apart from it.
     unsafe {

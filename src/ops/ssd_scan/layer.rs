@@ -1,7 +1,8 @@
 //! A layer's shape and options, and the arguments of a call, which both devices read.
 
-use crate::cuda::params::{Half, Ptr};
-use crate::ops::conv::Convolution;
+use crate::cuda::params::Ptr;
+use crate::ops::sequences::copy_slots::SlotCopy;
+use crate::ops::sequences::recurrent::Pools;
 use crate::ops::sequences::slots::{Formats, Slots, View};
 
 #[derive(Clone, Copy)]
@@ -24,9 +25,32 @@ impl Layer {
         self.heads * self.head
     }
 
-    pub fn channels(&self) -> usize {
-        self.width() + 2 * self.groups * self.state
+    /// Of x, B and C.
+    pub fn widths(&self) -> [usize; 3] {
+        [self.width(), self.groups * self.state, self.groups * self.state]
     }
+
+    pub fn channels(&self) -> usize {
+        self.widths().iter().sum()
+    }
+
+    pub fn state_values(&self) -> usize {
+        self.width() * self.state
+    }
+
+    pub fn slot_copy(&self, slots: Slots, pools: &Pools) -> SlotCopy {
+        SlotCopy::of_layer(slots, &self.formats, pools, self.state_values(), self.channels())
+    }
+}
+
+/// How a call's time steps, A and D are meant.
+pub struct Options {
+    pub dt_min: f32,
+    pub dt_max: f32,
+    pub dt_softplus: bool,
+    pub dt_is_f32: bool,
+    pub a_is_log: bool,
+    pub d_per_channel: bool,
 }
 
 device_struct! {
@@ -56,15 +80,14 @@ device_struct! {
 }
 
 impl Scan {
-    /// The flush of this call's source slots.
-    pub(super) fn flush_before(&self) -> Self {
-        Self { slots: self.slots.for_flush(), ..*self }
+    /// Without tokens.
+    pub(super) fn new(slots: Slots, pools: &Pools) -> Self {
+        Self {
+            slots,
+            states: pools.states,
+            state_stride: pools.state_stride,
+            records: pools.records,
+            ..Self::default()
+        }
     }
-}
-
-pub struct Call {
-    pub conv: Option<Convolution>,
-    pub scan: Scan,
-    /// Null for no norm.
-    pub norm_weight: Ptr<Half>,
 }

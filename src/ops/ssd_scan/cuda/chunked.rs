@@ -1,13 +1,13 @@
 //! The chunked Mamba-2 scan on CUDA.
 
-use super::{slice_of, spec};
+use super::{scan_params, slice_of, spec};
 use crate::cuda::params::Ptr;
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
-use crate::ops::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
+use crate::ops::sequences::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
 use crate::ops::sequences::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
-use crate::ssd::{Layer, Scan};
+use crate::ops::ssd_scan::{Layer, Scan, SsdScan};
+use crate::program::Builder;
 
 /// About as many blocks of the scan as a large GPU runs at once.
 const ENOUGH_BLOCKS: usize = 256;
@@ -90,19 +90,21 @@ impl Division {
     }
 }
 
-pub struct Workspace {
-    summaries: Buffer<f32>,
+pub fn chunks(b: &mut Builder, scan: SsdScan) {
+    let (layer, division) = (scan.layer, Division::of(&scan.layer));
+    let segments = if division.segments > 1 { b.capacity.tokens / division.least_segment } else { 0 };
+    let summaries = b.value(segments * layer.width() * (layer.state + 2));
+    let follows = scan.conv.is_some() || scan.norm_weight.is_some() || layer.formats.write_interval > 1;
+    scan.step(b).writes(summaries).launch(move |kernels, gpu| {
+        let passes = Passes::new(kernels, gpu, &layer);
+        // SAFETY: there is a summary for each of the shortest segments that the capacity holds.
+        move |frame, launcher| unsafe {
+            passes.launch(launcher, &scan_params(&scan, frame), frame.ptr(summaries), follows)
+        }
+    });
 }
 
-impl Workspace {
-    pub fn carve(arena: &mut Arena, layer: &Layer) -> Self {
-        let (division, tokens) = (Division::of(layer), layer.formats.max_tokens);
-        let summaries = if division.segments > 1 { tokens / division.least_segment } else { 0 };
-        Self { summaries: arena.take(summaries * layer.width() * (layer.state + 2)) }
-    }
-}
-
-pub struct Prefill {
+struct Passes {
     layer: Layer,
     /// Takes the place of the others, except in calls with a gate.
     pipeline: Option<Pipeline>,
@@ -112,8 +114,8 @@ pub struct Prefill {
     second_pass: Option<Kernel>,
 }
 
-impl Prefill {
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
+impl Passes {
+    fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
         let division = Division::of(layer);
         let stage = 2 * tile_bytes(layer.state) + tile_bytes(division.slice);
         let stages = (gpu.shared_bytes.saturating_sub(FACTORS_BYTES) / stage).clamp(2, 4);
@@ -139,18 +141,18 @@ impl Prefill {
         }
     }
 
-    /// `follows` says whether another kernel of this call comes before it.
+    /// `follows` says whether another kernel of this call may come before it.
     ///
     /// # Safety
-    /// All buffers must be device memory, within the capacities, that stays valid until the work is done.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, workspace: &Workspace, scan: &Scan, follows: bool) -> Result {
+    /// `scan` must hold buffers of a frame, and `summaries` have room for its segments.
+    unsafe fn launch(&self, launcher: &mut Launcher, scan: &Scan, summaries: Ptr<f32>, follows: bool) -> Result {
         let (division, length) = (Division::of(&self.layer), scan.slots.length as usize);
-        let (width, keys) = (self.layer.width(), self.layer.groups * self.layer.state);
+        let [width, keys, _] = self.layer.widths();
         // The first pass leaves out a sequence's last segment, unless that is its only one, and the second its first.
         let later = length.div_ceil(division.least_segment).clamp(1, division.segments) - 1;
         for (is_first, segments) in [(true, later.max(1)), (false, later)] {
             let channels = scan.slots.sequences as usize * segments * width;
-            let pass = ScanParams { scan: *scan, summaries: workspace.summaries.into(), segments: segments as i32 };
+            let pass = ScanParams { scan: *scan, summaries, segments: segments as i32 };
             if channels == 0 {
                 break;
             } else if let Some(pipeline) = self.pipeline.filter(|_| scan.z.base.is_null()) {
@@ -167,7 +169,7 @@ impl Prefill {
                 if follows {
                     launcher.spread_next();
                 }
-                // SAFETY: the caller's promise; the workspace was carved for these capacities.
+                // SAFETY: the caller's promise.
                 unsafe { launcher.launch(kernel, blocks, arguments!(&pass)) }?;
             }
         }

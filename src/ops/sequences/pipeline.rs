@@ -1,8 +1,8 @@
 //! What the plans of Hopper's scans share (kernels/common/chunk_sm90.cuh).
 
+use super::slots::{Slots, View};
 use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};
 use crate::host::error::Result;
-use crate::ops::sequences::slots::{Slots, View};
 
 /// The channels that one warpgroup carries.
 pub(crate) const SLICE: usize = 64;
@@ -52,11 +52,15 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// `None` unless the GPU and the shape suit it. `run` channels in a row share their keys, and `kernel` makes the
-    /// scan for a number of slices.
+    /// `run` channels in a row share their keys.
+    pub fn suits(gpu: &Gpu, keys: usize, run: usize) -> bool {
+        gpu.has_hopper_path() && matches!(keys, 64 | 128) && run.is_multiple_of(SLICE)
+    }
+
+    /// `None` unless it suits. `kernel` makes the scan for a number of slices.
     pub fn new(gpu: &Gpu, keys: usize, run: usize, mut kernel: impl FnMut(usize) -> Kernel) -> Option<Self> {
-        let suits = gpu.has_hopper_path() && matches!(keys, 64 | 128) && run.is_multiple_of(SLICE);
-        suits.then(|| Self { single: kernel(1), paired: run.is_multiple_of(2 * SLICE).then(|| kernel(2)) })
+        Self::suits(gpu, keys, run)
+            .then(|| Self { single: kernel(1), paired: run.is_multiple_of(2 * SLICE).then(|| kernel(2)) })
     }
 
     /// The kernel and its blocks, for the channels of all sequences and segments together. A block fills a multiprocessor.

@@ -2,6 +2,8 @@
 
 use crate::cuda::params::{Half, Ptr};
 use crate::ops::conv::{ConvPool, Convolution};
+use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
+use crate::ops::sequences::recurrent::Pools;
 use crate::ops::sequences::slots::{Formats, Slots, View};
 
 pub(crate) const LONGEST_WINDOW: usize = 16;
@@ -51,6 +53,11 @@ impl Layer {
         self.heads / self.key_heads
     }
 
+    /// Of q, k and v.
+    pub fn widths(&self) -> [usize; 3] {
+        [self.key_heads * self.key, self.key_heads * self.key, self.heads * self.value]
+    }
+
     /// Where q, k and v start among the convolution's channels.
     pub fn firsts(&self) -> [usize; 3] {
         [0, 1, 2].map(|part| part * self.key_heads * self.key)
@@ -80,12 +87,22 @@ impl Layer {
     pub fn records_bytes(&self) -> usize {
         self.heads * self.head_record_floats() * size_of::<f32>() + self.window * self.channels() * size_of::<Half>()
     }
+
+    /// The copy of whole slots, which leaves those that it writes without records.
+    pub fn slot_copy(&self, slots: Slots, pools: &Pools) -> SlotCopy {
+        let mut copy = SlotCopy::of_layer(slots, &self.formats, pools, self.state_values(), self.channels());
+        if !pools.records.is_null() {
+            let head_bytes = self.head_record_floats() * size_of::<f32>();
+            copy.parts[2] = SlotPart::words(pools.records, self.records_bytes(), self.heads, head_bytes).zeroed();
+        }
+        copy
+    }
 }
 
 device_struct! {
     #[derive(Clone, Copy, Default)]
     pub struct Gates {
-        /// 16-bit projections. Without `a_log` they are f32 instead: the decay, or its logarithm in a `Rule`, and β.
+        /// 16-bit projections. Without `a_log` they are f32 instead: the decay, or in chunks its logarithm, and β.
         pub a: View,
         pub b: View,
         pub a_log: Ptr<f32>,
@@ -108,6 +125,22 @@ device_struct! {
         pub slot_count: i32,
         /// A bit for each position that has a snapshot.
         pub taken: u32,
+    }
+}
+
+/// What becomes of a window's tokens.
+#[derive(Clone, Copy)]
+pub struct Window {
+    /// Whether they are kept at once. Otherwise they leave records for a commit, if there is a pool of those.
+    pub advance: bool,
+    /// Tells this window's records from another's.
+    pub stamp: u32,
+    pub snapshots: Snapshots,
+}
+
+impl Window {
+    pub fn kept() -> Self {
+        Self { advance: true, stamp: 0, snapshots: Snapshots::default() }
     }
 }
 
@@ -143,16 +176,37 @@ device_struct! {
         pub advance: i32,
         /// Whether only pending records are applied.
         pub flush: i32,
-        /// Tells this verify's records from another's.
         pub stamp: u32,
         pub snapshots: Snapshots,
     }
 }
 
 impl StepParams {
-    /// The flush of this call's source slots.
-    pub(super) fn flush_before(&self) -> Self {
-        Self { slots: self.slots.for_flush(), flush: 1, advance: 0, ..*self }
+    /// Without tokens.
+    pub(super) fn new(slots: Slots, pools: &Pools) -> Self {
+        let Pools { states, state_stride, records, conv: pool } = *pools;
+        Self {
+            slots,
+            states,
+            state_stride,
+            records,
+            conv: Convolution { pool, ..Default::default() },
+            ..Self::default()
+        }
+    }
+
+    /// Its convolution as a stage of its own, with f32 results.
+    pub(super) fn convolve_into(&self, out: View) -> ConvolveParams {
+        ConvolveParams {
+            slots: self.slots,
+            conv: self.conv,
+            out,
+            records: if self.advance == 0 { self.records } else { Ptr::default() },
+            l2_epsilon: 1.0 / INVERSE_L2_EPSILON as f32,
+            out_is_f32: 1,
+            advance: self.advance,
+            snapshots: self.snapshots,
+        }
     }
 }
 
@@ -171,17 +225,4 @@ device_struct! {
         pub stamp: u32,
         pub snapshots: Snapshots,
     }
-}
-
-/// The delta rule alone, over sequences of any length.
-#[derive(Clone, Copy)]
-pub struct Rule {
-    pub slots: Slots,
-    pub states: Ptr<u8>,
-    pub state_stride: i64,
-    /// 16-bit.
-    pub qkv: [View; 3],
-    pub normalise: bool,
-    pub gates: Gates,
-    pub out: View,
 }

@@ -1,0 +1,43 @@
+//! The convolution as a kernel of its own.
+
+use super::{Conv, Convolution};
+use crate::cuda::KernelSpec;
+use crate::ops::sequences::pieces::{PieceList, Pieces};
+use crate::ops::sequences::recurrent::{Rows, State};
+use crate::ops::sequences::slots::{Formats, Slots, View};
+use crate::program::Builder;
+
+const THREADS: usize = 64;
+
+device_struct! {
+    struct CausalConvParams {
+        slots: Slots,
+        pieces: Pieces,
+        conv: Convolution,
+        outputs: [View; 3],
+    }
+}
+
+impl Builder {
+    /// Writes each part's results to its rows, and the new state to the destination slots.
+    pub(in crate::ops) fn convolve_pieces(
+        &mut self,
+        list: PieceList,
+        conv: Conv,
+        (state, formats): (State, Formats),
+        outputs: [Rows; 3],
+    ) {
+        self.step().reads(list).reads(conv).updates(state).writes(outputs).launch(move |kernels, _| {
+            let spec = KernelSpec::new("causal_conv", "conv/causal.cu", THREADS, 0);
+            let kernel = kernels.add(spec.with_half(formats.half).with_slots(&formats).using::<CausalConvParams>());
+            move |frame, launcher| {
+                let (slots, pieces, count) = list.get(frame);
+                let conv = conv.get(frame, frame.argument(state.pools).conv);
+                let params = CausalConvParams { slots, pieces, conv, outputs: outputs.map(|rows| rows.view(frame)) };
+                let blocks = count * (conv.channels as usize).div_ceil(8 * THREADS);
+                // SAFETY: the pieces lie within the call's rows, which are aligned to 16.
+                unsafe { launcher.launch(kernel, blocks, arguments!(&params)) }
+            }
+        });
+    }
+}

@@ -1,0 +1,189 @@
+//! Gated DeltaNet on CUDA. A window takes one kernel, and in most cases a second for the convolution or its states.
+
+mod chunked;
+
+pub use chunked::chunks;
+
+use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
+use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, StepParams, Window};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
+use crate::host::error::Result;
+use crate::ops::HalfType;
+use crate::ops::sequences::slots::{View, blocks_ahead};
+use crate::program::{Argument, Builder, Frame, NewStep};
+
+/// One head each.
+const CONVOLVE_WARPS: usize = 2;
+const COMMIT_THREADS: usize = 256;
+
+/// What a step stores of the convolution's state. It may replace only what no other block still has to read, and several
+/// blocks read each head of q and k.
+#[derive(Clone, Copy, PartialEq)]
+enum ConvStores {
+    Nothing,
+    /// The new state of v, where a head has one block.
+    Values,
+    /// The new state and its snapshots, where a cluster has all the blocks of a key head.
+    All,
+}
+
+/// What kernels/delta_rule/layer.cuh needs.
+fn spec(
+    layer: &Layer,
+    name: &'static str,
+    file: &'static str,
+    half: HalfType,
+    threads: usize,
+    shared_bytes: usize,
+) -> KernelSpec {
+    let Layer { formats, key, value, window, .. } = *layer;
+    KernelSpec::new(name, file, threads, shared_bytes)
+        .with_half(half)
+        .with_slots(&formats)
+        .define("KEY_HEADS", layer.key_heads)
+        .define("HEADS", layer.heads)
+        .define("KEY", key)
+        .define("VALUE", value)
+        .define("WINDOW", window)
+        .define("KEYS_INNERMOST", layer.keys_innermost)
+        .define("SIGMOID_GATE", layer.sigmoid_gate)
+        .define("CLAMP_NORM", layer.clamp_norm)
+        .define("LARGEST_NORM", LARGEST_NORM)
+        .define_float("LEAST_ALPHA", LEAST_ALPHA)
+        .define_reciprocal("L2_EPSILON", INVERSE_L2_EPSILON)
+        .define("MOST_RECORDS", layer.most_records())
+        .define("RECORDS_BYTES", layer.records_bytes())
+        .using::<Gates>()
+        .using::<Snapshots>()
+}
+
+/// The kernels of kernels/delta_rule/convolve.cu: for any pool, and for a packed one.
+struct Convolver([Kernel; 2]);
+
+impl Convolver {
+    /// Without `results`, it only stores states.
+    fn new(kernels: &mut Kernels, layer: &Layer, results: bool) -> Self {
+        let name = if results { "gdn_convolve" } else { "gdn_conv_states" };
+        let spec = spec(layer, name, "delta_rule/convolve.cu", layer.formats.half, 32 * CONVOLVE_WARPS, 0);
+        let spec = |packed| spec.clone().define("RESULTS", results).define("PACKED_POOL", packed);
+        Self([false, true].map(|packed| kernels.add(spec(packed).using::<ConvolveParams>())))
+    }
+
+    /// `heads` are those of q and k, and then all or none of v's.
+    ///
+    /// # Safety
+    /// `params` must hold buffers of a frame.
+    unsafe fn launch(&self, launcher: &mut Launcher, params: &ConvolveParams, heads: usize) -> Result {
+        const { assert!(CONVOLVE_WARPS <= 2, "a block of q and k would reach into v") };
+        let kernel = self.0[params.conv.pool.is_packed as usize];
+        let grid = [params.slots.sequences as usize, heads.div_ceil(CONVOLVE_WARPS)];
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch_with(kernel, grid, 32 * CONVOLVE_WARPS, arguments!(params)) }
+    }
+}
+
+/// The kernels of kernels/delta_rule/step.cu.
+struct Stepper {
+    heads: usize,
+    /// For any pool of the convolution, and for a packed one.
+    whole: [Kernel; 2],
+    /// The same, for a batch that leaves half of the GPU idle.
+    split: Option<[Kernel; 2]>,
+    /// Whether the clusters of those take a key head each, and so can store the convolution's state.
+    clusters_key_heads: bool,
+}
+
+impl Stepper {
+    fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
+        let Layer { formats, heads, key, value, window, .. } = *layer;
+        let pending = layer.most_records() * layer.record_floats() * size_of::<f32>();
+        let staged = pending + window * (4 * (2 * key + value) + 2 * value + 8) + 2 * value + 128;
+        // A cluster has at most eight blocks, and each needs a warp for q, one for k and one for v.
+        let clusters_key_heads = layer.ratio() <= 4 && value >= 96;
+        let mut step = |name, blocks, cluster| {
+            let spec = spec(layer, name, "delta_rule/step.cu", formats.half, 2 * value / blocks, staged)
+                .clustered(cluster)
+                .with_pending(&formats)
+                .define("SPLIT", blocks)
+                .define("AHEAD", blocks_ahead(gpu, key * value))
+                .define("STORES_VALUES", ConvStores::Values as i32)
+                .define("STORES_ALL", ConvStores::All as i32);
+            [false, true].map(|packed| kernels.add(spec.clone().define("PACKED_POOL", packed).using::<StepParams>()))
+        };
+        let whole = step("gdn_step", 1, 1);
+        let split = (gpu.has_hopper_path() && !layer.clamp_norm)
+            .then(|| step("gdn_split_step", 2, if clusters_key_heads { 2 * layer.ratio() } else { 2 }));
+        Self { heads, whole, split, clusters_key_heads }
+    }
+
+    /// Returns what it stores of the convolution's state: as much as it can, if it `may_store`.
+    ///
+    /// # Safety
+    /// `params` must hold buffers of a frame.
+    unsafe fn launch(&self, launcher: &mut Launcher, params: &StepParams, may_store: bool) -> Result<ConvStores> {
+        let heads = params.slots.sequences as usize * self.heads;
+        let split = self.split.filter(|_| 2 * heads <= launcher.multiprocessors() && launcher.allows_large_clusters());
+        let stores = match split {
+            Some(_) if may_store && self.clusters_key_heads => ConvStores::All,
+            None if may_store && params.snapshots.taken == 0 => ConvStores::Values,
+            _ => ConvStores::Nothing,
+        };
+        let (kernels, blocks) = split.map_or((self.whole, heads), |split| (split, 2 * heads));
+        let (kernel, number) = (kernels[params.conv.pool.is_packed as usize], stores as i32);
+        // SAFETY: the caller's promise.
+        unsafe { launcher.launch(kernel, blocks, arguments!(params, &number)) }?;
+        Ok(stores)
+    }
+}
+
+pub fn window(b: &mut Builder, rule: DeltaRule, window: Argument<Window>) {
+    let layer = rule.layer;
+    rule.step(b).writes(window).launch(move |kernels, gpu| {
+        let stepper = Stepper::new(kernels, gpu, &layer);
+        let convolver = rule.conv.map(|_| Convolver::new(kernels, &layer, false));
+        move |frame, launcher| {
+            let step = rule.params(frame, Some(window));
+            let convolver = convolver.as_ref().filter(|_| step.advance != 0 || step.snapshots.taken != 0);
+            // The step does not convolve an empty sequence, whose state must advance all the same.
+            let misses_some = step.advance != 0 && (!step.slots.offsets.is_null() || step.slots.length == 0);
+            // SAFETY: no sequence is longer than the layer's window.
+            let stored = unsafe { stepper.launch(launcher, &step, convolver.is_some() && !misses_some) }?;
+            let Some(convolver) = convolver.filter(|_| stored != ConvStores::All) else { return Ok(()) };
+            let heads = 2 * layer.key_heads + if stored == ConvStores::Values { 0 } else { layer.heads };
+            // SAFETY: it writes no results, and stores the states that the step has left alone once that has ended.
+            unsafe { convolver.launch(launcher, &step.convolve_into(View::default()), heads) }
+        }
+    });
+}
+
+pub fn convolve_window(step: NewStep, layer: Layer, params: Argument<ConvolveParams>) {
+    step.launch(move |kernels, _| {
+        let (convolver, heads) = (Convolver::new(kernels, &layer, true), 2 * layer.key_heads + layer.heads);
+        // SAFETY: the argument holds only buffers of the call.
+        move |frame, launcher| unsafe { convolver.launch(launcher, frame.argument(params), heads) }
+    });
+}
+
+pub fn commit(step: NewStep, layer: Layer, params: Argument<CommitParams>) {
+    step.launch(move |kernels, _| {
+        let spec = spec(&layer, "gdn_commit", "delta_rule/commit.cu", layer.formats.half, COMMIT_THREADS, 0);
+        let kernel = kernels.add(spec.with_pending(&layer.formats).using::<CommitParams>());
+        move |frame, launcher| {
+            let params = frame.argument(params);
+            // A replay moves so little that all its blocks should run at once.
+            let threads = if params.replay != 0 { 32 } else { COMMIT_THREADS };
+            // SAFETY: the argument holds only buffers of the call.
+            unsafe { launcher.launch_with(kernel, [frame.sequences * layer.heads, 1], threads, arguments!(params)) }
+        }
+    });
+}
+
+pub fn flush(step: NewStep, layer: Layer, params: impl Fn(&Frame) -> Option<StepParams> + Send + Sync + 'static) {
+    step.launch(move |kernels, gpu| {
+        let stepper = Stepper::new(kernels, gpu, &layer);
+        move |frame, launcher| {
+            // SAFETY: a flush touches only the call's pools.
+            params(frame).map_or(Ok(()), |params| unsafe { stepper.launch(launcher, &params, false) }.map(drop))
+        }
+    });
+}
