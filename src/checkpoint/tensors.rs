@@ -3,8 +3,8 @@
 use super::files::{inside, open, read_at, read_json, unreadable};
 use super::json_room;
 use crate::host::error::Result;
-use crate::host::memory::try_zeroed;
-use crate::host::precision::Precision;
+use crate::host::memory::{try_collect, try_zeroed};
+use crate::host::precision::{Precision, widen_fp8};
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
@@ -146,13 +146,28 @@ impl TensorFile {
             "{name} in {path} has shape {:?}, but the model's config implies {shape:?}; use files of one checkpoint",
             info.shape
         );
-        ensure!(
-            matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16),
-            Unsupported,
-            "{name} in {path} has type {:?}; use a checkpoint in F32, F16 or BF16",
-            info.dtype
-        );
-        Ok(())
+        match info.dtype {
+            Dtype::F32 | Dtype::F16 | Dtype::BF16 => Ok(()),
+            Dtype::F8_E4M3 | Dtype::F8_E5M2 => self.scale_of(name).map_or(Ok(()), |scale| {
+                Err(error!(
+                    Unsupported,
+                    "{name} in {path} has a scale, {scale}, which would not be applied; dequantise it"
+                ))
+            }),
+            // An integer weight means nothing without the scheme that quantised it.
+            other => Err(error!(
+                Unsupported,
+                "{name} in {path} has type {other:?}; use a checkpoint in F32, F16, BF16, F8_E4M3 or F8_E5M2"
+            )),
+        }
+    }
+
+    /// By the names that compressed-tensors, transformers and ComfyUI give it.
+    fn scale_of(&self, name: &str) -> Option<String> {
+        let module = name.strip_suffix("weight").unwrap_or(name);
+        [format!("{name}_scale"), format!("{name}_scale_inv"), format!("{module}scale_weight")]
+            .into_iter()
+            .find(|scale| self.contains(scale))
     }
 
     /// A checked tensor's values.
@@ -160,11 +175,12 @@ impl TensorFile {
         self.read_part(name, 0..self.shape(name)?.iter().product())
     }
 
-    /// The type in which a checked tensor is stored.
+    /// The type in which a checked tensor is stored. `Fp8` stands for both kinds.
     pub fn precision(&self, name: &str) -> Result<Precision> {
         Ok(match self.info(name)?.1.dtype {
             Dtype::F16 => Precision::F16,
             Dtype::BF16 => Precision::Bf16,
+            Dtype::F8_E4M3 | Dtype::F8_E5M2 => Precision::Fp8,
             _ => Precision::F32,
         })
     }
@@ -172,8 +188,10 @@ impl TensorFile {
     /// Some of a checked tensor's values, counted in row-major order. All must be finite.
     pub fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
         let precision = self.precision(name)?;
-        if precision == Precision::F32 {
-            return self.read_stored(name, part, f32::is_finite);
+        match precision {
+            Precision::F32 => return self.read_stored(name, part, f32::is_finite),
+            Precision::Fp8 => return self.read_fp8(name, part),
+            _ => {}
         }
         let (mut values, bits) = (try_zeroed(part.len())?, self.read_halves(name, part)?);
         match precision {
@@ -189,6 +207,16 @@ impl TensorFile {
             Precision::F16 => self.read_stored(name, part, |bits| f16::from_bits(bits).is_finite()),
             _ => self.read_stored(name, part, |bits| bf16::from_bits(bits).is_finite()),
         }
+    }
+
+    fn read_fp8(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
+        let widen = match self.info(name)?.1.dtype {
+            Dtype::F8_E4M3 => widen_fp8,
+            _ => |byte| f16::from_bits(u16::from(byte) << 8).to_f32(),
+        };
+        let table: [f32; 256] = std::array::from_fn(|byte| widen(byte as u8));
+        let bytes = self.read_stored(name, part, |byte: u8| table[usize::from(byte)].is_finite())?;
+        try_collect(bytes.iter().map(|&byte| table[usize::from(byte)]))
     }
 
     fn read_stored<T: Pod + Default>(

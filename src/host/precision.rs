@@ -26,3 +26,14 @@ impl Precision {
         }
     }
 }
+
+/// The value of an e4m3 byte.
+pub fn widen_fp8(byte: u8) -> f32 {
+    let (exponent, mantissa) = (i32::from(byte >> 3 & 15), f32::from(byte & 7));
+    let magnitude = match exponent {
+        0 => mantissa / 512.0,
+        15 if mantissa == 7.0 => f32::NAN,
+        _ => (8.0 + mantissa) * 2f32.powi(exponent - 10),
+    };
+    if byte < 128 { magnitude } else { -magnitude }
+}

@@ -86,6 +86,69 @@ def test_a_mamba3_state_names_the_same_weights_however_they_were_cut(lab, tmp_pa
     assert torch.equal(LANGUAGE.pieces(pool).ssm[1], LANGUAGE.pieces(pool).ssm[0])
 
 
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+def stored_as(source, folder, *dtypes):
+    """A copy of a checkpoint whose tensors have passed through these types."""
+    tensors = safetensors.torch.load_file(source / "model.safetensors")
+    for dtype in dtypes:
+        tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, shutil.copytree(source, folder) / "model.safetensors")
+    return folder
+
+
+@each_precision
+@pytest.mark.parametrize("dtype", FP8, ids=str)
+def test_mbert_in_fp8_loads_as_its_widened_values(wide, precision, tmp_path, dtype):
+    folders = stored_as(wide, tmp_path / "narrow", dtype), stored_as(wide, tmp_path / "widened", dtype, torch.float32)
+    assert np.array_equal(*(loaded_bytes("mbert", open_model(folder, precision), precision) for folder in folders))
+
+
+@pytest.mark.parametrize("dtype", FP8, ids=str)
+def test_mamba3_in_fp8_loads_as_its_widened_values(device, tmp_path, dtype):
+    """One matrix holds every finite value of the type."""
+    shape = mamba3.official_shape(256, 2, 12_000)
+    weights, values = mamba3.random_weights(shape), torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    weights["backbone.embedding.weight"][-1] = values.nan_to_num(0, 0, 0)
+    source = mamba3.save_official(tmp_path / "source", shape, weights)
+    folders = stored_as(source, tmp_path / "narrow", dtype), stored_as(source, tmp_path / "wide", dtype, torch.float32)
+    assert np.array_equal(*(loaded_bytes("m3", open_mamba3(device, path=str(path)), device) for path in folders))
+
+
+@pytest.mark.parametrize(("dtype", "byte"), [(FP8[0], 0x7F), (FP8[0], 0xFF), (FP8[1], 0x7C), (FP8[1], 0xFD)], ids=str)
+def test_fp8_that_is_not_finite_is_named(wide, tmp_path, dtype, byte):
+    folder = shutil.copytree(wide, tmp_path / "damaged")
+    bad = torch.full([WIDTHS["hidden_size"]], byte, dtype=torch.uint8).view(dtype)
+    checkpoints.replace_tensor(folder, "final_norm.weight", lambda _: bad)
+    with refused(Status.BAD_FILE, "final_norm.weight", "NaN"):
+        loaded_bytes("mbert", open_model(folder), CPU)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "word"),
+    [
+        (FP8[0], "weight_scale", "weight_scale"),
+        (FP8[0], "weight_scale_inv", "weight_scale_inv"),
+        (FP8[1], "scale_weight", "scale_weight"),
+        (torch.int8, "weight_scale", "I8"),
+        (torch.uint8, None, "U8"),
+        (torch.int32, None, "I32"),
+    ],
+    ids=str,
+)
+def test_a_weight_that_needs_a_scale_is_refused_by_name(tmp_path, dtype, scale, word):
+    """In a head, whose modules nothing else searches for tensors that are left out."""
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    folder = checkpoints.save_sentence(tmp_path / "model", checkpoints.save_small(tmp_path), steps=[Dense(128, 64)])
+    tensors = {"linear.weight": torch.ones(64, 128).to(dtype), "linear.bias": torch.zeros(64)}
+    tensors |= {f"linear.{scale}": torch.tensor(0.5)} if scale else {}
+    safetensors.torch.save_file(tensors, folder / "2_Dense/model.safetensors")
+    with refused(Status.UNSUPPORTED, "linear.weight", word):
+        open_model(folder)
+
+
 @pytest.mark.parametrize("max_threads", [1, 16])
 def test_the_first_damaged_tensor_is_named_and_no_thread_stays(wide, device, tmp_path, max_threads):
     folder = shutil.copytree(wide, tmp_path / "damaged")
