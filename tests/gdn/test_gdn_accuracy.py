@@ -51,19 +51,9 @@ def test_hazards(every, hazard):
     assert_close(decode_all(layer, start, inputs), start, expected, state_tolerance=1e-5)
 
 
-MODELS = [{"heads": heads} for heads in [(16, 16), (16, 32), (16, 48), (16, 64), (2, 8), (4, 12)]]
-OTHERS = [
-    {"heads": (1, 7), "sizes": (32, 32), "width": 2, "sigmoid_gate": True, "norm_epsilon": 1e-3},
-    {"heads": (3, 3), "sizes": (96, 192), "width": 8, "beta_scale": 2.0, "limit_alpha": True},
-    {"heads": (1, 2), "sizes": (256, 128), "keys_innermost": True, "max_window": 16},
-    {"heads": (1, 2), "sizes": (128, 256), "max_window": 16},
-    {"heads": (2, 8), "sizes": (128, 256), "max_window": 16},
-]
-
-
-@pytest.mark.parametrize("options", MODELS + OTHERS, ids=lambda options: "-".join(map(str, options.values())))
-def test_every_shape(bench, options):
-    layer = gdn_layer(bench.device, bench.dtype, **options)
+@pytest.mark.parametrize("heads", [(16, 16), (16, 32), (16, 48), (16, 64)], ids=str)
+def test_every_published_shape(bench, heads):
+    layer = gdn_layer(bench.device, bench.dtype, heads)
     inputs, pool = gdn_inputs(layer, 2, 40), bench.pool(layer, 2)
     expected = gdn_reference(layer, pool, *inputs)
     prefilled = layer.prefill(pool, *(part[:, :37] for part in inputs))

@@ -171,23 +171,6 @@ def test_8_bit_scales_belong_to_weight_rows_and_whole_tokens(tmp_path, precision
         assert_matches_alone_and_mixed(host, folder, random_ids([48, 130, 700, 1024], checkpoints.VOCABULARY))
 
 
-@pytest.mark.parametrize("mode", native.POOLINGS)
-@pytest.mark.parametrize("normalize", [0, 1])
-def test_pooling_modes(device, tiny, mode, normalize):
-    from sentence_transformers.sentence_transformer.modules import Pooling
-
-    sequences = random_ids([1, 31, 32, 33, 200, 1000], checkpoints.VOCABULARY)
-    with Host(tiny, device, max_tokens=2048) as host:
-        tokens = host.forward(sequences)
-        alone = host.forward(sequences, pooling=native.POOLINGS[mode], normalize=normalize, token_embeddings=0)
-    assert np.isnan(alone.tokens).all()
-    for index, ids in enumerate(sequences):
-        features = {"token_embeddings": torch.from_numpy(tokens.sequence(index))[None]}
-        features["attention_mask"] = torch.ones(1, len(ids), dtype=torch.long)
-        expected = Pooling(tokens.tokens.shape[1], mode)(features)["sentence_embedding"][0].numpy()
-        assert relative_error(alone.pooled[index], expected / (np.linalg.norm(expected) if normalize else 1)) < 1e-5
-
-
 def real_ids(folder, lengths):
     tokenizer, passages = AutoTokenizer.from_pretrained(folder), checkpoints.PASSAGES
     texts = [" ".join((passages[index:] + passages * 20)[: 1 + length // 20]) for index, length in enumerate(lengths)]

@@ -73,9 +73,13 @@ def same_states(first, second):
     return convs and same_bits(first.states, second.states)
 
 
+def tolerance_of(*dtypes):
+    return 0.01 if torch.bfloat16 in dtypes else 0.005
+
+
 def assert_close(out, pool, expected, state_tolerance=None):
     """Raw inputs lose nothing in the convolution's state, so that must be exact."""
-    tolerance = 0.01 if torch.bfloat16 in (out.dtype, pool.stored_states.dtype) else 0.005
+    tolerance = tolerance_of(out.dtype, pool.stored_states.dtype)
     assert error(out, expected[0]) <= tolerance
     assert error(pool.states, expected[1].states) <= (state_tolerance or tolerance)
     assert pool.conv_states is None or torch.equal(pool.conv_states.double(), expected[1].conv_states)
