@@ -3,11 +3,14 @@
 use super::layout::{self, Place};
 use super::step::{Access, Step, Work};
 use super::{Call, Home, NewStep, Value};
-use crate::cuda::{Gpu, Kernels};
+use crate::cuda::{Context, Gpu, Kernels};
 use crate::device::Target;
 use crate::host::error::Result;
 use crate::host::memory::{Arena, Buffer};
+use crate::host::runtime::Runtime;
 use crate::weights::Loader;
+use std::any::Any;
+use std::sync::Arc;
 
 /// The most that one call may have.
 #[derive(Clone, Copy)]
@@ -24,6 +27,12 @@ pub trait Description {
     fn describe(&self, b: &mut Builder) -> Result;
 }
 
+/// Kernels that are not ours, such as cuBLASLt's.
+pub trait Library: Any + Send + Sync {
+    /// Does the slow work for all the recorded steps, when an engine is created on CUDA. It leaves `workspace` untouched.
+    fn open(&self, context: &Context, runtime: &Runtime, workspace: Buffer<u8>) -> Result;
+}
+
 type Load = Box<dyn Fn(&Loader) -> Result + Sync>;
 
 /// The operations in [`crate::ops`] are its methods.
@@ -33,6 +42,7 @@ pub struct Builder {
     /// The bytes of each value in the workspace.
     sizes: Vec<usize>,
     pub(super) steps: Vec<Step>,
+    libraries: Vec<Arc<dyn Library>>,
     weights: Arena,
     loads: Vec<Load>,
 }
@@ -81,6 +91,16 @@ impl Builder {
         NewStep { builder: self, access: Access::default() }
     }
 
+    /// The one that all steps share. An engine opens only those that were asked for.
+    pub fn library<T: Library + Default>(&mut self) -> Arc<T> {
+        let known = self.libraries.iter().find_map(|known| Arc::downcast(known.clone()).ok());
+        known.unwrap_or_else(|| {
+            let library = Arc::<T>::default();
+            self.libraries.push(library.clone());
+            library
+        })
+    }
+
     /// Room in the model's weight buffer.
     pub fn weight<T>(&mut self, len: usize) -> Buffer<T> {
         self.weights.take(len)
@@ -96,6 +116,7 @@ impl Builder {
 pub struct Program {
     pub(super) steps: Vec<Step>,
     pub(super) places: Vec<Place>,
+    pub(super) libraries: Vec<Arc<dyn Library>>,
     pub weights_size: usize,
     loads: Vec<Load>,
 }
@@ -108,12 +129,13 @@ impl Program {
             capacity: description.capacity(),
             sizes: Vec::new(),
             steps: Vec::new(),
+            libraries: Vec::new(),
             weights: Arena::at(weights.unwrap_or(Buffer::new(0, 0))),
             loads: Vec::new(),
         };
         description.describe(&mut b)?;
         let places = layout::place(&b.sizes, b.steps.iter().map(|step| &step.access));
-        Ok(Self { steps: b.steps, places, weights_size: b.weights.used(), loads: b.loads })
+        Ok(Self { steps: b.steps, places, libraries: b.libraries, weights_size: b.weights.used(), loads: b.loads })
     }
 
     pub fn workspace_size(&self) -> usize {

@@ -7,6 +7,7 @@ use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
 use crate::device::Device;
 use crate::host::error::Result;
 use crate::host::memory::{Buffer, Uses, check_disjoint};
+use crate::host::room::Room;
 use crate::host::runtime::LogLevel;
 use crate::host::threads::Threads;
 use std::sync::Arc;
@@ -90,6 +91,7 @@ impl<D: Description> Engine<D> {
                 kernels.load(context, &Compiler { runtime, pool: threads.pool()?, gpu })?;
                 let (path, architecture) = (gpu.path_name(), gpu.architecture());
                 runtime.log(LogLevel::Info, &format!("using the {path} kernels for {architecture}"));
+                program.libraries.iter().try_for_each(|library| library.open(context, runtime, workspace))?;
                 Executor::Cuda(kernels, context.clone())
             }
         };
@@ -124,7 +126,11 @@ impl<D> Engine<D> {
         match &self.executor {
             Executor::Cpu(threads) => {
                 uses.check_apart()?;
-                threads.pool()?.install(|| {
+                let pool = threads.pool()?;
+                let allocating = taken(steps, call).filter_map(|(_, step)| step.access.heap_bytes.as_ref());
+                let most = allocating.map(|bytes| bytes(call, pool.current_num_threads())).max();
+                let _room = most.map(|bytes| Room::reserve("the call", bytes)).transpose()?;
+                pool.install(|| {
                     taken(steps, call).try_for_each(|(index, step)| match &step.work {
                         Work::Compute(compute) => compute(&frame(index)),
                         _ => unreachable!("steps are for the engine's device"),
@@ -143,7 +149,7 @@ impl<D> Engine<D> {
                     }
                     let launched = launcher.launched();
                     launch(&frame(index), &mut launcher)?;
-                    if launcher.launched() > launched {
+                    if launcher.launched() > launched || access.calls_library {
                         previous = access;
                     }
                 }

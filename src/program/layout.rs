@@ -81,7 +81,7 @@ mod tests {
     fn a_step_overlaps_the_last_only_if_what_it_touches_early_is_its_own() {
         let early = |reads: &[usize], writes: &[usize]| {
             let Access { reads, writes, .. } = step(reads, writes);
-            Access { early_reads: reads.clone(), early_writes: writes.clone(), reads, writes }
+            Access { early_reads: reads.clone(), early_writes: writes.clone(), reads, writes, ..Access::default() }
         };
         let steps = [step(&[], &[0]), step(&[0], &[1]), early(&[], &[2]), step(&[1, 2], &[])];
         let places = place(&[256; 3], steps.iter());

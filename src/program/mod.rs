@@ -12,7 +12,7 @@ mod placement;
 mod step;
 mod value;
 
-pub use builder::{Builder, Capacity, Description, Program};
+pub use builder::{Builder, Capacity, Description, Library, Program};
 pub use call::{Call, Frame};
 pub use engine::{Engine, Settings};
 pub use placement::Placement;

@@ -47,6 +47,9 @@ pub(super) struct Access {
     /// What the step's first kernel touches while the kernel before it may still run.
     pub early_reads: Vec<Home>,
     pub early_writes: Vec<Home>,
+    /// Whether its work goes to a library, whose kernels may let the next one start at any time.
+    pub calls_library: bool,
+    pub heap_bytes: Option<HeapBytes>,
 }
 
 impl Access {
@@ -57,6 +60,9 @@ impl Access {
     /// Whether this step's first kernel may start before the last one of `previous` has ended.
     pub fn may_overlap(&self, previous: &Self, share_bytes: impl Fn(Home, Home) -> bool) -> bool {
         let meet = |ours: &[Home], theirs: &[Home]| ours.iter().any(|&a| theirs.iter().any(|&b| share_bytes(a, b)));
+        if previous.calls_library {
+            return self.early_reads.is_empty() && self.early_writes.is_empty();
+        }
         !meet(&self.early_reads, &previous.writes)
             && !meet(&self.early_writes, &previous.writes)
             && !meet(&self.early_writes, &previous.reads)
@@ -66,6 +72,7 @@ impl Access {
 type Compute = Box<dyn Fn(&Frame) -> Result + Send + Sync>;
 type Launch = Box<dyn Fn(&Frame, &mut Launcher) -> Result + Send + Sync>;
 type Plan = Box<dyn FnOnce(&mut Kernels, &Gpu) -> Launch + Send + Sync>;
+type HeapBytes = Box<dyn Fn(&Call, usize) -> usize + Send + Sync>;
 pub(super) type Condition = Box<dyn Fn(&Call) -> bool + Send + Sync>;
 
 pub(super) enum Work {
@@ -123,6 +130,18 @@ impl NewStep<'_> {
         self.writes(memory)
     }
 
+    /// On CUDA its work goes to a [`super::Library`].
+    pub fn calls_library(mut self) -> Self {
+        self.access.calls_library = true;
+        self
+    }
+
+    /// What it allocates on the CPU with so many threads. A call that lacks the room fails before its first step.
+    pub fn allocates(mut self, bytes: impl Fn(&Call, usize) -> usize + Send + Sync + 'static) -> Self {
+        self.access.heap_bytes = Some(Box::new(bytes));
+        self
+    }
+
     /// For the CPU. `work` runs in the engine's pool of threads.
     pub fn compute(self, work: impl Fn(&Frame) -> Result + Send + Sync + 'static) {
         self.record(Work::Compute(Box::new(work)));
@@ -134,6 +153,27 @@ impl NewStep<'_> {
         L: Fn(&Frame, &mut Launcher) -> Result + Send + Sync + 'static,
     {
         self.record(Work::Plan(Box::new(|kernels, gpu| Box::new(plan(kernels, gpu)))));
+    }
+
+    /// For either device, where both work from the same struct, which `params` fills in each call.
+    pub fn compute_or_launch<P, L>(
+        self,
+        params: impl Fn(&Frame) -> P + Send + Sync + 'static,
+        compute: impl Fn(&P) + Send + Sync + 'static,
+        plan: impl FnOnce(&mut Kernels, &Gpu) -> L + Send + Sync + 'static,
+    ) where
+        L: Fn(&P, &mut Launcher) -> Result + Send + Sync + 'static,
+    {
+        if self.builder.is_cpu() {
+            return self.compute(move |frame| {
+                compute(&params(frame));
+                Ok(())
+            });
+        }
+        self.launch(move |kernels, gpu| {
+            let launch = plan(kernels, gpu);
+            move |frame, launcher| launch(&params(frame), launcher)
+        });
     }
 
     fn record(self, work: Work) {
