@@ -21,6 +21,5 @@ mod models;
 
 mod jobs;
 
-mod mamba3;
 
 mod abi;

@@ -1,3 +1,4 @@
 //! What a family's handles do around their program: opening and loading a model, saved files, and text.
 
+pub mod mamba3;
 pub mod modernbert;

@@ -1,6 +1,7 @@
 //! Each model, described once over the operations of [`crate::ops`]. Nothing here knows which device runs it.
 
 pub mod flux;
-pub mod modernbert;
 pub mod gdn;
+pub mod mamba3;
+pub mod modernbert;
 pub mod ssd;

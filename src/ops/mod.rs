@@ -2,17 +2,22 @@
 //! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in kernels/.
 
 pub mod activation;
+pub mod adamw;
 pub mod attention;
 pub mod conv;
-pub mod embed;
 pub mod delta_rule;
+pub mod embed;
 pub mod linear;
+pub mod loss;
+pub mod m3_scan;
+pub mod m3_step;
 pub mod math;
 pub mod modulation;
 pub mod norm;
 pub mod operand;
 pub mod pool;
 pub mod residual;
+mod rows;
 pub mod sample;
 pub mod sequences;
 pub mod ssd_scan;
@@ -35,6 +40,11 @@ pub enum HalfType {
 }
 
 impl HalfType {
+    /// `None` for a precision of another width.
+    pub fn of(precision: Precision) -> Option<Self> {
+        [Self::F16, Self::Bf16].into_iter().find(|half| half.precision() == precision)
+    }
+
     pub fn precision(self) -> Precision {
         match self {
             Self::F16 => Precision::F16,

@@ -3,8 +3,8 @@
 use super::HalfType;
 use super::operand::Operand;
 use crate::host::memory::Buffer;
-use crate::program::{Builder, Call, Frame, Home, Memory, Value};
 use rayon::prelude::*;
+use crate::program::{Builder, Call, Capacity, Frame, Home, Memory, Value};
 use std::ops::Range;
 
 /// So many that a short query stays on one thread between its products.
@@ -15,6 +15,16 @@ const VALUES_PER_TASK: usize = 1 << 15;
 pub enum Per {
     Token,
     Sequence,
+}
+
+impl Per {
+    pub fn rows(self, call: &Call) -> usize {
+        if self == Self::Token { call.tokens } else { call.sequences }
+    }
+
+    pub fn most_rows(self, capacity: Capacity) -> usize {
+        if self == Self::Token { capacity.tokens } else { capacity.sequences }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +46,7 @@ impl Memory for Tensor {
 impl Builder {
     /// Dense rows in the workspace.
     pub fn tensor(&mut self, per: Per, width: usize, element: Operand) -> Tensor {
-        let rows = if per == Per::Token { self.capacity.tokens } else { self.capacity.sequences };
+        let rows = per.most_rows(self.capacity);
         Tensor::dense(self.value(rows * width * element.bytes()), per, width, element)
     }
 
@@ -57,7 +67,7 @@ impl Tensor {
     }
 
     pub fn rows(&self, call: &Call) -> usize {
-        if self.per == Per::Token { call.tokens } else { call.sequences }
+        self.per.rows(call)
     }
 
     /// From the first of the call's elements to the last.

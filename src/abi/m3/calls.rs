@@ -3,14 +3,16 @@
 use super::engine::m3_engine;
 use crate::abi::convert::{self, Growable, init};
 use crate::abi::guard::compute;
-use crate::abi::pools::{IMPLIED, Sequences};
-use crate::cuda::params::Ptr;
+use crate::abi::pools::{IMPLIED, Named, Sequences};
 use crate::host::error::{Result, in_range};
-use crate::host::memory::Uses;
-use crate::mamba3::{Engine, Inputs, Method, Outputs, Setup, States};
+use crate::host::memory::{Buffer, Uses};
+use crate::models::mamba3::inference::{OUTPUT_ROWS, POOL, SAMPLING, SLOT_COPY};
+use crate::models::mamba3::{FEATURES, HIDDEN, IDS, LOGITS, Setup, Shape};
 use crate::ops::sample::Sampling;
 use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
-use crate::ops::sequences::slots::Slots;
+use crate::ops::sequences::roster::{Batch, Method};
+use crate::ops::tensor::Per;
+use crate::program::Call;
 use std::ffi::c_void;
 
 /// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`
@@ -116,13 +118,31 @@ unsafe impl Growable for m3_sample_args {
     const DEFAULT: Self = Self { top_p: 1.0, ..unsafe { std::mem::zeroed() } };
 }
 
-pub(super) fn check_sequences(
+/// An input of floats that may be NULL.
+pub(super) fn read_floats(
+    uses: &mut Uses,
+    (name, values): Named<*const f32>,
+    len: usize,
+) -> Result<Option<Buffer<f32>>> {
+    Ok(convert::optional_buffer(name, values, len, 16)?.map(|buffer| uses.read(name, buffer)))
+}
+
+/// The same for an output.
+pub(super) fn written_floats(
+    uses: &mut Uses,
+    (name, values): Named<*mut f32>,
+    len: usize,
+) -> Result<Option<Buffer<f32>>> {
+    Ok(convert::optional_buffer(name, values, len, 16)?.map(|buffer| uses.write(name, buffer)))
+}
+
+pub(super) fn check_batch(
     uses: &mut Uses,
     setup: &Setup,
     given: Sequences,
     padding: i32,
     method: Method,
-) -> Result<Slots> {
+) -> Result<Batch> {
     ensure!(
         method != Method::Step || (given.offsets.is_null() && given.tokens == given.count),
         InvalidArgument,
@@ -133,41 +153,39 @@ pub(super) fn check_sequences(
         InvalidArgument,
         "the engine only steps; create one with config.step_only at 0"
     );
-    given.check(uses, [setup.max_tokens, setup.max_sequences], padding, ("", usize::MAX))
+    let slots = given.check(uses, [setup.capacity.tokens, setup.capacity.sequences], padding, ("", usize::MAX))?;
+    Ok(Batch { slots, method })
 }
 
-pub(super) fn check_inputs(
+/// The batch's call, with its tokens or its features.
+pub(super) fn check_inputs<'a>(
     uses: &mut Uses,
-    setup: &Setup,
-    slots: Slots,
+    shape: &Shape,
+    batch: &'a Batch,
     ids: *const i32,
     features: *const f32,
-) -> Result<Inputs> {
-    let (tokens, mut inputs) = (slots.tokens as usize, Inputs { slots, ids: Ptr::default(), features: Ptr::default() });
-    if setup.shape.vocabulary_size > 0 {
+) -> Result<Call<'a>> {
+    let tokens = batch.slots.tokens as usize;
+    if shape.vocabulary_size > 0 {
         ensure!(
             features.is_null(),
             InvalidArgument,
             "args.features is set, but the model takes tokens; give args.token_ids"
         );
-        inputs.ids = uses.input("args.token_ids", ids.cast(), tokens, 4)?.into();
+        Ok(batch.call().with_buffer(IDS, uses.input("args.token_ids", ids.cast(), tokens, 4)?))
     } else {
         ensure!(
             ids.is_null(),
             InvalidArgument,
             "args.token_ids is set, but the model has no vocabulary; give args.features"
         );
-        inputs.features = uses.input("args.features", features.cast(), tokens * setup.shape.features(), 16)?.into();
+        let features = uses.input("args.features", features.cast(), tokens * shape.features(), 16)?;
+        Ok(batch.call().with_buffer(FEATURES, features))
     }
-    Ok(inputs)
 }
 
-fn check_has_head(engine: &Engine, name: &str) -> Result {
-    ensure!(
-        engine.setup().shape.logits_size > 0,
-        InvalidArgument,
-        "{name} needs a model with a head, but its logits_size is 0"
-    );
+fn check_has_head(shape: &Shape, name: &str) -> Result {
+    ensure!(shape.logits_size > 0, InvalidArgument, "{name} needs a model with a head, but its logits_size is 0");
     Ok(())
 }
 
@@ -175,22 +193,21 @@ unsafe fn run(engine: *mut m3_engine, args: *const m3_args, method: Method, stre
     // SAFETY: the calling rules; sizes and alignments are checked, and this call has the engine to itself.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (mut uses, setup, shape) = (engine.uses()?, engine.setup(), &engine.setup().shape);
-            let slots = check_sequences(&mut uses, setup, sequences!(args), engine.padding, method)?;
-            let inputs = check_inputs(&mut uses, setup, slots, args.token_ids, args.features)?;
-            let states =
-                uses.output("args.states", args.states.cast(), slots.slot_count as usize * shape.slot(), 16)?.into();
-            let last_only = convert::flag("args.last_only", args.last_only)?;
-            let rows = if last_only { slots.sequences } else { slots.tokens } as usize;
+            let (mut uses, setup) = (engine.uses(), &engine.description.setup);
+            let batch = check_batch(&mut uses, setup, sequences!(args), engine.description.padding, method)?;
+            let (shape, slots) = (&setup.shape, batch.slots.slot_count as usize);
+            let call = check_inputs(&mut uses, shape, &batch, args.token_ids, args.features)?
+                .with_buffer(POOL, uses.output("args.states", args.states.cast(), slots * shape.slot(), 16)?);
+            let per = if convert::flag("args.last_only", args.last_only)? { Per::Sequence } else { Per::Token };
             if !args.logits.is_null() {
-                check_has_head(engine, "args.logits")?;
+                check_has_head(shape, "args.logits")?;
             }
-            let outputs = Outputs {
-                hidden: uses.optional_output("args.hidden", args.hidden, rows * shape.hidden_size, 16)?,
-                logits: uses.optional_output("args.logits", args.logits, rows * shape.logits_size, 16)?,
-                last_only,
-            };
-            engine.run(&uses, (inputs, States { from: states, to: states }, outputs), method, convert::stream(stream))
+            let rows = per.rows(&call);
+            let call = call
+                .with(OUTPUT_ROWS, &per)
+                .with_buffer(HIDDEN, written_floats(&mut uses, named!(args.hidden), rows * shape.hidden_size)?)
+                .with_buffer(LOGITS, written_floats(&mut uses, named!(args.logits), rows * shape.logits_size)?);
+            engine.run(&call, &uses, convert::stream(stream))
         })
     }
 }
@@ -231,9 +248,10 @@ unsafe fn copy_states(
     // SAFETY: as in `run`.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (mut uses, setup) = (engine.uses()?, engine.setup());
+            let (mut uses, setup) = (engine.uses(), &engine.description.setup);
             let count =
-                in_range("args.count, which config.max_sequences bounds,", args.count, 0, setup.max_sequences)? as i64;
+                in_range("args.count, which config.max_sequences bounds,", args.count, 0, setup.capacity.sequences)?
+                    as i64;
             ensure!(
                 from_zeros == (args.destination_slots.is_null() && args.destination_states.is_null()),
                 InvalidArgument,
@@ -245,7 +263,7 @@ unsafe fn copy_states(
                 slot_count: args.slot_count,
                 ..Sequences::plain(count, 0, args.status)
             };
-            let slots = given.check(&mut uses, [0, setup.max_sequences], engine.padding, ("", 0))?;
+            let slots = given.check(&mut uses, [0, setup.capacity.sequences], engine.description.padding, ("", 0))?;
             let slot_bytes = setup.shape.slot() * size_of::<f32>();
             let bytes = slots.slot_count as usize * slot_bytes;
             let from = uses.input("args.states", args.states.cast(), bytes, 16)?.into();
@@ -255,7 +273,7 @@ unsafe fn copy_states(
             let part = SlotPart { to, ..SlotPart::dense(from, slot_bytes, slot_bytes) };
             let parts = [if from_zeros { part.zeroed() } else { part }, SlotPart::default(), SlotPart::default()];
             let copy = SlotCopy { slots, parts };
-            engine.copy_states(&uses, copy, convert::stream(stream))
+            engine.run(&Call::new(0, count as usize).with(SLOT_COPY, &copy), &uses, convert::stream(stream))
         })
     }
 }
@@ -296,10 +314,15 @@ pub unsafe extern "C" fn m3_sample(engine: *mut m3_engine, args: *const m3_sampl
     // SAFETY: as in `run`.
     unsafe {
         compute(engine, args, |engine, args| {
-            check_has_head(engine, "m3_sample")?;
-            let (mut uses, setup, width) = (engine.uses()?, engine.setup(), engine.setup().shape.logits_size);
-            let rows =
-                in_range("args.sequences, which config.max_sequences bounds,", args.sequences, 0, setup.max_sequences)?;
+            let (mut uses, setup) = (engine.uses(), &engine.description.setup);
+            check_has_head(&setup.shape, "m3_sample")?;
+            let width = setup.shape.logits_size;
+            let rows = in_range(
+                "args.sequences, which config.max_sequences bounds,",
+                args.sequences,
+                0,
+                setup.capacity.sequences,
+            )?;
             let temperature = match args.temperature {
                 0.0 => 0.0,
                 given => convert::float("args.temperature, unless 0,", given, 1e-6..=1e6)?,
@@ -324,7 +347,7 @@ pub unsafe extern "C" fn m3_sample(engine: *mut m3_engine, args: *const m3_sampl
                 top_k: in_range("args.top_k", args.top_k, 0, i64::MAX as usize)?.min(width) as i32,
                 top_p: args.top_p,
             };
-            engine.sample(&uses, sampling, convert::stream(stream))
+            engine.run(&Call::new(0, rows).with(SAMPLING, &sampling), &uses, convert::stream(stream))
         })
     }
 }

@@ -9,16 +9,19 @@ use crate::abi::pools::{MOST_SEQUENCES, MOST_TOKENS};
 use crate::cuda::Gpu;
 use crate::host::error::{Result, in_range};
 use crate::host::precision::Precision;
-use crate::mamba3::{Engine, EngineSettings, Setup, Shape};
-use crate::program::Placement;
+use crate::jobs::mamba3::Model;
+use crate::models::mamba3::inference::Inference;
+use crate::models::mamba3::{Setup, Shape};
+use crate::program::{Capacity, Engine, Settings};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 /// Runs a loaded `m3_model` on states of the host's. One call at a time.
 pub struct m3_engine;
 
 impl Handle for m3_engine {
-    type Value = Engine;
+    type Value = Engine<Inference>;
     const NAME: &'static str = "m3_engine";
 }
 
@@ -60,35 +63,26 @@ unsafe impl Growable for m3_engine_config {
     };
 }
 
-/// For inference with a whole model, which the other handles then change.
-pub(super) fn setup(
-    shape: Shape,
-    precision: Precision,
-    placement: &Placement,
-    [tokens, sequences]: [i64; 2],
-) -> Result<Setup> {
-    Ok(Setup {
-        shape,
-        precision,
-        on_cpu: placement.is_cpu(),
-        max_tokens: in_range("config.max_tokens", tokens, 1, MOST_TOKENS)?,
-        max_sequences: in_range("config.max_sequences", sequences, 1, MOST_SEQUENCES)?,
-        whole_model: true,
-        windows: true,
-        trains: false,
-    })
+/// For inference, which the other handles then change.
+pub(super) fn setup(shape: Shape, precision: Precision, tokens: i64, sequences: i64) -> Result<Setup> {
+    let capacity = Capacity {
+        tokens: in_range("config.max_tokens", tokens, 1, MOST_TOKENS)?,
+        sequences: in_range("config.max_sequences", sequences, 1, MOST_SEQUENCES)?,
+    };
+    Ok(Setup { shape, precision, capacity, steps: true, windows: true, trains: false })
 }
 
-unsafe fn settings(config: *const m3_engine_config) -> Result<EngineSettings> {
+unsafe fn settings(config: *const m3_engine_config) -> Result<(Settings<Inference>, Arc<Model>)> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     let model = handles::share("config.model", config.model)?;
     let placement = placement!(config, model.residence.target);
-    let mut setup = setup(model.shape, model.precision, &placement, [config.max_tokens, config.max_sequences])?;
+    let mut setup = setup(model.shape, model.precision, config.max_tokens, config.max_sequences)?;
     if convert::flag("config.step_only", config.step_only)? {
-        (setup.windows, setup.max_tokens) = (false, setup.max_sequences);
+        (setup.windows, setup.capacity.tokens) = (false, setup.capacity.sequences);
     }
-    Ok(EngineSettings { model, placement, setup, padding: config.padding_slot })
+    let description = Inference { setup, parameters: model.parameters.clone(), padding: config.padding_slot };
+    Ok((Settings { description, placement }, model))
 }
 
 #[unsafe(no_mangle)]
@@ -101,18 +95,15 @@ pub unsafe extern "C" fn m3_engine_config_init(config: *mut m3_engine_config, st
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_engine_workspace_size(config: *const m3_engine_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.0.workspace_size())
 }
 
 /// Puts the kernels that `m3_engine_create` would need on a GPU of this compute capability into the runtime's cache.
 /// Needs NVRTC but no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_engine_precompile(config: *const m3_engine_config, compute_capability: i32) -> i32 {
-    guard_status(|| {
-        // SAFETY: the calling rules.
-        let settings = unsafe { settings(config) }?;
-        settings.setup.precompile(&settings.placement, Gpu::of_capability(compute_capability)?)
-    })
+    // SAFETY: the calling rules.
+    guard_status(|| unsafe { settings(config) }?.0.precompile(Gpu::of_capability(compute_capability)?))
 }
 
 /// `workspace` is scratch memory of the model's device, aligned to 256.
@@ -124,11 +115,13 @@ pub unsafe extern "C" fn m3_engine_create(
 ) -> *mut m3_engine {
     guard(null_mut(), || {
         // SAFETY: the calling rules.
-        let settings = unsafe { settings(config) }?;
-        let needed = settings.workspace_size();
+        let (settings, model) = unsafe { settings(config) }?;
+        let needed = settings.workspace_size()?;
         let workspace =
             convert::sized_buffer("workspace", workspace, workspace_size, needed, "m3_engine_workspace_size")?;
-        Ok(handles::insert(Engine::new(settings, workspace)?))
+        let loaded = model.loaded()?;
+        // SAFETY: the calling rules; the workspace's size and alignment were checked, and the weights are this model's.
+        Ok(handles::insert(unsafe { Engine::with_weights(settings, (&loaded.device, loaded.buffer), workspace) }?))
     })
 }
 

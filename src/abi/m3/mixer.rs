@@ -1,6 +1,6 @@
 //! `m3_mixer_`: the Mamba-3 mixer alone, for hosts with a stack of their own.
 
-use super::calls::check_sequences;
+use super::calls::{check_batch, read_floats, written_floats};
 use super::engine::setup;
 use super::model::{m3_shape, precision, read_shape};
 use crate::abi::convert::{self, Growable, init, read_struct};
@@ -9,13 +9,16 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::abi::pools::IMPLIED;
 use crate::cuda::Gpu;
-use crate::cuda::params::{Ptr, Real};
 use crate::host::error::{Result, in_range};
-use crate::host::memory::Uses;
-use crate::mamba3::{
-    MatrixGradients, Method, Mixer, MixerCall, MixerGradients, MixerParameters, MixerSettings, MixerWeights, Setup,
-    Shape, StateGradients, States,
+use crate::host::memory::{Arena, Buffer, Uses};
+use crate::models::mamba3::mixer::{
+    BACKWARD, INPUT, INPUT_GRADIENT, KEPT, Mixer, OUTPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENTS, WEIGHTS,
 };
+use crate::models::mamba3::{STATE_GRADIENTS, STATES, Setup, Shape};
+use crate::ops::linear::projection::WeightGradient;
+use crate::ops::m3_scan::Real;
+use crate::ops::sequences::roster::{Batch, Method};
+use crate::program::{Call, Engine, Settings, Value};
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
@@ -23,7 +26,7 @@ use std::ptr::null_mut;
 pub struct m3_mixer;
 
 impl Handle for m3_mixer {
-    type Value = Mixer;
+    type Value = Engine<Mixer>;
     const NAME: &'static str = "m3_mixer";
     const ARGUMENT: &'static str = "mixer";
 }
@@ -144,7 +147,7 @@ unsafe impl Growable for m3_mixer_args {
     const DEFAULT: Self = Self { slot_count: IMPLIED, ..unsafe { std::mem::zeroed() } };
 }
 
-unsafe fn settings(config: *const m3_mixer_config) -> Result<MixerSettings> {
+unsafe fn settings(config: *const m3_mixer_config) -> Result<Settings<Mixer>> {
     // SAFETY: the calling rules.
     let config = unsafe { read_struct("config", config) }?;
     // SAFETY: the calling rules.
@@ -158,37 +161,27 @@ unsafe fn settings(config: *const m3_mixer_config) -> Result<MixerSettings> {
         tie_embeddings: false,
         ..shape
     };
-    let setup = setup(
-        shape,
-        precision(placement.target, config.precision)?,
-        &placement,
-        [config.max_tokens, config.max_sequences],
-    )?;
-    let setup = Setup { whole_model: false, trains: convert::flag("config.backward", config.backward)?, ..setup };
-    Ok(MixerSettings { placement, setup, padding: config.padding_slot })
+    let setup = setup(shape, precision(placement.target, config.precision)?, config.max_tokens, config.max_sequences)?;
+    let setup = Setup { trains: convert::flag("config.backward", config.backward)?, ..setup };
+    Ok(Settings { description: Mixer { setup, padding: config.padding_slot }, placement })
 }
 
-/// The names of an `m3_mixer_weights` and of its fields.
-macro_rules! weight_names {
-    ($struct:literal) => {
-        weight_names!($struct, "", ".in_proj", ".out_proj", ".dt_bias", ".d", ".b_norm", ".c_norm", ".b_bias", ".c_bias", ".norm")
-    };
-    ($struct:literal, $($field:literal),*) => {
-        [$(concat!($struct, $field)),*]
-    };
+fn kept(mixer: &Mixer, arena: &mut Arena, tokens: usize) -> [Buffer<Real>; 3] {
+    mixer.kept_sizes(tokens).map(|bytes| arena.take(bytes))
 }
 
-unsafe fn check_weights(
-    uses: &mut Uses,
-    setup: &Setup,
+/// Adds the weights, or their gradients, to a call.
+unsafe fn check_weights<'a>(
+    (mut call, uses): (Call<'a>, &mut Uses),
+    shape: &Shape,
     weights: *const m3_mixer_weights,
     gradients: bool,
     matrix_value_bytes: usize,
-) -> Result<MixerParameters> {
-    let [name, fields @ ..] =
-        if gradients { weight_names!("args.weight_gradients") } else { weight_names!("args.weights") };
+) -> Result<Call<'a>> {
+    let (name, fields) =
+        if gradients { ("args.weight_gradients", WEIGHT_GRADIENTS) } else { ("args.weights", WEIGHTS) };
     // SAFETY: the calling rules.
-    let (w, shape) = (unsafe { read_struct(name, weights) }?, &setup.shape);
+    let w = unsafe { read_struct(name, weights) }?;
     ensure!(
         shape.output_norm || w.norm.is_null(),
         InvalidArgument,
@@ -202,78 +195,73 @@ unsafe fn check_weights(
     let sizes = [shape.columns().end * column_bytes, shape.inner_size * column_bytes]
         .into_iter()
         .chain(small.map(|size| 4 * size));
-    let mut checked = [Ptr::<f32>::default(); 9];
-    for (((checked, name), pointer), bytes) in checked.iter_mut().zip(fields).zip(pointers).zip(sizes) {
+    for ((name, pointer), bytes) in fields.into_iter().zip(pointers).zip(sizes) {
         let buffer = convert::buffer::<u8>(name, pointer.cast(), bytes, 16)?;
-        *checked = Ptr::from(if gradients { uses.write(name, buffer) } else { uses.read(name, buffer) }).cast();
+        let buffer = if gradients { uses.write(name, buffer) } else { uses.read(name, buffer) };
+        call = call.with_buffer(Value::of_host(name), buffer);
     }
-    let [in_proj, out_proj, dt_bias, d, b_norm, c_norm, b_bias, c_bias, norm] = checked;
-    Ok(MixerParameters {
-        in_proj: in_proj.cast(),
-        out_proj: out_proj.cast(),
-        small: MixerWeights { dt_bias, d, b_norm, c_norm, b_bias, c_bias, norm },
-    })
+    Ok(call)
 }
 
-/// Also gives the bytes of the input.
-unsafe fn check_call(mixer: &Mixer, args: &m3_mixer_args, method: Method) -> Result<(Uses, MixerCall, usize)> {
-    let (mut uses, setup) = (mixer.uses(), mixer.setup());
-    let slots = check_sequences(&mut uses, setup, sequences!(args), mixer.padding, method)?;
-    let (tokens, keeps) = (slots.tokens as usize, !args.activations.is_null());
+/// What forward and backward both take. Also gives the bytes of the input.
+unsafe fn check_call<'a>(
+    uses: &mut Uses,
+    mixer: &Mixer,
+    batch: &'a Batch,
+    args: &m3_mixer_args,
+) -> Result<(Call<'a>, usize)> {
+    let (Setup { shape, precision, trains, .. }, tokens) = (&mixer.setup, batch.slots.tokens as usize);
+    let (bytes, keeps) = (tokens * shape.hidden_size * precision.bytes(), !args.activations.is_null());
     ensure!(
-        !keeps || (setup.trains && method == Method::Chunked),
+        !keeps || (*trains && batch.method == Method::Chunked),
         InvalidArgument,
         "args.activations is set, which needs config.backward, and prefill or backward as the call"
     );
-    let (bytes, needed) = (tokens * setup.shape.hidden_size * setup.precision.bytes(), setup.activations_size(tokens));
-    let kept = || {
-        convert::sized_buffer(
-            "args.activations",
-            args.activations,
-            args.activations_size as usize,
-            needed,
-            "m3_mixer_activations_size",
-        )
-    };
-    let from =
-        uses.optional("args.initial_states", args.initial_states, slots.slot_count as usize * setup.shape.slot(), 16)?;
-    let call = MixerCall {
-        slots,
-        // SAFETY: the calling rules.
-        weights: unsafe { check_weights(&mut uses, setup, args.weights, false, setup.precision.bytes()) }?,
-        input: uses.input("args.input", args.input, bytes, 16)?.into(),
-        states: States { from, to: Ptr::default() },
-        activations: keeps.then(kept).transpose()?.map(|buffer| uses.write("args.activations", buffer)),
-    };
-    Ok((uses, call, bytes))
+    let states = read_floats(uses, named!(args.initial_states), batch.slots.slot_count as usize * shape.slot())?;
+    // SAFETY: the calling rules.
+    let mut call = unsafe { check_weights((batch.call(), uses), shape, args.weights, false, precision.bytes()) }?
+        .with_buffer(STATES.from, states)
+        .with_buffer(INPUT, uses.input("args.input", args.input, bytes, 16)?);
+    if keeps {
+        let ((name, pointer), size) = (named!(args.activations), args.activations_size as usize);
+        let needed = Arena::measure(|arena| kept(mixer, arena, tokens));
+        let whole = uses.write(name, convert::sized_buffer(name, pointer, size, needed, "m3_mixer_activations_size")?);
+        for (value, buffer) in KEPT.into_iter().zip(kept(mixer, &mut Arena::at(whole), tokens)) {
+            call = call.with_buffer(value, buffer);
+        }
+    }
+    Ok((call, bytes))
 }
 
 unsafe fn forward(mixer: *mut m3_mixer, args: *const m3_mixer_args, method: Method, stream: *mut c_void) -> i32 {
     // SAFETY: the calling rules; sizes and alignments are checked, and this call has the mixer to itself.
     unsafe {
-        compute(mixer, args, |mixer, args| {
-            let (mut uses, mut call, bytes) = check_call(mixer, args, method)?;
-            let (name, values) = ("args.final_states", call.slots.slot_count as usize * mixer.setup().shape.slot());
-            let in_place: &[_] = if call.activations.is_none() { &["args.initial_states"] } else { &[] };
-            call.states.to = convert::optional_buffer(name, args.final_states, values, 16)?
-                .map(|pool| uses.overwrite(name, pool, in_place))
-                .into();
-            let output = uses.output("args.output", args.output, bytes, 16)?.into();
-            mixer.forward(&uses, &call, (output, method), convert::stream(stream))
+        compute(mixer, args, |engine, args| {
+            let (mut uses, mixer) = (engine.uses(), &engine.description);
+            let batch = check_batch(&mut uses, &mixer.setup, sequences!(args), mixer.padding, method)?;
+            let (call, bytes) = check_call(&mut uses, mixer, &batch, args)?;
+            let (name, values) = ("args.final_states", batch.slots.slot_count as usize * mixer.setup.shape.slot());
+            let in_place: &[_] = if args.activations.is_null() { &["args.initial_states"] } else { &[] };
+            let pool = convert::optional_buffer(name, args.final_states, values, 16)?;
+            let call = call
+                .with_buffer(STATES.to, pool.map(|pool| uses.overwrite(name, pool, in_place)))
+                .with_buffer(OUTPUT, uses.output("args.output", args.output, bytes, 16)?);
+            engine.run(&call, &uses, convert::stream(stream))
         })
     }
 }
 
-pub(super) fn check_state_gradients(
-    uses: &mut Uses,
-    values: usize,
+/// Adds them to a call.
+pub(super) fn check_state_gradients<'a>(
+    (call, uses): (Call<'a>, &mut Uses),
+    shape: &Shape,
     initial: *mut f32,
     last: *const f32,
-) -> Result<StateGradients> {
-    Ok(StateGradients {
-        initial: uses.optional_output("args.initial_state_gradients", initial, values, 16)?,
-        last: uses.optional("args.final_state_gradients", last, values, 16)?,
-    })
+) -> Result<Call<'a>> {
+    let values = call.sequences * shape.slot();
+    Ok(call
+        .with_buffer(STATE_GRADIENTS.from, written_floats(uses, ("args.initial_state_gradients", initial), values)?)
+        .with_buffer(STATE_GRADIENTS.to, read_floats(uses, ("args.final_state_gradients", last), values)?))
 }
 
 #[unsafe(no_mangle)]
@@ -286,14 +274,14 @@ pub unsafe extern "C" fn m3_mixer_config_init(config: *mut m3_mixer_config, stru
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_mixer_workspace_size(config: *const m3_mixer_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.workspace_size()))
+    guard(0, || unsafe { settings(config) }?.workspace_size())
 }
 
 /// The bytes of one sequence's state, or 0 for a bad config.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_mixer_slot_size(config: *const m3_mixer_config) -> usize {
     // SAFETY: the calling rules.
-    guard(0, || Ok(unsafe { settings(config) }?.setup.shape.slot() * size_of::<f32>()))
+    guard(0, || Ok(unsafe { settings(config) }?.description.setup.shape.slot() * size_of::<f32>()))
 }
 
 /// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
@@ -301,8 +289,9 @@ pub unsafe extern "C" fn m3_mixer_slot_size(config: *const m3_mixer_config) -> u
 pub unsafe extern "C" fn m3_mixer_activations_size(config: *const m3_mixer_config, tokens: i64) -> usize {
     guard(0, || {
         // SAFETY: the calling rules.
-        let setup = unsafe { settings(config) }?.setup;
-        Ok(setup.activations_size(in_range("tokens, which config.max_tokens bounds,", tokens, 0, setup.max_tokens)?))
+        let mixer = unsafe { settings(config) }?.description;
+        let tokens = in_range("tokens, which config.max_tokens bounds,", tokens, 0, mixer.setup.capacity.tokens)?;
+        Ok(Arena::measure(|arena| kept(&mixer, arena, tokens)))
     })
 }
 
@@ -310,11 +299,8 @@ pub unsafe extern "C" fn m3_mixer_activations_size(config: *const m3_mixer_confi
 /// Needs NVRTC but no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_mixer_precompile(config: *const m3_mixer_config, compute_capability: i32) -> i32 {
-    guard_status(|| {
-        // SAFETY: the calling rules.
-        let settings = unsafe { settings(config) }?;
-        settings.setup.precompile(&settings.placement, Gpu::of_capability(compute_capability)?)
-    })
+    // SAFETY: the calling rules.
+    guard_status(|| unsafe { settings(config) }?.precompile(Gpu::of_capability(compute_capability)?))
 }
 
 /// `workspace` is scratch memory of the device, aligned to 256.
@@ -327,10 +313,11 @@ pub unsafe extern "C" fn m3_mixer_create(
     guard(null_mut(), || {
         // SAFETY: the calling rules.
         let settings = unsafe { settings(config) }?;
-        let needed = settings.workspace_size();
+        let needed = settings.workspace_size()?;
         let workspace =
             convert::sized_buffer("workspace", workspace, workspace_size, needed, "m3_mixer_workspace_size")?;
-        Ok(handles::insert(Mixer::new(settings, workspace)?))
+        // SAFETY: the calling rules; the workspace's size and alignment were checked.
+        Ok(handles::insert(unsafe { Engine::new(settings, workspace) }?))
     })
 }
 
@@ -390,32 +377,33 @@ pub unsafe extern "C" fn m3_mixer_backward(
 ) -> i32 {
     // SAFETY: as in `forward`.
     unsafe {
-        compute(mixer, args, |mixer, args| {
+        compute(mixer, args, |engine, args| {
             ensure!(
                 !args.activations.is_null(),
                 InvalidArgument,
                 "args.activations is NULL; pass those that m3_mixer_prefill filled"
             );
-            let ((mut uses, call, bytes), setup) = (check_call(mixer, args, Method::Chunked)?, mixer.setup());
-            let values = call.slots.sequences as usize * setup.shape.slot();
-            let (matrices, value_bytes) =
+            let (mut uses, mixer) = (engine.uses(), &engine.description);
+            let batch = check_batch(&mut uses, &mixer.setup, sequences!(args), mixer.padding, Method::Chunked)?;
+            let ((call, bytes), shape) = (check_call(&mut uses, mixer, &batch, args)?, &mixer.setup.shape);
+            let (kind, value_bytes) =
                 match convert::flag("args.replace_matrix_gradients", args.replace_matrix_gradients)? {
-                    true => (MatrixGradients::Written(setup.precision), setup.precision.bytes()),
-                    false => (MatrixGradients::Added, size_of::<f32>()),
+                    true => (WeightGradient::Written, mixer.setup.precision.bytes()),
+                    false => (WeightGradient::Added, size_of::<f32>()),
                 };
-            let gradients = MixerGradients {
-                output: uses.input("args.output_gradient", args.output_gradient, bytes, 16)?.into(),
-                input: uses.optional_output("args.input_gradient", args.input_gradient.cast::<Real>(), bytes, 16)?,
-                weights: check_weights(&mut uses, setup, args.weight_gradients, true, value_bytes)?,
-                matrices,
-                states: check_state_gradients(
-                    &mut uses,
-                    values,
-                    args.initial_state_gradients,
-                    args.final_state_gradients,
-                )?,
-            };
-            mixer.backward(&uses, &call, &gradients, convert::stream(stream))
+            let d_output = uses.input("args.output_gradient", args.output_gradient, bytes, 16)?;
+            let (name, d_input) = named!(args.input_gradient);
+            let d_input = convert::optional_buffer(name, d_input.cast(), bytes, 16)?.map(|rows| uses.write(name, rows));
+            let call =
+                call.with(BACKWARD, &kind).with_buffer(OUTPUT_GRADIENT, d_output).with_buffer(INPUT_GRADIENT, d_input);
+            let call = check_weights((call, &mut uses), shape, args.weight_gradients, true, value_bytes)?;
+            let call = check_state_gradients(
+                (call, &mut uses),
+                shape,
+                args.initial_state_gradients,
+                args.final_state_gradients,
+            )?;
+            engine.run(&call, &uses, convert::stream(stream))
         })
     }
 }

@@ -8,7 +8,8 @@ use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Gpu;
 use crate::host::error::{Result, in_range};
-use crate::mamba3::{Chosen, Memory, NoDecay, Optimiser, Setup, Trainer, TrainerSettings};
+use crate::jobs::mamba3::{Chosen, Memory, NoDecay, Optimiser, Trainer, TrainerSettings};
+use crate::models::mamba3::Setup;
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -91,7 +92,7 @@ unsafe impl Growable for m3_trainer_config {
 fn settings(config: &m3_trainer_config) -> Result<TrainerSettings> {
     let model = handles::share("config.model", config.model)?;
     let placement = placement!(config, model.residence.target);
-    let setup = setup(model.shape, model.precision, &placement, [config.max_tokens, config.max_sequences])?;
+    let setup = setup(model.shape, model.precision, config.max_tokens, config.max_sequences)?;
     let groups = [NoDecay::Nothing, NoDecay::DtBiasAndD, NoDecay::AllVectors];
     let optimiser = Optimiser {
         learning_rate: config.learning_rate,
@@ -108,7 +109,7 @@ fn settings(config: &m3_trainer_config) -> Result<TrainerSettings> {
         given: in_range("config.given_settings", config.given_settings, 0, u8::MAX.into())? as u32,
         initial_loss_scale: convert::float("config.initial_loss_scale", config.initial_loss_scale as f32, 1e-4..=1e12)?,
     };
-    Ok(TrainerSettings { model, placement, setup: Setup { trains: true, ..setup }, chosen })
+    Ok(TrainerSettings { model, placement, setup: Setup { steps: false, trains: true, ..setup }, chosen })
 }
 
 unsafe fn size(config: *const m3_trainer_config, query: fn(&TrainerSettings) -> usize) -> usize {
@@ -144,7 +145,7 @@ pub unsafe extern "C" fn m3_trainer_activations_size(config: *const m3_trainer_c
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_trainer_workspace_size(config: *const m3_trainer_config) -> usize {
     // SAFETY: the calling rules.
-    unsafe { size(config, TrainerSettings::workspace_size) }
+    guard(0, || settings(&unsafe { read_struct("config", config) }?)?.without_memory().workspace_size())
 }
 
 /// Puts the kernels that `m3_trainer_create` would need on a GPU of this compute capability into the runtime's cache.
@@ -154,7 +155,7 @@ pub unsafe extern "C" fn m3_trainer_precompile(config: *const m3_trainer_config,
     guard_status(|| {
         // SAFETY: the calling rules.
         let settings = settings(&unsafe { read_struct("config", config) }?)?;
-        settings.setup.precompile(&settings.placement, Gpu::of_capability(compute_capability)?)
+        settings.without_memory().precompile(Gpu::of_capability(compute_capability)?)
     })
 }
 
@@ -197,9 +198,15 @@ pub unsafe extern "C" fn m3_trainer_create(
                 config.activations_size,
                 settings.activations_size(),
             )?,
-            workspace: buffer("workspace", workspace, workspace_size as u64, settings.workspace_size())?,
+            workspace: buffer(
+                "workspace",
+                workspace,
+                workspace_size as u64,
+                settings.without_memory().workspace_size()?,
+            )?,
         };
-        Ok(handles::insert(Trainer::new(settings, memory)?))
+        // SAFETY: the calling rules; sizes and alignments were checked.
+        Ok(handles::insert(unsafe { Trainer::new(settings, memory) }?))
     })
 }
 

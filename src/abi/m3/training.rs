@@ -1,6 +1,6 @@
 //! `m3_trainer_`: the calls of a training step.
 
-use super::calls::{check_inputs, check_sequences};
+use super::calls::{check_batch, check_inputs, read_floats, written_floats};
 use super::mixer::check_state_gradients;
 use super::trainer::m3_trainer;
 use crate::abi::convert::{self, Growable, init, write_struct};
@@ -8,7 +8,11 @@ use crate::abi::guard::{compute, guard_status};
 use crate::abi::handles;
 use crate::abi::pools::Sequences;
 use crate::cuda::params::Ptr;
-use crate::mamba3::{LossKind, Method, Objective, States};
+use crate::jobs::mamba3::Forward;
+use crate::models::mamba3::training::FEATURE_GRADIENT;
+use crate::models::mamba3::{HIDDEN, LOGITS, STATES};
+use crate::ops::loss::{LossKind, OBJECTIVE, Objective};
+use crate::ops::sequences::roster::Method;
 use std::ffi::c_void;
 
 /// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16 bytes.
@@ -132,16 +136,16 @@ pub unsafe extern "C" fn m3_trainer_forward(
                 has_state: args.has_state,
                 ..Sequences::plain(args.sequences, args.tokens, args.status)
             };
-            let slots = check_sequences(&mut uses, setup, given, -1, Method::Chunked)?;
-            let inputs = check_inputs(&mut uses, setup, slots, args.token_ids, args.features)?;
-            let values = slots.sequences as usize * setup.shape.slot();
-            let states = States {
-                from: uses.optional("args.initial_states", args.initial_states, values, 16)?,
-                to: uses.optional_output("args.final_states", args.final_states, values, 16)?,
-            };
-            let outputs =
-                uses.optional_output("args.outputs", args.outputs, slots.tokens as usize * setup.shape.outputs(), 16)?;
-            trainer.forward(&uses, (inputs, states), outputs, convert::stream(stream))
+            let (batch, shape) = (check_batch(&mut uses, setup, given, -1, Method::Chunked)?, &setup.shape);
+            let call = check_inputs(&mut uses, shape, &batch, args.token_ids, args.features)?;
+            let (tokens, values) = (call.tokens, call.sequences * shape.slot());
+            let initial_states = read_floats(&mut uses, named!(args.initial_states), values)?;
+            let outputs = if shape.logits_size > 0 { LOGITS } else { HIDDEN };
+            let call = call
+                .with_buffer(STATES.from, initial_states)
+                .with_buffer(STATES.to, written_floats(&mut uses, named!(args.final_states), values)?)
+                .with_buffer(outputs, written_floats(&mut uses, named!(args.outputs), tokens * shape.outputs())?);
+            trainer.forward(Forward { batch, initial_states }, call, &uses, convert::stream(stream))
         })
     }
 }
@@ -165,12 +169,10 @@ pub unsafe extern "C" fn m3_trainer_backward(
     // SAFETY: as in `m3_trainer_forward`.
     unsafe {
         compute(trainer, args, |trainer, args| {
-            let (mut uses, shape, (inputs, states)) = (trainer.uses(), &trainer.setup().shape, trainer.last_forward()?);
-            let (tokens, values) = (inputs.slots.tokens as usize, inputs.slots.sequences as usize * shape.slot());
-            uses.read(
-                "the forward's initial_states",
-                states.from.buffer(0, if states.from.is_null() { 0 } else { values }),
-            );
+            let (mut uses, shape) = (trainer.uses(), &trainer.setup().shape);
+            let Forward { mut batch, initial_states } = trainer.last_forward()?;
+            let initial_states = initial_states.map(|states| uses.read("the forward's initial_states", states));
+            let tokens = batch.slots.tokens as usize;
             let (kind, (name, given)) =
                 match [args.target_ids.is_null(), args.target_values.is_null(), args.output_gradient.is_null()] {
                     [false, true, true] => (LossKind::CrossEntropy, named!(args.target_values)),
@@ -197,13 +199,22 @@ pub unsafe extern "C" fn m3_trainer_backward(
                 scale: convert::float("args.scale", args.scale as f32, -1e12..=1e12)?,
                 loss: uses.optional_output("args.loss", args.loss, 1, 4)?,
             };
-            let status = uses.optional_output("args.status", args.status, 1, 4)?;
-            let wanted = (
-                check_state_gradients(&mut uses, values, args.initial_state_gradients, args.final_state_gradients)?,
-                uses.optional_output("args.feature_gradient", args.feature_gradient, tokens * shape.features(), 16)?,
-                convert::flag("args.accumulate", args.accumulate)?,
-            );
-            trainer.backward(&uses, (objective, status), wanted, convert::stream(stream))
+            batch.slots.status = uses.optional_output("args.status", args.status, 1, 4)?;
+            let call = batch.call().with(OBJECTIVE, &objective).with_buffer(STATES.from, initial_states);
+            let call = check_state_gradients(
+                (call, &mut uses),
+                shape,
+                args.initial_state_gradients,
+                args.final_state_gradients,
+            )?;
+            let d_features = written_floats(&mut uses, named!(args.feature_gradient), tokens * shape.features())?;
+            let accumulates = convert::flag("args.accumulate", args.accumulate)?;
+            trainer.backward(
+                call.with_buffer(FEATURE_GRADIENT, d_features),
+                accumulates,
+                &uses,
+                convert::stream(stream),
+            )
         })
     }
 }

@@ -1,7 +1,9 @@
 //! From token ids to the start of a residual stream.
 
+mod backward;
 mod cpu;
 mod cuda;
+pub mod enter;
 
 use super::norm::LayerNorm;
 use super::residual::{Residual, Stack, Storage};

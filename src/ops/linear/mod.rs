@@ -7,6 +7,7 @@
 mod bounds;
 pub(super) mod cpu;
 mod dense;
+pub(super) mod few_rows;
 mod folded;
 mod folding;
 mod gated_residual;
@@ -17,8 +18,10 @@ mod loaded;
 pub mod matrix;
 pub mod product;
 mod product_cpu;
+pub mod projection;
 mod rounding;
 mod short_attention;
+mod swiglu;
 
 use super::activation::Activation;
 use super::attention::{self, Heads, Rope};

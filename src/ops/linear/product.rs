@@ -8,9 +8,11 @@ use crate::host::error::Result;
 use crate::host::memory::{ALIGNMENT, Buffer};
 use crate::host::precision::Precision;
 use crate::host::runtime::Runtime;
+use crate::program::{Builder, Library, Value};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// What cuBLASLt may use.
-pub(crate) const SCRATCH_BYTES: usize = 4 << 20;
+const SCRATCH_BYTES: usize = 4 << 20;
 
 /// The values between the rows of an operand of this width, which keep them aligned to 16 bytes.
 pub fn padded(width: usize) -> usize {
@@ -73,10 +75,61 @@ impl Linear {
 /// A kind of product, and the most rows that it gets.
 pub type Kind = (Linear, Role, usize);
 
+/// All that an engine leaves to cuBLASLt.
+#[derive(Default)]
 pub struct Products {
+    precision: OnceLock<Precision>,
+    kinds: Mutex<Vec<Kind>>,
+    algorithms: OnceLock<Algorithms>,
+}
+
+impl Builder {
+    /// Has algorithms chosen for these kinds at create. Also gives the scratch for a step that launches them.
+    pub(in crate::ops) fn products(&mut self, precision: Precision, kinds: &[Kind]) -> (Arc<Products>, Value) {
+        let products = self.library::<Products>();
+        assert_eq!(*products.precision.get_or_init(|| precision), precision, "an engine has one precision");
+        let mut known = products.kinds.lock().unwrap_or_else(PoisonError::into_inner);
+        for kind in kinds {
+            if !known.contains(kind) {
+                known.push(*kind);
+            }
+        }
+        (products.clone(), if self.is_cpu() { Value::NONE } else { self.value(SCRATCH_BYTES) })
+    }
+}
+
+impl Library for Products {
+    fn open(&self, context: &Context, runtime: &Runtime, workspace: Buffer<u8>) -> Result {
+        let precision = *self.precision.get().expect("the first product gave it");
+        let kinds = self.kinds.lock().unwrap_or_else(PoisonError::into_inner);
+        let algorithms = Algorithms::choose(context, runtime, precision, &kinds, workspace.part(0, SCRATCH_BYTES))?;
+        self.algorithms.get_or_init(|| algorithms);
+        Ok(())
+    }
+}
+
+impl Products {
+    /// # Safety
+    /// All buffers must be device memory, aligned to 16 bytes, that stays valid until the work is done.
+    pub unsafe fn launch(&self, launcher: &Launcher, product: &Product, scratch: Buffer<u8>) -> Result {
+        let Product { linear, role, rows, operands: [left, right], added, out } = *product;
+        if rows == 0 {
+            return Ok(());
+        }
+        let Algorithms { blas, choices } = self.algorithms.get().expect("cuBLASLt is opened at create");
+        let known = choices.iter().find(|(kind, _)| (kind.0, kind.1) == (linear, role) && rows <= kind.2);
+        let choice = &known.expect("products are planned at create").1[size_class(rows)];
+        let algorithm = if launcher.allows_large_clusters() { &choice.best } else { &choice.in_small_clusters };
+        let addresses = [left, right, added.cast(), out].map(Ptr::address);
+        // SAFETY: the caller's promise.
+        unsafe { blas.multiply(launcher.place(), (&linear.geometry(role, rows), algorithm), addresses, scratch) }
+    }
+}
+
+struct Algorithms {
     blas: Blas,
-    /// For each kind, an algorithm for up to 1, 2, 4, 8 and so on rows.
-    algorithms: Vec<(Kind, Vec<Choice>)>,
+    /// For each kind, one for up to 1, 2, 4, 8 and so on rows.
+    choices: Vec<(Kind, Vec<Choice>)>,
 }
 
 fn size_class(rows: usize) -> usize {
@@ -88,9 +141,9 @@ fn largest_rows(most: usize) -> impl Iterator<Item = usize> {
     (0..=size_class(most)).map(move |class| most.min(1 << class))
 }
 
-impl Products {
+impl Algorithms {
     /// `scratch` is not touched.
-    pub fn new(
+    fn choose(
         context: &Context,
         runtime: &Runtime,
         precision: Precision,
@@ -106,14 +159,14 @@ impl Products {
                 largest_rows(most).map(|rows| blas.choose(&entered, &linear.geometry(role, odd(rows)), SCRATCH_BYTES));
             Ok(((linear, role, most), chosen.collect::<Result<_>>()?))
         };
-        let products = Self { algorithms: kinds.iter().map(choose).collect::<Result<_>>()?, blas };
-        entered.rehearse(|stream| products.load_kernels((&entered, stream), scratch))?;
-        Ok(products)
+        let algorithms = Self { choices: kinds.iter().map(choose).collect::<Result<_>>()?, blas };
+        entered.rehearse(|stream| algorithms.load_kernels((&entered, stream), scratch))?;
+        Ok(algorithms)
     }
 
     /// cuBLASLt loads a kernel when it is first used, and that waits for all the work in the context.
     fn load_kernels(&self, rehearsal: (&Entered, Stream), scratch: Buffer<u8>) -> Result {
-        for ((linear, role, most), choices) in &self.algorithms {
+        for ((linear, role, most), choices) in &self.choices {
             for (rows, choice) in largest_rows(*most).zip(choices) {
                 let geometry = linear.geometry(*role, rows);
                 // Adding nothing, adding in place and adding from elsewhere are different kernels.
@@ -129,20 +182,5 @@ impl Products {
             }
         }
         Ok(())
-    }
-
-    /// # Safety
-    /// All buffers must be device memory, aligned to 16 bytes, that stays valid until the work is done.
-    pub unsafe fn launch(&self, launcher: &Launcher, product: &Product, scratch: Buffer<u8>) -> Result {
-        let Product { linear, role, rows, operands: [left, right], added, out } = *product;
-        if rows == 0 {
-            return Ok(());
-        }
-        let known = self.algorithms.iter().find(|(kind, _)| (kind.0, kind.1) == (linear, role) && rows <= kind.2);
-        let choice = &known.expect("products are planned at create").1[size_class(rows)];
-        let algorithm = if launcher.allows_large_clusters() { &choice.best } else { &choice.in_small_clusters };
-        let addresses = [left, right, added.cast(), out].map(Ptr::address);
-        // SAFETY: the caller's promise.
-        unsafe { self.blas.multiply(launcher.place(), (&linear.geometry(role, rows), algorithm), addresses, scratch) }
     }
 }

@@ -1,4 +1,4 @@
-//! The products of src/ops/product.rs in f32.
+//! The products of product.rs in f32.
 
 use crate::cuda::blas::Layout;
 use crate::cuda::params::Ptr;

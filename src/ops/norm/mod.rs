@@ -2,6 +2,8 @@
 
 pub(super) mod cpu;
 pub(super) mod cuda;
+pub mod rms;
+pub mod rms_backward;
 
 use super::tensor::Tensor;
 use crate::host::memory::Buffer;

@@ -1,4 +1,4 @@
-//! The rule of src/ops/sample.rs, by sorting.
+//! The rule of mod.rs, by sorting.
 
 use crate::host::error::Fault;
 use crate::ops::sample::{DEPTHS_PER_NAT, GOLDEN, Sampling, random_bits, uniform};

@@ -6,9 +6,9 @@
 
 mod cpu;
 
+use crate::cuda::KernelSpec;
 use crate::cuda::params::Ptr;
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
+use crate::program::{Argument, Builder};
 
 /// The step of SplitMix64.
 pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -51,23 +51,30 @@ pub fn uniform(bits: u32) -> f32 {
     (bits as f32 + 0.5) * (1f32.next_down() / 4_294_967_296.0)
 }
 
-pub struct Sampler(Kernel);
+fn spec() -> KernelSpec {
+    KernelSpec::new("sample", "sample/sample.cu", THREADS, (THREADS + SHORT_LIST + 64) * size_of::<u64>())
+        .define("SHORT_LIST", SHORT_LIST)
+        .define("GOLDEN", format_args!("{GOLDEN}ull"))
+        .define("DEPTHS_PER_NAT", DEPTHS_PER_NAT)
+        .with_status_bits()
+        .using::<Sampling>()
+}
 
-impl Sampler {
-    pub fn new(kernels: &mut Kernels) -> Self {
-        let spec =
-            KernelSpec::new("sample", "sample/sample.cu", THREADS, (THREADS + SHORT_LIST + 64) * size_of::<u64>())
-                .define("SHORT_LIST", SHORT_LIST)
-                .define("GOLDEN", format_args!("{GOLDEN}ull"))
-                .define("DEPTHS_PER_NAT", DEPTHS_PER_NAT);
-        Self(kernels.add(spec.with_status_bits().using::<Sampling>()))
-    }
-
-    /// # Safety
-    /// All buffers must be device memory that stays valid until the work is done.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, sampling: &Sampling) -> Result {
-        launcher.start_early();
-        // SAFETY: the caller's promise. The kernel waits first.
-        unsafe { launcher.launch(self.0, sampling.rows as usize, arguments!(sampling)) }
+impl Builder {
+    pub fn sample(&mut self, sampling: Argument<Sampling>) {
+        let step = self.step().writes(sampling);
+        step.allocates(move |call, threads| call.argument(sampling).heap_bytes(threads)).compute_or_launch(
+            move |frame| *frame.argument(sampling),
+            // SAFETY: the argument's buffers are the call's, with `rows` rows.
+            |sampling| unsafe { sampling.compute() },
+            |kernels, _| {
+                let kernel = kernels.add(spec());
+                move |sampling, launcher| {
+                    launcher.start_early();
+                    // SAFETY: the same. The kernel waits before it reads.
+                    unsafe { launcher.launch(kernel, sampling.rows as usize, arguments!(sampling)) }
+                }
+            },
+        );
     }
 }

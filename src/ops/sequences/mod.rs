@@ -7,4 +7,6 @@ pub mod packing;
 pub mod pieces;
 pub mod pipeline;
 pub mod recurrent;
+pub mod roster;
+pub(super) mod roster_cpu;
 pub mod slots;

@@ -1,0 +1,15 @@
+//! Mamba-3's files and loaded weights, its saved states, and what a trainer keeps from step to step.
+
+mod checkpoint;
+mod flat;
+mod model;
+mod official;
+mod optimiser;
+mod saved_state;
+mod trainer;
+mod trainer_file;
+
+pub use model::{Model, choose_precision};
+pub use optimiser::{Chosen, NoDecay, Optimiser};
+pub use saved_state::Origin;
+pub use trainer::{Forward, Memory, Trainer, TrainerSettings};

@@ -1,0 +1,131 @@
+//! A model's shape and the source of its values, and its weights once they are in the host's buffer.
+
+use super::checkpoint::Checkpoint;
+use super::flat::Flat;
+use crate::cuda::Stream;
+use crate::device::Target;
+use crate::host::error::Result;
+use crate::host::memory::{Arena, Buffer};
+use crate::host::precision::Precision;
+use crate::models::mamba3::{Activation, Initial, Parameters, Shape, Tensor};
+use crate::ops::HalfType;
+use crate::weights::{Loaded, Loader, Residence};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+pub(super) enum Source {
+    File(Box<Checkpoint>),
+    Seed(Initial),
+}
+
+pub struct Model {
+    pub shape: Shape,
+    pub parameters: Arc<Parameters>,
+    pub precision: Precision,
+    /// Loading gives a digest, which names the weights by their values in f32, whatever the file, device and precision.
+    pub residence: Residence<u128>,
+    source: Source,
+}
+
+/// The precision that a config's choice means on its device.
+pub fn choose_precision(target: Target, precision: Precision) -> Result<Precision> {
+    match (target, precision) {
+        (Target::Cpu, Precision::Default | Precision::F32) => Ok(Precision::F32),
+        (Target::Cpu, _) => Err(error!(Unsupported, "config.precision is {precision:?}, but the CPU runs only F32")),
+        (Target::Cuda(_), Precision::Default) => Ok(Precision::Bf16),
+        (Target::Cuda(_), _) => Ok(precision),
+    }
+}
+
+impl Model {
+    /// Reads and checks everything but the weights' values. Needs no GPU.
+    pub fn open(
+        path: &Path,
+        activation: Option<Activation>,
+        residence: Residence<u128>,
+        precision: Precision,
+    ) -> Result<Self> {
+        let checkpoint = Checkpoint::open(path)?;
+        let shape = Shape { a_activation: activation.unwrap_or(checkpoint.shape.a_activation), ..checkpoint.shape };
+        Ok(Self::new(shape, Source::File(checkpoint.into()), residence, precision))
+    }
+
+    pub fn seeded(shape: Shape, initial: Initial, residence: Residence<u128>, precision: Precision) -> Self {
+        Self::new(shape, Source::Seed(initial), residence, precision)
+    }
+
+    fn new(shape: Shape, source: Source, residence: Residence<u128>, precision: Precision) -> Self {
+        Self { shape, parameters: Parameters::of(&shape).into(), precision, residence, source }
+    }
+
+    /// Gives the dense values of each piece of `rows` to `take`, with the number of its first row.
+    pub(super) fn read(
+        &self,
+        tensor: &Tensor,
+        rows: Range<usize>,
+        mut take: impl FnMut(usize, &[f32]) -> Result,
+    ) -> Result {
+        match &self.source {
+            Source::File(checkpoint) => checkpoint.read("", (tensor, rows), take),
+            Source::Seed(initial) => tensor.pieces_of(rows).try_for_each(|piece| {
+                let part = piece.start * tensor.columns()..piece.end * tensor.columns();
+                take(piece.start, &initial.values(tensor, self.shape.layers, part)?)
+            }),
+        }
+    }
+
+    /// The runs of rows that can be read apart, each with its tensor's number.
+    fn runs(&self) -> Vec<(usize, Range<usize>)> {
+        let tensors = self.parameters.tensors.iter().enumerate();
+        match &self.source {
+            Source::File(checkpoint) if checkpoint.reads_whole_tensors() => {
+                tensors.map(|(number, tensor)| (number, 0..tensor.rows())).collect()
+            }
+            _ => tensors.flat_map(|(number, tensor)| tensor.pieces().map(move |rows| (number, rows))).collect(),
+        }
+    }
+
+    fn flat(&self, arena: &mut Arena) -> Flat<'_> {
+        let [matrices, vectors] = self.parameters.loaded_sizes(self.precision).map(|bytes| arena.take(bytes));
+        Flat { parameters: &self.parameters, matrices, half: HalfType::of(self.precision), vectors }
+    }
+
+    pub fn weights_size(&self) -> usize {
+        Arena::measure(|arena| self.flat(arena))
+    }
+
+    /// # Safety
+    /// `buffer` must be [`Self::weights_size`] aligned bytes of the model's device, which this model may keep.
+    pub unsafe fn load(&self, buffer: Buffer<u8>, stream: Stream) -> Result {
+        let flat = self.flat(&mut Arena::at(buffer));
+        let fill = |loader: &Loader| {
+            let digests = loader.each(&self.runs(), |(number, rows)| {
+                let (tensor, mut digest) = (&self.parameters.tensors[*number], 0u128);
+                self.read(tensor, rows.clone(), |first, values| {
+                    digest = digest.wrapping_add(digest_of(*number, tensor, first, values));
+                    flat.write((tensor, first), values, |place, bytes| loader.write(place, bytes))
+                })?;
+                Ok(digest)
+            })?;
+            Ok(digests.into_iter().fold(0, u128::wrapping_add))
+        };
+        // SAFETY: the caller's promise, and each job has rows of its own.
+        unsafe { self.residence.load(buffer, stream, fill) }
+    }
+
+    pub fn loaded(&self) -> Result<&Loaded<u128>> {
+        self.residence
+            .loaded()
+            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))
+    }
+}
+
+/// The share of some dense rows in the weights' digest, which is a sum so that their order of loading does not count.
+/// Saved states hold it, so the order of `Parameters::tensors` is part of their format.
+fn digest_of(number: usize, tensor: &Tensor, first: usize, dense: &[f32]) -> u128 {
+    let rows = dense.chunks(tensor.columns()).zip(first..);
+    rows.map(|(values, row)| xxh3_128_with_seed(bytemuck::cast_slice(values), (number as u64) << 32 | row as u64))
+        .fold(0, u128::wrapping_add)
+}

@@ -1,0 +1,117 @@
+//! One sequence's state as bytes that any device can load.
+
+use super::Model;
+use crate::checkpoint::json_room;
+use crate::checkpoint::sealed::{self, Checksum, Format, Label};
+use crate::cuda::Stream;
+use crate::host::error::Result;
+use crate::host::memory::{Buffer, try_zeroed};
+use crate::models::mamba3::Shape;
+use safetensors::{Dtype, SafeTensors};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+const SOURCE: &str = "the saved state";
+
+#[derive(Serialize, Deserialize)]
+struct SavedState {
+    shape: Shape,
+    /// The digest of the weights that made the state. Version 1 has none.
+    weights: Option<String>,
+}
+
+impl SavedState {
+    fn new(shape: Shape, digest: u128) -> Self {
+        Self { shape, weights: Some(format!("{digest:032x}")) }
+    }
+}
+
+/// Which weights a state may come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    SameWeights,
+    AnyWeights,
+}
+
+impl Format for SavedState {
+    const NAME: &'static str = "mamba3-state";
+    const VERSION: u32 = 2;
+}
+
+/// In the order of a layer's pieces.
+fn contents(shape: &Shape) -> [(String, Vec<usize>); 4] {
+    let (channels, keys) = (shape.head_size, shape.state_size);
+    [("ssm", &[channels, keys][..]), ("v", &[channels]), ("k", &[keys]), ("angle", &[shape.angles()])]
+        .map(|(name, of_head)| (name.into(), [&[shape.layers, shape.heads()], of_head].concat()))
+}
+
+/// Where each layer has some piece in a slot.
+fn places(shape: &Shape, piece: usize) -> impl Iterator<Item = Range<usize>> {
+    let sizes = shape.state_pieces().map(|size| size * shape.heads());
+    let starts = (sizes[..piece].iter().sum()..).step_by(shape.layer_state());
+    starts.take(shape.layers).map(move |start| start..start + sizes[piece])
+}
+
+impl Model {
+    pub fn saved_state_size(&self) -> usize {
+        sealed::size(&SavedState::new(self.shape, 0), &contents(&self.shape))
+    }
+
+    /// # Safety
+    /// `slot` must be one slot in the memory of the model's device.
+    pub unsafe fn save_state(&self, slot: Buffer<f32>, bytes: &mut [u8], stream: Stream) -> Result {
+        let (shape, device, mut values) = (self.shape, &self.loaded()?.device, try_zeroed(slot.len)?);
+        device.check_copy("slot", slot.bytes(), stream)?;
+        // SAFETY: the caller's promise.
+        unsafe { device.read(slot, &mut values, stream) }?;
+        sealed::write(
+            (SOURCE, &mut std::io::Cursor::new(bytes)),
+            &SavedState::new(shape, self.loaded()?.learnt),
+            &contents(&shape),
+            |piece, sink| places(&shape, piece).try_for_each(|place| sink(&values[place])),
+        )
+    }
+
+    /// # Safety
+    /// `slot` must be one slot in the memory of the model's device, which the call may write.
+    pub unsafe fn load_state(&self, slot: Buffer<f32>, bytes: &[u8], origin: Origin, stream: Stream) -> Result {
+        let (shape, device, mut values) = (&self.shape, &self.loaded()?.device, try_zeroed(slot.len)?);
+        device.check_copy("slot", slot.bytes(), stream)?;
+        let damaged = |why: &dyn std::fmt::Display| {
+            let size = bytes.len();
+            error!(BadFile, "{SOURCE} is damaged ({why}), or its size is not {size}; pass all that m3_state_save wrote")
+        };
+        let text =
+            bytes.split_first_chunk().and_then(|(length, rest)| rest.get(..u64::from_le_bytes(*length) as usize));
+        let _room = json_room::reserve(&SOURCE, text.unwrap_or_default(), 0)?;
+        let (_, header) = SafeTensors::read_metadata(bytes).map_err(|cause| damaged(&cause))?;
+        let label = Label::<SavedState>::read(SOURCE, |key| header.metadata().as_ref()?.get(key).map(String::as_str))?;
+        let label = label.ok_or_else(|| damaged(&"it has no label"))?;
+        shape.check_same(&label.content.shape, SOURCE)?;
+        ensure!(
+            label.version == 1
+                || origin == Origin::AnyWeights
+                || label.content.weights == SavedState::new(*shape, self.loaded()?.learnt).weights,
+            BadFile,
+            "{SOURCE} was made by other weights, so it means nothing to these; start the sequence again, or allow it \
+             with m3_state_load_any_weights (in Python, any_weights=True)"
+        );
+        let tensors = SafeTensors::deserialize(bytes).map_err(|cause| damaged(&cause))?;
+        for (piece, (name, sizes)) in contents(shape).iter().enumerate() {
+            let tensor =
+                tensors.tensor(name).ok().filter(|tensor| tensor.dtype() == Dtype::F32 && tensor.shape() == sizes);
+            let tensor = tensor.ok_or_else(|| damaged(&format_args!("it has no {name} of shape {sizes:?}")))?;
+            let (mut stored, mut checksum) = (tensor.data().as_chunks().0.iter(), Checksum::default());
+            for place in places(shape, piece) {
+                values[place.clone()]
+                    .iter_mut()
+                    .zip(&mut stored)
+                    .for_each(|(value, &raw)| *value = f32::from_le_bytes(raw));
+                checksum.add(&values[place]);
+            }
+            label.verify(SOURCE, name, checksum)?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { device.write(slot, &values, stream) }
+    }
+}

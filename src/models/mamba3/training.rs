@@ -1,0 +1,78 @@
+//! Training: forward, backward and AdamW.
+
+use super::backward::Backward;
+use super::forward::{Activations, Pass};
+use super::parameters::Weights;
+use super::{HIDDEN, LOGITS, Parameters, STATES, Setup};
+use crate::host::error::Result;
+use crate::ops::adamw::{Progress, Update};
+use crate::ops::m3_scan::Real;
+use crate::ops::tensor::Per;
+use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
+use std::sync::Arc;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    /// With a batch.
+    Forward,
+    /// With the last forward's batch and initial states, and an objective.
+    Backward {
+        accumulates: bool,
+    },
+    /// With [`UPDATE`].
+    Update,
+    ClearGradients,
+}
+
+pub(crate) const VERB: Argument<Verb> = Argument::new("verb");
+pub(crate) const UPDATE: Argument<Update> = Argument::new("update");
+pub(crate) const FEATURE_GRADIENT: Value<f32> = Value::of_host("features' gradient");
+
+pub struct Training {
+    pub setup: Setup,
+    pub parameters: Arc<Parameters>,
+    /// The weights in f32, and their matrices in the setup's precision.
+    pub master: Value<f32>,
+    pub matrices: Value<Real>,
+    pub gradients: Value<f32>,
+    pub progress: Value<Progress>,
+    pub activations: Activations,
+}
+
+impl Description for Training {
+    fn capacity(&self) -> Capacity {
+        self.setup.capacity
+    }
+
+    fn describe(&self, b: &mut Builder) -> Result {
+        let (setup, master) = (self.setup, Weights::wide(&self.parameters, self.master));
+        let pass = Pass {
+            setup,
+            weights: Weights { matrices: self.matrices, value_bytes: setup.precision.bytes(), ..master },
+            gradients: Weights::wide(&self.parameters, self.gradients),
+            activations: &self.activations,
+            states: STATES,
+        };
+        let verb = |call: &Call| *call.argument(VERB);
+        b.when(
+            move |call| verb(call) == Verb::Forward,
+            |b| {
+                pass.layers(b);
+                b.rms_norm(pass.final_norm(), Per::Token, self.activations.last.normed, HIDDEN);
+                if setup.shape.logits_size > 0 {
+                    b.when(|call| call.has(LOGITS), |b| pass.head(b, Per::Token, LOGITS));
+                }
+            },
+        );
+        b.when(
+            move |call| matches!(verb(call), Verb::ClearGradients | Verb::Backward { accumulates: false }),
+            |b| b.clear_gradients(self.gradients),
+        );
+        b.when(
+            move |call| matches!(verb(call), Verb::Backward { .. }),
+            |b| Backward::new(b, &pass).describe(b, self.progress, FEATURE_GRADIENT),
+        );
+        b.when(move |call| verb(call) == Verb::Update, |b| b.adamw(setup, UPDATE));
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! The gradient of an embedding table.
+
+use crate::cuda::params::Ptr;
+use crate::ops::m3_scan::{Setup, Shape};
+use crate::ops::rows::{add_scaled, row, row_mut};
+use crate::program::{Builder, Value};
+
+/// The ids are shared out by their remainder, among at most so many warps for each 128 columns.
+const MOST_BUCKETS: usize = 1024;
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct EmbeddingBackward {
+        ids: Ptr<i32>,
+        d_residual: Ptr<f32>,
+        /// Added to.
+        gradient: Ptr<f32>,
+        tokens: i32,
+    }
+}
+
+impl Builder {
+    /// Adds each token's gradient to its id's row of `gradient`. `ids` are those that [`Self::enter`] kept.
+    pub fn embedding_backward(&mut self, setup: Setup, ids: Value<i32>, d_residual: Value<f32>, gradient: Value<f32>) {
+        self.step().reads(ids).reads(d_residual).writes(gradient).compute_or_launch(
+            move |frame| EmbeddingBackward {
+                ids: frame.ptr(ids),
+                d_residual: frame.ptr(d_residual),
+                gradient: frame.ptr(gradient),
+                tokens: frame.tokens as i32,
+            },
+            // SAFETY: a kept id is -1 or a row of the table.
+            move |params| unsafe { embedding_backward(&setup.shape, params) },
+            move |kernels, _| {
+                let buckets = setup.shape.vocabulary_size.min(MOST_BUCKETS);
+                let spec = setup.spec("embedding_backward", "embed/backward.cu", 32, 0).define("BUCKETS", buckets);
+                let kernel = kernels.add(spec.using::<EmbeddingBackward>());
+                let blocks = [buckets, setup.shape.hidden_size.div_ceil(128)];
+                // SAFETY: the same.
+                move |params, launcher| unsafe { launcher.launch_with(kernel, blocks, 32, arguments!(params)) }
+            },
+        );
+    }
+}
+
+unsafe fn embedding_backward(shape: &Shape, p: &EmbeddingBackward) {
+    let width = shape.hidden_size;
+    // SAFETY: the rule of `ops::rows`. The kept ids have been checked.
+    unsafe {
+        for (index, &id) in p.ids.buffer(0, p.tokens as usize).as_slice().iter().enumerate().filter(|(_, id)| **id >= 0)
+        {
+            add_scaled(row_mut(p.gradient, id as usize, width), 1.0, row(p.d_residual, index, width));
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! A linear layer on weights as the host stores them, with an RMS norm before it and a gate or a residual after it, and
+//! that layer's gradients.
+
+use super::few_rows::{FEW_ROWS, FewRowProduct};
+use super::product::{Linear, Product, Role};
+use crate::cuda::params::Real;
+use crate::ops::m3_scan::Setup;
+use crate::ops::norm::rms::RmsNorm;
+use crate::ops::tensor::Per;
+use crate::program::{Builder, Frame, Value};
+
+#[derive(Clone, Copy)]
+pub struct Weight {
+    pub setup: Setup,
+    /// For profilers.
+    pub name: &'static str,
+    pub linear: Linear,
+    pub values: Value<Real>,
+    pub gradient: Value<Real>,
+}
+
+/// What becomes of a weight's gradient.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WeightGradient {
+    /// In f32.
+    Added,
+    /// In the operands' precision.
+    Written,
+}
+
+#[must_use = "a projection is recorded by the method that names its result"]
+pub struct Projection<'a> {
+    b: &'a mut Builder,
+    x: Value<Real>,
+    weight: Weight,
+    per: Per,
+    norm: Option<RmsNorm>,
+}
+
+impl Projection<'_> {
+    pub fn per(self, per: Per) -> Self {
+        Self { per, ..self }
+    }
+
+    /// The operand is this norm's result. Only a setup that does not step is sure to store it.
+    pub fn after_norm(self, norm: RmsNorm) -> Self {
+        Self { norm: Some(norm), ..self }
+    }
+
+    /// `T` is f32 for a wide layer.
+    pub fn store<T>(self, out: Value<T>) {
+        self.record(Value::NONE, out.cast(), None);
+    }
+
+    /// `sum` may be `residual`, and must be in a setup that steps.
+    pub fn add_to(self, residual: Value<f32>, sum: Value<f32>) {
+        self.record(residual, sum.cast(), None);
+    }
+
+    /// `hidden` is the product before its gate, and is stored as the norm's result is.
+    pub fn swiglu(self, hidden: Value<Real>, activated: Value<Real>) {
+        self.record(Value::NONE, hidden, Some(activated));
+    }
+
+    fn record(self, added: Value<f32>, out: Value<Real>, activated: Option<Value<Real>>) {
+        let Self { b, x, weight, per, norm } = self;
+        let unfused = |b: &mut Builder| {
+            if let Some(norm) = norm {
+                b.rms_norm(norm, per, x, Value::NONE);
+            }
+            b.product(&weight, Role::Forward, per, [x, weight.values], added, out);
+            if let Some(activated) = activated {
+                b.swiglu(weight.setup, out, activated, Value::NONE);
+            }
+        };
+        let (gated, adds) = (activated.is_some(), !added.is_none());
+        let fused = FewRowProduct { weight, per, x, norm, gated, adds, out: activated.unwrap_or(out) };
+        if b.is_cpu() || !weight.setup.steps || !fused.fits() {
+            return unfused(b);
+        }
+        b.when(move |call| (1..=FEW_ROWS).contains(&per.rows(call)), |b| fused.record(b));
+        if per.most_rows(b.capacity) > FEW_ROWS {
+            b.when(move |call| per.rows(call) > FEW_ROWS, unfused);
+        }
+    }
+}
+
+impl Builder {
+    /// x·weightᵀ, for each token.
+    pub fn project(&mut self, x: Value<Real>, weight: Weight) -> Projection<'_> {
+        Projection { b: self, x, weight, per: Per::Token, norm: None }
+    }
+
+    /// The gradient of a projection's weight, from that of its result.
+    pub fn weight_gradient(&mut self, x: Value<Real>, weight: Weight, d_y: Value<Real>, kind: WeightGradient) {
+        let d_w = weight.gradient;
+        if kind == WeightGradient::Added {
+            return self.product(&weight, Role::WeightGradient, Per::Token, [d_y, x], d_w.cast(), d_w);
+        }
+        // A product of no rows is skipped, but its result is zeros.
+        self.when(|call| call.tokens == 0, |b| b.clear_gradients(d_w.cast()));
+        self.product(&weight, Role::RoundedWeightGradient, Per::Token, [d_y, x], Value::NONE, d_w);
+    }
+
+    /// That of its input, if the call has a place for it.
+    pub fn input_gradient(&mut self, weight: Weight, d_y: Value<Real>, d_x: Value<Real>) {
+        self.product(&weight, Role::InputGradient, Per::Token, [d_y, weight.values], Value::NONE, d_x);
+    }
+
+    /// The same in dense f32.
+    pub fn feature_gradient(&mut self, weight: Weight, d_y: Value<Real>, d_x: Value<f32>) {
+        self.product(&weight, Role::FeatureGradient, Per::Token, [d_y, weight.values], Value::NONE, d_x.cast());
+    }
+
+    fn product(
+        &mut self,
+        &Weight { setup, linear, .. }: &Weight,
+        role: Role,
+        per: Per,
+        operands: [Value<Real>; 2],
+        added: Value<f32>,
+        out: Value<Real>,
+    ) {
+        let product = move |frame: &Frame| {
+            let (operands, out) = (operands.map(|operand| frame.ptr(operand)), frame.ptr(out));
+            let rows = if out.is_null() { 0 } else { per.rows(frame) };
+            Product { linear, role, rows, operands, added: frame.ptr(added), out }
+        };
+        let (products, scratch) = self.products(setup.precision, &[(linear, role, per.most_rows(self.capacity))]);
+        self.step().reads(operands).reads(added).writes(out).writes(scratch).calls_library().compute_or_launch(
+            move |frame| (product(frame), frame.get(scratch)),
+            // SAFETY: the values have the linear layer's sizes for the call's rows.
+            |(product, _)| unsafe { product.compute() },
+            // SAFETY: the same.
+            move |_, _| move |(product, scratch), launcher| unsafe { products.launch(launcher, product, *scratch) },
+        );
+    }
+}

@@ -1,0 +1,61 @@
+//! value·SiLU(gate), where a row of `hidden` is the values and then the gates, and its gradient.
+
+use crate::cuda::params::{Ptr, Real};
+use crate::ops::m3_scan::{FLAT_THREADS, Setup, Shape};
+use crate::ops::math::silu;
+use crate::ops::rows::{each_row, row, row_mut, silu_slope};
+use crate::program::{Builder, Value};
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    struct Swiglu {
+        hidden: Ptr<Real>,
+        out: Ptr<Real>,
+        /// Unless this is null, it receives the gradient of `hidden`, and `out` holds that of the result.
+        d_hidden: Ptr<Real>,
+        rows: i32,
+    }
+}
+
+impl Builder {
+    pub fn swiglu_backward(&mut self, setup: Setup, hidden: Value<Real>, d_out: Value<Real>, d_hidden: Value<Real>) {
+        self.swiglu(setup, hidden, d_out, d_hidden);
+    }
+
+    pub(super) fn swiglu(&mut self, setup: Setup, hidden: Value<Real>, out: Value<Real>, d_hidden: Value<Real>) {
+        self.step().reads(hidden).writes([out, d_hidden]).compute_or_launch(
+            move |frame| Swiglu {
+                hidden: frame.ptr(hidden),
+                out: frame.ptr(out),
+                d_hidden: frame.ptr(d_hidden),
+                rows: frame.tokens as i32,
+            },
+            // SAFETY: each value has a row for every token.
+            move |params| unsafe { swiglu(&setup.shape, params) },
+            move |kernels, _| {
+                let kernel = kernels.add(setup.spec("swiglu", "linear/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>());
+                move |params, launcher| {
+                    let blocks = (params.rows as usize * setup.shape.mlp_size / 8).div_ceil(FLAT_THREADS);
+                    // SAFETY: the same.
+                    unsafe { launcher.launch(kernel, blocks, arguments!(params)) }
+                }
+            },
+        );
+    }
+}
+
+unsafe fn swiglu(shape: &Shape, p: &Swiglu) {
+    let width = shape.mlp_size;
+    // SAFETY: the rule of `ops::rows`.
+    each_row(p.rows, |index| unsafe {
+        let ((values, gates), out) = (row(p.hidden, index, 2 * width).split_at(width), row_mut(p.out, index, width));
+        if p.d_hidden.is_null() {
+            return out.iter_mut().zip(values).zip(gates).for_each(|((out, value), &gate)| *out = value * silu(gate));
+        }
+        let (d_values, d_gates) = row_mut(p.d_hidden, index, 2 * width).split_at_mut(width);
+        for column in 0..width {
+            d_values[column] = out[column] * silu(gates[column]);
+            d_gates[column] = out[column] * values[column] * silu_slope(gates[column]);
+        }
+    });
+}

@@ -1,0 +1,135 @@
+//! A call's sequences, checked once on the device for all the operations after that (kernels/sequences/roster.cuh).
+
+use super::pieces::most_pieces;
+use super::roster_cpu;
+use super::slots::Slots;
+use crate::cuda::params::Ptr;
+use crate::ops::m3_scan::Setup;
+use crate::program::{Argument, Builder, Call, Frame, Home, Memory, Value};
+
+/// How a call goes through its sequences.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Method {
+    /// Every sequence has one token.
+    Step,
+    Sequential,
+    Chunked,
+}
+
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub slots: Slots,
+    pub method: Method,
+}
+
+pub(crate) const BATCH: Argument<Batch> = Argument::new("batch");
+
+impl Batch {
+    pub fn call(&self) -> Call<'_> {
+        Call::new(self.slots.tokens as usize, self.slots.sequences as usize).with(BATCH, self)
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct Seat {
+        pub start: i32,
+        pub length: i32,
+        /// -1 for a sequence that starts from zeros.
+        pub source: i32,
+        /// For one that is skipped, -1 less the bits of its faults.
+        pub destination: i32,
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct Roster {
+        pub seats: Ptr<Seat>,
+        /// The sequence that each row, and each piece, may belong to.
+        pub owners: Ptr<i32>,
+        pub piece_owners: Ptr<i32>,
+        pub status: Ptr<u32>,
+        pub sequences: i32,
+        pub tokens: i32,
+        /// No sequence has more tokens.
+        pub longest: i32,
+    }
+}
+
+device_struct! {
+    #[derive(Clone, Copy)]
+    pub struct Admit {
+        pub slots: Slots,
+        pub roster: Roster,
+        /// Null for a model without a vocabulary.
+        pub ids: Ptr<i32>,
+        pub vocabulary: i32,
+    }
+}
+
+/// Where the roster of a call's [`BATCH`] is.
+#[derive(Clone, Copy)]
+pub struct Seating {
+    pub setup: Setup,
+    seats: Value<Seat>,
+    owners: Value<i32>,
+    piece_owners: Value<i32>,
+}
+
+impl Memory for Seating {
+    fn homes(&self) -> Vec<Home> {
+        [self.seats.cast(), self.owners, self.piece_owners].homes()
+    }
+}
+
+impl Seating {
+    /// `take` gives a place for so many bytes.
+    pub fn new(setup: &Setup, mut take: impl FnMut(usize) -> Value) -> Self {
+        let (tokens, sequences) = (setup.capacity.tokens, setup.capacity.sequences);
+        Self {
+            setup: *setup,
+            seats: take(sequences * size_of::<Seat>()).cast(),
+            owners: take(tokens * size_of::<i32>()).cast(),
+            piece_owners: take(most_pieces(tokens, sequences) * size_of::<i32>()).cast(),
+        }
+    }
+
+    pub(in crate::ops) fn roster(&self, frame: &Frame) -> Roster {
+        let Slots { status, sequences, tokens, length, .. } = frame.argument(BATCH).slots;
+        Roster {
+            seats: frame.ptr(self.seats),
+            owners: frame.ptr(self.owners),
+            piece_owners: frame.ptr(self.piece_owners),
+            status,
+            sequences,
+            tokens,
+            longest: length,
+        }
+    }
+
+    pub(in crate::ops) fn admission(&self, frame: &Frame, ids: Value<i32>) -> Admit {
+        Admit {
+            slots: frame.argument(BATCH).slots,
+            roster: self.roster(frame),
+            ids: frame.ptr(ids),
+            vocabulary: self.setup.shape.vocabulary_size as i32,
+        }
+    }
+}
+
+impl Builder {
+    /// Fills the roster. A sequence with a bad slot, offset or token id is reported, and gets no tokens.
+    pub fn admit(&mut self, seating: Seating, ids: Value<i32>) {
+        self.step().reads(ids).writes(seating).compute_or_launch(
+            move |frame| seating.admission(frame, ids),
+            // SAFETY: the roster has room for the capacity, and there is an id for each token.
+            |admit| unsafe { roster_cpu::admit(admit) },
+            move |kernels, _| {
+                let kernel = seating.setup.warp_kernel(kernels, "admit", "sequences/admit.cu");
+                // SAFETY: the same.
+                move |admit, launcher| unsafe { kernel.launch(launcher, admit.roster.sequences, admit) }
+            },
+        );
+    }
+}
