@@ -31,15 +31,18 @@ pub(super) fn place<'a>(sizes: &[usize], steps: impl Iterator<Item = &'a Access>
     }
     let mut order = Vec::from_iter((0..sizes.len()).filter(|&index| !places[index].steps.is_empty()));
     order.sort_by_key(|&index| Reverse(sizes[index]));
-    for (rank, &index) in order.iter().enumerate() {
-        let placed = order[..rank].iter().map(|&other| &places[other]);
-        let mut taken = Vec::from_iter(placed.filter(|other| intersect(&other.steps, &places[index].steps)));
-        taken.sort_by_key(|other| other.bytes.start);
-        let start = taken.iter().fold(0, |start, other| match start + sizes[index] <= other.bytes.start {
+    let mut taken_in_step =
+        vec![Vec::<Range<usize>>::new(); places.iter().map(|place| place.steps.end).max().unwrap_or(0)];
+    for index in order {
+        let life = &mut taken_in_step[places[index].steps.clone()];
+        let mut taken = life.concat();
+        taken.sort_by_key(|other| other.start);
+        let start = taken.iter().fold(0, |start, other| match start + sizes[index] <= other.start {
             true => start,
-            false => start.max(other.bytes.end.next_multiple_of(ALIGNMENT)),
+            false => start.max(other.end.next_multiple_of(ALIGNMENT)),
         });
         places[index].bytes = start..start + sizes[index];
+        life.iter_mut().for_each(|taken| taken.push(places[index].bytes.clone()));
     }
     places
 }
