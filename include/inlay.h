@@ -86,7 +86,7 @@ typedef enum inlay_missing {
   INLAY_MISSING_GPU = 2,
   // An NVRTC for the driver and every such GPU. Only kernels that are not in the cache need it.
   INLAY_MISSING_NVRTC = 4,
-  // cuBLASLt. Only Mamba-3 needs it.
+  // cuBLASLt. Only Mamba-3's training needs it.
   INLAY_MISSING_CUBLASLT = 8,
   // A kernel cache that can be written. Without one, every create compiles what is not in the cache.
   INLAY_MISSING_CACHE = 16,
@@ -602,8 +602,8 @@ typedef struct m3_engine_config {
   int32_t portable;
   // The slot that marks a sequence as padding, which is skipped in silence. Default: -1.
   int32_t padding_slot;
-  // 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile, and no
-  // need for cuBLASLt with up to eight sequences, or with a small model that has no head. Default: 0.
+  // 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile.
+  // Default: 0.
   int32_t step_only;
 } m3_engine_config;
 
@@ -669,7 +669,7 @@ typedef struct m3_mixer_config {
   int32_t padding_slot;
   // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
   int32_t precision;
-  // 1 allows `m3_mixer_backward`, for which the workspace is much larger. Default: 0.
+  // 1 allows `m3_mixer_backward`, for which the workspace is much larger, and CUDA needs cuBLASLt. Default: 0.
   int64_t backward;
 } m3_mixer_config;
 

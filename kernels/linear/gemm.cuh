@@ -1,5 +1,5 @@
 // The shared matrix product: a [rows][K] times the transpose of w [N][K], handed to an epilogue.
-// N and K are multiples of 64. MAINLOOP picks one of four implementations with one interface:
+// Their rows are ROW_STRIDE apart. MAINLOOP picks one of five implementations with one interface:
 //
 //   template <template <int WIDTH> class Epilogue, class Params>
 //   void gemm(const GemmParams&, const Params&);
@@ -23,6 +23,8 @@
 //
 // Only the Hopper product asks for each group. The portable one takes a whole tile from the place of its first.
 //
+// With ROUNDS, the operands are f32 as it is, and the product rounds them to TF32 as it loads them.
+//
 // With MIXED, only w has 8 bits, in rows that are padded to 128 bytes; `a` is f16, and K counts its values. With
 // WIDENS, the product widens the weights. Otherwise it quantises `a` to INT8 in registers, as the epilogue says after
 // `begin`:
@@ -32,7 +34,8 @@
 #include "common/operand_types.cuh"
 #include "linear/strip.cuh"
 
-static_assert(N % 64 == 0 && K % 64 == 0, "whole 128-byte rows");
+static_assert(ROW_STRIDE % 8 == 0, "rows are aligned to 16 bytes");
+static_assert((N % 64 == 0 && K % 64 == 0) || !(HOST_WEIGHTS || MIXED), "only weights as they lie may be ragged");
 
 #if FP8 && WIDEN_FP8
 constexpr float FP8_SUM_FACTOR = 65536;
@@ -52,6 +55,9 @@ INLINE int2 tile_place(const GemmParams& g, int tiles_m, int index) {
     return make_int2(first + (tile - first * TILES_N) % height, (tile - first * TILES_N) / height);
 }
 
+// A map that rounds counts whole values.
+INLINE int map_column(int k) { return ROUNDS ? k / 2 : k; }
+
 // The rows from `row` on of some matrix of weights.
 struct WeightRows {
     const TensorMap& map;
@@ -63,6 +69,8 @@ struct WeightRows {
 #include "linear/gemm_skinny.cuh"
 #elif MAINLOOP == 1
 #include "linear/gemm_sm80.cuh"
+#elif MAINLOOP == 5
+#include "linear/gemm_split_sm90.cuh"
 #elif WIDENS
 #include "linear/gemm_widening_sm90.cuh"
 #else

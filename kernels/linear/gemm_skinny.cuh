@@ -5,7 +5,8 @@
 
 // A wide result can have more blocks than the GPU has multiprocessors.
 constexpr int BLOCKS_PER_SM = TILES_N > 32 && RUNS* RUN_REGISTERS + OTHER_REGISTERS <= most_registers(2) ? 2 : 1;
-static_assert(TILE_M == 16 && N % TILE_N == 0 && THREADS == 32 * (SPLITS + 1), "one whole strip for each block");
+static_assert(TILE_M == 16 && THREADS == 32 * (SPLITS + 1), "one strip for each block");
+static_assert(K % 32 == 0 && ROW_STRIDE == K, "whole runs of k");
 static_assert(!HOST_WEIGHTS, "it takes the weights as they lie, so they must be in lane order");
 
 template <template <int> class Epilogue, class Params>
@@ -15,7 +16,10 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     PartialSums& partial = shared_memory<PartialSums>();
     const auto meet = [] { asm volatile("bar.sync 0, %0;" ::"n"(THREADS) : "memory"); };
     if (warp < SPLITS) {
-        const auto weight_row = [&](int octet) { return strip.column + 8 * octet; };
+        // A lane whose row is past N takes the last one.
+        const auto weight_row = [&](int octet) {
+            return N % TILE_N ? min(strip.column + 8 * octet, N - 1 - lane_id() / 4) : strip.column + 8 * octet;
+        };
         const Half* a = g.a + i64(strip.first_row) * K;
         partial.multiply(warp, a, g.rows - strip.first_row, g.w, weight_row, [] {}, [] {});
         meet();

@@ -7,7 +7,7 @@ constexpr int BLOCKS_PER_SM = THREADS <= 128 ? 2 : 1;
 constexpr int WARP_N = STRIP_WIDTH;
 constexpr int WARP_M = TILE_M * TILE_N / WARP_N / (THREADS / 32);
 constexpr int STRIPS = WARP_M / 16;
-constexpr int K_TILES = K / TILE_K, K_STEPS = TILE_K / 16;
+constexpr int K_TILES = ceil_div(K, TILE_K), K_STEPS = TILE_K / 16;
 static_assert(WARP_M % 16 == 0 && TILE_N % WARP_N == 0 && STAGES >= 2, "whole strips for each warp");
 
 // A piece is one operand of w in one step. A warp loads each AHEAD pieces before it uses it, and so holds HELD.
@@ -20,6 +20,23 @@ struct Stages {
     SwizzledTile<TILE_N, TILE_K> w[STAGES];
 };
 
+// Starts one pass of a tile's copy. What lies past K becomes zero, and is not read.
+template <class Copier>
+INLINE void start_pass(u32 tile, const Half* own, int valid_rows, int k_tile, int pass) {
+    if (K % TILE_K == 0) return Copier::start(tile, own, ROW_STRIDE, valid_rows, pass);
+    const int chunk = threadIdx.x % Copier::CHUNKS, row = pass * Copier::PASS;
+    const int elements = row + Copier::own_row() < valid_rows ? min(max(K - k_tile * TILE_K - 8 * chunk, 0), 8) : 0;
+    const u32 target = tile + FragmentReader<TILE_K>::at(Copier::own_row(), chunk).offset + pass * THREADS * 16;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(own + row * i64(ROW_STRIDE)),
+                 "r"(2 * elements)
+                 : "memory");
+}
+
+INLINE uint4 as_operand(uint4 words) {
+    const auto round = [](u32 word) { return __float_as_uint(f32_operand(__uint_as_float(word))); };
+    return ROUNDS ? make_uint4(round(words.x), round(words.y), round(words.z), round(words.w)) : words;
+}
+
 template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {
     Stages& stages = shared_memory<Stages>();
@@ -28,22 +45,24 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     const int warp = warp_id();
     const int warp_row = warp / (TILE_N / WARP_N) * WARP_M, warp_column = warp % (TILE_N / WARP_N) * WARP_N;
     const auto strip = [&](int m) { return Strip{row + warp_row + 16 * m, column + warp_column, g.rows}; };
-    const Half* weights = g.w + i64(column) * K;
+    const Half* weights = g.w + i64(column) * ROW_STRIDE;
     if constexpr (HOST_WEIGHTS) {
         const WeightRows source = Epilogue<WARP_N>::weight_rows(g, params, column);
-        weights = source.matrix + i64(source.row) * K;
+        weights = source.matrix + i64(source.row) * ROW_STRIDE;
     }
     using CopyA = TileCopier<TILE_M, TILE_K>;
     using CopyW = TileCopier<TILE_N, TILE_K, HOST_WEIGHTS>;
-    const Half *next_a = g.a + i64(row) * K + CopyA::own_offset(K), *next_w = weights + CopyW::own_offset(K);
+    const Half* next_a = g.a + i64(row) * ROW_STRIDE + CopyA::own_offset(ROW_STRIDE);
+    const Half* next_w = weights + CopyW::own_offset(ROW_STRIDE);
     // Every call takes the next TILE_K columns.
     const auto copy = [&](int k_tile, int stage) {
         UNROLL for (int pass = 0; pass < CopyA::PASSES; ++pass) {
-            if (k_tile < K_TILES) CopyA::start(shared_address(&stages.a[stage]), next_a, K, g.rows - row, pass);
+            if (k_tile < K_TILES)
+                start_pass<CopyA>(shared_address(&stages.a[stage]), next_a, g.rows - row, k_tile, pass);
         }
         UNROLL for (int pass = 0; pass < CopyW::PASSES; ++pass) {
             const int columns = N % TILE_N ? N - column : TILE_N;
-            if (k_tile < K_TILES) CopyW::start(shared_address(&stages.w[stage]), next_w, K, columns, pass);
+            if (k_tile < K_TILES) start_pass<CopyW>(shared_address(&stages.w[stage]), next_w, columns, k_tile, pass);
         }
         commit_copies();
         next_a += TILE_K, next_w += TILE_K;
@@ -55,9 +74,9 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     const auto load = [&](int stage, int piece) {
         const int step = piece / ACROSS, n = piece % ACROSS;
         UNROLL for (int m = 0; m < STRIPS && n == 0; ++m) {
-            a[step % 2][m] = read_a.load(shared_address(&stages.a[stage]), 16 * m, step);
+            a[step % 2][m] = as_operand(read_a.load(shared_address(&stages.a[stage]), 16 * m, step));
         }
-        w[piece % HELD] = read_w.load(shared_address(&stages.w[stage]), 16 * n, step);
+        w[piece % HELD] = as_operand(read_w.load(shared_address(&stages.w[stage]), 16 * n, step));
     };
 
     wait_for_previous_kernel();

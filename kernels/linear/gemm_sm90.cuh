@@ -50,7 +50,7 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
                 load_lane_ordered_box<CLUSTER>(rows[slice + row], source.map, source.row, k_tile * TILE_K, full);
             }
         } else {
-            load_box<CLUSTER>(rows[slice], g.w_map, column + slice, k_tile * TILE_K, full);
+            load_box<CLUSTER>(rows[slice], g.w_map, column + slice, map_column(k_tile * TILE_K), full);
         }
     };
     constexpr int EARLY = STAGES < K_TILES ? STAGES : K_TILES;
@@ -64,8 +64,8 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
         NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
             if (use >= EARLY) load_weights(use, corner.y, k_tile);
             UNROLL for (int k = 0; k < A_TILE_K; k += TILE_K) {
-                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, corner.x, k_tile * A_TILE_K + k,
-                         pipeline.ring.full[use % STAGES]);
+                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, corner.x,
+                         map_column(k_tile * A_TILE_K + k), pipeline.ring.full[use % STAGES]);
             }
         }
     }

@@ -31,5 +31,5 @@ def verdict(missing: frozenset[str]) -> str:
     if "nvrtc" in missing:
         return "On CUDA, only engines whose kernels are in the cache can run."
     if "cublaslt" in missing:
-        return "On CUDA, all families but Mamba-3 can run."
+        return "All families can run on CUDA, but Mamba-3 cannot train there."
     return "All families can run on CUDA."

@@ -16,7 +16,7 @@ pub enum Missing {
     Gpu = 2,
     /// An NVRTC for the driver and every such GPU. Only kernels that are not in the cache need it.
     Nvrtc = 4,
-    /// cuBLASLt. Only Mamba-3 needs it.
+    /// cuBLASLt. Only Mamba-3's training needs it.
     Cublaslt = 8,
     /// A kernel cache that can be written. Without one, every create compiles what is not in the cache.
     Cache = 16,
@@ -48,7 +48,7 @@ impl Diagnosis {
             let place = Nvrtc::find(runtime, newest_major, needs).map(|(_, place)| place);
             diagnosis.note(&format!("NVRTC for sm_{capability}"), Missing::Nvrtc, place);
         }
-        diagnosis.note("cuBLASLt, for Mamba-3", Missing::Cublaslt, blas::find(runtime, newest_major));
+        diagnosis.note("cuBLASLt, for training Mamba-3", Missing::Cublaslt, blas::find(runtime, newest_major));
         diagnosis.note("Kernel cache", Missing::Cache, describe_cache(runtime));
         diagnosis
     }

@@ -3,7 +3,7 @@
 use super::params::Half;
 use crate::host::error::Result;
 use crate::host::memory::Buffer;
-use cudarc::driver::sys::{self, CUtensorMapSwizzle as Swizzle};
+use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
 /// A `CUtensorMap`. The default is a placeholder for kernels that use none.
 #[repr(C, align(64))]
@@ -13,10 +13,36 @@ pub struct TensorMap([u64; 16]);
 impl TensorMap {
     /// A dense matrix of `[rows, columns]`, read in boxes of `tile`. What lies outside it reads as zero.
     pub fn matrix(values: Buffer<Half>, [rows, columns]: [usize; 2], tile: [usize; 2]) -> Result<Self> {
-        Self::encode(values.address, &[columns, rows], &[columns], &[tile[1], tile[0]])
+        Self::padded(values, [rows, columns], columns, tile)
     }
 
-    /// The same in boxes of 32 rows by 64 columns, whose rows arrive in the lane order of src/ops/gemm.rs: the three
+    /// The same with `stride` between the rows.
+    pub fn padded(values: Buffer<Half>, [rows, columns]: [usize; 2], stride: usize, tile: [usize; 2]) -> Result<Self> {
+        Self::encode(values.address, &[columns, rows], &[stride], &[tile[1], tile[0]])
+    }
+
+    /// The same for f32. All sizes still count 16-bit elements, but a kernel's coordinates count values.
+    pub fn floats(values: Buffer<Half>, size: [usize; 2], stride: usize, tile: [usize; 2]) -> Result<Self> {
+        Self::wide(DataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32, values, size, stride, tile)
+    }
+
+    /// The same for f32 that arrives rounded to TF32.
+    pub fn rounding(values: Buffer<Half>, size: [usize; 2], stride: usize, tile: [usize; 2]) -> Result<Self> {
+        Self::wide(DataType::CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, values, size, stride, tile)
+    }
+
+    fn wide(
+        kind: DataType,
+        values: Buffer<Half>,
+        [rows, columns]: [usize; 2],
+        stride: usize,
+        tile: [usize; 2],
+    ) -> Result<Self> {
+        let swizzle = Self::swizzle(tile[1]);
+        Self::encode_as((kind, swizzle), values.address, &[columns / 2, rows], &[stride], &[tile[1] / 2, tile[0]])
+    }
+
+    /// A dense one in boxes of 32 rows by 64 columns, whose rows arrive in the lane order of src/ops/gemm.rs: the three
     /// fields of a row's number are three axes, taken in another order.
     pub fn lane_order(values: Buffer<Half>, [rows, columns]: [usize; 2]) -> Result<Self> {
         let strides = [1, 8, 2, 32].map(|rows| rows * columns);
@@ -46,18 +72,33 @@ impl TensorMap {
         Self::encode(origin, &[columns, tile[0], rows + 1, sequences], &strides, &[tile[1], tile[0], 1, 1])
     }
 
-    fn encode(address: usize, sizes: &[usize], strides: &[usize], tile: &[usize]) -> Result<Self> {
-        let swizzle = match tile[0] {
+    fn swizzle(width: usize) -> Swizzle {
+        match width {
             32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
             64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            width => unreachable!("no swizzle for rows of {width}"),
-        };
+            _ => unreachable!("no swizzle for rows of {width}"),
+        }
+    }
+
+    fn encode(address: usize, sizes: &[usize], strides: &[usize], tile: &[usize]) -> Result<Self> {
+        let format = (DataType::CU_TENSOR_MAP_DATA_TYPE_UINT16, Self::swizzle(tile[0]));
+        Self::encode_as(format, address, sizes, strides, tile)
+    }
+
+    /// `strides` count 16-bit elements, whatever the type.
+    fn encode_as(
+        (kind, swizzle): (DataType, Swizzle),
+        address: usize,
+        sizes: &[usize],
+        strides: &[usize],
+        tile: &[usize],
+    ) -> Result<Self> {
         let padded = |values: &[usize]| -> [usize; 5] { std::array::from_fn(|axis| *values.get(axis).unwrap_or(&1)) };
         // SAFETY: the driver is loaded wherever there is a device buffer. It only reads the arrays, which are at
         // least as long as the rank, and fills in the map.
         let map = unsafe {
             driver_get!(cuTensorMapEncodeTiled(
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                kind,
                 sizes.len() as u32,
                 address as _,
                 padded(sizes).map(|size| size as u64).as_ptr(),

@@ -365,8 +365,8 @@ int cuLaunchKernelEx(const Launch* launch, void* function, void** arguments, voi
 }
 int cuTensorMapEncodeTiled(simulator::TensorMap* map, int type, unsigned rank, uint8_t* base, uint64_t* sizes,
                            uint64_t* strides, unsigned* box, unsigned*, int, int swizzle) {
-    constexpr unsigned TYPE_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
-    *map = {base, {}, {}, {}, rank, TYPE_BYTES[type], 16u << swizzle};
+    constexpr unsigned TYPE_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4}, TFLOAT32 = 11;
+    *map = {base, {}, {}, {}, rank, TYPE_BYTES[type], 16u << swizzle, type == TFLOAT32};
     const unsigned row_bytes = box[0] * map->element_bytes;
     REQUIRE(row_bytes % 16 == 0 && (swizzle == 0 || row_bytes == map->swizzle_bytes), BAD_VALUE);
     for (unsigned axis = 0; axis < rank; ++axis) {

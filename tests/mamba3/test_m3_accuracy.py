@@ -210,6 +210,31 @@ def test_the_official_layout_at_real_sizes(tmp_path, width, layers):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
+@pytest.mark.parametrize("precision", ["bf16", "tf32", "f32"])
+def test_products_of_ragged_sizes_in_every_tiling(tmp_path, precision, portable):
+    """The number of rows chooses the tiling. The logits' rows are unaligned, and so is the end of the mixer's."""
+    shape = Shape(2040, 1, 1056, 8, 8, mlp_size=4104, input_size=37, logits_size=1001)
+    weights = reference.random_weights(shape, "cuda")
+    with Lab(Backend("cuda", precision, portable), tmp_path) as lab:
+        model, mixer = (
+            lab.open(reference.save_labelled(tmp_path / "model", shape, weights)),
+            lab.mixer(shape, weights)[0],
+        )
+        exact = reference.in_float64(weights, "cuda")
+        own = reference.under("backbone.layers.0.mixer.", exact)
+        for rows in [4100, 2040, 1500, 770, 390, 130, 33, 9]:
+            features, hidden = lab.inputs(shape, rows), lab.normal(rows, shape.hidden_size).to(lab.dtype)
+            for runner, inputs, expected in [
+                (model, features, reference.model(shape, exact, features[:, None].double())),
+                (mixer, hidden, reference.mixer(shape, own, hidden[:, None].double())),
+            ]:
+                first, second = (runner.step(runner.new_states(rows), inputs) for _ in range(2))
+                worst = ((first - expected[0][:, 0]).norm(dim=1) / expected[0].norm() * rows**0.5).max()
+                assert worst <= lab.tolerance and same_bits(first, second), rows
+
+
+@pytest.mark.gpu
 def test_tf32_is_used_only_when_asked_for(tmp_path):
     errors, shape = {}, SHAPES["official"]
     for precision in ("f32", "tf32"):

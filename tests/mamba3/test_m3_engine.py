@@ -252,7 +252,18 @@ def test_an_engine_that_only_steps(lab, caplog, name, sequences):
             engine.call("m3_prefill", args)
     expected = model_reference(dataclasses.replace(shape, logits_size=0), weights, inputs[:, None])[0][:, 0]
     assert error(hidden, expected) <= lab.tolerance
-    assert ("cublasLt" in caplog.text) == (lab.device == "cuda" and sequences == 9)
+    assert "cublasLt" not in caplog.text
+
+
+def test_only_training_opens_cublaslt(lab, caplog):
+    shape = SHAPES["official"]
+    caplog.set_level("INFO", "inlay")
+    (model, _), (mixer, _) = lab.model(shape), lab.mixer(shape)
+    model.prefill(lab.states(shape, 2), lab.inputs(shape, 2, 40))
+    mixer.prefill(lab.states(shape, 2), lab.normal(2, 40, shape.hidden_size).to(lab.dtype))
+    assert "cublasLt" not in caplog.text
+    lab.trainer(shape)
+    assert ("cublasLt" in caplog.text) == (lab.device == "cuda")
 
 
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])

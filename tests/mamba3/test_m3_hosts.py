@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import logging
+import os
 import re
 import sys
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from inlay.mamba3 import Shape
 from tests.mamba3.labs import SHAPES
 from tests.oracles import mamba3 as reference
 from tests.portable_path import PORTABLE
-from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, every_capability, run, sanitize
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, every_capability, run, run_python, sanitize
 from tests.tensors import precompile
 
 
@@ -49,6 +50,45 @@ def test_the_training_example_learns_within_a_minute(device, tmp_path):
         and losses[-1] < 1
         and sum(word in text.read_text().split() for word in sampled) > len(sampled) / 2
     )
+
+
+INFERENCE = """
+import ctypes
+from contextlib import ExitStack
+from inlay._device import Device
+from tests.client import Buffer, lib, native
+
+with ExitStack() as cleanup:
+    device, sizes = Device("cuda", cleanup), {"head_size": 16, "state_size": 16, "input_size": 5, "logits_size": 13}
+    shape = native.make(native.m3_shape, hidden_size=32, mlp_size=32, **sizes)
+    place = {"shape": ctypes.addressof(shape), "device": device.kind}
+    model = lib.m3_model_open(native.make(native.m3_model_config, **place))
+    weights = Buffer(device, lib.m3_model_weights_size(model))
+    lib.m3_model_load(model, weights.address, weights.size, None)
+    capacities = {"max_tokens": 40, "max_sequences": 20}
+    config = native.make(native.m3_mixer_config, **place, **capacities)
+    workspace = Buffer(device, lib.m3_mixer_workspace_size(config))
+    lib.m3_mixer_destroy(lib.m3_mixer_create(config, workspace.address, workspace.size))
+    config = native.make(native.m3_engine_config, model=model, **capacities)
+    workspace = Buffer(device, lib.m3_engine_workspace_size(config))
+    engine = lib.m3_engine_create(config, workspace.address, workspace.size)
+    buffers = {name: Buffer(device, 1 << 20).address for name in ("features", "states", "logits")}
+    for call, tokens in [(lib.m3_prefill, 40), (lib.m3_burn_in, 40), (lib.m3_step, 20)]:
+        call(engine, native.make(native.m3_args, sequences=20, tokens=tokens, **buffers), None)
+    lib.m3_engine_destroy(engine), lib.m3_model_destroy(model)
+print("lacks cuBLASLt" if lib.inlay_diagnose(None, ctypes.create_string_buffer(1), 1) & native.INLAY_MISSING_CUBLASLT else "has it")
+"""
+
+
+def test_inference_runs_on_a_machine_without_cublaslt(programs, tmp_path):
+    environment = programs.fake_cuda()
+    for folder in filter(None, environment["INLAY_LIBRARY_PATH"].split(os.pathsep)):
+        for library in [*Path(folder).glob("libcuda.*"), *Path(folder).glob("libnvrtc*")]:
+            if not (tmp_path / library.name).exists():
+                (tmp_path / library.name).symlink_to(library)
+    paths = dict.fromkeys(["LD_LIBRARY_PATH", "INLAY_LIBRARY_PATH"], tmp_path)
+    if run_python(INFERENCE, **environment | paths) != "lacks cuBLASLt\n":
+        pytest.skip("cuBLASLt is installed system-wide")
 
 
 def compile_all(shape, precision, cache, capability, **config):

@@ -45,7 +45,7 @@ def test_the_doctor_lists_what_it_finds(programs, tmp_path):
         "GPU 1: PROBLEM: Stand-in 1: the GPU has compute capability 7.5",
         "GPU 2: Stand-in 2, 8.0 GiB, sm_86, with the portable kernels",
         "NVRTC for sm_86: libnvrtc.so.1",
-        "cuBLASLt, for Mamba-3: libcublasLt.so.12 from ",
+        "cuBLASLt, for training Mamba-3: libcublasLt.so.12 from ",
         f"Kernel cache: {tmp_path} holds 1 kernels",
         "All families can run on CUDA.",
     ]:

@@ -45,8 +45,8 @@ pub struct m3_engine_config {
     pub portable: i32,
     /// The slot that marks a sequence as padding, which is skipped in silence. Default: -1.
     pub padding_slot: i32,
-    /// 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile, and no
-    /// need for cuBLASLt with up to eight sequences, or with a small model that has no head. Default: 0.
+    /// 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile.
+    /// Default: 0.
     pub step_only: i32,
 }
 

@@ -53,7 +53,7 @@ pub struct m3_mixer_config {
     pub padding_slot: i32,
     /// An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
     pub precision: i32,
-    /// 1 allows `m3_mixer_backward`, for which the workspace is much larger. Default: 0.
+    /// 1 allows `m3_mixer_backward`, for which the workspace is much larger, and CUDA needs cuBLASLt. Default: 0.
     pub backward: i64,
 }
 

@@ -52,15 +52,17 @@ impl Rows {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mainloop {
+pub(super) enum Mainloop {
     Skinny = 0,
     Portable = 1,
     HopperInTurns = 2,
     HopperTogether = 3,
     HopperWidening = 4,
+    HopperSplit = 5,
 }
 
-/// A weight matrix of `[n, k]`, both multiples of 64. `k` counts 16-bit elements: see [`Operand::elements`].
+/// A weight matrix of `[n, k]`. Both are multiples of 64, unless the weights are taken as they lie and the epilogue
+/// allows for it. `k` counts 16-bit elements: see [`Operand::elements`].
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub n: usize,
@@ -80,6 +82,12 @@ pub struct Tiling {
     threads: usize,
     cluster: usize,
     mixed: bool,
+    /// The 16-bit elements between the rows of `a`.
+    stride: usize,
+    /// Whether the operands are f32 as it is, which the product rounds to TF32.
+    rounds: bool,
+    /// The shared memory that the epilogue has after the product's.
+    epilogue_bytes: usize,
 }
 
 /// The output column whose weights belong in row `row` for "lane order", in which an epilogue's lane holds eight
@@ -90,8 +98,15 @@ pub fn lane_order(row: usize) -> usize {
 }
 
 impl Tiling {
-    pub fn choose(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
-        let tiling = |mainloop, tile, stages, threads, cluster| Self {
+    pub(super) fn new(
+        shape: Shape,
+        mainloop: Mainloop,
+        tile: [usize; 3],
+        stages: usize,
+        threads: usize,
+        cluster: usize,
+    ) -> Self {
+        Self {
             shape,
             mainloop,
             tile,
@@ -99,7 +114,15 @@ impl Tiling {
             threads,
             cluster,
             mixed: false,
-        };
+            stride: shape.k,
+            rounds: false,
+            epilogue_bytes: 0,
+        }
+    }
+
+    pub fn choose(gpu: &Gpu, rows: Rows, shape: Shape) -> Self {
+        let tiling =
+            |mainloop, tile, stages, threads, cluster| Self::new(shape, mainloop, tile, stages, threads, cluster);
         // With a moderate number of rows, only a wide result has enough large tiles to fill the GPU.
         let rows = if rows == Rows::Medium && shape.n <= 1024 { Rows::Small } else { rows };
         let (width, stages) = match shape.n.next_multiple_of(192) <= shape.n + shape.n / 20 {
@@ -164,6 +187,17 @@ impl Tiling {
         if self.tile == [128, 192, 64] { Self { tile: [128, 128, 64], stages: 7, ..self } } else { self }
     }
 
+    /// For operands that nothing has prepared: their rows are `stride` apart, a multiple of 8, with padding that is never
+    /// read, and for TF32 they are yet to be rounded.
+    pub(super) fn for_host_operands(self, stride: usize, operand: Operand) -> Self {
+        Self { stride, rounds: operand == Operand::Tf32, ..self }
+    }
+
+    /// Only for Hopper's persistent products.
+    pub(super) fn with_epilogue_bytes(self, epilogue_bytes: usize) -> Self {
+        Self { epilogue_bytes, ..self }
+    }
+
     /// The candidates for many rows and a `k` so long that the epilogue is not worth hiding. Tiles then take long,
     /// so a call should choose by [`Gemm::cost`].
     pub fn for_long_k(gpu: &Gpu, shape: Shape) -> Vec<Self> {
@@ -171,15 +205,7 @@ impl Tiling {
             let small = Self { stages: 5, ..Self::choose(gpu, Rows::Large, shape) };
             return vec![small, Self { tile: [192, 192, 32], stages: 3, threads: 256, ..small }];
         }
-        let together = |m: usize, stages| Self {
-            shape,
-            mainloop: Mainloop::HopperTogether,
-            tile: [m, 192, 64],
-            stages,
-            threads: 128 + 2 * m,
-            cluster: 2,
-            mixed: false,
-        };
+        let together = |m, stages| Self::new(shape, Mainloop::HopperTogether, [m, 192, 64], stages, 128 + 2 * m, 2);
         vec![together(192, 4), together(128, 5)]
     }
 
@@ -207,9 +233,14 @@ impl Tiling {
         }
     }
 
+    /// How many tiles a cluster has, one above the other.
+    fn stacked(&self) -> usize {
+        if self.mainloop == Mainloop::HopperSplit { 1 } else { self.cluster }
+    }
+
     /// The rows and columns of clusters that cover the result.
     fn grid(&self, rows: usize) -> [usize; 2] {
-        [rows.div_ceil(self.tile[0] * self.cluster), self.shape.n.div_ceil(self.tile[1])]
+        [rows.div_ceil(self.tile[0] * self.stacked()), self.shape.n.div_ceil(self.tile[1])]
     }
 
     /// How many strips cover a row of the result.
@@ -219,7 +250,7 @@ impl Tiling {
 
     /// The 16-bit elements in a row of the weights.
     fn weight_stride(&self) -> usize {
-        if self.mixed { self.shape.k.next_multiple_of(128) / 2 } else { self.shape.k }
+        if self.mixed { self.shape.k.next_multiple_of(128) / 2 } else { self.stride }
     }
 
     /// Among how many warps the product for a few rows shares `k`.
@@ -238,8 +269,15 @@ impl Tiling {
             Mainloop::Skinny => self.splits() * self.tile[0] * self.tile[1] * size_of::<f32>(),
             Mainloop::Portable => operands,
             // The barriers and the alignment take 1 KiB each.
-            _ => operands + 2048,
+            Mainloop::HopperSplit => operands + self.tile[1] * (64 - 64 / self.cluster) * size_of::<f32>() + 2048,
+            _ => operands + self.epilogue_bytes + 2048,
         }
+    }
+
+    /// An operand's rows as TMA takes them, in boxes of `height`.
+    fn map(&self, values: Buffer<Half>, stride: usize, height: usize) -> Result<TensorMap> {
+        let describe = if self.rounds { TensorMap::rounding } else { TensorMap::padded };
+        describe(values, [values.len / stride, stride.min(self.shape.k)], stride, [height, self.tile[2]])
     }
 }
 
@@ -257,12 +295,13 @@ impl Gemm {
         specialise: impl FnOnce(KernelSpec) -> KernelSpec,
     ) -> Self {
         let [m, n, k] = tiling.tile;
-        let mixing = match (tiling.mixed, tiling.widens()) {
+        let variant = match (tiling.mixed, tiling.widens()) {
+            _ if tiling.stacked() < tiling.cluster => "_split",
             (false, _) => "",
             (true, true) => "_widening",
             (true, false) => "_quantising",
         };
-        let spec = KernelSpec::new(format!("{name}_{m}x{n}{mixing}"), file, tiling.threads, tiling.shared_bytes())
+        let spec = KernelSpec::new(format!("{name}_{m}x{n}{variant}"), file, tiling.threads, tiling.shared_bytes())
             .clustered(tiling.cluster)
             .define("MAINLOOP", tiling.mainloop as u8)
             .define("TAKE_TURNS", tiling.mainloop == Mainloop::HopperInTurns)
@@ -270,10 +309,12 @@ impl Gemm {
             .define("BANDED", tiling.is_banded())
             .define("MIXED", u8::from(tiling.mixed))
             .define("WIDENS", u8::from(tiling.widens()))
+            .define("ROUNDS", tiling.rounds)
             .define("SPLITS", tiling.splits())
             .define("STRIP_WIDTH", tiling.strip_width())
             .define("N", tiling.shape.n)
             .define("K", tiling.shape.k)
+            .define("ROW_STRIDE", tiling.stride)
             .define("TILE_M", m)
             .define("TILE_N", n)
             .define("TILE_K", k)
@@ -309,12 +350,11 @@ impl Gemm {
 
     /// Whole rows of weights as TMA takes them, if the kernel uses it.
     pub fn weight_map(&self, w: Buffer<Half>) -> Result<TensorMap> {
-        let Tiling { shape: Shape { host_weights, .. }, tile: [_, tile_n, tile_k], cluster, .. } = self.tiling;
-        let k = self.tiling.weight_stride();
-        match (self.tiling.is_persistent(), host_weights) {
+        let (tiling, k) = (&self.tiling, self.tiling.weight_stride());
+        match (tiling.is_hopper() && !tiling.widens(), tiling.shape.host_weights) {
             (false, _) => Ok(TensorMap::default()),
             (true, true) => TensorMap::lane_order(w, [w.len / k, k]),
-            (true, false) => TensorMap::matrix(w, [w.len / k, k], [tile_n / cluster, tile_k]),
+            (true, false) => tiling.map(w, k, tiling.tile[1] / tiling.stacked()),
         }
     }
 
@@ -330,14 +370,15 @@ impl Gemm {
         if rows == 0 {
             return Ok(());
         }
-        let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, _, tile_k], cluster, .. } = self.tiling;
-        let (a, w) = (a.part(0, rows * k), w.map(|w| w.part(0, n * self.tiling.weight_stride())));
+        let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, ..], cluster, stride, .. } = self.tiling;
+        let (a, w) = (a.part(0, rows * stride), w.map(|w| w.part(0, n * self.tiling.weight_stride())));
         let [down, across] = self.tiling.grid(rows);
         let bands = down.div_ceil((CACHED_BYTES / (tile_m * cluster * k * size_of::<Half>())).max(1));
         let mut clusters = down * across;
         let (mut a_map, w_map) = (TensorMap::default(), w.map(|w| self.weight_map(w)).transpose()?.unwrap_or_default());
         if self.tiling.is_hopper() {
-            a_map = TensorMap::matrix(a, [rows, k], [tile_m, tile_k])?;
+            let height = if self.tiling.mainloop == Mainloop::HopperSplit { tile_m.min(rows) } else { tile_m };
+            a_map = self.tiling.map(a, stride, height)?;
         }
         if self.tiling.is_persistent() {
             clusters = clusters.min(launcher.multiprocessors().div_ceil(cluster));

@@ -16,6 +16,7 @@ pub(super) mod heads_and_mlp;
 pub mod lent;
 mod loaded;
 pub mod matrix;
+pub mod plain;
 pub mod product;
 mod product_cpu;
 pub mod projection;

@@ -1,5 +1,5 @@
-//! Plain products of a linear layer and of its gradients, on weights as the host stores them. On CUDA they go to
-//! cuBLASLt, with algorithms that are chosen at create.
+//! Plain products of a linear layer and of its gradients, on weights as the host stores them. On CUDA, those of
+//! training go to cuBLASLt, with algorithms that are chosen at create. Inference has [`super::plain`].
 
 use crate::cuda::blas::{Blas, Choice, Geometry, Layout};
 use crate::cuda::params::{Ptr, Real};

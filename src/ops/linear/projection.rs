@@ -2,6 +2,7 @@
 //! that layer's gradients.
 
 use super::few_rows::{FEW_ROWS, FewRowProduct};
+use super::plain::Plain;
 use super::product::{Linear, Product, Role};
 use crate::cuda::params::Real;
 use crate::ops::m3_scan::Setup;
@@ -112,6 +113,7 @@ impl Builder {
         self.product(&weight, Role::FeatureGradient, Per::Token, [d_y, weight.values], Value::NONE, d_x.cast());
     }
 
+    /// On CUDA, only a setup that trains needs cuBLASLt.
     fn product(
         &mut self,
         &Weight { setup, linear, .. }: &Weight,
@@ -126,7 +128,16 @@ impl Builder {
             let rows = if out.is_null() { 0 } else { per.rows(frame) };
             Product { linear, role, rows, operands, added: frame.ptr(added), out }
         };
-        let (products, scratch) = self.products(setup.precision, &[(linear, role, per.most_rows(self.capacity))]);
+        let most_rows = per.most_rows(self.capacity);
+        if !setup.trains && !self.is_cpu() {
+            let [x, weight] = operands;
+            return self.step().reads_early(weight).reads(x).reads(added).writes(out).launch(move |kernels, gpu| {
+                let plain = Plain::new(kernels, gpu, linear, setup.precision, most_rows);
+                // SAFETY: the values have the linear layer's sizes for the call's rows, and no step writes the weight.
+                move |frame, launcher| unsafe { plain.launch(launcher, &product(frame)) }
+            });
+        }
+        let (products, scratch) = self.products(setup.precision, &[(linear, role, most_rows)]);
         self.step().reads(operands).reads(added).writes(out).writes(scratch).calls_library().compute_or_launch(
             move |frame| (product(frame), frame.get(scratch)),
             // SAFETY: the values have the linear layer's sizes for the call's rows.

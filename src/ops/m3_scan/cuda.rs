@@ -4,6 +4,9 @@ use super::{FLAT_THREADS, Scan, Shape, chunked};
 use crate::ops::sequences::roster::{BATCH, Method};
 use crate::program::{Builder, Call};
 
+/// With more, steps that start beside the projection before them are slower on an H100.
+const MOST_EARLY_SEQUENCES: usize = 32;
+
 pub fn record(b: &mut Builder, scan: Scan) {
     let setup = scan.seating.setup;
     let is_chunked = |call: &Call| call.argument(BATCH).method == Method::Chunked;
@@ -41,9 +44,12 @@ fn steps(b: &mut Builder, scan: Scan) {
         let threads = (team * (128 / team).clamp(1, heads)).next_multiple_of(32);
         let kernel = kernels.add(setup.spec("steps", "m3_scan/steps.cu", threads, 0));
         let sequence_blocks = heads.div_ceil(threads / team);
-        // SAFETY: the rows are the call's tokens', and the roster's slots lie within the pools.
-        move |frame, launcher| unsafe {
-            launcher.launch(kernel, frame.sequences * sequence_blocks, arguments!(&scan.params(frame)))
+        move |frame, launcher| {
+            if frame.sequences > MOST_EARLY_SEQUENCES {
+                launcher.spread_next();
+            }
+            // SAFETY: the rows are the call's tokens', and the roster's slots lie within the pools.
+            unsafe { launcher.launch(kernel, frame.sequences * sequence_blocks, arguments!(&scan.params(frame))) }
         }
     });
 }

@@ -10,6 +10,7 @@ struct Chunk {
     u32 shared;
     u8* global;
     u32 valid;
+    bool rounds_to_tf32 = false;
 };
 
 std::vector<Chunk> chunks_of_box(const TensorMap& map, const std::vector<i64>& corner, u32 shared) {
@@ -19,7 +20,7 @@ std::vector<Chunk> chunks_of_box(const TensorMap& map, const std::vector<i64>& c
     for (u32 axis = 0; axis < map.rank; ++axis) count *= map.box[axis];
     std::vector<Chunk> chunks;
     for (u32 byte = 0; byte < count; byte += 16) {
-        Chunk chunk = {swizzled(shared + byte, map.swizzle_bytes), map.base, 16};
+        Chunk chunk = {swizzled(shared + byte, map.swizzle_bytes), map.base, 16, map.rounds_to_tf32};
         for (u32 axis = 0, rest = byte / map.element_bytes; axis < map.rank; rest /= map.box[axis++]) {
             const i64 index = corner[axis] + rest % map.box[axis];
             chunk.global += index * map.strides[axis];
@@ -38,13 +39,30 @@ std::vector<Chunk> chunks_of_run(u8* global, u32 shared, u32 bytes) {
     return chunks;
 }
 
+void load_chunk(u8* target, const Chunk& chunk) {
+    u32 words[4] = {};
+    std::memcpy(words, chunk.global, chunk.valid);
+    for (u32& word : words) {
+        const bool is_finite = (word & 0x7f800000) != 0x7f800000;
+        if (chunk.rounds_to_tf32 && is_finite) word = (word + 0xfff + (word >> 13 & 1)) & ~0x1fffu;
+    }
+    std::memcpy(target, words, 16);
+}
+
+void add_chunk(const Chunk& chunk, const u8* source) {
+    float sums[4], terms[4];
+    std::memcpy(sums, chunk.global, chunk.valid);
+    std::memcpy(terms, source, 16);
+    for (u32 i = 0; i < chunk.valid / 4; ++i) sums[i] += terms[i];
+    std::memcpy(chunk.global, sums, chunk.valid);
+}
+
 // `moved` leads from the block that the addresses name to the one that gets the values.
 void start_load(Cluster& cluster, const std::vector<Chunk>& chunks, u32 barrier, u32 moved) {
     for (const Chunk& chunk : chunks) std::memset(cluster.at(chunk.shared + moved, 16), 0xff, 16);
     Mbarrier& done = mbarrier_at(cluster, barrier + moved);
     done.transfers.push_back([=, &cluster, &done] {
-        for (const Chunk& chunk : chunks)
-            std::memcpy(std::memset(cluster.at(chunk.shared + moved, 16), 0, 16), chunk.global, chunk.valid);
+        for (const Chunk& chunk : chunks) load_chunk(cluster.at(chunk.shared + moved, 16), chunk);
         complete_bytes(done, 16 * chunks.size());
     });
 }
@@ -52,7 +70,9 @@ void start_load(Cluster& cluster, const std::vector<Chunk>& chunks, u32 barrier,
 }  // namespace
 
 Action bulk_copy(const Instruction& op) {
-    if (op.name != "cp" || !op.has("bulk") || op.has("reduce")) return {};
+    // The only reduction is the sum of f32 through a map.
+    const bool adds = op.has("reduce");
+    if (op.name != "cp" || !op.has("bulk") || (adds && !(op.has("add") && op.has("tensor")))) return {};
     if (op.has("prefetch")) return [](Warp&, u32) { return true; };
     const std::vector<Operand> operands = op.operands;
     if (op.has("commit_group") || op.has("wait_group")) {
@@ -76,8 +96,10 @@ Action bulk_copy(const Instruction& op) {
                                       : chunks_of_run(global, value(stores), value(2));
             if (stores) {
                 warp.bulk_stores[lane].open.push_back([=, &cluster] {
-                    for (const Chunk& chunk : chunks)
-                        std::memcpy(chunk.global, cluster.at(chunk.shared, 16), chunk.valid);
+                    for (const Chunk& chunk : chunks) {
+                        const u8* source = cluster.at(chunk.shared, 16);
+                        adds ? add_chunk(chunk, source) : void(std::memcpy(chunk.global, source, chunk.valid));
+                    }
                 });
                 continue;
             }

@@ -17,6 +17,7 @@ struct TensorMap {
     uint8_t* base;
     uint64_t strides[5];
     uint32_t sizes[5], box[5], rank, element_bytes, swizzle_bytes;
+    bool rounds_to_tf32;
 };
 
 // Both name a fault on stderr. `load` then gives null, and a launch false.
