@@ -1,7 +1,6 @@
 //! Where a model runs, and the few memory operations that look the same on both devices.
 
 pub mod allocator;
-pub mod executor;
 
 use crate::cuda::{Context, ContextChoice, Stream};
 use crate::host::error::Result;
