@@ -21,5 +21,4 @@ mod models;
 
 mod jobs;
 
-
 mod abi;

@@ -1,4 +1,4 @@
-"""The source's folders import in one direction."""
+"""The source's folders import in one direction, and a model knows no device."""
 
 import re
 
@@ -9,8 +9,11 @@ LAYERS = [
     ["host"],
     ["cuda", "checkpoint"],
     ["device"],
-    ["ops", "weights"],
-    ["flux", "gdn", "mamba3", "mbert", "ssd"],
+    ["weights"],
+    ["program"],
+    ["ops"],
+    ["models"],
+    ["jobs"],
     ["abi"],
 ]
 
@@ -22,3 +25,11 @@ def test_each_folder_imports_only_from_lower_layers():
         for path in (ROOT / "src" / folder).rglob("*.rs"):
             imported = set(re.findall(r"\bcrate::(\w+)", path.read_text(encoding="utf-8"))) - {folder}
             assert not {other for other in imported if height[other] >= height[folder]}, path
+
+
+def test_no_description_names_a_device_a_kernel_or_a_pointer():
+    paths = list((ROOT / "src/models").rglob("*.rs"))
+    assert len(paths) > 5
+    for path in paths:
+        code = re.sub(r"//.*", "", path.read_text(encoding="utf-8"))
+        assert not re.findall(r"(?i)cuda|cpu|gpu|device|kernel|\bptr\b|\*const|\*mut|unsafe", code), path

@@ -3,8 +3,8 @@
 use super::HalfType;
 use super::operand::Operand;
 use crate::host::memory::Buffer;
-use rayon::prelude::*;
 use crate::program::{Builder, Call, Capacity, Frame, Home, Memory, Value};
+use rayon::prelude::*;
 use std::ops::Range;
 
 /// So many that a short query stays on one thread between its products.
