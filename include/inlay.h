@@ -260,7 +260,7 @@ typedef struct inlay_runtime_config {
 //
 // Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
 // their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
-// unless a comment says otherwise.
+// unless a comment says otherwise. A skipped sequence's rows and slots are left as they were.
 typedef struct gdn_args {
   uint64_t struct_size;
   // At most `max_sequences`.
@@ -279,7 +279,7 @@ typedef struct gdn_args {
   const uint8_t *has_state;
   // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
   int64_t slot_count;
-  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
   // `[slot_count][value_heads]` heads' states.
   void *states;
@@ -420,7 +420,7 @@ typedef struct gdn_delta_rule_args {
   const uint8_t *has_state;
   // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
   int64_t slot_count;
-  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
   // As in `gdn_args`. A deferred commit must have been flushed.
   void *states;
@@ -510,19 +510,19 @@ typedef struct m3_args {
   uint64_t struct_size;
   // At most `max_sequences`.
   int64_t sequences;
-  // The rows of the inputs; at most `max_tokens`.
+  // The rows of each buffer; at most `max_tokens`.
   int64_t tokens;
   // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
-  // `[sequences]`: where each one's state is. Default: NULL, for 0, 1, 2 and so on.
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new state goes. A slot that is written must belong to one sequence of the call.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
   // Default: NULL, for `slots`.
   const int32_t *destination_slots;
-  // `[sequences]`: 0 starts from a zero state, whatever the slot holds. Default: NULL, for all 1.
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots `states` has. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -698,14 +698,23 @@ typedef struct m3_mixer_weights {
 // `hidden_size` have the config's precision.
 typedef struct m3_mixer_args {
   uint64_t struct_size;
-  // These eight are as in `m3_args`.
+  // At most `max_sequences`.
   int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
   int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+  // Default: NULL, for `slots`.
   const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
   int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
   // In host memory. What it points to is only read.
   const struct m3_mixer_weights *weights;
@@ -1137,7 +1146,7 @@ typedef struct ssb_forward_args {
 // Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
 // their default, means dense. `states` and 16-bit buffers, and their strides, are aligned to 16 bytes, unless a
 // comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens, as
-// time-major batches need; it cannot go with `offsets`.
+// time-major batches need; it cannot go with `offsets`. A skipped sequence's rows and slots are left as they were.
 typedef struct ssd_args {
   uint64_t struct_size;
   // At most `max_sequences`.
@@ -1156,7 +1165,7 @@ typedef struct ssd_args {
   const uint8_t *has_state;
   // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
   int64_t slot_count;
-  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
+  // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
   // `[slot_count][heads][head_size][state_size]`.
   void *states;
@@ -1378,17 +1387,19 @@ int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *arg
 
 void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
 
-// The bytes that `gdn_verify_create` needs, or 0 for a bad config. Needs no GPU.
+// The bytes that `gdn_verify_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
 size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
 
 // The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
 size_t gdn_verify_records_size(const struct gdn_verify_config *config);
 
-// Puts the kernels that `gdn_verify_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
+// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
 int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
 
-// `workspace` is scratch memory of the device, aligned to 256.
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
 struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
                                             void *workspace,
                                             size_t workspace_size);
@@ -1401,17 +1412,17 @@ const char *gdn_verify_last_error(void);
 
 void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
 
+void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
+
+void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
+
 // The middle of `gdn_prefill`, without the convolution, gates and norm.
 int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
-
-void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
 
 // The first half of a verify, for a host that keeps its convolution state in f32.
 int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
                                  const struct gdn_verify_fused_conv_kn_args *args,
                                  void *stream);
-
-void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
 
 // The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
 int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
@@ -1419,6 +1430,10 @@ int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
                              void *stream);
 
 void m3_args_init(struct m3_args *args, size_t struct_size);
+
+void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
+
+void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
 
 // Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
 int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
@@ -1429,29 +1444,28 @@ int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *s
 // Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
 int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
 
-void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
-
 // Makes slots those of new sequences. On CUDA it only enqueues.
 int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
 
 // Copies slots within a pool or to another. On CUDA it only enqueues.
 int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
 
-void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
-
 // Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds itself.
 int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
 
 void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
 
-// The bytes that `m3_engine_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
+// The bytes that `m3_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
 size_t m3_engine_workspace_size(const struct m3_engine_config *config);
 
-// Puts the kernels that `m3_engine_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
+// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
 int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
 
-// `workspace` is scratch memory of the model's device, aligned to 256.
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
 struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
@@ -1462,28 +1476,12 @@ const char *m3_last_error(void);
 
 void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
 
-// The bytes that `m3_mixer_create` needs, or 0 for a bad config. Needs no GPU.
-size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
-
-// The bytes of one sequence's state, or 0 for a bad config.
-size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
-
-// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
-size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
-
-// Puts the kernels that `m3_mixer_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
-int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
-
-// `workspace` is scratch memory of the device, aligned to 256.
-struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_mixer_destroy(struct m3_mixer *mixer);
-
 void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
 
 void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
+
+// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
+size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
 
 // As `m3_step`.
 int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
@@ -1496,6 +1494,24 @@ int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *arg
 
 // The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
 int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// The bytes that `m3_mixer_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
+
+// The bytes of one sequence's state, or 0 for a bad config.
+size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
+
+// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_mixer_destroy(struct m3_mixer *mixer);
 
 void m3_shape_init(struct m3_shape *shape, size_t struct_size);
 
@@ -1516,18 +1532,6 @@ int32_t m3_model_get_tensor(const struct m3_model *model,
                             struct m3_tensor_info *info,
                             size_t struct_size);
 
-// The bytes that `m3_model_load` needs, or 0 on failure.
-size_t m3_model_weights_size(const struct m3_model *model);
-
-// Puts the weights into `weights`, once for each model, as inference needs. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on this
-// model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
-
-// Engines and trainers on the model keep working, as long as its weight buffer lasts.
-int32_t m3_model_destroy(struct m3_model *model);
-
 // Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
 // release loads them into the same weights, on any device and in any precision. Waits for the stream.
 int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
@@ -1544,28 +1548,19 @@ int32_t m3_state_load_any_weights(const struct m3_model *model,
                                   size_t size,
                                   void *stream);
 
+// The bytes that `m3_model_load` needs, or 0 on failure.
+size_t m3_model_weights_size(const struct m3_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on
+// this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t m3_model_destroy(struct m3_model *model);
+
 void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
-
-// This and the next three give the bytes of each buffer, or 0 for a bad config. They need no GPU.
-size_t m3_trainer_parameters_size(const struct m3_trainer_config *config);
-
-size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
-
-size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
-
-size_t m3_trainer_workspace_size(const struct m3_trainer_config *config);
-
-// Puts the kernels that `m3_trainer_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
-int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
-
-// `workspace` is scratch memory of the device, aligned to 256. Then call `m3_trainer_initialize` or `m3_trainer_resume`.
-struct m3_trainer *m3_trainer_create(const struct m3_trainer_config *config,
-                                     void *workspace,
-                                     size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_trainer_destroy(struct m3_trainer *trainer);
 
 // Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
 int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
@@ -1586,20 +1581,43 @@ int32_t m3_trainer_resume(struct m3_trainer *trainer,
 // followed, an old file's permissions are kept, and anything but a regular file is refused. Waits for the stream.
 int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
 
+// The bytes that `m3_trainer_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_trainer_workspace_size(const struct m3_trainer_config *config);
+
+// This and the next two give the bytes of the config's buffers, or 0 for a bad config. They need no GPU.
+size_t m3_trainer_parameters_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
+
+// Puts the kernels that `m3_trainer_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// Then call `m3_trainer_initialize` or `m3_trainer_resume`.
+struct m3_trainer *m3_trainer_create(const struct m3_trainer_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_trainer_destroy(struct m3_trainer *trainer);
+
 void m3_forward_args_init(struct m3_forward_args *args, size_t struct_size);
+
+void m3_backward_args_init(struct m3_backward_args *args, size_t struct_size);
+
+void m3_update_args_init(struct m3_update_args *args, size_t struct_size);
 
 // Runs a batch and keeps its activations. On CUDA it only enqueues.
 int32_t m3_trainer_forward(struct m3_trainer *trainer, const struct m3_forward_args *args, void *stream);
-
-void m3_backward_args_init(struct m3_backward_args *args, size_t struct_size);
 
 // Finds the gradients of the last forward. On CUDA it only enqueues.
 //
 // A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that the next
 // update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
 int32_t m3_trainer_backward(struct m3_trainer *trainer, const struct m3_backward_args *args, void *stream);
-
-void m3_update_args_init(struct m3_update_args *args, size_t struct_size);
 
 // Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is skipped:
 // the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
@@ -1614,25 +1632,25 @@ int32_t m3_trainer_get_report(struct m3_trainer *trainer,
 
 void mbert_config_init(struct mbert_config *config, size_t struct_size);
 
-// The bytes that `mbert_create` needs, or 0 for a bad config. Needs no GPU, and the model need not be loaded.
-size_t mbert_workspace_size(const struct mbert_config *config);
-
-// Puts the kernels that `mbert_create` would need on a GPU of this compute capability (such as 89) into the
-// runtime's cache. Needs NVRTC but no GPU, and the model need not be loaded.
-int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
-
-// Starts the engine's threads and, on CUDA, compiles or loads its kernels. The model must be loaded.
-//
-// `workspace` is memory of the model's device, aligned to 256. It is scratch: it may hold anything before a call,
-// so engines on one stream can share it.
-struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
-
 void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
 
 // Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
 int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
 
-// Ends the engine's threads and unloads its kernels. Its queued work must be done and its graphs gone.
+// The bytes that `mbert_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t mbert_workspace_size(const struct mbert_config *config);
+
+// Puts the kernels that `mbert_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
 int32_t mbert_destroy(struct mbert_engine *engine);
 
 // The same as `inlay_last_error`.
@@ -1652,13 +1670,13 @@ const char *mbert_model_label(const struct mbert_model *model, int32_t index);
 // The bytes that `mbert_model_load` needs, or 0 on failure.
 size_t mbert_model_weights_size(const struct mbert_model *model);
 
-// Reads the weights into `weights`, once for each model. Waits for the stream.
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
 //
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on this
-// model has finished. Its layout is private and may change in any release, so do not store it.
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on
+// this model has finished. Its layout is private and may change in any release, so do not store it.
 int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
 
-// Engines on the model keep working, as long as its weight buffer lasts.
+// What was made from the model keeps working, as long as its weight buffer lasts.
 int32_t mbert_model_destroy(struct mbert_model *model);
 
 void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
@@ -1695,23 +1713,25 @@ int64_t mbert_tokenize(struct mbert_engine *engine,
 
 void ssb_config_init(struct ssb_config *config, size_t struct_size);
 
-// The bytes that `ssb_engine_create` needs, or 0 for a bad config. Needs no GPU.
+void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
+
+// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
+
+// The bytes that `ssb_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
 size_t ssb_engine_workspace_size(const struct ssb_config *config);
 
 // The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
 size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
 
-// Puts the kernels that `ssb_engine_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
+// Puts the kernels that `ssb_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
 int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
 
-// `workspace` is scratch memory of the device, aligned to 256.
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
 struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
-
-void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
-
-// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
 
 // Its queued work must be done and its graphs gone.
 int32_t ssb_engine_destroy(struct ssb_engine *engine);
@@ -1821,17 +1841,19 @@ int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, v
 
 void ssd_config_init(struct ssd_config *config, size_t struct_size);
 
-// The bytes that `ssd_create` needs, or 0 for a bad config. Needs no GPU.
+// The bytes that `ssd_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
 size_t ssd_workspace_size(const struct ssd_config *config);
 
 // The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
 size_t ssd_records_size(const struct ssd_config *config);
 
-// Puts the kernels that `ssd_create` would need on a GPU of this compute capability into the runtime's cache.
-// Needs NVRTC but no GPU.
+// Puts the kernels that `ssd_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
 int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
 
-// `workspace` is scratch memory of the device, aligned to 256.
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
 struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.

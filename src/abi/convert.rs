@@ -1,14 +1,14 @@
-//! From C's structs, integers, strings and pointers to checked Rust values.
+//! From C's structs, integers and strings to checked Rust values.
 
-use crate::cuda::{ContextChoice, Stream};
+use crate::cuda::ContextChoice;
 use crate::device::{DeviceKind, Target};
-use crate::host::error::{Result, in_range};
-use crate::host::memory::{ALIGNMENT, Buffer, LARGEST_BUFFER, Uses, check_disjoint};
-use crate::host::precision::Precision;
+use crate::host::{Precision, Result, in_range};
 use crate::ops::HalfType;
 use crate::weights::Residence;
 use std::ffi::{CStr, c_char, c_void};
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 const LARGEST_STRUCT: usize = 4096;
 
@@ -19,6 +19,9 @@ const LARGEST_STRUCT: usize = 4096;
 pub unsafe trait Growable: Sized {
     const DEFAULT: Self;
 }
+
+/// An argument with its name, from `named!`.
+pub type Named<T> = (&'static str, T);
 
 fn check_struct<T>(name: impl Display, pointer: *const T, size: impl FnOnce() -> u64) -> Result<usize> {
     ensure!(!pointer.is_null(), InvalidArgument, "{name} is NULL; pass a struct");
@@ -68,81 +71,44 @@ pub unsafe fn read_struct<T: Growable>(name: &str, source: *const T) -> Result<T
     }
 }
 
-pub fn utf8(name: impl std::fmt::Display, bytes: &[u8]) -> Result<&str> {
+pub fn utf8(name: impl Display, bytes: &[u8]) -> Result<&str> {
     str::from_utf8(bytes).map_err(|cause| {
         error!(InvalidArgument, "{name} is not valid UTF-8 at byte {}; convert it first", cause.valid_up_to())
     })
 }
 
 /// A NUL-terminated string, or `None` for NULL.
-pub unsafe fn optional_text<'a>(name: &str, text: *const c_char) -> Result<Option<&'a str>> {
+pub unsafe fn optional_text<'a>((name, text): Named<*const c_char>) -> Result<Option<&'a str>> {
     // SAFETY: the host's strings end with a NUL and last for the call.
     (!text.is_null()).then(|| utf8(name, unsafe { CStr::from_ptr(text) }.to_bytes())).transpose()
 }
 
-/// `len` values at an aligned pointer, which may be NULL only when there are none.
-pub fn buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Buffer<T>> {
-    let address = pointer.expose_provenance();
-    ensure!(address != 0 || len == 0, InvalidArgument, "{name} is NULL; pass room for {len} values");
-    ensure!(
-        address.is_multiple_of(alignment),
-        InvalidArgument,
-        "{name} is at {address:#x}; align it to {alignment} bytes"
-    );
-    let end = len.checked_mul(size_of::<T>()).and_then(|bytes| address.checked_add(bytes));
-    ensure!(
-        end.is_some_and(|end| end <= isize::MAX as usize),
-        InvalidArgument,
-        "{name} at {address:#x} cannot hold {len} values"
-    );
-    Ok(Buffer::new(address, len))
-}
-
-/// A number of bytes that only the host can vouch for. A negative number that was cast is still caught.
-pub fn byte_count(name: impl Display, count: u64) -> Result<usize> {
-    in_range(name, count, 0, LARGEST_BUFFER)
-}
-
-pub fn optional_buffer<T>(name: &str, pointer: *const T, len: usize, alignment: usize) -> Result<Option<Buffer<T>>> {
-    (!pointer.is_null()).then(|| buffer(name, pointer, len, alignment)).transpose()
-}
-
-/// The first `needed` bytes of a workspace or weight buffer whose size the function `query` gives.
-pub fn sized_buffer(name: &str, pointer: *mut c_void, size: usize, needed: usize, query: &str) -> Result<Buffer<u8>> {
-    ensure!(size >= needed, InvalidArgument, "{name} has {size} bytes, but {needed} are needed; ask {query}");
-    buffer(name, pointer.cast(), needed, ALIGNMENT)
-}
-
-pub fn flag(name: &str, value: impl Into<i128>) -> Result<bool> {
+pub fn flag((name, value): Named<impl Into<i128>>) -> Result<bool> {
     Ok(in_range(name, value, 0, 1)? == 1)
 }
 
 /// Checks that a float argument lies in `range`, which NaN does not.
-pub fn float(name: &str, value: f32, range: std::ops::RangeInclusive<f32>) -> Result<f32> {
-    ensure!(
-        range.contains(&value),
-        InvalidArgument,
-        "{name} is {value}; it must be from {} to {}",
-        range.start(),
-        range.end()
-    );
+pub fn float((name, value): Named<impl Into<f64>>, range: RangeInclusive<f32>) -> Result<f32> {
+    let (value, low, high) = (value.into() as f32, range.start(), range.end());
+    ensure!(range.contains(&value), InvalidArgument, "{name} is {value}; it must be from {low} to {high}");
     Ok(value)
 }
 
 /// A norm's epsilon, which keeps a row of zeros finite.
-pub fn epsilon(name: &str, value: f32) -> Result<f32> {
+pub fn epsilon((name, value): Named<impl Into<f64>>) -> Result<f32> {
+    let value = value.into() as f32;
     ensure!((1e-30..=1.0).contains(&value), InvalidArgument, "{name} is {value:e}; it must be from 1e-30 to 1");
     Ok(value)
 }
 
-pub fn multiple(name: &str, value: i32, step: usize, most: usize) -> Result<usize> {
+pub fn multiple((name, value): Named<i32>, step: usize, most: usize) -> Result<usize> {
     let value = in_range(name, value, step, most)?;
     ensure!(value.is_multiple_of(step), InvalidArgument, "{name} is {value}; it must be a multiple of {step}");
     Ok(value)
 }
 
 /// The one of `options` whose number is `value`.
-pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], number: fn(T) -> i32) -> Result<T> {
+pub fn choice<T: Copy + Debug>((name, value): Named<i32>, options: &[T], number: fn(T) -> i32) -> Result<T> {
     options.iter().copied().find(|&option| number(option) == value).ok_or_else(|| {
         let known: Vec<_> = options.iter().map(|&option| format!("{} ({option:?})", number(option))).collect();
         error!(InvalidArgument, "{name} is {value}; it must be one of {}", known.join(", "))
@@ -150,15 +116,15 @@ pub fn choice<T: Copy + std::fmt::Debug>(name: &str, value: i32, options: &[T], 
 }
 
 /// One of the three plain types, the default, or one of the `others` that the family has.
-pub fn precision(name: &str, value: i32, others: &[Precision]) -> Result<Precision> {
+pub fn precision(given: Named<i32>, others: &[Precision]) -> Result<Precision> {
     let options = [&[Precision::Default, Precision::F32, Precision::F16, Precision::Bf16], others].concat();
-    choice(name, value, &options, |option| option as i32)
+    choice(given, &options, |option| option as i32)
 }
 
 /// The three fields by which every config names its device.
 pub fn target(device: i32, device_index: i32, context: *mut c_void) -> Result<Target> {
     in_range("config.device_index", device_index, 0, i32::MAX as usize)?;
-    Ok(match choice("config.device", device, &[DeviceKind::Cpu, DeviceKind::Cuda], |option| option as i32)? {
+    Ok(match choice(("config.device", device), &[DeviceKind::Cpu, DeviceKind::Cuda], |option| option as i32)? {
         DeviceKind::Cpu => Target::Cpu,
         DeviceKind::Cuda if context.is_null() => Target::Cuda(ContextChoice::CurrentOrPrimary(device_index)),
         DeviceKind::Cuda => Target::Cuda(ContextChoice::Given(context.expose_provenance())),
@@ -175,15 +141,19 @@ macro_rules! named {
 /// The fields that every engine's config has, as a `Placement`.
 macro_rules! placement {
     ($config:ident) => {
-        placement!($config, $crate::abi::convert::target($config.device, $config.device_index, $config.context)?)
+        placement!($config, $crate::abi::convert::target($config.device, $config.device_index, $config.context)?, None)
     };
-    ($config:ident, $target:expr) => {
+    ($config:ident on $model:ident) => {
+        placement!($config, $model.residence.target, Some($model.residence.clone()))
+    };
+    ($config:ident, $target:expr, $weights:expr) => {
         $crate::program::Placement {
             target: $target,
+            weights: $weights,
             runtime: $crate::abi::inlay::library::runtime_or_default("config.runtime", $config.runtime)?,
             max_threads: in_range("config.max_threads", $config.max_threads, 1, i32::MAX as usize)?,
             limits: $crate::cuda::Limits {
-                portable: $crate::abi::convert::flag("config.portable", $config.portable)?,
+                portable: $crate::abi::convert::flag(("config.portable", $config.portable))?,
                 shared_bytes: in_range("config.max_shared_bytes", $config.max_shared_bytes, 1, i64::MAX as usize)?,
             },
         }
@@ -192,48 +162,13 @@ macro_rules! placement {
 
 /// The 16-bit type that a precision names, for a family whose default is bf16.
 pub fn half_type(value: i32) -> Result<HalfType> {
-    match precision("config.precision", value, &[])? {
+    match precision(("config.precision", value), &[])? {
         Precision::Default | Precision::Bf16 => Ok(HalfType::Bf16),
         Precision::F16 => Ok(HalfType::F16),
         _ => Err(error!(Unsupported, "config.precision is F32; this family takes BF16 or F16")),
     }
 }
 
-/// Checks the pointer arguments of one call, and collects them for the checks that need them all.
-impl Uses {
-    pub fn input<T>(
-        &mut self,
-        name: &'static str,
-        pointer: *const c_void,
-        len: usize,
-        alignment: usize,
-    ) -> Result<Buffer<T>> {
-        Ok(self.read(name, buffer(name, pointer.cast(), len, alignment)?))
-    }
-
-    pub fn output<T>(
-        &mut self,
-        name: &'static str,
-        pointer: *mut c_void,
-        len: usize,
-        alignment: usize,
-    ) -> Result<Buffer<T>> {
-        Ok(self.write(name, buffer(name, pointer.cast(), len, alignment)?))
-    }
-}
-
-pub fn residence<Learnt>(target: Target, max_threads: i64) -> Result<Residence<Learnt>> {
-    Ok(Residence::new(target, in_range("config.max_threads", max_threads, 1, usize::MAX)?))
-}
-
-pub fn stream(stream: *mut c_void) -> Stream {
-    Stream(stream.expose_provenance())
-}
-
-/// The target and the source of a copy.
-pub fn copy(target: *mut c_void, source: *const c_void, size: usize) -> Result<(Buffer<u8>, Buffer<u8>)> {
-    let size = byte_count("size", size as u64)?;
-    let (target, source) = (buffer("target", target.cast(), size, 1)?, buffer("source", source.cast(), size, 1)?);
-    check_disjoint(&[("source", source), ("target", target)])?;
-    Ok((target, source))
+pub fn residence(target: Target, max_threads: i64, load_call: &'static str) -> Result<Arc<Residence>> {
+    Ok(Residence::new(target, in_range("config.max_threads", max_threads, 1, usize::MAX)?, load_call).into())
 }

@@ -2,9 +2,7 @@
 
 use super::convert::{Growable, read_struct};
 use super::handles::{self, Handle};
-use crate::host::error::{Error, Result, Status};
-use crate::host::float_mode::Mode;
-use crate::host::fork::Hazard;
+use crate::host::{Error, Hazard, Mode, Result, Status};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -86,6 +84,16 @@ pub fn guard_status(body: impl FnOnce() -> Result) -> i32 {
     guard(-1, || body().map(|()| 0))
 }
 
+/// The same for one whose `body` has a handle to itself.
+pub fn exclusive<H: Handle>(handle: *const H, body: impl FnOnce(&H::Value) -> Result) -> i32 {
+    guard_status(|| handles::exclusively(handle, body))
+}
+
+/// The body of a `*_destroy` export.
+pub fn destroy<H: Handle>(handle: *const H) -> i32 {
+    guard_status(|| handles::remove(handle).map(drop))
+}
+
 /// The guard of a compute call: `body` gets the engine to itself, and the host's arguments.
 ///
 /// # Safety
@@ -111,7 +119,7 @@ pub unsafe fn compute_value<H: Handle, A: Growable, T>(
 ) -> T {
     // SAFETY: the caller's promise.
     let read = || unsafe { read_struct("args", args) };
-    guard(failure, || handles::exclusively(H::ARGUMENT, engine, |engine| body(engine, &read()?)))
+    guard(failure, || handles::exclusively(engine, |engine| body(engine, &read()?)))
 }
 
 /// Writes as many whole characters as fit, and a NUL.

@@ -1,7 +1,6 @@
 //! Handles are numbers that are never reused, not addresses. A stale or foreign one is looked up, never followed.
 
-use crate::host::error::Result;
-use crate::host::fork::{Held, Lock};
+use crate::host::{Held, Lock, Result};
 use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -11,8 +10,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering};
 pub trait Handle {
     type Value: Any + Send + Sync;
     const NAME: &'static str;
-    /// What compute calls call it.
-    const ARGUMENT: &'static str = "engine";
+    /// What the calls on it call their parameter.
+    const ARGUMENT: &'static str;
 }
 
 #[derive(Clone)]
@@ -103,7 +102,7 @@ pub fn share<H: Handle>(name: &str, handle: *const H) -> Result<Arc<H::Value>> {
 }
 
 /// Runs `body` as the handle's only user.
-pub fn exclusively<H: Handle, T>(name: &str, handle: *const H, body: impl FnOnce(&H::Value) -> Result<T>) -> Result<T> {
+pub fn exclusively<H: Handle, T>(handle: *const H, body: impl FnOnce(&H::Value) -> Result<T>) -> Result<T> {
     struct Release(Arc<AtomicU32>);
     impl Drop for Release {
         fn drop(&mut self) {
@@ -111,7 +110,7 @@ pub fn exclusively<H: Handle, T>(name: &str, handle: *const H, body: impl FnOnce
         }
     }
     let table = Table::lock();
-    let (entry, value) = table.find(name, handle)?;
+    let (entry, value) = table.find(H::ARGUMENT, handle)?;
     entry.user.store(std::process::id(), Ordering::Relaxed);
     let _release = Release(entry.user.clone());
     drop(table);
@@ -122,12 +121,12 @@ pub fn exclusively<H: Handle, T>(name: &str, handle: *const H, body: impl FnOnce
 }
 
 /// Ends a handle and returns its value, to be dropped outside the table's lock. NULL gives `None`.
-pub fn remove<H: Handle>(name: &str, handle: *const H) -> Result<Option<Arc<H::Value>>> {
+pub fn remove<H: Handle>(handle: *const H) -> Result<Option<Arc<H::Value>>> {
     if handle.is_null() {
         return Ok(None);
     }
     let mut table = Table::lock();
-    let value = table.find(name, handle)?.1;
+    let value = table.find(H::ARGUMENT, handle)?.1;
     let others = table.entries().iter().filter(|entry| entry.id != handle.addr()).cloned().collect();
     table.replace(others);
     Ok(Some(value))

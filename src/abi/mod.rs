@@ -2,8 +2,11 @@
 //! of that header (in cbindgen.toml) are what every `unsafe` block here relies on.
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+mod buffers;
 #[macro_use]
 mod convert;
+#[macro_use]
+mod declare;
 mod guard;
 mod handles;
 #[macro_use]

@@ -1,69 +1,112 @@
 //! Checks of what the recurrent families' calls have in common: sequences, slots, strided rows and state pools.
 
-use super::convert::{self, optional_buffer};
-use crate::cuda::params::Ptr;
-use crate::host::error::{Result, in_range};
-use crate::host::memory::{Buffer, Uses};
-use crate::host::precision::Precision;
+use super::buffers::{Pointer, buffer};
+use super::convert::Named;
+use crate::cuda::{Ptr, Stream};
+use crate::host::{Result, Uses, in_range};
 use crate::ops::conv::ConvPool;
-use crate::ops::sequences::recurrent::{HOST_ROWS, Pools, State};
-use crate::ops::sequences::slots::{Formats, Slots, View};
-use crate::program::{Call, Engine};
+use crate::ops::sequences::{Formats, HOST_ROWS, Pools, Slots, State, View};
+use crate::program::{Call, Capacity, Engine};
 use std::ffi::c_void;
+use std::ptr::null;
 
-pub(super) const MOST_TOKENS: usize = 1 << 24;
-pub(super) const MOST_SEQUENCES: usize = 1 << 14;
+const MOST_TOKENS: usize = 1 << 24;
+const MOST_SEQUENCES: usize = 1 << 14;
 const MOST_SLOTS: usize = 1 << 24;
 const LONGEST_STRIDE: usize = 1 << 36;
 /// The value of a stride or count that stands for its dense or implied default.
 pub(super) const IMPLIED: i64 = -1;
 
-/// An argument with its name, from `named!`.
-pub type Named<T> = (&'static str, T);
-
-/// The fields that both families' configs have, as `Formats`.
-macro_rules! formats {
-    ($config:ident) => {{
-        let conv_width = in_range("config.conv_width", $config.conv_width, 2, $crate::ops::conv::LONGEST_CONV)?;
-        $crate::ops::sequences::slots::Formats {
-            half: convert::half_type($config.precision)?,
-            state: $crate::abi::pools::state_precision($config.state_precision)?,
-            conv_width,
-            conv_columns: conv_width - 1
-                + usize::from(convert::flag("config.conv_keeps_width", $config.conv_keeps_width)?),
-            conv_state_is_f32: convert::flag("config.conv_state_f32", $config.conv_state_f32)?,
-            write_interval: in_range(
-                "config.write_interval",
-                $config.write_interval,
-                1,
-                $crate::ops::sequences::slots::LONGEST_WRITE_INTERVAL,
-            )?,
-            padding: $config.padding_slot,
-            capacity: $crate::program::Capacity {
-                tokens: in_range("config.max_tokens", $config.max_tokens, 1, $crate::abi::pools::MOST_TOKENS)?,
-                sequences: in_range(
-                    "config.max_sequences",
-                    $config.max_sequences,
-                    1,
-                    $crate::abi::pools::MOST_SEQUENCES,
-                )?,
-            },
+/// A `c_struct!` that starts as the configs of Gated DeltaNet and Mamba-2 do.
+macro_rules! layer_config {
+    ($(#[$doc:meta])* struct $name:ident filled by $init:ident($argument:ident) { $($own:tt)* }) => {
+        c_struct! {
+            $(#[$doc])*
+            struct $name filled by $init($argument) {
+                /// An `inlay_device_kind`. No default.
+                device: i32,
+                /// The GPU whose primary context is used when there is no other. Default: 0.
+                device_index: i32,
+                /// A `CUcontext`. Default: NULL, for the current one, else the primary one.
+                context: *mut c_void,
+                /// Default: NULL, for default settings.
+                runtime: *const inlay_runtime,
+                /// The most tokens in one call, up to 16,777,216. Default: 8,192.
+                max_tokens: i64 = 8192,
+                /// The most sequences in one call, up to 16,384. Default: 64.
+                max_sequences: i64 = 64,
+                /// The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+                max_shared_bytes: i64 = i64::MAX,
+                /// The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+                max_threads: i32 = 16,
+                /// 1 stays within what every supported GPU has. Default: 0.
+                portable: i32,
+                /// An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+                precision: i32,
+                /// An `inlay_precision`: the type of the recurrent states. Default: F32.
+                state_precision: i32,
+                /// From 2 to 8. Default: 4.
+                conv_width: i32 = 4,
+                /// 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+                conv_keeps_width: i32,
+                /// 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+                conv_state_f32: i32,
+                /// The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+                padding_slot: i32 = -1,
+                $($own)*
+            }
         }
-    }};
+
+        fn formats(config: &$name) -> Result<Formats> {
+            let conv_width = in_range("config.conv_width", config.conv_width, 2, LONGEST_CONV)?;
+            let state = convert::precision(named!(config.state_precision), &[])?;
+            Ok(Formats {
+                half: convert::half_type(config.precision)?,
+                state: if state == Precision::Default { Precision::F32 } else { state },
+                conv_width,
+                conv_columns: conv_width - 1 + usize::from(flag(named!(config.conv_keeps_width))?),
+                conv_state_is_f32: flag(named!(config.conv_state_f32))?,
+                write_interval: in_range("config.write_interval", config.write_interval, 1, LONGEST_WRITE_INTERVAL)?,
+                padding: config.padding_slot,
+                capacity: capacity(config.max_tokens, config.max_sequences)?,
+            })
+        }
+    };
 }
 
-/// The fields of a call's arguments that describe its sequences, as a `Sequences`.
-macro_rules! sequences {
-    ($args:ident) => {
-        $crate::abi::pools::Sequences {
-            count: $args.sequences,
-            tokens: $args.tokens,
-            offsets: $args.offsets,
-            slots: $args.slots,
-            destination_slots: $args.destination_slots,
-            has_state: $args.has_state,
-            slot_count: $args.slot_count,
-            status: $args.status,
+/// A `c_struct!` that starts with a call's sequences.
+macro_rules! sequence_args {
+    ($(#[$doc:meta])* struct $name:ident filled by $init:ident($argument:ident) { $($own:tt)* }) => {
+        c_struct! {
+            $(#[$doc])*
+            struct $name filled by $init($argument) {
+                /// At most `max_sequences`.
+                sequences: i64,
+                /// The rows of each buffer; at most `max_tokens`.
+                tokens: i64,
+                /// `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+                /// Default: NULL, for sequences that share the rows equally.
+                offsets: *const i32,
+                /// `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+                slots: *const i32,
+                /// `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
+                /// Default: NULL, for `slots`.
+                destination_slots: *const i32,
+                /// `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+                has_state: *const u8,
+                /// How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+                slot_count: i64 = IMPLIED,
+                /// One word that gains `inlay_fault` bits, or NULL.
+                status: *mut u32,
+                $($own)*
+            }
+        }
+
+        impl $name {
+            fn sequences(&self) -> Sequences {
+                let &Self { sequences, tokens, offsets, slots, destination_slots, has_state, slot_count, status, .. } = self;
+                Sequences { count: sequences, tokens, offsets, slots, destination_slots, has_state, slot_count, status }
+            }
         }
     };
 }
@@ -79,9 +122,11 @@ macro_rules! conv_pool {
     }};
 }
 
-pub fn state_precision(value: i32) -> Result<Precision> {
-    let precision = convert::precision("config.state_precision", value, &[])?;
-    Ok(if precision == Precision::Default { Precision::F32 } else { precision })
+pub fn capacity(tokens: i64, sequences: i64) -> Result<Capacity> {
+    Ok(Capacity {
+        tokens: in_range("config.max_tokens", tokens, 1, MOST_TOKENS)?,
+        sequences: in_range("config.max_sequences", sequences, 1, MOST_SEQUENCES)?,
+    })
 }
 
 pub struct Sequences {
@@ -97,15 +142,9 @@ pub struct Sequences {
 
 impl Sequences {
     /// No sequence may be longer than `longest`, which has the name of what limits it.
-    pub fn check(
-        &self,
-        uses: &mut Uses,
-        [max_tokens, max_sequences]: [usize; 2],
-        padding: i32,
-        longest: Named<usize>,
-    ) -> Result<Slots> {
-        let count = in_range("args.sequences, which config.max_sequences bounds,", self.count, 0, max_sequences)?;
-        let tokens = in_range("args.tokens, which config.max_tokens bounds,", self.tokens, 0, max_tokens)?;
+    pub fn check(&self, uses: &mut Uses, most: Capacity, padding: i32, longest: Named<usize>) -> Result<Slots> {
+        let count = in_range("args.sequences, which config.max_sequences bounds,", self.count, 0, most.sequences)?;
+        let tokens = in_range("args.tokens, which config.max_tokens bounds,", self.tokens, 0, most.tokens)?;
         let length = if self.offsets.is_null() { tokens / count.max(1) } else { tokens.min(longest.1) };
         ensure!(
             !self.offsets.is_null() || length * count == tokens,
@@ -128,11 +167,11 @@ impl Sequences {
         let least = if self.slots.is_null() { count } else { 1 };
         let slot_count = if implied { count } else { in_range("args.slot_count", self.slot_count, least, MOST_SLOTS)? };
         Ok(Slots {
-            offsets: uses.optional("args.offsets", self.offsets, count + 1, 4)?,
-            sources: uses.optional("args.slots", self.slots, count, 4)?,
-            destinations: uses.optional("args.destination_slots", self.destination_slots, count, 4)?,
-            has_state: uses.optional("args.has_state", self.has_state, count, 1)?,
-            status: uses.optional_output("args.status", self.status, 1, 4)?,
+            offsets: uses.optional_input(("args.offsets", self.offsets), count + 1, 4)?.into(),
+            sources: uses.optional_input(("args.slots", self.slots), count, 4)?.into(),
+            destinations: uses.optional_input(("args.destination_slots", self.destination_slots), count, 4)?.into(),
+            has_state: uses.optional_input(("args.has_state", self.has_state), count, 1)?.into(),
+            status: uses.optional_output(("args.status", self.status), 1, 4)?.into(),
             sequences: count as i32,
             tokens: tokens as i32,
             length: length as i32,
@@ -148,28 +187,18 @@ impl Sequences {
             InvalidArgument,
             "a copy needs args.destination_slots, and a reset takes none"
         );
-        Ok(Self { tokens: 0, offsets: std::ptr::null(), has_state: std::ptr::null(), ..self })
+        Ok(Self { tokens: 0, offsets: null(), has_state: null(), ..self })
     }
 
     /// Only the slots that they start from.
     pub fn for_flush(self) -> Self {
-        let (offsets, has_state) = (std::ptr::null(), std::ptr::null());
-        Self { tokens: 0, offsets, destination_slots: offsets, has_state, ..self }
+        Self { tokens: 0, offsets: null(), destination_slots: null(), has_state: null(), ..self }
     }
 
     /// Each with the same length and the slot of its own number.
     pub fn plain(count: i64, tokens: i64, status: *mut u32) -> Self {
-        let (offsets, has_state) = (std::ptr::null(), std::ptr::null());
-        Self {
-            count,
-            tokens,
-            offsets,
-            slots: offsets,
-            destination_slots: offsets,
-            has_state,
-            slot_count: IMPLIED,
-            status,
-        }
+        let [offsets, slots, destination_slots] = [null(); 3];
+        Self { count, tokens, offsets, slots, destination_slots, has_state: null(), slot_count: IMPLIED, status }
     }
 }
 
@@ -195,14 +224,15 @@ impl Row {
 
     /// A stride of at least `least` values, by default `dense`.
     fn stride(self, (name, stride): Named<i64>, least: usize, dense: usize) -> Result<usize> {
-        let (stride, step) = (
-            if stride == IMPLIED { dense } else { in_range(name, stride, least, LONGEST_STRIDE)? },
-            self.alignment / self.value_bytes,
-        );
+        let stride = if stride == IMPLIED { dense } else { in_range(name, stride, least, LONGEST_STRIDE)? };
+        let step = self.alignment / self.value_bytes;
         ensure!(stride.is_multiple_of(step), InvalidArgument, "{name} is {stride}; it must be a multiple of {step}");
         Ok(stride)
     }
 }
+
+/// Its start, and the values between its slots.
+type Pool = (Ptr<u8>, i64);
 
 /// One call's checked sequences, and the buffers seen so far.
 pub struct Checked<'a> {
@@ -216,8 +246,7 @@ pub struct Checked<'a> {
 
 impl<'a> Checked<'a> {
     pub fn new(mut uses: Uses, formats: &'a Formats, given: Sequences, longest: Named<usize>) -> Result<Self> {
-        let most = [formats.capacity.tokens, formats.capacity.sequences];
-        let slots = given.check(&mut uses, most, formats.padding, longest)?;
+        let slots = given.check(&mut uses, formats.capacity, formats.padding, longest)?;
         Ok(Self { uses, slots, pools: Pools::default(), rows: Vec::new(), formats })
     }
 
@@ -230,11 +259,11 @@ impl<'a> Checked<'a> {
     ///
     /// # Safety
     /// `call` must give the rest of what its verb needs, in buffers that `uses` has checked, and the calling rules hold.
-    pub unsafe fn run<D>(&self, engine: &Engine<D>, call: Call, stream: *mut c_void) -> Result {
+    pub unsafe fn run<D>(&self, engine: &Engine<D>, call: Call, stream: Stream) -> Result {
         let State { slots, pools } = State::OF_HOST;
         let call = call.with(slots, &self.slots).with(pools, &self.pools).with(HOST_ROWS, &self.rows);
         // SAFETY: the caller's promise. `new` has held the sizes to the capacity.
-        unsafe { engine.run(&call, &self.uses, convert::stream(stream)) }
+        unsafe { engine.run(&call, &self.uses, stream) }
     }
 
     /// Rows of sequences that lie one after another.
@@ -279,27 +308,18 @@ impl<'a> Checked<'a> {
             view.sequence_stride = stride as i64;
             extent = if extent == 0 { 0 } else { (count - 1) * stride + span(length, token_stride) };
         }
-        let bytes = convert::buffer::<u8>(name, values.cast(), extent * row.value_bytes, row.alignment)?;
+        let bytes = buffer::<u8>((name, values), extent * row.value_bytes, row.alignment)?;
         let bytes = if written { self.uses.write(name, bytes) } else { self.uses.read(name, bytes) };
         Ok(View { base: bytes.into(), token_stride: token_stride as i64, ..view })
     }
 
-    /// A pool of `slots` slots that each span `row`, and its stride.
+    /// A pool of `slots` slots that each span `row`.
     ///
     /// Hosts interleave their pools and take snapshots into them, so pools may overlap each other, as inputs may.
-    pub fn pool(
-        &mut self,
-        row: Row,
-        (name, values): Named<*mut c_void>,
-        stride: Named<i64>,
-        slots: usize,
-    ) -> Result<(Ptr<u8>, i64)> {
+    pub fn pool(&mut self, row: Row, values: Named<impl Pointer>, stride: Named<i64>, slots: usize) -> Result<Pool> {
         let stride = row.stride(stride, row.width, row.width)?;
         let extent = slots.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(row.width));
-        Ok((
-            self.uses.input::<u8>(name, values, extent.saturating_mul(row.value_bytes), row.alignment)?.into(),
-            stride as i64,
-        ))
+        Ok((self.uses.input(values, extent.saturating_mul(row.value_bytes), row.alignment)?.into(), stride as i64))
     }
 
     /// Takes the pool of recurrent states, with `values` in each slot.
@@ -317,7 +337,7 @@ impl<'a> Checked<'a> {
             InvalidArgument,
             "args.records is NULL, but config.write_interval is {interval}; give each slot {size_query} bytes"
         );
-        self.pools.records = self.uses.optional("args.records", records.cast(), bytes, 16)?;
+        self.pools.records = self.uses.optional_input(("args.records", records), bytes, 16)?.into();
         Ok(())
     }
 
@@ -356,43 +376,8 @@ impl<'a> Checked<'a> {
         values: Named<*mut c_void>,
         stride: Named<i64>,
         slots: usize,
-    ) -> Result<(Ptr<u8>, i64)> {
+    ) -> Result<Pool> {
         let last = (channels as i64 - 1) * layout.channel_stride + i64::from(layout.columns - 1) * layout.column_stride;
         self.pool(Row::scalars(last as usize + 1, if layout.is_f32 != 0 { 4 } else { 2 }), values, stride, slots)
-    }
-}
-
-impl Uses {
-    /// An input that may be NULL.
-    pub fn if_given<T>(
-        &mut self,
-        name: &'static str,
-        values: *const T,
-        len: usize,
-        alignment: usize,
-    ) -> Result<Option<Buffer<T>>> {
-        Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.read(name, buffer)))
-    }
-
-    /// The same for a kernel's parameters.
-    pub fn optional<T>(
-        &mut self,
-        name: &'static str,
-        values: *const T,
-        len: usize,
-        alignment: usize,
-    ) -> Result<Ptr<T>> {
-        self.if_given(name, values, len, alignment).map(Ptr::from)
-    }
-
-    /// An output that may be NULL.
-    pub fn optional_output<T>(
-        &mut self,
-        name: &'static str,
-        values: *mut T,
-        len: usize,
-        alignment: usize,
-    ) -> Result<Ptr<T>> {
-        Ok(optional_buffer(name, values, len, alignment)?.map(|buffer| self.write(name, buffer)).into())
     }
 }

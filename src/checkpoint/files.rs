@@ -1,8 +1,7 @@
 //! A checkpoint's small files.
 
 use super::json_room;
-use crate::host::error::{Error, Result};
-use crate::host::room::Room;
+use crate::host::{Error, Result, Room};
 use serde::de::DeserializeOwned;
 use std::fs::File;
 use std::io::Read;

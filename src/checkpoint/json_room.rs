@@ -1,8 +1,7 @@
 //! Whether there is memory to parse a file. The parsers abort the host when an allocation fails, and JSON can take a
 //! hundred times its size, so the question is asked first.
 
-use crate::host::error::Result;
-use crate::host::room::Room;
+use crate::host::{Result, Room};
 
 /// The largest published tokenizers are estimated at less than half of this.
 const MOST_BYTES: usize = 2 << 30;

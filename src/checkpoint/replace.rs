@@ -1,7 +1,6 @@
 //! Saving over a file without ever leaving half of one.
 
-use crate::host::error::{Error, Result};
-use crate::host::partial_file::partial_file;
+use crate::host::{Error, Result, partial_file};
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;
 use std::path::{Path, PathBuf};

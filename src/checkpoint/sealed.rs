@@ -4,8 +4,7 @@
 //! each tensor's bytes. The note `inlay_sha256` is the digest of that text.
 
 use super::replace::unwritable;
-use crate::host::error::Result;
-use crate::host::room::Room;
+use crate::host::{Result, Room};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

@@ -2,9 +2,7 @@
 
 use super::files::{inside, open, read_at, read_json, unreadable};
 use super::json_room;
-use crate::host::error::Result;
-use crate::host::memory::{try_collect, try_zeroed};
-use crate::host::precision::{Precision, widen_fp8};
+use crate::host::{Precision, Result, try_collect, try_zeroed, widen_fp8};
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};

@@ -2,7 +2,7 @@
 //! of added tokens.
 
 use super::files::{malformed, read_optional_json};
-use crate::host::error::Result;
+use crate::host::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, HashSet};

@@ -3,8 +3,7 @@
 
 use super::files::malformed;
 use super::json_room;
-use crate::host::error::Result;
-use crate::host::room::Room;
+use crate::host::{Result, Room};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;

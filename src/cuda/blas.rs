@@ -2,10 +2,7 @@
 
 use super::libraries::{self, Wanted};
 use super::{Entered, Stream};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
-use crate::host::runtime::{LogLevel, Runtime};
+use crate::host::{Buffer, LogLevel, Precision, Result, Runtime};
 use libloading::Library;
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -1,7 +1,7 @@
 //! The kernel cache on disk. An entry is a cubin followed by a SHA-256 of its key and itself, in a file named
 //! after the key. Entries appear by rename, so a reader sees a whole one or none; anything else reads as a miss.
 
-use crate::host::partial_file::partial_file;
+use crate::host::partial_file;
 use sha2::{Digest, Sha256};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};

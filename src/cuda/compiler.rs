@@ -3,8 +3,7 @@
 use super::cache::{self, Entry};
 use super::nvrtc::{Needs, Nvrtc};
 use super::{Gpu, KernelSpec};
-use crate::host::error::Result;
-use crate::host::runtime::{LogLevel, Runtime};
+use crate::host::{LogLevel, Result, Runtime};
 use rayon::prelude::*;
 
 pub struct Compiler<'a> {

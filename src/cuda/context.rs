@@ -1,13 +1,19 @@
 //! The host's context, borrowed for the length of each call.
 
 use super::{Gpu, driver, gpu};
-use crate::host::error::Result;
+use crate::host::Result;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUstreamCaptureMode, CUstreamCaptureStatus};
 use std::marker::PhantomData;
 
 /// A raw `CUstream`. Zero is the legacy default stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Stream(pub usize);
+
+impl From<*mut std::ffi::c_void> for Stream {
+    fn from(stream: *mut std::ffi::c_void) -> Self {
+        Self(stream.expose_provenance())
+    }
+}
 
 impl Stream {
     pub(super) fn raw(self) -> sys::CUstream {

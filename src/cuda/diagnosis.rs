@@ -2,8 +2,7 @@
 
 use super::nvrtc::{Needs, Nvrtc};
 use super::{GpuFacts, Limits, blas, cache, driver, gpu_count};
-use crate::host::error::Result;
-use crate::host::runtime::Runtime;
+use crate::host::{Result, Runtime};
 use std::collections::BTreeSet;
 
 /// The bits that `inlay_diagnose` returns. The CPU device needs none of these.

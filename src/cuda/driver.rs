@@ -3,7 +3,7 @@
 //! cudarc gives the types and the signatures. Its loader is not used: it takes a toolkit's stub for the driver, panics on
 //! a missing function, and returns codes as enums that a newer driver can exceed.
 
-use crate::host::error::{Error, Result, Status};
+use crate::host::{Error, Result, Status};
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
 use std::ffi::{CStr, c_char};

@@ -1,7 +1,7 @@
 //! What is known about a GPU, and what of it a kernel plan may use.
 
 use super::driver;
-use crate::host::error::Result;
+use crate::host::Result;
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use std::ffi::CStr;
 

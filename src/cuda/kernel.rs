@@ -1,7 +1,7 @@
 //! Kernels loaded into a context, and their launch.
 
 use super::{Compiler, Context, Entered, KernelSpec, Stream};
-use crate::host::error::Result;
+use crate::host::Result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
 use std::cell::OnceCell;
 use std::ffi::{CString, c_void};

@@ -1,8 +1,7 @@
 //! Finding NVIDIA's user-space libraries, of CUDA 12 or 13. cudarc's loader takes no path and sees only one major
 //! version.
 
-use crate::host::error::Result;
-use crate::host::runtime::Runtime;
+use crate::host::{Result, Runtime};
 use libloading::Library;
 use std::path::{Path, PathBuf};
 

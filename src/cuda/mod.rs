@@ -3,7 +3,7 @@
 #[macro_use]
 mod driver;
 #[macro_use]
-pub mod params;
+mod params;
 
 pub mod blas;
 mod cache;
@@ -24,5 +24,6 @@ pub use context::{Context, ContextChoice, Entered, Stream};
 pub use diagnosis::Diagnosis;
 pub use gpu::{Gpu, GpuFacts, Limits, gpu_count};
 pub use kernel::{Kernel, Kernels, Launcher};
+pub use params::{DeviceStruct, DeviceType, Half, Ptr, Real};
 pub use spec::KernelSpec;
 pub use tensor_map::TensorMap;

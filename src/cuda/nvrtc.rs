@@ -1,9 +1,7 @@
 //! NVRTC, bound by hand so that one binary serves CUDA 12 and 13.
 
 use super::libraries::{self, Wanted, symbol};
-use crate::host::error::Result;
-use crate::host::fork::Hazard;
-use crate::host::runtime::Runtime;
+use crate::host::{Hazard, Result, Runtime};
 use libloading::Library;
 use std::ffi::{CString, c_char, c_int, c_void};
 

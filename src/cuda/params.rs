@@ -1,6 +1,6 @@
 //! Structs that kernels receive. Each is declared once, in Rust, and its CUDA declaration is derived from that.
 
-use crate::host::memory::Buffer;
+use crate::host::Buffer;
 use std::marker::PhantomData;
 
 /// A type with the same layout in Rust and in kernels/common/prelude.cuh.
@@ -96,7 +96,7 @@ impl<T: DeviceType, const N: usize> DeviceType for [T; N] {
 
 macro_rules! device_type {
     ($($rust:ty => $cuda:expr),*) => {
-        $(impl $crate::cuda::params::DeviceType for $rust {
+        $(impl $crate::cuda::DeviceType for $rust {
             fn declare(name: &str) -> String {
                 format!("{} {name}", $cuda)
             }
@@ -107,18 +107,19 @@ macro_rules! device_type {
 device_type!(u8 => "u8", Half => "Half", i32 => "i32", u32 => "u32", i64 => "i64", u64 => "u64");
 device_type!(f32 => "float", f64 => "double", Real => "Real", super::TensorMap => "TensorMap");
 
-/// Declares a `repr(C)` struct that kernels know by the same name and fields.
+/// Declares a `repr(C)` struct that kernels know by the same name and fields. Its default is zeros and nulls.
 macro_rules! device_struct {
     ($(#[$meta:meta])* $visibility:vis struct $name:ident { $($(#[$field_meta:meta])* $field_visibility:vis $field:ident: $type:ty,)* }) => {
         $(#[$meta])*
+        #[derive(Clone, Copy, Default)]
         #[repr(C)]
         $visibility struct $name { $($(#[$field_meta])* $field_visibility $field: $type,)* }
 
         device_type!($name => stringify!($name));
 
-        impl $crate::cuda::params::DeviceStruct for $name {
+        impl $crate::cuda::DeviceStruct for $name {
             fn definition() -> String {
-                let fields = [$(<$type as $crate::cuda::params::DeviceType>::declare(stringify!($field))),*].join("; ");
+                let fields = [$(<$type as $crate::cuda::DeviceType>::declare(stringify!($field))),*].join("; ");
                 let (name, size) = (stringify!($name), size_of::<Self>());
                 format!("struct {name} {{ {fields}; }};\nstatic_assert(sizeof({name}) == {size}, \"differs from Rust\");\n")
             }

@@ -1,6 +1,6 @@
 //! One instance of a kernel: a file of kernels/, the constants that specialise it, and its block.
 
-use super::params::DeviceStruct;
+use super::DeviceStruct;
 use include_dir::{Dir, File, include_dir};
 use std::fmt::Display;
 

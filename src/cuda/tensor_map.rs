@@ -1,13 +1,12 @@
 //! Descriptions of 16-bit matrices for Hopper's TMA.
 
-use super::params::Half;
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use super::Half;
+use crate::host::{Buffer, Result};
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
 /// A `CUtensorMap`. The default is a placeholder for kernels that use none.
 #[repr(C, align(64))]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct TensorMap([u64; 16]);
 
 impl TensorMap {

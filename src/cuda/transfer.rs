@@ -1,8 +1,7 @@
 //! Device memory and streams in an entered context.
 
 use super::{Entered, Stream};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use crate::host::{Buffer, Result};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 
 /// How many of a buffer's mappings are followed one by one. Of any beyond them, only the last is checked.

@@ -1,10 +1,8 @@
 //! Memory and streams that a host asks for through the `inlay_` helpers. Engines never come here.
 
+use super::Device;
 use crate::cuda::Stream;
-use crate::device::Device;
-use crate::host::error::{Result, in_range};
-use crate::host::fork::Lock;
-use crate::host::memory::{ALIGNMENT, LARGEST_BUFFER};
+use crate::host::{ALIGNMENT, LARGEST_BUFFER, Lock, Result, in_range};
 use std::alloc::Layout;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem::ManuallyDrop;

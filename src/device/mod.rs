@@ -3,8 +3,7 @@
 pub mod allocator;
 
 use crate::cuda::{Context, ContextChoice, Stream};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use crate::host::{Buffer, Result};
 
 /// Where memory lives and work runs. There is no default and no fallback: zero is refused.
 #[repr(C)]

@@ -54,7 +54,7 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 /// Makes an [`Error`] from a [`Status`] variant and a format string.
 macro_rules! error {
     ($status:ident, $($message:tt)+) => {
-        $crate::host::error::Error { status: $crate::host::error::Status::$status, message: format!($($message)+) }
+        $crate::host::Error { status: $crate::host::Status::$status, message: format!($($message)+) }
     };
 }
 

@@ -34,9 +34,9 @@ mod arch {
 
     impl Mode {
         /// Rounds to the nearest, and never traps.
-        pub(crate) const STANDARD: Self = Self { mxcsr: 0x1f80, x87: 0x037f };
+        pub const STANDARD: Self = Self { mxcsr: 0x1f80, x87: 0x037f };
         /// The same, with subnormal inputs and results taken as zero.
-        pub(crate) const WITHOUT_SUBNORMALS: Self = Self { mxcsr: 0x9fc0, ..Self::STANDARD };
+        pub const WITHOUT_SUBNORMALS: Self = Self { mxcsr: 0x9fc0, ..Self::STANDARD };
 
         pub(super) fn current() -> Self {
             let mut mode = Self::STANDARD;
@@ -67,9 +67,9 @@ mod arch {
 
     impl Mode {
         /// Rounds to the nearest, and never traps.
-        pub(crate) const STANDARD: Self = Self(0);
+        pub const STANDARD: Self = Self(0);
         /// The same, with subnormal inputs and results taken as zero.
-        pub(crate) const WITHOUT_SUBNORMALS: Self = Self(1 << 24);
+        pub const WITHOUT_SUBNORMALS: Self = Self(1 << 24);
 
         pub(super) fn current() -> Self {
             let bits;

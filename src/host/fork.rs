@@ -3,7 +3,7 @@
 //! There are no fork handlers here. They would hold our locks while the host's handlers run, and those may call the
 //! library, or wait for a thread that does. Instead, whatever is held says which process holds it.
 
-use crate::host::error::Result;
+use super::Result;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 

@@ -1,12 +1,12 @@
 //! The host's memory as the library sees it: typed ranges of addresses, on either device.
 
-use crate::host::error::Result;
+use super::Result;
 use std::marker::PhantomData;
 
 /// Of every workspace and weight buffer, and of each piece carved from one.
-pub(crate) const ALIGNMENT: usize = 256;
+pub const ALIGNMENT: usize = 256;
 /// In bytes: more than any machine has.
-pub(crate) const LARGEST_BUFFER: usize = 1 << 46;
+pub const LARGEST_BUFFER: usize = 1 << 46;
 
 /// `len` values at an address. It owns nothing, and only `unsafe` code can reach the values.
 pub struct Buffer<T> {

@@ -1,13 +1,25 @@
 //! Living in someone else's process: its memory, threads, forks and floating-point modes, and what it is told.
 
 #[macro_use]
-pub mod error;
+mod error;
 
-pub mod float_mode;
-pub mod fork;
-pub mod memory;
-pub mod partial_file;
-pub mod precision;
-pub mod room;
-pub mod runtime;
-pub mod threads;
+mod float_mode;
+mod fork;
+mod memory;
+mod partial_file;
+mod precision;
+mod room;
+mod runtime;
+mod threads;
+
+pub use error::{Error, Fault, Result, Status, in_range};
+pub use float_mode::Mode;
+pub use fork::{Hazard, Held, Lock};
+pub use memory::{
+    ALIGNMENT, Arena, Buffer, LARGEST_BUFFER, Uses, check_disjoint, try_collect, try_with_capacity, try_zeroed,
+};
+pub use partial_file::partial_file;
+pub use precision::{Precision, widen_fp8};
+pub use room::Room;
+pub use runtime::{Log, LogLevel, Runtime};
+pub use threads::Threads;

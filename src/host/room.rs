@@ -1,7 +1,6 @@
 //! Asking for memory before work that would abort the host if an allocation failed, as that of other crates does.
 
-use crate::host::error::Result;
-use crate::host::memory::try_with_capacity;
+use super::{Result, try_with_capacity};
 use std::fmt::Display;
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -3,9 +3,7 @@
 //! A thread-local with a destructor pins the library in memory for as long as its thread lives. The tokenizer and
 //! the GEMM crate both have such, so they run only here, never on a host's thread.
 
-use crate::host::error::Result;
-use crate::host::float_mode::Mode;
-use crate::host::fork::Hazard;
+use super::{Hazard, Mode, Result};
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 use std::mem::ManuallyDrop;
 

@@ -1,30 +1,29 @@
 //! The single-stream block of FLUX.1, over the host's weights. One engine therefore serves every block of a model.
 
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::ops::attention::Heads;
 use crate::ops::linear::Modulated;
 use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrix, Joined, LentMatrix};
-use crate::ops::tensor::{Per, Tensor};
-use crate::ops::{HalfType, operand::Operand};
+use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 
-pub(crate) const X: Value = Value::of_host("x");
-pub(crate) const VEC: Value = Value::of_host("vec");
-pub(crate) const OUT: Value = Value::of_host("out");
-pub(crate) const NORMS: HeadNorms =
+pub const X: Value = Value::of_host("x");
+pub const VEC: Value = Value::of_host("vec");
+pub const OUT: Value = Value::of_host("out");
+pub const NORMS: HeadNorms =
     HeadNorms { gains: [Value::of_host("query norm"), Value::of_host("key norm")], table: Value::of_host("positions") };
-pub(crate) const MATRICES: [Argument<HostMatrix>; 3] =
+pub const MATRICES: [Argument<HostMatrix>; 3] =
     [Argument::new("modulation"), Argument::new("linear1"), Argument::new("linear2")];
 /// A call may have the two large matrices made first, by rounding these to FP8.
-pub(crate) const UNROUNDED: [Argument<HostMatrix>; 2] = [Argument::new("wide linear1"), Argument::new("wide linear2")];
+pub const UNROUNDED: [Argument<HostMatrix>; 2] = [Argument::new("wide linear1"), Argument::new("wide linear2")];
 /// A host that attends by itself has the block in two calls. The first writes q, k and v, and the second reads attention's
 /// result. The MLP's values and the gate pass from one to the other.
-pub(crate) const QKV: [Value; 3] = [Value::of_host("q"), Value::of_host("k"), Value::of_host("v")];
-pub(crate) const ATTENDED: Value = Value::of_host("attended");
-pub(crate) const MLP: Value = Value::of_host("mlp");
-pub(crate) const GATE: Value = Value::of_host("gate");
+pub const QKV: [Value; 3] = [Value::of_host("q"), Value::of_host("k"), Value::of_host("v")];
+pub const ATTENDED: Value = Value::of_host("attended");
+pub const MLP: Value = Value::of_host("mlp");
+pub const GATE: Value = Value::of_host("gate");
 
-pub(crate) const FLUX1: Block = Block {
+pub const FLUX1: Block = Block {
     hidden: 3072,
     mlp: 12288,
     half: HalfType::Bf16,

@@ -1,9 +1,8 @@
 //! A Gated DeltaNet layer between its projections, over the host's weights. So one engine serves a whole model.
 
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::ops::delta_rule::{CommitParams, ConvolveParams, DeltaRule, Layer, Window};
-use crate::ops::sequences::copy_slots::SlotCopy;
-use crate::ops::sequences::recurrent::{Flush, Rows, State};
+use crate::ops::sequences::{Flush, Rows, SlotCopy, State};
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
 
 #[derive(Clone, Copy, PartialEq)]

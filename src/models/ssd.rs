@@ -1,8 +1,7 @@
 //! A Mamba-2 layer between its projections, over the host's weights. So one engine serves a whole model.
 
-use crate::host::error::Result;
-use crate::ops::sequences::copy_slots::SlotCopy;
-use crate::ops::sequences::recurrent::{Flush, Rows, State};
+use crate::host::Result;
+use crate::ops::sequences::{Flush, Rows, SlotCopy, State};
 use crate::ops::ssd_scan::{Heads, Layer, SsdScan};
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
 

@@ -1,7 +1,7 @@
 //! The activations that can follow a product.
 
+use super::math::{gelu, gelu_tanh, sigmoid, silu};
 use crate::cuda::KernelSpec;
-use crate::ops::math::{gelu, gelu_tanh, sigmoid, silu};
 
 /// kernels/common/activation.cuh has the same names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,14 +47,13 @@ pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
-/// Both lengths must be the same multiple of 16.
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
-        (0..LANES).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
+    let ((whole_a, rest_a), (whole_b, rest_b), mut lanes) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
+    for (a, b) in whole_a.iter().zip(whole_b) {
+        (0..8).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
     }
-    lanes.iter().sum()
+    lanes.into_iter().chain(rest_a.iter().zip(rest_b).map(|(a, b)| a * b)).sum()
 }
 
 /// The tanh form, as in kernels/common/math.cuh.

@@ -1,7 +1,7 @@
 //! The operations that models are made of. In each folder, `mod.rs` has the methods that a description calls, `cpu.rs`
 //! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in kernels/.
 
-pub mod activation;
+mod activation;
 pub mod adamw;
 pub mod attention;
 pub mod conv;
@@ -14,22 +14,22 @@ pub mod m3_step;
 pub mod math;
 pub mod modulation;
 pub mod norm;
-pub mod operand;
+mod operand;
 pub mod pool;
 pub mod residual;
 mod rows;
 pub mod sample;
 pub mod sequences;
 pub mod ssd_scan;
-pub mod tensor;
+mod tensor;
 
-pub use crate::host::precision::widen_fp8;
+pub use crate::host::widen_fp8;
+pub use activation::Activation;
+pub use operand::{Operand, Quantised, largest_magnitude, round_to_fp8};
+pub use tensor::{Per, Tensor};
 
-use crate::cuda::KernelSpec;
-use crate::cuda::params::Half;
-use crate::host::error::{Fault, Result};
-use crate::host::memory::try_zeroed;
-use crate::host::precision::Precision;
+use crate::cuda::{Half, KernelSpec};
+use crate::host::{Fault, Precision, Result, try_zeroed};
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 /// The two meanings of [`Half`].

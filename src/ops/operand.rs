@@ -1,15 +1,11 @@
 //! The types that the operands of a product can have on CUDA, as kernels/common/operand_types.cuh knows them.
 
 use super::HalfType;
-use crate::cuda::params::Ptr;
-use crate::cuda::{Gpu, KernelSpec};
-use crate::host::error::Result;
-use crate::host::memory::try_zeroed;
-use crate::host::precision::Precision;
+use crate::cuda::{Gpu, KernelSpec, Ptr};
+use crate::host::{Precision, Result, try_zeroed};
 
 device_struct! {
     /// Where kernels/common/quantise.cuh puts rows of 8 bits. The default is for a kernel that makes none.
-    #[derive(Clone, Copy, Default)]
     pub struct Quantised {
         pub values: Ptr<u8>,
         /// Each row's largest magnitude.

@@ -4,7 +4,7 @@
 //! that its operation states, and what it writes to be its own.
 
 use super::math::sigmoid;
-use crate::cuda::params::Ptr;
+use crate::cuda::Ptr;
 use rayon::prelude::*;
 
 pub(super) const MOST_RUNS: usize = 32;
@@ -32,15 +32,6 @@ pub unsafe fn put<T>(values: Ptr<T>, index: usize, value: T) {
 #[inline(always)]
 pub fn add_scaled(target: &mut [f32], factor: f32, source: &[f32]) {
     target.iter_mut().zip(source).for_each(|(target, source)| *target += factor * source);
-}
-
-#[inline(always)]
-pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((whole_a, rest_a), (whole_b, rest_b), mut lanes) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
-    for (a, b) in whole_a.iter().zip(whole_b) {
-        (0..8).for_each(|lane| lanes[lane] += a[lane] * b[lane]);
-    }
-    lanes.into_iter().chain(rest_a.iter().zip(rest_b).map(|(a, b)| a * b)).sum()
 }
 
 pub fn silu_slope(x: f32) -> f32 {

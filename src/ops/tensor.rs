@@ -1,8 +1,7 @@
 //! Rows of numbers, as operations hand them to each other.
 
-use super::HalfType;
-use super::operand::Operand;
-use crate::host::memory::Buffer;
+use super::{HalfType, Operand};
+use crate::host::Buffer;
 use crate::program::{Builder, Call, Capacity, Frame, Home, Memory, Value};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -106,7 +105,6 @@ impl Tensor {
         b.step().writes(self).compute(move |frame| {
             // SAFETY: these are the step's only rows.
             unsafe { self.each_row(frame, |_, row| update(row)) };
-            Ok(())
         });
     }
 

@@ -2,12 +2,10 @@
 
 use super::layout::{self, Place};
 use super::step::{Access, Step, Work};
-use super::{Call, Home, NewStep, Value};
+use super::{Call, Home, Memory, NewStep, Value};
 use crate::cuda::{Context, Gpu, Kernels};
 use crate::device::Target;
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
-use crate::host::runtime::Runtime;
+use crate::host::{Arena, Buffer, Result, Runtime};
 use crate::weights::Loader;
 use std::any::Any;
 use std::sync::Arc;
@@ -59,6 +57,12 @@ impl Builder {
         let work = Work::Branch(Box::new(condition), self.steps.len() - branch);
         self.steps.insert(branch, Step { access: Access::default(), work });
         described
+    }
+
+    /// Keeps a value's bytes from all others up to here, as if a step read it.
+    pub fn keep(&mut self, memory: impl Memory) {
+        let access = Access { reads: memory.homes(), ..Access::default() };
+        self.steps.push(Step { access, work: Work::Branch(Box::new(|_| true), 0) });
     }
 
     /// Lets a short call begin beside the host's last work, which hides a microsecond. The operation that comes first

@@ -2,8 +2,8 @@
 
 use super::layout::Place;
 use super::{Argument, Home, Value};
-use crate::cuda::params::Ptr;
-use crate::host::memory::Buffer;
+use crate::cuda::Ptr;
+use crate::host::Buffer;
 use std::any::Any;
 use std::ops::Deref;
 

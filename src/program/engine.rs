@@ -5,11 +5,7 @@ use super::step::{Access, Step, Work};
 use super::{Call, Description, Frame, Placement, Program};
 use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
 use crate::device::Device;
-use crate::host::error::Result;
-use crate::host::memory::{Buffer, Uses, check_disjoint};
-use crate::host::room::Room;
-use crate::host::runtime::LogLevel;
-use crate::host::threads::Threads;
+use crate::host::{Buffer, LogLevel, Result, Room, Threads, Uses, check_disjoint};
 use std::sync::Arc;
 
 const WEIGHTS: &str = "the model's weights";
@@ -33,54 +29,17 @@ impl<D: Description> Settings<D> {
         let kernels = Program::record(description, placement.target, None)?.plan(&gpu);
         Compiler { runtime: &placement.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
     }
-}
-
-enum Executor {
-    Cpu(Arc<Threads>),
-    Cuda(Kernels, Arc<Context>),
-}
-
-pub struct Engine<D> {
-    steps: Vec<Step>,
-    places: Vec<Place>,
-    workspace: Buffer<u8>,
-    weights: Option<Buffer<u8>>,
-    executor: Executor,
-    pub description: D,
-}
-
-impl<D: Description> Engine<D> {
-    /// Opens the device that the settings name.
-    ///
-    /// # Safety
-    /// `workspace` must be at least [`Settings::workspace_size`] aligned bytes of the device, free for each call.
-    pub unsafe fn new(settings: Settings<D>, workspace: Buffer<u8>) -> Result<Self> {
-        let device = Device::open(settings.placement.target)?;
-        // SAFETY: the caller's promise.
-        unsafe { Self::start(settings, &device, None, workspace) }
-    }
-
-    /// The same on the device of a loaded model.
-    ///
-    /// # Safety
-    /// As for [`Self::new`], and `weights` must hold what the description records, for as long as the engine lives.
-    pub unsafe fn with_weights(
-        settings: Settings<D>,
-        (device, weights): (&Device, Buffer<u8>),
-        workspace: Buffer<u8>,
-    ) -> Result<Self> {
-        check_disjoint(&[(WEIGHTS, weights), ("workspace", workspace)])?;
-        // SAFETY: the caller's promise.
-        unsafe { Self::start(settings, device, Some(weights), workspace) }
-    }
 
     /// On CUDA, threads live only as long as kernels compile.
-    unsafe fn start(
-        Settings { description, placement }: Settings<D>,
-        device: &Device,
-        weights: Option<Buffer<u8>>,
-        workspace: Buffer<u8>,
-    ) -> Result<Self> {
+    ///
+    /// # Safety
+    /// `workspace` must be at least [`Self::workspace_size`] aligned bytes of the device, free for each call. Any weights
+    /// must be those that the description records.
+    pub unsafe fn start(self, workspace: Buffer<u8>) -> Result<Engine<D>> {
+        let Self { description, placement } = self;
+        let (device, weights) = placement.weights.as_ref().map(|model| model.loaded().cloned()).transpose()?.unzip();
+        weights.map_or(Ok(()), |weights| check_disjoint(&[(WEIGHTS, weights), ("workspace", workspace)]))?;
+        let device = &device.map_or_else(|| Device::open(placement.target), Ok)?;
         device.check_lasting(&[("workspace", workspace)])?;
         let (mut program, threads) = (Program::record(&description, placement.target, weights)?, placement.threads()?);
         let executor = match device {
@@ -95,8 +54,22 @@ impl<D: Description> Engine<D> {
                 Executor::Cuda(kernels, context.clone())
             }
         };
-        Ok(Self { steps: program.steps, places: program.places, workspace, weights, executor, description })
+        Ok(Engine { steps: program.steps, places: program.places, workspace, weights, executor, description })
     }
+}
+
+enum Executor {
+    Cpu(Arc<Threads>),
+    Cuda(Kernels, Arc<Context>),
+}
+
+pub struct Engine<D> {
+    steps: Vec<Step>,
+    places: Vec<Place>,
+    workspace: Buffer<u8>,
+    weights: Option<Buffer<u8>>,
+    executor: Executor,
+    pub description: D,
 }
 
 impl<D> Engine<D> {
@@ -131,11 +104,12 @@ impl<D> Engine<D> {
                 let most = allocating.map(|bytes| bytes(call, pool.current_num_threads())).max();
                 let _room = most.map(|bytes| Room::reserve("the call", bytes)).transpose()?;
                 pool.install(|| {
-                    taken(steps, call).try_for_each(|(index, step)| match &step.work {
+                    taken(steps, call).for_each(|(index, step)| match &step.work {
                         Work::Compute(compute) => compute(&frame(index)),
                         _ => unreachable!("steps are for the engine's device"),
                     })
-                })
+                });
+                Ok(())
             }
             Executor::Cuda(kernels, context) => {
                 let mut launcher = Launcher::new(context, kernels, stream)?;

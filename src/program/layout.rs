@@ -2,7 +2,7 @@
 
 use super::Home;
 use super::step::Access;
-use crate::host::memory::ALIGNMENT;
+use crate::host::ALIGNMENT;
 use std::cmp::Reverse;
 use std::ops::Range;
 

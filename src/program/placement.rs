@@ -2,16 +2,16 @@
 
 use crate::cuda::Limits;
 use crate::device::Target;
-use crate::host::error::Result;
-use crate::host::float_mode::Mode;
-use crate::host::runtime::Runtime;
-use crate::host::threads::Threads;
+use crate::host::{Mode, Result, Runtime, Threads};
+use crate::weights::Residence;
 use std::sync::Arc;
 
 /// What every config says about that.
 #[derive(Clone)]
 pub struct Placement {
     pub target: Target,
+    /// Those of the model that the engine runs, which also give the device. They must be loaded at create.
+    pub weights: Option<Arc<Residence>>,
     pub runtime: Arc<Runtime>,
     pub max_threads: usize,
     pub limits: Limits,

@@ -2,7 +2,7 @@
 
 use super::{Argument, Builder, Call, Frame, Home, Value};
 use crate::cuda::{Gpu, Kernels, Launcher};
-use crate::host::error::Result;
+use crate::host::Result;
 
 /// A value, or something that is made of values.
 pub trait Memory {
@@ -69,7 +69,7 @@ impl Access {
     }
 }
 
-type Compute = Box<dyn Fn(&Frame) -> Result + Send + Sync>;
+type Compute = Box<dyn Fn(&Frame) + Send + Sync>;
 type Launch = Box<dyn Fn(&Frame, &mut Launcher) -> Result + Send + Sync>;
 type Plan = Box<dyn FnOnce(&mut Kernels, &Gpu) -> Launch + Send + Sync>;
 type HeapBytes = Box<dyn Fn(&Call, usize) -> usize + Send + Sync>;
@@ -142,8 +142,8 @@ impl NewStep<'_> {
         self
     }
 
-    /// For the CPU. `work` runs in the engine's pool of threads.
-    pub fn compute(self, work: impl Fn(&Frame) -> Result + Send + Sync + 'static) {
+    /// For the CPU. `work` runs in the engine's pool of threads. It cannot fail, so no call ends half done.
+    pub fn compute(self, work: impl Fn(&Frame) + Send + Sync + 'static) {
         self.record(Work::Compute(Box::new(work)));
     }
 
@@ -167,7 +167,6 @@ impl NewStep<'_> {
         if self.builder.is_cpu() {
             return self.compute(move |frame| {
                 compute(&params(frame));
-                Ok(())
             });
         }
         self.launch(move |kernels, gpu| {

@@ -1,6 +1,6 @@
 //! What a description passes between operations: names for memory, which get addresses only during a call.
 
-use crate::host::memory::Buffer;
+use crate::host::Buffer;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 

@@ -2,9 +2,7 @@
 
 use super::{Loader, pieces};
 use crate::checkpoint::TensorFile;
-use crate::host::error::Result;
-use crate::host::memory::{try_with_capacity, try_zeroed};
-use crate::host::precision::Precision;
+use crate::host::{Precision, Result, try_with_capacity, try_zeroed};
 use std::ops::Range;
 use std::sync::Arc;
 

@@ -8,10 +8,7 @@ pub use modules::Modules;
 
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
-use crate::host::error::Result;
-use crate::host::float_mode::Mode;
-use crate::host::memory::Buffer;
-use crate::host::threads::Threads;
+use crate::host::{Buffer, Mode, Result, Threads};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 use std::ops::Range;
@@ -30,34 +27,25 @@ pub fn pieces(rows: Range<usize>, width: usize, unit: usize) -> impl Iterator<It
     rows.step_by(each).map(move |first| first..end.min(first + each))
 }
 
-/// Where a model's weights go, and what it has learnt by loading them.
-pub struct Residence<Learnt> {
+/// Where a model's weights go.
+pub struct Residence {
     pub target: Target,
     max_threads: usize,
-    loaded: OnceLock<Loaded<Learnt>>,
+    /// The export that loads them.
+    load_call: &'static str,
+    loaded: OnceLock<(Device, Buffer<u8>)>,
 }
 
-pub struct Loaded<Learnt> {
-    pub device: Device,
-    pub buffer: Buffer<u8>,
-    pub learnt: Learnt,
-}
-
-impl<Learnt> Residence<Learnt> {
-    pub fn new(target: Target, max_threads: usize) -> Self {
-        Self { target, max_threads, loaded: OnceLock::new() }
+impl Residence {
+    pub fn new(target: Target, max_threads: usize, load_call: &'static str) -> Self {
+        Self { target, max_threads, load_call, loaded: OnceLock::new() }
     }
 
     /// Has `fill` write the weights, once. After a failure, the host may try again.
     ///
     /// # Safety
     /// `buffer` must be memory of the target that the model may keep, and no two of `fill`'s jobs may write the same bytes.
-    pub unsafe fn load(
-        &self,
-        buffer: Buffer<u8>,
-        stream: Stream,
-        fill: impl FnOnce(&Loader) -> Result<Learnt>,
-    ) -> Result {
+    pub unsafe fn load(&self, buffer: Buffer<u8>, stream: Stream, fill: impl FnOnce(&Loader) -> Result) -> Result {
         ensure!(
             self.loaded.get().is_none(),
             InvalidArgument,
@@ -70,13 +58,15 @@ impl<Learnt> Residence<Learnt> {
         let count = if buffer.len < LEAST_PARALLEL_BYTES { 1 } else { self.max_threads.min(MOST_THREADS) };
         let threads = (count > 1).then(|| Threads::new(count, Mode::STANDARD)).transpose()?;
         let pool = threads.as_ref().map(Threads::pool).transpose()?;
-        let learnt = fill(&Loader { device: &device, stream, buffer, pool })?;
-        self.loaded.get_or_init(|| Loaded { device, buffer, learnt });
+        fill(&Loader { device: &device, stream, buffer, pool })?;
+        self.loaded.get_or_init(|| (device, buffer));
         Ok(())
     }
 
-    pub fn loaded(&self) -> Option<&Loaded<Learnt>> {
-        self.loaded.get()
+    pub fn loaded(&self) -> Result<&(Device, Buffer<u8>)> {
+        self.loaded
+            .get()
+            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call {}", self.load_call))
     }
 }
 

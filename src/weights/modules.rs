@@ -2,7 +2,7 @@
 
 use super::Affine;
 use crate::checkpoint::TensorFile;
-use crate::host::error::Result;
+use crate::host::Result;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;

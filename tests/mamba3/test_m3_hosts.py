@@ -107,8 +107,8 @@ def test_every_kernel_compiles(tmp_path, caplog, capability):
     # Without the output norm the scan gates by itself, which the official shape's test compiles.
     shape = dataclasses.replace(SHAPES["language"], head_size=16, state_size=16, output_norm=True)
     compile_all(shape, "bf16", tmp_path, capability)
-    names = {re.sub(r"(?<=few_rows).*", "", name) for name in assert_no_warning_and_few_spills(caplog.messages)}
-    assert len(names) == 26
+    names = {re.sub(r"(few_rows|plain).*", r"\1", name) for name in assert_no_warning_and_few_spills(caplog.messages)}
+    assert len(names) == 27 and "plain" in names
 
 
 @pytest.mark.parametrize(

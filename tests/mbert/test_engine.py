@@ -134,7 +134,7 @@ def test_bad_workspaces_and_weight_buffers(device, tiny):
             lib.mbert_create(host.config, address + 16, size)
         with refused(Status.INVALID_ARGUMENT, "workspace is NULL"):
             lib.mbert_create(host.config, None, size)
-        with refused(Status.INVALID_ARGUMENT, "overlaps the weight buffer"):
+        with refused(Status.INVALID_ARGUMENT, "overlaps the model's weights"):
             lib.mbert_create(host.config, host.weights.address, size)
         with refused(Status.INVALID_ARGUMENT, "overlaps the workspace"):
             host.forward([[1]], pooled=address)

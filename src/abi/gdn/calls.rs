@@ -1,119 +1,80 @@
 //! `gdn_`: the calls on a whole layer.
 
 use super::engine::gdn_verify_engine;
-use crate::abi::convert::{self, Growable, init};
-use crate::abi::guard::compute;
-use crate::abi::pools::{Checked, IMPLIED, Named, Row, Sequences};
-use crate::host::error::{Result, in_range};
+use crate::abi::convert::{Named, flag};
+use crate::abi::pools::{Checked, IMPLIED, Row, Sequences};
+use crate::cuda::Stream;
+use crate::host::{Result, in_range};
 use crate::models::gdn::{A_LOG, COMMIT, CONV_WEIGHT, COPY, DT_BIAS, Gdn, NORM_WEIGHT, VERB, Verb, WINDOW};
 use crate::ops::conv::ConvPool;
 use crate::ops::delta_rule::{CommitParams, Layer, Snapshots, Window};
-use crate::ops::sequences::slots::View;
+use crate::ops::sequences::View;
 use crate::program::{Call, Engine};
 use std::ffi::c_void;
 
-/// The arguments of all calls on a whole layer, each of which reads those that it needs.
-///
-/// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
-/// their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
-/// unless a comment says otherwise.
-#[repr(C)]
-pub struct gdn_args {
-    pub struct_size: u64,
-    /// At most `max_sequences`.
-    pub sequences: i64,
-    /// The rows of each buffer; at most `max_tokens`.
-    pub tokens: i64,
-    /// `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
-    /// Default: NULL, for sequences that share the rows equally.
-    pub offsets: *const i32,
-    /// `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
-    pub slots: *const i32,
-    /// `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-    /// Default: NULL, for `slots`.
-    pub destination_slots: *const i32,
-    /// `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
-    pub has_state: *const u8,
-    /// How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
-    pub slot_count: i64,
-    /// One word that gains `inlay_fault` bits, or NULL. A skipped sequence's rows and slots are left as they were.
-    pub status: *mut u32,
-    /// `[slot_count][value_heads]` heads' states.
-    pub states: *mut c_void,
-    pub state_stride: i64,
-    /// Each channel's last raw inputs, oldest first: `[slot_count][columns][channels]` with the default strides.
-    /// A `conv_column_stride` of 1 gives `[slot_count][channels][columns]`. Needs only its type's alignment.
-    pub conv_states: *mut c_void,
-    pub conv_slot_stride: i64,
-    pub conv_channel_stride: i64,
-    pub conv_column_stride: i64,
-    /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
-    /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
-    /// first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
-    pub records: *mut c_void,
-    /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
-    pub qkv: *const c_void,
-    pub qkv_stride: i64,
-    /// 16-bit `[tokens][value_heads * value_size]`. Not read when interleaved.
-    pub z: *const c_void,
-    pub z_stride: i64,
-    /// 16-bit `[tokens][value_heads]`, aligned to 2. Not read when interleaved.
-    pub a: *const c_void,
-    pub a_stride: i64,
-    /// The same. When interleaved, the whole of in_proj_ba's output.
-    pub b: *const c_void,
-    pub b_stride: i64,
-    /// Receives 16-bit `[tokens][value_heads * value_size]`. It must overlap nothing else.
-    pub out: *mut c_void,
-    pub out_stride: i64,
-    /// 16-bit `[channels][conv_width]`.
-    pub conv_weight: *const c_void,
-    /// `[value_heads]`, as is `dt_bias`.
-    pub a_log: *const f32,
-    pub dt_bias: *const f32,
-    /// 16-bit `[value_size]`.
-    pub norm_weight: *const c_void,
-    /// For each position of a window, a pool for the states after it; NULL, in both arrays, skips that position.
-    /// They may be `states` and `conv_states` themselves. A slot is laid out as in those.
-    pub state_snapshots: [*mut c_void; 16],
-    pub conv_snapshots: [*mut c_void; 16],
-    pub state_snapshot_stride: i64,
-    pub conv_snapshot_stride: i64,
-    /// `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
-    /// the sequence's number.
-    pub snapshot_slots: *const i32,
-    /// How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
-    pub snapshot_slot_count: i64,
-    /// For `gdn_commit`: `[sequences]`, how many tokens of each window to keep, from 1 to its length (0 if empty).
-    pub accepted: *const i32,
-    /// 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
-    pub advance: i32,
-    /// 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
-    pub defer: i32,
-    /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
-    /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
-    pub window_id: i64,
-}
-
-// SAFETY: only numbers and nullable pointers, without padding, for which zeros are valid.
-unsafe impl Growable for gdn_args {
-    const DEFAULT: Self = Self {
-        slot_count: IMPLIED,
-        state_stride: IMPLIED,
-        conv_slot_stride: IMPLIED,
-        conv_channel_stride: IMPLIED,
-        conv_column_stride: IMPLIED,
-        qkv_stride: IMPLIED,
-        z_stride: IMPLIED,
-        a_stride: IMPLIED,
-        b_stride: IMPLIED,
-        out_stride: IMPLIED,
-        state_snapshot_stride: IMPLIED,
-        conv_snapshot_stride: IMPLIED,
-        snapshot_slot_count: IMPLIED,
-        // SAFETY: the same.
-        ..unsafe { std::mem::zeroed() }
-    };
+sequence_args! {
+    /// The arguments of all calls on a whole layer, each of which reads those that it needs.
+    ///
+    /// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
+    /// their default, means dense. Buffers of states and 16-bit buffers, and their strides, are aligned to 16 bytes,
+    /// unless a comment says otherwise. A skipped sequence's rows and slots are left as they were.
+    struct gdn_args filled by gdn_args_init(args) {
+        /// `[slot_count][value_heads]` heads' states.
+        states: *mut c_void,
+        state_stride: i64 = IMPLIED,
+        /// Each channel's last raw inputs, oldest first: `[slot_count][columns][channels]` with the default strides.
+        /// A `conv_column_stride` of 1 gives `[slot_count][channels][columns]`. Needs only its type's alignment.
+        conv_states: *mut c_void,
+        conv_slot_stride: i64 = IMPLIED,
+        conv_channel_stride: i64 = IMPLIED,
+        conv_column_stride: i64 = IMPLIED,
+        /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
+        /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
+        /// first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
+        records: *mut c_void,
+        /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
+        qkv: *const c_void,
+        qkv_stride: i64 = IMPLIED,
+        /// 16-bit `[tokens][value_heads * value_size]`. Not read when interleaved.
+        z: *const c_void,
+        z_stride: i64 = IMPLIED,
+        /// 16-bit `[tokens][value_heads]`, aligned to 2. Not read when interleaved.
+        a: *const c_void,
+        a_stride: i64 = IMPLIED,
+        /// The same. When interleaved, the whole of in_proj_ba's output.
+        b: *const c_void,
+        b_stride: i64 = IMPLIED,
+        /// Receives 16-bit `[tokens][value_heads * value_size]`. It must overlap nothing else.
+        out: *mut c_void,
+        out_stride: i64 = IMPLIED,
+        /// 16-bit `[channels][conv_width]`.
+        conv_weight: *const c_void,
+        /// `[value_heads]`, as is `dt_bias`.
+        a_log: *const f32,
+        dt_bias: *const f32,
+        /// 16-bit `[value_size]`.
+        norm_weight: *const c_void,
+        /// For each position of a window, a pool for the states after it; NULL, in both arrays, skips that position.
+        /// They may be `states` and `conv_states` themselves. A slot is laid out as in those.
+        state_snapshots: [*mut c_void; 16],
+        conv_snapshots: [*mut c_void; 16],
+        state_snapshot_stride: i64 = IMPLIED,
+        conv_snapshot_stride: i64 = IMPLIED,
+        /// `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
+        /// the sequence's number.
+        snapshot_slots: *const i32,
+        /// How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
+        snapshot_slot_count: i64 = IMPLIED,
+        /// For `gdn_commit`: `[sequences]`, how many tokens of each window to keep, from 1 to its length (0 if empty).
+        accepted: *const i32,
+        /// 1 makes `gdn_verify` keep the whole window at once, so that its last position needs no snapshot. Default: 0.
+        advance: i32,
+        /// 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
+        defer: i32,
+        /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
+        /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+        window_id: i64,
+    }
 }
 
 /// What a verify leaves in its records, and its commit must find there. It is 0 only if `qkv` is NULL.
@@ -150,13 +111,13 @@ pub(super) fn check_chunked(layer: &Layer) -> Result {
 
 fn snapshots(checked: &mut Checked, layer: &Layer, args: &gdn_args, layout: &mut ConvPool) -> Result<Snapshots> {
     let sequences = checked.slots.sequences as usize;
-    let slots = checked.uses.optional("args.snapshot_slots", args.snapshot_slots, sequences * layer.window, 4)?;
+    let slots = checked.uses.optional_input(named!(args.snapshot_slots), sequences * layer.window, 4)?;
     let count = match args.snapshot_slot_count {
-        _ if slots.is_null() => sequences,
+        _ if slots.is_none() => sequences,
         IMPLIED => checked.slots.slot_count as usize,
         count => in_range("args.snapshot_slot_count", count, 1, 1 << 24)?,
     };
-    let mut snapshots = Snapshots { slots, slot_count: count as i32, ..Snapshots::default() };
+    let mut snapshots = Snapshots { slots: slots.into(), slot_count: count as i32, ..Snapshots::default() };
     for position in 0..layer.window {
         let (states, conv) = (args.state_snapshots[position], args.conv_snapshots[position]);
         if !states.is_null() || !conv.is_null() {
@@ -201,7 +162,7 @@ fn projections(checked: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<
 /// Everything that a call with tokens needs. The `Call` has the weights.
 fn whole<'a>(engine: &'a Engine<Gdn>, args: &gdn_args, longest: Named<usize>) -> Result<(Checked<'a>, Call<'a>)> {
     let layer = &engine.description.layer;
-    let mut checked = begin(engine, args, sequences!(args), longest)?;
+    let mut checked = begin(engine, args, args.sequences(), longest)?;
     let [q, k, v, z, a, b] = projections(&mut checked, layer, args)?;
     let out = checked.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
     checked.rows = vec![q, k, v, z, a, b, out];
@@ -209,160 +170,114 @@ fn whole<'a>(engine: &'a Engine<Gdn>, args: &gdn_args, longest: Named<usize>) ->
     let (call, uses) = (checked.call(), &mut checked.uses);
     let taps = layer.channels() * layer.formats.conv_width;
     let call = call
-        .with_buffer(CONV_WEIGHT, uses.input("args.conv_weight", args.conv_weight, taps, 16)?)
-        .with_buffer(A_LOG, uses.input("args.a_log", args.a_log.cast(), layer.heads, 4)?)
-        .with_buffer(DT_BIAS, uses.input("args.dt_bias", args.dt_bias.cast(), layer.heads, 4)?)
-        .with_buffer(NORM_WEIGHT, uses.input("args.norm_weight", args.norm_weight, layer.value, 16)?);
+        .with_buffer(CONV_WEIGHT, uses.input(named!(args.conv_weight), taps, 16)?)
+        .with_buffer(A_LOG, uses.input(named!(args.a_log), layer.heads, 4)?)
+        .with_buffer(DT_BIAS, uses.input(named!(args.dt_bias), layer.heads, 4)?)
+        .with_buffer(NORM_WEIGHT, uses.input(named!(args.norm_weight), layer.value, 16)?);
     Ok((checked, call))
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_args_init(args: *mut gdn_args, struct_size: usize) {
-    // SAFETY: the calling rules.
-    unsafe { init(args, struct_size) }
+unsafe fn verify(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Result {
+    let advance = flag(named!(args.advance))?;
+    ensure!(
+        advance || args.has_state.is_null(),
+        InvalidArgument,
+        "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
+    );
+    let layer = &engine.description.layer;
+    let (mut checked, call) = whole(engine, args, ("config.max_window", layer.window))?;
+    let mut conv = checked.pools.conv;
+    let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
+    checked.pools.conv = conv;
+    let window = Window { advance, stamp: stamp(args)?, snapshots };
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
+    unsafe { checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &window), stream) }
 }
 
-/// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
-/// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
-///
-/// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_verify(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
-    // SAFETY: the calling rules; sizes and alignments are checked, and this call has the engine to itself.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let advance = convert::flag("args.advance", args.advance)?;
-            ensure!(
-                advance || args.has_state.is_null(),
-                InvalidArgument,
-                "args.has_state is set, but a commit would start from the slot; start the sequence with gdn_prefill"
-            );
-            let layer = &engine.description.layer;
-            let (mut checked, call) = whole(engine, args, ("config.max_window", layer.window))?;
-            let mut conv = checked.pools.conv;
-            let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
-            checked.pools.conv = conv;
-            let window = Window { advance, stamp: stamp(args)?, snapshots };
-            checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &window), stream)
-        })
-    }
+unsafe fn commit(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Result {
+    let (layer, advanced) = (&engine.description.layer, flag(named!(args.advance))?);
+    let mut checked = begin(engine, args, args.sequences(), ("config.max_window", layer.window))?;
+    let mut conv = conv_pool!(checked, args, layer.channels());
+    let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
+    let replay = !advanced && snapshots.taken == 0;
+    ensure!(
+        !replay || (!args.records.is_null() && args.destination_slots.is_null()),
+        InvalidArgument,
+        "there are no snapshots, and replay needs args.records and no args.destination_slots; give either"
+    );
+    let Checked { slots, pools, .. } = checked;
+    let params = CommitParams {
+        slots,
+        accepted: checked.uses.input(named!(args.accepted), slots.sequences as usize, 4)?.into(),
+        states: pools.states,
+        state_stride: pools.state_stride,
+        conv,
+        records: pools.records,
+        replay: replay.into(),
+        advanced: advanced.into(),
+        stamp: stamp(args)?,
+        snapshots,
+    };
+    let verb = Verb::Commit { flush: !flag(named!(args.defer))? && replay };
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
+    unsafe { checked.run(engine, checked.call().with(VERB, &verb).with(COMMIT, &params), stream) }
 }
 
-/// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
-/// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
-/// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
-/// or whose slot another call has verified, moved on, reset or copied to since.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_commit(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (layer, advanced) = (&engine.description.layer, convert::flag("args.advance", args.advance)?);
-            let mut checked = begin(engine, args, sequences!(args), ("config.max_window", layer.window))?;
-            let mut conv = conv_pool!(checked, args, layer.channels());
-            let snapshots = snapshots(&mut checked, layer, args, &mut conv)?;
-            let replay = !advanced && snapshots.taken == 0;
-            ensure!(
-                !replay || (!args.records.is_null() && args.destination_slots.is_null()),
-                InvalidArgument,
-                "there are no snapshots, and replay needs args.records and no args.destination_slots; give either"
-            );
-            let Checked { slots, pools, .. } = checked;
-            let params = CommitParams {
-                slots,
-                accepted: checked
-                    .uses
-                    .input("args.accepted", args.accepted.cast(), slots.sequences as usize, 4)?
-                    .into(),
-                states: pools.states,
-                state_stride: pools.state_stride,
-                conv,
-                records: pools.records,
-                replay: replay.into(),
-                advanced: advanced.into(),
-                stamp: stamp(args)?,
-                snapshots,
-            };
-            let verb = Verb::Commit { flush: !convert::flag("args.defer", args.defer)? && replay };
-            checked.run(engine, checked.call().with(VERB, &verb).with(COMMIT, &params), stream)
-        })
-    }
+unsafe fn flush(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Result {
+    ensure!(!args.records.is_null(), InvalidArgument, "args.records is NULL; pass the records of those slots");
+    let checked = begin(engine, args, args.sequences().for_flush(), ("", 0))?;
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
+    unsafe { checked.run(engine, checked.call().with(VERB, &Verb::Flush), stream) }
 }
 
-/// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
-/// yourself. Reads only the slots, `status`, `states` and `records`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_flush(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            ensure!(!args.records.is_null(), InvalidArgument, "args.records is NULL; pass the records of those slots");
-            let checked = begin(engine, args, sequences!(args).for_flush(), ("", 0))?;
-            checked.run(engine, checked.call().with(VERB, &Verb::Flush), stream)
-        })
-    }
-}
-
-unsafe fn copy_slots(engine: &Engine<Gdn>, args: &gdn_args, verb: Verb, stream: *mut c_void) -> Result {
+unsafe fn copy_slots(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream, verb: Verb) -> Result {
     let (layer, from_zeros) = (&engine.description.layer, verb == Verb::Reset);
-    let mut checked = begin(engine, args, sequences!(args).for_copy(from_zeros)?, ("", 0))?;
+    let mut checked = begin(engine, args, args.sequences().for_copy(from_zeros)?, ("", 0))?;
     checked.pools.conv = conv_pool!(checked, args, layer.channels());
     let copy = layer.slot_copy(checked.slots, &checked.pools);
     let copy = if from_zeros { copy.zeroed() } else { copy };
-    // SAFETY: the caller's promise, as in `gdn_verify`.
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
     unsafe { checked.run(engine, checked.call().with(VERB, &verb).with(COPY, &copy), stream) }
 }
 
-/// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
-/// slots, `status`, both pools and `records`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_state_reset(
-    engine: *mut gdn_verify_engine,
-    args: *const gdn_args,
-    stream: *mut c_void,
-) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Reset, stream)) }
+unsafe fn decode(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Result {
+    let (checked, call) = whole(engine, args, ("gdn_decode", 1))?;
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
+    unsafe { checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &Window::kept()), stream) }
 }
 
-/// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
-/// of the call may read or write.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_state_copy(
-    engine: *mut gdn_verify_engine,
-    args: *const gdn_args,
-    stream: *mut c_void,
-) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe { compute(engine, args, |engine, args| copy_slots(engine, args, Verb::Copy, stream)) }
+unsafe fn prefill(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Result {
+    let (checked, call) = whole(engine, args, ("", usize::MAX))?;
+    check_chunked(&engine.description.layer)?;
+    // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
+    unsafe { checked.run(engine, call.with(VERB, &Verb::Prefill), stream) }
 }
 
-/// Runs one token of each sequence, and keeps it.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_decode(engine: *mut gdn_verify_engine, args: *const gdn_args, stream: *mut c_void) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (checked, call) = whole(engine, args, ("gdn_decode", 1))?;
-            checked.run(engine, call.with(VERB, &Verb::Window).with(WINDOW, &Window::kept()), stream)
-        })
-    }
-}
-
-/// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
-/// decoding only to rounding, and v and the state must stay within f16's range.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn gdn_prefill(
-    engine: *mut gdn_verify_engine,
-    args: *const gdn_args,
-    stream: *mut c_void,
-) -> i32 {
-    // SAFETY: as in `gdn_verify`.
-    unsafe {
-        compute(engine, args, |engine, args| {
-            let (checked, call) = whole(engine, args, ("", usize::MAX))?;
-            check_chunked(&engine.description.layer)?;
-            checked.run(engine, call.with(VERB, &Verb::Prefill), stream)
-        })
+compute_exports! {
+    gdn_verify_engine(engine) with gdn_args {
+        /// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
+        /// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
+        ///
+        /// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
+        gdn_verify: verify,
+        /// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
+        /// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
+        /// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
+        /// or whose slot another call has verified, moved on, reset or copied to since.
+        gdn_commit: commit,
+        /// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+        /// yourself. Reads only the slots, `status`, `states` and `records`.
+        gdn_flush: flush,
+        /// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
+        /// slots, `status`, both pools and `records`.
+        gdn_state_reset: copy_slots(Verb::Reset),
+        /// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
+        /// of the call may read or write.
+        gdn_state_copy: copy_slots(Verb::Copy),
+        /// Runs one token of each sequence, and keeps it.
+        gdn_decode: decode,
+        /// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
+        /// decoding only to rounding, and v and the state must stay within f16's range.
+        gdn_prefill: prefill,
     }
 }

@@ -1,38 +1,28 @@
 //! `inlay_`: GPUs, and the memory helpers.
 
-use crate::abi::convert::{self, Growable, init, read_struct, write_struct};
-use crate::abi::guard::{guard, guard_status, write_c_string};
-use crate::abi::handles::{self, Handle};
+use crate::abi::buffers::{buffer, byte_count};
+use crate::abi::convert::{self, flag, read_struct, write_struct};
+use crate::abi::guard::{destroy, guard, guard_status, write_c_string};
+use crate::abi::handles;
 use crate::cuda::{ContextChoice, GpuFacts, Stream, gpu_count};
 use crate::device::allocator::Allocator;
 use crate::device::{Device, Target};
+use crate::host::{Buffer, Result, check_disjoint};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
-#[repr(C)]
-pub struct inlay_gpu_info {
-    pub struct_size: u64,
-    /// NUL-terminated, such as "NVIDIA H100 80GB HBM3".
-    pub name: [c_char; 256],
-    pub memory_bytes: u64,
-    /// The most shared memory that one block may have.
-    pub shared_bytes: u64,
-    /// Such as 90 for 9.0. Inlay needs 80 or more.
-    pub compute_capability: i32,
-    /// The newest CUDA that the driver runs, such as 13000 for 13.0.
-    pub driver_version: i32,
-}
-
-// SAFETY: only integers, without padding.
-unsafe impl Growable for inlay_gpu_info {
-    const DEFAULT: Self = Self {
-        struct_size: 0,
-        name: [0; 256],
-        memory_bytes: 0,
-        shared_bytes: 0,
-        compute_capability: 0,
-        driver_version: 0,
-    };
+c_struct! {
+    struct inlay_gpu_info {
+        /// NUL-terminated, such as "NVIDIA H100 80GB HBM3".
+        name: [c_char; 256],
+        memory_bytes: u64,
+        /// The most shared memory that one block may have.
+        shared_bytes: u64,
+        /// Such as 90 for 9.0. Inlay needs 80 or more.
+        compute_capability: i32,
+        /// The newest CUDA that the driver runs, such as 13000 for 13.0.
+        driver_version: i32,
+    }
 }
 
 /// The number of NVIDIA GPUs, or -1 when there is no usable driver; the error then says what to install.
@@ -60,37 +50,22 @@ pub unsafe extern "C" fn inlay_gpu_get_info(device_index: i32, info: *mut inlay_
     })
 }
 
-/// Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
-pub struct inlay_device;
-
-impl Handle for inlay_device {
-    type Value = Allocator;
-    const NAME: &'static str = "inlay_device";
+handle! {
+    /// Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
+    inlay_device(device) = Allocator
 }
 
-#[repr(C)]
-pub struct inlay_device_config {
-    pub struct_size: u64,
-    /// An `inlay_device_kind`. No default.
-    pub device: i32,
-    /// The GPU whose primary context is used when there is no other. Default: 0.
-    pub device_index: i32,
-    /// A `CUcontext`. Default: NULL, for the thread's current one, else the primary one.
-    pub context: *mut c_void,
-    /// 1 passes over the thread's current context, to reach `device_index` in any case. Default: 0.
-    pub ignore_current_context: i64,
-}
-
-// SAFETY: only integers and nullable pointers, without padding.
-unsafe impl Growable for inlay_device_config {
-    const DEFAULT: Self =
-        Self { struct_size: 0, device: 0, device_index: 0, context: null_mut(), ignore_current_context: 0 };
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn inlay_device_config_init(config: *mut inlay_device_config, struct_size: usize) {
-    // SAFETY: the calling rules.
-    unsafe { init(config, struct_size) }
+c_struct! {
+    struct inlay_device_config filled by inlay_device_config_init(config) {
+        /// An `inlay_device_kind`. No default.
+        device: i32,
+        /// The GPU whose primary context is used when there is no other. Default: 0.
+        device_index: i32,
+        /// A `CUcontext`. Default: NULL, for the thread's current one, else the primary one.
+        context: *mut c_void,
+        /// 1 passes over the thread's current context, to reach `device_index` in any case. Default: 0.
+        ignore_current_context: i64,
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -98,7 +73,7 @@ pub unsafe extern "C" fn inlay_device_create(config: *const inlay_device_config)
     guard(null_mut(), || {
         // SAFETY: the calling rules.
         let config = unsafe { read_struct("config", config) }?;
-        let ignore_current = convert::flag("config.ignore_current_context", config.ignore_current_context)?;
+        let ignore_current = flag(named!(config.ignore_current_context))?;
         let target = match convert::target(config.device, config.device_index, config.context)? {
             Target::Cuda(ContextChoice::CurrentOrPrimary(index)) if ignore_current => {
                 Target::Cuda(ContextChoice::Primary(index))
@@ -112,7 +87,7 @@ pub unsafe extern "C" fn inlay_device_create(config: *const inlay_device_config)
 /// Also frees the memory and streams that are left, so destroy the models and engines that use them first.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_device_destroy(device: *mut inlay_device) -> i32 {
-    guard_status(|| handles::remove("device", device).map(drop))
+    destroy(device)
 }
 
 /// The device's `CUcontext`, to name in other configs. NULL on the CPU, and on failure.
@@ -137,6 +112,14 @@ pub unsafe extern "C" fn inlay_free(device: *mut inlay_device, memory: *mut c_vo
     guard_status(|| unsafe { handles::share("device", device)?.free(memory.addr()) })
 }
 
+/// The target and the source of a copy.
+fn copy(target: *mut c_void, source: *const c_void, size: usize) -> Result<(Buffer<u8>, Buffer<u8>)> {
+    let size = byte_count("size", size as u64)?;
+    let (target, source) = (buffer(named!(target), size, 1)?, buffer(named!(source), size, 1)?);
+    check_disjoint(&[named!(source), named!(target)])?;
+    Ok((target, source))
+}
+
 /// Copies `size` bytes from host to device memory, after the stream's earlier work. Waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn inlay_copy_to_device(
@@ -147,8 +130,8 @@ pub unsafe extern "C" fn inlay_copy_to_device(
     stream: *mut c_void,
 ) -> i32 {
     guard_status(|| {
-        let (device, stream) = (&handles::share("device", device)?.device, convert::stream(stream));
-        let (target, source) = convert::copy(target, source, size)?;
+        let (device, stream) = (&handles::share("device", device)?.device, stream.into());
+        let (target, source) = copy(target, source, size)?;
         device.check_copy("target", target, stream)?;
         // SAFETY: the calling rules; the two buffers do not overlap.
         unsafe { device.write(target, source.as_slice(), stream) }
@@ -165,8 +148,8 @@ pub unsafe extern "C" fn inlay_copy_to_host(
     stream: *mut c_void,
 ) -> i32 {
     guard_status(|| {
-        let (device, stream) = (&handles::share("device", device)?.device, convert::stream(stream));
-        let (target, source) = convert::copy(target, source, size)?;
+        let (device, stream) = (&handles::share("device", device)?.device, stream.into());
+        let (target, source) = copy(target, source, size)?;
         device.check_copy("source", source, stream)?;
         // SAFETY: the calling rules; the two buffers do not overlap.
         unsafe { device.read(source, target.as_mut_slice(), stream) }
@@ -178,7 +161,7 @@ pub unsafe extern "C" fn inlay_copy_to_host(
 pub unsafe extern "C" fn inlay_stream_create(device: *mut inlay_device, stream: *mut *mut c_void) -> i32 {
     guard_status(|| {
         let allocator = handles::share("device", device)?;
-        convert::buffer("stream", stream, 1, align_of::<usize>())?;
+        buffer::<usize>(named!(stream), 1, align_of::<usize>())?;
         let Stream(raw) = allocator.create_stream()?;
         // SAFETY: the calling rules; the pointer was checked for NULL and alignment.
         unsafe { stream.write(raw as *mut c_void) };
@@ -189,12 +172,12 @@ pub unsafe extern "C" fn inlay_stream_create(device: *mut inlay_device, stream: 
 /// Waits until the stream's work is done.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn inlay_stream_wait(device: *mut inlay_device, stream: *mut c_void) -> i32 {
-    guard_status(|| handles::share("device", device)?.device.wait(convert::stream(stream)))
+    guard_status(|| handles::share("device", device)?.device.wait(stream.into()))
 }
 
 /// Destroys a stream from `inlay_stream_create`. NULL is fine.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn inlay_stream_destroy(device: *mut inlay_device, stream: *mut c_void) -> i32 {
     // SAFETY: the calling rules: nothing uses the stream any more.
-    guard_status(|| unsafe { handles::share("device", device)?.destroy_stream(convert::stream(stream)) })
+    guard_status(|| unsafe { handles::share("device", device)?.destroy_stream(stream.into()) })
 }

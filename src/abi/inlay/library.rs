@@ -1,13 +1,13 @@
 //! `inlay_`: the version, errors, the runtime handle and its diagnosis.
 
-use crate::abi::convert::{self, Growable, init, optional_text, read_struct};
+use crate::abi::buffers::buffer;
+use crate::abi::convert::{optional_text, read_struct};
 use crate::abi::guard::{self, guard, guard_status, write_c_string};
-use crate::abi::handles::{self, Handle};
+use crate::abi::handles;
 use crate::cuda::Diagnosis;
-use crate::host::error::{Result, in_range};
-use crate::host::runtime::{Log, Runtime};
+use crate::host::{Log, Result, Runtime, in_range};
 use std::ffi::{CString, c_char, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 /// Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
@@ -42,12 +42,9 @@ pub extern "C" fn inlay_last_status() -> i32 {
     guard::last_status() as i32
 }
 
-/// The settings of one user of the library. Any number of threads and engines may share it.
-pub struct inlay_runtime;
-
-impl Handle for inlay_runtime {
-    type Value = Runtime;
-    const NAME: &'static str = "inlay_runtime";
+handle! {
+    /// The settings of one user of the library. Any number of threads and engines may share it.
+    inlay_runtime(runtime) = Runtime
 }
 
 /// Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
@@ -55,30 +52,18 @@ impl Handle for inlay_runtime {
 pub type inlay_log_callback =
     Option<unsafe extern "C-unwind" fn(user: *mut c_void, level: i32, message: *const c_char)>;
 
-#[repr(C)]
-pub struct inlay_runtime_config {
-    pub struct_size: u64,
-    /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
-    /// `inlay` in the user's cache folder.
-    pub cache_dir: *const c_char,
-    /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
-    pub library_path: *const c_char,
-    /// Default: NULL, for no log.
-    pub log: inlay_log_callback,
-    /// Passed to `log`.
-    pub log_user: *mut c_void,
-}
-
-// SAFETY: only 8-byte integers and nullable pointers.
-unsafe impl Growable for inlay_runtime_config {
-    const DEFAULT: Self =
-        Self { struct_size: 0, cache_dir: null(), library_path: null(), log: None, log_user: null_mut() };
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn inlay_runtime_config_init(config: *mut inlay_runtime_config, struct_size: usize) {
-    // SAFETY: the calling rules.
-    unsafe { init(config, struct_size) }
+c_struct! {
+    struct inlay_runtime_config filled by inlay_runtime_config_init(config) {
+        /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
+        /// `inlay` in the user's cache folder.
+        cache_dir: *const c_char,
+        /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+        library_path: *const c_char,
+        /// Default: NULL, for no log.
+        log: inlay_log_callback,
+        /// Passed to `log`.
+        log_user: *mut c_void,
+    }
 }
 
 /// Copies the settings. Loads nothing and needs no GPU.
@@ -94,17 +79,15 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
                 guard::call_host(|| log(user as *mut c_void, level as i32, message.as_ptr()));
             })
         });
-        let cache_dir = optional_text("config.cache_dir", config.cache_dir)?;
-        Ok(handles::insert(Runtime::new(cache_dir, optional_text("config.library_path", config.library_path)?, log)))
+        let cache_dir = optional_text(named!(config.cache_dir))?;
+        Ok(handles::insert(Runtime::new(cache_dir, optional_text(named!(config.library_path))?, log)))
     })
 }
 
 /// Engines made with it keep working, but calls that start afterwards no longer log.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
-    guard_status(|| {
-        handles::remove("runtime", runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close()))
-    })
+    guard_status(|| handles::remove(runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close())))
 }
 
 /// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
@@ -116,7 +99,7 @@ pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
 pub unsafe extern "C" fn inlay_diagnose(runtime: *const inlay_runtime, report: *mut c_char, size: usize) -> i32 {
     guard(-1, || {
         let runtime = runtime_or_default("runtime", runtime)?;
-        let report = convert::buffer("report", report.cast::<u8>(), in_range("size", size as u64, 1, 1 << 30)?, 1)?;
+        let report = buffer(named!(report), in_range("size", size as u64, 1, 1 << 30)?, 1)?;
         let diagnosis = Diagnosis::of(&runtime);
         // SAFETY: the calling rules; the pointer was checked.
         write_c_string(unsafe { report.as_mut_slice() }, &diagnosis.report);

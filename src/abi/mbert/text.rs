@@ -1,81 +1,58 @@
 //! `mbert_`: the convenience calls that take text.
 
 use super::engine::{mbert_engine, summary};
-use crate::abi::convert::{self, Growable, init, optional_text};
+use crate::abi::buffers::{buffer, byte_count, optional_buffer};
+use crate::abi::convert::{self, flag, optional_text};
 use crate::abi::guard::{call_host, compute, compute_value};
 use crate::checkpoint::Tokens;
-use crate::host::error::{Result, in_range};
-use crate::host::memory::{Buffer, check_disjoint, try_with_capacity};
+use crate::host::{Buffer, Result, check_disjoint, in_range, try_with_capacity};
 use crate::jobs::modernbert::{Engine, Texts};
 use crate::models::modernbert::Task;
 use crate::ops::pool::Summary;
 use std::ffi::{CStr, c_char, c_void};
-use std::ptr::{null, null_mut};
 
 /// Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
 /// Returning anything but 0 stops the call, with `INLAY_STATUS_CANCELLED`.
 pub type inlay_progress_callback = Option<unsafe extern "C-unwind" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
 
-/// All pointers are to host memory.
-#[repr(C)]
-pub struct mbert_text_args {
-    pub struct_size: u64,
-    /// `[count]` texts in UTF-8. An empty one is valid.
-    pub texts: *const *const c_char,
-    /// `[count]` lengths in bytes. Default: NULL, for NUL-terminated texts.
-    pub lengths: *const u64,
-    /// Any number up to INT32_MAX, whatever the engine's capacity.
-    pub count: i64,
-    /// Put before each text. Default: NULL, for `prompt_name`.
-    pub prompt: *const c_char,
-    /// One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
-    /// "passage" or "corpus". Default: NULL, for its default, if any.
-    pub prompt_name: *const c_char,
-    /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
-    /// the engine's `max_tokens`, whichever is less.
-    pub max_length: i64,
-    /// For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
-    pub pooling: i32,
-    /// For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
-    pub normalize: i32,
-    /// For `mbert_embed` and `mbert_score`. Default: NULL.
-    pub progress: inlay_progress_callback,
-    /// Passed to `progress`.
-    pub progress_user: *mut c_void,
-    /// `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
-    /// queries. The longer of the two is cut first. Default: NULL, for single texts.
-    pub second_texts: *const *const c_char,
-    /// As `lengths`, for `second_texts`.
-    pub second_lengths: *const u64,
-    /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
-    /// for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
-    pub token_spans: *mut i64,
-    /// For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
-    pub dimension: i32,
-    /// For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
-    pub raw_logits: i32,
-}
-
-// SAFETY: only integers and nullable pointers, without padding.
-unsafe impl Growable for mbert_text_args {
-    const DEFAULT: Self = Self {
-        struct_size: 0,
-        texts: null(),
-        lengths: null(),
-        count: 0,
-        prompt: null(),
-        prompt_name: null(),
-        max_length: -1,
-        pooling: 0,
-        normalize: -1,
-        progress: None,
-        progress_user: null_mut(),
-        second_texts: null(),
-        second_lengths: null(),
-        token_spans: null_mut(),
-        dimension: -1,
-        raw_logits: 0,
-    };
+c_struct! {
+    /// All pointers are to host memory.
+    struct mbert_text_args filled by mbert_text_args_init(args) {
+        /// `[count]` texts in UTF-8. An empty one is valid.
+        texts: *const *const c_char,
+        /// `[count]` lengths in bytes. Default: NULL, for NUL-terminated texts.
+        lengths: *const u64,
+        /// Any number up to INT32_MAX, whatever the engine's capacity.
+        count: i64,
+        /// Put before each text. Default: NULL, for `prompt_name`.
+        prompt: *const c_char,
+        /// One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
+        /// "passage" or "corpus". Default: NULL, for its default, if any.
+        prompt_name: *const c_char,
+        /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
+        /// the engine's `max_tokens`, whichever is less.
+        max_length: i64 = -1,
+        /// For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
+        pooling: i32,
+        /// For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
+        normalize: i32 = -1,
+        /// For `mbert_embed` and `mbert_score`. Default: NULL.
+        progress: inlay_progress_callback,
+        /// Passed to `progress`.
+        progress_user: *mut c_void,
+        /// `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
+        /// queries. The longer of the two is cut first. Default: NULL, for single texts.
+        second_texts: *const *const c_char,
+        /// As `lengths`, for `second_texts`.
+        second_lengths: *const u64,
+        /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
+        /// for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+        token_spans: *mut i64,
+        /// For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
+        dimension: i32 = -1,
+        /// For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
+        raw_logits: i32,
+    }
 }
 
 /// One of a call's two lists of texts. None may overlap `results`, which is written while they are read.
@@ -87,17 +64,18 @@ unsafe fn list<'a>(
 ) -> Result<Vec<&'a str>> {
     // SAFETY: the calling rules: both arrays have `count` entries, and each text its length or a NUL.
     unsafe {
-        let pointers = convert::buffer(&format!("args.{name}"), pointers, count, align_of::<usize>())?.as_slice();
+        let pointers =
+            buffer::<*const c_char>((&format!("args.{name}"), pointers), count, align_of::<usize>())?.as_slice();
         let lengths_name = format!("args.{}", name.replace("texts", "lengths"));
-        let lengths = convert::optional_buffer(&lengths_name, lengths, count, 8)?.map(|lengths| lengths.as_slice());
+        let lengths = optional_buffer((&lengths_name, lengths), count, 8)?.map(|lengths| lengths.as_slice());
         let mut texts = try_with_capacity(count)?;
         for (index, &pointer) in pointers.iter().enumerate() {
             ensure!(!pointer.is_null(), InvalidArgument, "{name}[{index}] is NULL; pass \"\" for an empty text");
             let length = match lengths {
-                Some(lengths) => convert::byte_count(format_args!("{lengths_name}[{index}]"), lengths[index])?,
+                Some(lengths) => byte_count(format_args!("{lengths_name}[{index}]"), lengths[index])?,
                 None => CStr::from_ptr(pointer).count_bytes(),
             };
-            let bytes = convert::buffer("a text", pointer.cast::<u8>(), length, 1)?;
+            let bytes = buffer(("a text", pointer), length, 1)?;
             check_disjoint(&[("a text", bytes), ("the result", results)])?;
             texts.push(convert::utf8(format_args!("{name}[{index}]"), bytes.as_slice())?);
         }
@@ -115,8 +93,7 @@ unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, results: Buffer<
         let seconds = list("second_texts", (args.second_texts, args.second_lengths), pairs, results)?;
         let mut texts = try_with_capacity(count)?;
         texts.extend(firsts.into_iter().enumerate().map(|(index, first)| (first, seconds.get(index).copied())));
-        let (prompt, name) =
-            (optional_text("args.prompt", args.prompt)?, optional_text("args.prompt_name", args.prompt_name)?);
+        let (prompt, name) = (optional_text(named!(args.prompt))?, optional_text(named!(args.prompt_name))?);
         let prompt = engine.settings.model.sentence.prompt(prompt, name)?;
         Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1))
     }
@@ -145,7 +122,7 @@ unsafe fn run(
             rows * width
         );
         let mut uses = engine.uses();
-        let results = uses.output::<f32>(name, results.cast(), rows * width, 4)?;
+        let results = uses.output::<f32>((name, results), rows * width, 4)?;
         uses.check_apart()?;
         let after_batch = |done: usize, rows: &mut [f32]| {
             rows.iter_mut().for_each(|value| *value = finish(*value));
@@ -155,18 +132,12 @@ unsafe fn run(
             Ok(())
         };
         let texts = texts(engine, args, results.bytes())?;
-        texts.run((task, summary), results.as_mut_slice(), after_batch, convert::stream(stream))
+        texts.run((task, summary), results.as_mut_slice(), after_batch, stream.into())
     }
 }
 
 fn count(args: &mbert_text_args) -> Result<usize> {
     in_range("args.count", args.count, 0, i32::MAX as usize)
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn mbert_text_args_init(args: *mut mbert_text_args, struct_size: usize) {
-    // SAFETY: the calling rules.
-    unsafe { init(args, struct_size) }
 }
 
 /// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
@@ -207,7 +178,7 @@ pub unsafe extern "C" fn mbert_score(
     // SAFETY: the calling rules.
     unsafe {
         compute(engine, args, |engine, args| {
-            let (model, raw) = (&engine.settings.model, convert::flag("args.raw_logits", args.raw_logits)?);
+            let (model, raw) = (&engine.settings.model, flag(named!(args.raw_logits))?);
             let finish = |logit| if raw { logit } else { model.score_activation.apply(logit) };
             let summary = model.head(Task::Score)?.as_saved();
             run(engine, args, (Task::Score, summary), ("scores", scores, capacity), finish, stream)
@@ -237,9 +208,9 @@ pub unsafe extern "C" fn mbert_tokenize(
             let total: usize = sequences.iter().map(|tokens| tokens.ids.len()).sum();
             ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
             let (mut uses, spans) = (engine.uses(), if args.token_spans.is_null() { 0 } else { total });
-            let token_ids = uses.output::<i32>("token_ids", token_ids.cast(), total, 4)?;
-            let offsets = uses.output::<i64>("offsets", offsets.cast(), sequences.len() + 1, 8)?;
-            let spans = uses.output::<[i64; 2]>("args.token_spans", args.token_spans.cast(), spans, 8)?;
+            let token_ids = uses.output::<i32>(named!(token_ids), total, 4)?;
+            let offsets = uses.output::<i64>(named!(offsets), sequences.len() + 1, 8)?;
+            let spans = uses.output::<[i64; 2]>(named!(args.token_spans), spans, 8)?;
             uses.check_apart()?;
             let (token_ids, offsets) = (token_ids.as_mut_slice(), offsets.as_mut_slice());
             offsets[0] = 0;

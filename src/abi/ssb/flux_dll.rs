@@ -2,15 +2,14 @@
 #![allow(clippy::too_many_arguments)]
 
 use super::engine::{LARGEST_BATCH, MOST_TOKENS, WeightFormat, linear};
-use crate::abi::convert::{self, buffer};
-use crate::abi::guard::{self, guard, guard_keeping_error, guard_status};
+use crate::abi::buffers::buffer;
+use crate::abi::convert::Named;
+use crate::abi::guard::{self, exclusive, guard, guard_keeping_error, guard_status};
 use crate::abi::handles::{self, Handle};
 use crate::abi::inlay::library::{inlay_runtime, runtime_or_default};
-use crate::cuda::params::Half;
-use crate::cuda::{ContextChoice, Gpu, Limits};
+use crate::cuda::{ContextChoice, Gpu, Half, Limits};
 use crate::device::Target;
-use crate::host::error::{Result, in_range};
-use crate::host::memory::{ALIGNMENT, Buffer, Uses};
+use crate::host::{ALIGNMENT, Buffer, Result, Uses, in_range};
 use crate::models::flux::{ATTENDED, FLUX1, GATE, MATRICES, MLP, NORMS, OUT, QKV, SingleStream, VEC, X};
 use crate::ops::HalfType;
 use crate::ops::linear::lent::{Block, HEAD, HostMatrix};
@@ -30,6 +29,7 @@ struct DllEngine;
 impl Handle for DllEngine {
     type Value = Engine<SingleStream>;
     const NAME: &'static str = "engine of ssb_create";
+    const ARGUMENT: &'static str = "engine";
 }
 
 fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Result<Settings<SingleStream>> {
@@ -45,6 +45,7 @@ fn settings(runtime: *const inlay_runtime, batch: c_int, seq_len: c_int) -> Resu
         },
         placement: Placement {
             target: Target::Cuda(ContextChoice::CurrentOrPrimary(0)),
+            weights: None,
             runtime: runtime_or_default("runtime", runtime)?,
             max_threads: 16,
             limits: Limits { portable: false, shared_bytes: usize::MAX },
@@ -66,7 +67,7 @@ struct Arguments<'a> {
     matrices: [Option<HostMatrix>; 3],
 }
 
-type Named = (&'static str, *const c_void);
+type Input = Named<*const c_void>;
 
 impl Arguments<'_> {
     /// The bytes of the buffer that stands for `value`.
@@ -82,22 +83,22 @@ impl Arguments<'_> {
         count * size_of::<Half>()
     }
 
-    fn inputs(&mut self, inputs: &[(Value, Named)]) -> Result {
-        for &(value, (name, pointer)) in inputs {
-            self.buffers.push((value, self.uses.input(name, pointer, self.size_of(value), 16)?));
+    fn inputs(&mut self, inputs: &[(Value, Input)]) -> Result {
+        for &(value, given) in inputs {
+            self.buffers.push((value, self.uses.input(given, self.size_of(value), 16)?));
         }
         Ok(())
     }
 
     /// It may be exactly one of the `inputs`.
-    fn output(&mut self, value: Value, (name, pointer): (&'static str, *mut c_void), inputs: &[&str]) -> Result {
-        let checked = buffer(name, pointer.cast(), self.size_of(value), 16)?;
-        self.buffers.push((value, self.uses.overwrite(name, checked, inputs)));
+    fn output(&mut self, value: Value, given: Named<*mut c_void>, inputs: &[&str]) -> Result {
+        let checked = buffer(given, self.size_of(value), 16)?;
+        self.buffers.push((value, self.uses.overwrite(given.0, checked, inputs)));
         Ok(())
     }
 
     /// `flag` is its bit of the mask.
-    fn matrix(&mut self, flag: c_int, weight: Named, scale: (&'static str, *const f32), bias: Option<Named>) -> Result {
+    fn matrix(&mut self, flag: c_int, weight: Input, scale: Named<*const f32>, bias: Option<Input>) -> Result {
         let format = if self.fp8_mask & flag == 0 { WeightFormat::Half } else { WeightFormat::Fp8 };
         let index = flag.trailing_zeros() as usize;
         let shape = self.block.matrices()[index].shape;
@@ -114,19 +115,17 @@ unsafe fn call(
     stream: *mut c_void,
     check: impl FnOnce(&mut Arguments) -> Result,
 ) -> c_int {
-    guard_status(|| {
-        handles::exclusively("engine", engine.cast::<DllEngine>(), |engine| {
-            let block = &engine.description;
-            let mut arguments =
-                Arguments { block, fp8_mask, uses: engine.uses(), buffers: Vec::new(), matrices: [None; 3] };
-            check(&mut arguments)?;
-            let call = Call::new(block.capacity.tokens, block.capacity.sequences);
-            let call = arguments.buffers.iter().fold(call, |call, &(value, buffer)| call.with_buffer(value, buffer));
-            let matrices = MATRICES.into_iter().zip(&arguments.matrices);
-            let call = matrices.fold(call, |call, (argument, matrix)| call.with(argument, matrix));
-            // SAFETY: the caller's promise; sizes and alignments were checked, and this call has the engine to itself.
-            unsafe { engine.run(&call, &arguments.uses, convert::stream(stream)) }
-        })
+    exclusive(engine.cast::<DllEngine>(), |engine| {
+        let block = &engine.description;
+        let mut arguments =
+            Arguments { block, fp8_mask, uses: engine.uses(), buffers: Vec::new(), matrices: [None; 3] };
+        check(&mut arguments)?;
+        let call = Call::new(block.capacity.tokens, block.capacity.sequences);
+        let call = arguments.buffers.iter().fold(call, |call, &(value, buffer)| call.with_buffer(value, buffer));
+        let matrices = MATRICES.into_iter().zip(&arguments.matrices);
+        let call = matrices.fold(call, |call, (argument, matrix)| call.with(argument, matrix));
+        // SAFETY: the caller's promise; sizes and alignments were checked, and this call has the engine to itself.
+        unsafe { engine.run(&call, &arguments.uses, stream.into()) }
     })
 }
 
@@ -168,17 +167,16 @@ pub unsafe extern "C" fn ssb_create(
             InvalidArgument,
             "workspace_buf has {workspace_buf_size} bytes, but {needed} are needed; ask ssb_workspace_size"
         );
-        let start =
-            buffer::<u8>("workspace_buf", workspace_buf.cast(), needed, 16)?.address.next_multiple_of(ALIGNMENT);
+        let start = buffer::<u8>(named!(workspace_buf), needed, 16)?.address.next_multiple_of(ALIGNMENT);
         // SAFETY: the calling rules; the aligned part lies within the host's buffer.
-        let engine = unsafe { Engine::new(settings, Buffer::new(start, needed - ALIGNMENT)) }?;
+        let engine = unsafe { settings.start(Buffer::new(start, needed - ALIGNMENT)) }?;
         Ok(handles::insert::<DllEngine>(engine).cast())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ssb_destroy(engine: *mut c_void) -> c_int {
-    guard_status(|| handles::remove("engine", engine.cast::<DllEngine>()).map(drop))
+    guard::destroy(engine.cast::<DllEngine>())
 }
 
 /// The block up to attention, for B = `batch` and S = `seq_len`.

@@ -3,8 +3,7 @@
 use super::{Optimiser, official};
 use crate::checkpoint::TensorFile;
 use crate::checkpoint::sealed::{Checksum, Format, Label};
-use crate::host::error::Result;
-use crate::host::memory::try_collect;
+use crate::host::{Result, try_collect};
 use crate::models::mamba3::{Activation, Parameters, Part, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;

@@ -1,7 +1,6 @@
 //! From a tensor's dense values to its place among a model's flat parameters.
 
-use crate::host::error::Result;
-use crate::host::memory::{Buffer, try_zeroed};
+use crate::host::{Arena, Buffer, Precision, Result, try_zeroed};
 use crate::models::mamba3::{Parameters, Tensor};
 use crate::ops::HalfType;
 
@@ -16,6 +15,12 @@ pub struct Flat<'a> {
 }
 
 impl<'a> Flat<'a> {
+    /// As inference has them.
+    pub fn new(parameters: &'a Parameters, precision: Precision, arena: &mut Arena) -> Self {
+        let [matrices, vectors] = parameters.loaded_sizes(precision).map(|bytes| arena.take(bytes));
+        Self { parameters, matrices, half: HalfType::of(precision), vectors }
+    }
+
     pub fn wide(parameters: &'a Parameters, values: Buffer<f32>) -> Self {
         let vectors = values.part(parameters.matrices, parameters.count - parameters.matrices);
         Self { parameters, matrices: values.bytes(), half: None, vectors: vectors.bytes() }

@@ -4,15 +4,12 @@ use super::checkpoint::Checkpoint;
 use super::flat::Flat;
 use crate::cuda::Stream;
 use crate::device::Target;
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer};
-use crate::host::precision::Precision;
+use crate::host::{Arena, Buffer, Precision, Result};
 use crate::models::mamba3::{Activation, Initial, Parameters, Shape, Tensor};
-use crate::ops::HalfType;
-use crate::weights::{Loaded, Loader, Residence};
+use crate::weights::{Loader, Residence};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 pub(super) enum Source {
@@ -24,8 +21,10 @@ pub struct Model {
     pub shape: Shape,
     pub parameters: Arc<Parameters>,
     pub precision: Precision,
-    /// Loading gives a digest, which names the weights by their values in f32, whatever the file, device and precision.
-    pub residence: Residence<u128>,
+    pub weights_size: usize,
+    pub residence: Arc<Residence>,
+    /// Loading gives it. It names the weights by their values in f32, whatever the file, device and precision.
+    pub(super) digest: OnceLock<u128>,
     source: Source,
 }
 
@@ -44,7 +43,7 @@ impl Model {
     pub fn open(
         path: &Path,
         activation: Option<Activation>,
-        residence: Residence<u128>,
+        residence: Arc<Residence>,
         precision: Precision,
     ) -> Result<Self> {
         let checkpoint = Checkpoint::open(path)?;
@@ -52,12 +51,14 @@ impl Model {
         Ok(Self::new(shape, Source::File(checkpoint.into()), residence, precision))
     }
 
-    pub fn seeded(shape: Shape, initial: Initial, residence: Residence<u128>, precision: Precision) -> Self {
+    pub fn seeded(shape: Shape, initial: Initial, residence: Arc<Residence>, precision: Precision) -> Self {
         Self::new(shape, Source::Seed(initial), residence, precision)
     }
 
-    fn new(shape: Shape, source: Source, residence: Residence<u128>, precision: Precision) -> Self {
-        Self { shape, parameters: Parameters::of(&shape).into(), precision, residence, source }
+    fn new(shape: Shape, source: Source, residence: Arc<Residence>, precision: Precision) -> Self {
+        let parameters = Arc::new(Parameters::of(&shape));
+        let weights_size = Arena::measure(|arena| Flat::new(&parameters, precision, arena));
+        Self { shape, parameters, precision, weights_size, residence, digest: OnceLock::new(), source }
     }
 
     /// Gives the dense values of each piece of `rows` to `take`, with the number of its first row.
@@ -87,19 +88,10 @@ impl Model {
         }
     }
 
-    fn flat(&self, arena: &mut Arena) -> Flat<'_> {
-        let [matrices, vectors] = self.parameters.loaded_sizes(self.precision).map(|bytes| arena.take(bytes));
-        Flat { parameters: &self.parameters, matrices, half: HalfType::of(self.precision), vectors }
-    }
-
-    pub fn weights_size(&self) -> usize {
-        Arena::measure(|arena| self.flat(arena))
-    }
-
     /// # Safety
-    /// `buffer` must be [`Self::weights_size`] aligned bytes of the model's device, which this model may keep.
+    /// `buffer` must be `weights_size` aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, buffer: Buffer<u8>, stream: Stream) -> Result {
-        let flat = self.flat(&mut Arena::at(buffer));
+        let flat = Flat::new(&self.parameters, self.precision, &mut Arena::at(buffer));
         let fill = |loader: &Loader| {
             let digests = loader.each(&self.runs(), |(number, rows)| {
                 let (tensor, mut digest) = (&self.parameters.tensors[*number], 0u128);
@@ -109,16 +101,11 @@ impl Model {
                 })?;
                 Ok(digest)
             })?;
-            Ok(digests.into_iter().fold(0, u128::wrapping_add))
+            self.digest.get_or_init(|| digests.into_iter().fold(0, u128::wrapping_add));
+            Ok(())
         };
         // SAFETY: the caller's promise, and each job has rows of its own.
         unsafe { self.residence.load(buffer, stream, fill) }
-    }
-
-    pub fn loaded(&self) -> Result<&Loaded<u128>> {
-        self.residence
-            .loaded()
-            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call m3_model_load"))
     }
 }
 

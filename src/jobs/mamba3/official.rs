@@ -1,7 +1,7 @@
 //! The config.json of the authors' language models.
 
 use crate::checkpoint::read_json;
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::models::mamba3::{Activation, Shape};
 use serde::Deserialize;
 use std::path::Path;

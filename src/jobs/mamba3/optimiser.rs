@@ -1,6 +1,6 @@
 //! AdamW's settings, which a trainer gets from its config and from the file that it resumes.
 
-use crate::host::error::Result;
+use crate::host::Result;
 use serde::{Deserialize, Serialize};
 
 /// Which parameters have no weight decay.
@@ -45,7 +45,7 @@ pub struct Optimiser {
 }
 
 impl Optimiser {
-    pub(crate) const DEFAULT: Self = Self {
+    pub const DEFAULT: Self = Self {
         learning_rate: 1e-3,
         beta1: 0.9,
         beta2: 0.999,

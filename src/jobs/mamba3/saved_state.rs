@@ -4,8 +4,7 @@ use super::Model;
 use crate::checkpoint::json_room;
 use crate::checkpoint::sealed::{self, Checksum, Format, Label};
 use crate::cuda::Stream;
-use crate::host::error::Result;
-use crate::host::memory::{Buffer, try_zeroed};
+use crate::host::{Buffer, Result, try_zeroed};
 use crate::models::mamba3::Shape;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -18,12 +17,6 @@ struct SavedState {
     shape: Shape,
     /// The digest of the weights that made the state. Version 1 has none.
     weights: Option<String>,
-}
-
-impl SavedState {
-    fn new(shape: Shape, digest: u128) -> Self {
-        Self { shape, weights: Some(format!("{digest:032x}")) }
-    }
 }
 
 /// Which weights a state may come from.
@@ -53,29 +46,31 @@ fn places(shape: &Shape, piece: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 impl Model {
+    /// Its size is the same before the weights are loaded.
+    fn label(&self) -> SavedState {
+        SavedState { shape: self.shape, weights: Some(format!("{:032x}", self.digest.get().unwrap_or(&0))) }
+    }
+
     pub fn saved_state_size(&self) -> usize {
-        sealed::size(&SavedState::new(self.shape, 0), &contents(&self.shape))
+        sealed::size(&self.label(), &contents(&self.shape))
     }
 
     /// # Safety
     /// `slot` must be one slot in the memory of the model's device.
     pub unsafe fn save_state(&self, slot: Buffer<f32>, bytes: &mut [u8], stream: Stream) -> Result {
-        let (shape, device, mut values) = (self.shape, &self.loaded()?.device, try_zeroed(slot.len)?);
+        let (shape, device, mut values) = (self.shape, &self.residence.loaded()?.0, try_zeroed(slot.len)?);
         device.check_copy("slot", slot.bytes(), stream)?;
         // SAFETY: the caller's promise.
         unsafe { device.read(slot, &mut values, stream) }?;
-        sealed::write(
-            (SOURCE, &mut std::io::Cursor::new(bytes)),
-            &SavedState::new(shape, self.loaded()?.learnt),
-            &contents(&shape),
-            |piece, sink| places(&shape, piece).try_for_each(|place| sink(&values[place])),
-        )
+        sealed::write((SOURCE, &mut std::io::Cursor::new(bytes)), &self.label(), &contents(&shape), |piece, sink| {
+            places(&shape, piece).try_for_each(|place| sink(&values[place]))
+        })
     }
 
     /// # Safety
     /// `slot` must be one slot in the memory of the model's device, which the call may write.
     pub unsafe fn load_state(&self, slot: Buffer<f32>, bytes: &[u8], origin: Origin, stream: Stream) -> Result {
-        let (shape, device, mut values) = (&self.shape, &self.loaded()?.device, try_zeroed(slot.len)?);
+        let (shape, device, mut values) = (&self.shape, &self.residence.loaded()?.0, try_zeroed(slot.len)?);
         device.check_copy("slot", slot.bytes(), stream)?;
         let damaged = |why: &dyn std::fmt::Display| {
             let size = bytes.len();
@@ -89,9 +84,7 @@ impl Model {
         let label = label.ok_or_else(|| damaged(&"it has no label"))?;
         shape.check_same(&label.content.shape, SOURCE)?;
         ensure!(
-            label.version == 1
-                || origin == Origin::AnyWeights
-                || label.content.weights == SavedState::new(*shape, self.loaded()?.learnt).weights,
+            label.version == 1 || origin == Origin::AnyWeights || label.content.weights == self.label().weights,
             BadFile,
             "{SOURCE} was made by other weights, so it means nothing to these; start the sequence again, or allow it \
              with m3_state_load_any_weights (in Python, any_weights=True)"

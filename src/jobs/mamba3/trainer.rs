@@ -2,16 +2,13 @@
 
 use super::Model;
 use super::optimiser::{Chosen, NoDecay, Optimiser, Setting};
-use crate::cuda::Stream;
-use crate::cuda::params::Ptr;
+use crate::cuda::{Ptr, Stream};
 use crate::device::Device;
-use crate::host::error::{Fault, Result};
-use crate::host::memory::{Arena, Buffer, Uses, check_disjoint};
-use crate::host::precision::Precision;
+use crate::host::{Arena, Buffer, Fault, Precision, Result, Uses, check_disjoint};
 use crate::models::mamba3::training::{Training, UPDATE, VERB, Verb};
 use crate::models::mamba3::{Activations, Part, Setup};
 use crate::ops::adamw::{Progress, Tuning, Update};
-use crate::ops::sequences::roster::Batch;
+use crate::ops::sequences::Batch;
 use crate::program::{Call, Engine, Placement, Settings};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -139,7 +136,7 @@ impl Trainer {
         let TrainerSettings { model, placement, chosen, .. } = settings;
         let placement = Placement { target: device.target(), ..placement };
         // SAFETY: the caller's promise.
-        let engine = unsafe { Engine::new(Settings { description, placement }, memory.workspace) }?;
+        let engine = unsafe { Settings { description, placement }.start(memory.workspace) }?;
         Ok(Self { engine, memory, phase: Mutex::default(), kept, chosen: chosen.into(), model, device })
     }
 

@@ -4,8 +4,7 @@
 use super::{Engine, Forward};
 use crate::cuda::Stream;
 use crate::device::Device;
-use crate::host::error::{Fault, Result};
-use crate::host::memory::{Buffer, try_with_capacity};
+use crate::host::{Buffer, Fault, Result, try_with_capacity};
 use crate::models::modernbert::{Head, Task};
 use crate::ops::pool::Summary;
 use std::ops::Range;
@@ -40,7 +39,7 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
         offsets.push(0);
         Ok(Self {
             engine,
-            device: &engine.settings.model.loaded()?.device,
+            device: &engine.settings.model.residence.loaded()?.0,
             output,
             stream,
             ids: try_with_capacity(engine.settings.capacity.tokens)?,

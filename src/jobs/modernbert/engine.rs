@@ -2,9 +2,7 @@
 
 use super::Model;
 use crate::cuda::{Gpu, Stream};
-use crate::host::error::Result;
-use crate::host::memory::{Arena, Buffer, Uses};
-use crate::host::threads::Threads;
+use crate::host::{Arena, Buffer, Result, Threads, Uses};
 use crate::models::modernbert::{ModernBert, OFFSETS, OUTPUTS, STATUS, TOKEN_EMBEDDINGS, TOKEN_IDS};
 use crate::ops::pool::Summary;
 use crate::program::{self, Call, Capacity, Placement};
@@ -69,20 +67,19 @@ impl Settings {
             status: arena.take(1),
         }
     }
+
+    /// # Safety
+    /// `workspace` must be [`Self::workspace_size`] aligned bytes of the model's device, free for each call.
+    pub unsafe fn start(self, workspace: Buffer<u8>) -> Result<Engine> {
+        let staging = self.staging(&mut Arena::at(workspace), self.program().workspace_size()?);
+        // SAFETY: the caller's promise. The model's weights are this description's.
+        let program = unsafe { self.program().start(workspace) }?;
+        let threads = program.threads().cloned().map_or_else(|| self.placement.threads().map(Arc::new), Ok)?;
+        Ok(Engine { program, threads, staging, settings: self })
+    }
 }
 
 impl Engine {
-    /// # Safety
-    /// `workspace` must be [`Settings::workspace_size`] aligned bytes of the model's device, free for each call.
-    pub unsafe fn new(settings: Settings, workspace: Buffer<u8>) -> Result<Self> {
-        let (loaded, program) = (settings.model.loaded()?, settings.program());
-        let staging = settings.staging(&mut Arena::at(workspace), program.workspace_size()?);
-        // SAFETY: the caller's promise. The model has loaded this description's weights, and `settings` keeps it alive.
-        let program = unsafe { program::Engine::with_weights(program, (&loaded.device, loaded.buffer), workspace) }?;
-        let threads = program.threads().cloned().map_or_else(|| settings.placement.threads().map(Arc::new), Ok)?;
-        Ok(Self { program, threads, staging, settings })
-    }
-
     /// The engine's own buffers, to which a call adds the host's.
     pub fn uses(&self) -> Uses {
         self.program.uses()

@@ -3,14 +3,11 @@
 use crate::checkpoint::Tokenizer;
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
+use crate::host::{Buffer, Precision, Result};
 use crate::models::modernbert::{Checkpoint, ModernBert};
-use crate::ops::HalfType;
-use crate::ops::operand::Operand;
+use crate::ops::{HalfType, Operand};
 use crate::program::{Capacity, Program};
-use crate::weights::{Loaded, Residence};
+use crate::weights::Residence;
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,7 +20,7 @@ pub struct Model {
     pub(super) tokenizer: Option<Tokenizer>,
     pub operand: Operand,
     pub weights_size: usize,
-    pub residence: Residence<()>,
+    pub residence: Arc<Residence>,
 }
 
 impl Deref for Model {
@@ -36,7 +33,7 @@ impl Deref for Model {
 
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(folder: &Path, residence: Residence<()>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+    pub fn open(folder: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
         let operand = match (residence.target, precision) {
             (Target::Cpu, Precision::Default | Precision::F32) => Operand::F32,
             (Target::Cpu, _) => {
@@ -73,11 +70,5 @@ impl Model {
                 program.load(loader)
             })
         }
-    }
-
-    pub(super) fn loaded(&self) -> Result<&Loaded<()>> {
-        self.residence
-            .loaded()
-            .ok_or_else(|| error!(InvalidArgument, "config.model has no weights yet; call mbert_model_load"))
     }
 }

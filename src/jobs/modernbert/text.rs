@@ -4,10 +4,7 @@ use super::Engine;
 use super::batches::Batches;
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::host::error::{Error, Result, in_range};
-use crate::host::memory::try_with_capacity;
-use crate::host::room::Room;
-use crate::host::runtime::LogLevel;
+use crate::host::{Error, LogLevel, Result, Room, in_range, try_with_capacity};
 use crate::models::modernbert::Task;
 use crate::ops::pool::Summary;
 use rayon::prelude::*;
@@ -95,7 +92,7 @@ impl<'a> Texts<'a> {
     ) -> Result {
         let settings = &self.engine.settings;
         let head = settings.model.head(task)?;
-        settings.model.loaded()?.device.check_can_wait(stream)?;
+        settings.model.residence.loaded()?.0.check_can_wait(stream)?;
         if !head.pools_prompt && !self.prompt.is_empty() {
             let _room = self.reserve(&[("", None)])?;
             let count = || self.tokenizer.prompt_tokens(self.prompt, self.max_length);

@@ -2,12 +2,12 @@
 
 use super::forward::{Pass, Stage};
 use super::{Part, STATE_GRADIENTS};
+use crate::ops::Per;
 use crate::ops::adamw::Progress;
 use crate::ops::linear::projection::{Weight, WeightGradient};
 use crate::ops::loss::{LossKind, Losses, OBJECTIVE};
 use crate::ops::m3_scan::{Real, Scan, ScanGradients, SmallWeights, States};
-use crate::ops::norm::rms_backward::NormGradients;
-use crate::ops::tensor::Per;
+use crate::ops::norm::NormGradients;
 use crate::program::{Builder, Call, Value};
 
 /// A mixer with both its projections, after its forward pass.

@@ -2,14 +2,14 @@
 
 use super::parameters::Weights;
 use super::{FEATURES, IDS, Part, Setup};
+use crate::ops::Per;
 use crate::ops::embed::enter::{Entered, Entry};
 use crate::ops::linear::product::padded;
 use crate::ops::linear::projection::Weight;
 use crate::ops::m3_scan::{Real, Scan, States};
 use crate::ops::m3_step::FusedStep;
-use crate::ops::norm::rms::RmsNorm;
-use crate::ops::sequences::roster::Seating;
-use crate::ops::tensor::Per;
+use crate::ops::norm::RmsNorm;
+use crate::ops::sequences::Seating;
 use crate::program::{Builder, Value};
 
 impl Setup {
@@ -109,6 +109,8 @@ impl Pass<'_> {
                 b.project(rows.activated, w(Part::Down)).add_to(second.residual, last.residual);
             }
         }
+        // As a further layer would, so that the workspace is the same for any depth.
+        b.keep(layers[0].gated);
     }
 
     pub fn final_norm(&self) -> RmsNorm {

@@ -3,22 +3,21 @@
 use super::forward::{Activations, Pass};
 use super::parameters::Weights;
 use super::{HIDDEN, LOGITS, Parameters, Setup};
-use crate::host::error::Result;
+use crate::host::Result;
+use crate::ops::Per;
 use crate::ops::m3_scan::States;
 use crate::ops::sample::Sampling;
-use crate::ops::sequences::copy_slots::SlotCopy;
-use crate::ops::sequences::roster::BATCH;
-use crate::ops::tensor::Per;
+use crate::ops::sequences::{BATCH, SlotCopy};
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 use std::sync::Arc;
 
 /// A call with a batch also gives the slots of its states, and what its outputs have a row for.
-pub(crate) const POOL: Value<f32> = Value::of_host("states");
-pub(crate) const OUTPUT_ROWS: Argument<Per> = Argument::new("output rows");
+pub const POOL: Value<f32> = Value::of_host("states");
+pub const OUTPUT_ROWS: Argument<Per> = Argument::new("output rows");
 
 /// Any other call gives one of these.
-pub(crate) const SLOT_COPY: Argument<SlotCopy> = Argument::new("slot copy");
-pub(crate) const SAMPLING: Argument<Sampling> = Argument::new("sampling");
+pub const SLOT_COPY: Argument<SlotCopy> = Argument::new("slot copy");
+pub const SAMPLING: Argument<Sampling> = Argument::new("sampling");
 
 pub struct Inference {
     pub setup: Setup,

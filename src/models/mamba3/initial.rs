@@ -1,8 +1,7 @@
 //! The authors' initial values, from a seed. Each depends only on the seed and on its own place.
 
 use super::parameters::{Part, Tensor};
-use crate::host::error::Result;
-use crate::host::memory::try_collect;
+use crate::host::{Result, try_collect};
 use crate::ops::sample::{random_bits, uniform};
 use std::ops::Range;
 

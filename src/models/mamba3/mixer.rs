@@ -2,11 +2,11 @@
 
 use super::backward::MixerBackward;
 use super::{Part, STATE_GRADIENTS, STATES, Setup};
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::ops::linear::product::Linear;
 use crate::ops::linear::projection::{Weight, WeightGradient};
 use crate::ops::m3_scan::{Real, Scan};
-use crate::ops::sequences::roster::Seating;
+use crate::ops::sequences::Seating;
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 
 macro_rules! weights {
@@ -19,19 +19,18 @@ macro_rules! weights {
 }
 
 /// The names under which a call gives the two matrices and then the small weights, and their gradients.
-pub(crate) const WEIGHTS: [&str; 9] = weights!("args.weights");
-pub(crate) const WEIGHT_GRADIENTS: [&str; 9] = weights!("args.weight_gradients");
+pub const WEIGHTS: [&str; 9] = weights!("args.weights");
+pub const WEIGHT_GRADIENTS: [&str; 9] = weights!("args.weight_gradients");
 
-pub(crate) const INPUT: Value<Real> = Value::of_host("input");
-pub(crate) const OUTPUT: Value<Real> = Value::of_host("output");
+pub const INPUT: Value<Real> = Value::of_host("input");
+pub const OUTPUT: Value<Real> = Value::of_host("output");
 /// Where a call may keep what backward needs, of [`Mixer::kept_sizes`].
-pub(crate) const KEPT: [Value<Real>; 3] =
-    [Value::of_host("projected"), Value::of_host("gated"), Value::of_host("scanned")];
+pub const KEPT: [Value<Real>; 3] = [Value::of_host("projected"), Value::of_host("gated"), Value::of_host("scanned")];
 
 /// Makes a call a backward one.
-pub(crate) const BACKWARD: Argument<WeightGradient> = Argument::new("backward");
-pub(crate) const OUTPUT_GRADIENT: Value<Real> = Value::of_host("output's gradient");
-pub(crate) const INPUT_GRADIENT: Value<Real> = Value::of_host("input's gradient");
+pub const BACKWARD: Argument<WeightGradient> = Argument::new("backward");
+pub const OUTPUT_GRADIENT: Value<Real> = Value::of_host("output's gradient");
+pub const INPUT_GRADIENT: Value<Real> = Value::of_host("input's gradient");
 
 pub struct Mixer {
     pub setup: Setup,

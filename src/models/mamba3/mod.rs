@@ -19,14 +19,14 @@ use crate::ops::m3_scan::States;
 use crate::program::Value;
 
 /// A call gives the one that its model takes.
-pub(crate) const IDS: Value<i32> = Value::of_host("token ids");
-pub(crate) const FEATURES: Value<f32> = Value::of_host("features");
+pub const IDS: Value<i32> = Value::of_host("token ids");
+pub const FEATURES: Value<f32> = Value::of_host("features");
 
 /// The final norm's result and the head's, if a call wants them.
-pub(crate) const HIDDEN: Value<f32> = Value::of_host("hidden");
-pub(crate) const LOGITS: Value<f32> = Value::of_host("logits");
+pub const HIDDEN: Value<f32> = Value::of_host("hidden");
+pub const LOGITS: Value<f32> = Value::of_host("logits");
 
 /// The pools of a trainer's or a mixer's call, and their gradients. A call may leave out any.
-pub(crate) const STATES: States = States { from: Value::of_host("initial states"), to: Value::of_host("final states") };
-pub(crate) const STATE_GRADIENTS: States =
+pub const STATES: States = States { from: Value::of_host("initial states"), to: Value::of_host("final states") };
+pub const STATE_GRADIENTS: States =
     States { from: Value::of_host("initial states' gradients"), to: Value::of_host("final states' gradients") };

@@ -4,7 +4,7 @@
 //! with zeros to multiples of 8, so that products find every row aligned.
 
 use super::Shape;
-use crate::host::precision::Precision;
+use crate::host::Precision;
 use crate::ops::linear::product::padded;
 use crate::ops::m3_scan::{Real, SmallWeights};
 use crate::program::Value;

@@ -1,7 +1,7 @@
 //! The limits of a model's shape, and its linear layers.
 
 use super::{Part, Shape};
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::ops::linear::product::Linear;
 
 impl Shape {

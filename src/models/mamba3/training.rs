@@ -4,10 +4,10 @@ use super::backward::Backward;
 use super::forward::{Activations, Pass};
 use super::parameters::Weights;
 use super::{HIDDEN, LOGITS, Parameters, STATES, Setup};
-use crate::host::error::Result;
+use crate::host::Result;
+use crate::ops::Per;
 use crate::ops::adamw::{Progress, Update};
 use crate::ops::m3_scan::Real;
-use crate::ops::tensor::Per;
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
 use std::sync::Arc;
 
@@ -24,9 +24,9 @@ pub enum Verb {
     ClearGradients,
 }
 
-pub(crate) const VERB: Argument<Verb> = Argument::new("verb");
-pub(crate) const UPDATE: Argument<Update> = Argument::new("update");
-pub(crate) const FEATURE_GRADIENT: Value<f32> = Value::of_host("features' gradient");
+pub const VERB: Argument<Verb> = Argument::new("verb");
+pub const UPDATE: Argument<Update> = Argument::new("update");
+pub const FEATURE_GRADIENT: Value<f32> = Value::of_host("features' gradient");
 
 pub struct Training {
     pub setup: Setup,

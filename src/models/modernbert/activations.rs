@@ -1,8 +1,8 @@
 //! The activations by the names that transformers and PyTorch give them.
 
 use super::checks::{class_in, one_of};
-use crate::host::error::Result;
-use crate::ops::activation::Activation;
+use crate::host::Result;
+use crate::ops::Activation;
 
 impl Activation {
     /// From a field of config.json.

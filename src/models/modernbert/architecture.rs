@@ -3,8 +3,8 @@
 use super::checks::{in_file, require, size, unsupported};
 use super::rope::RopeObject;
 use crate::checkpoint::read_json;
-use crate::host::error::Result;
-use crate::ops::activation::Activation;
+use crate::host::Result;
+use crate::ops::Activation;
 use crate::ops::attention::{Heads, Rope};
 use serde::Deserialize;
 use serde_json::{Map, Value};

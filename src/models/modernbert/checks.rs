@@ -1,6 +1,6 @@
 //! Refusing, by name, a value in a checkpoint's files that is not implemented.
 
-use crate::host::error::{Error, Result};
+use crate::host::{Error, Result};
 use std::fmt::{Debug, Display};
 use std::path::Path;
 

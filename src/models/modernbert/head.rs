@@ -1,7 +1,7 @@
 //! What follows the encoder: pooling, then a chain of small layers, to a vector or to logits.
 
-use crate::host::error::{Result, in_range};
-use crate::ops::activation::Activation;
+use crate::host::{Result, in_range};
+use crate::ops::Activation;
 use crate::ops::norm::LayerNorm;
 use crate::ops::pool::{Pooling, Summary};
 use crate::weights::Affine;

@@ -3,23 +3,22 @@
 use super::Checkpoint;
 use super::architecture::Architecture;
 use super::head::{Head, Shortcut, Step};
-use crate::host::error::Result;
-use crate::ops::activation::Activation;
+use crate::host::Result;
 use crate::ops::norm::LayerNorm;
-use crate::ops::operand::Operand;
 use crate::ops::pool::{Embeddings, Output};
 use crate::ops::residual::{Residual, Stack};
-use crate::ops::sequences::packing::Batch;
+use crate::ops::sequences::HostBatch;
+use crate::ops::{Activation, Operand};
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 use crate::weights::Modules;
 use std::sync::Arc;
 
-pub(crate) const TOKEN_IDS: Value<i32> = Value::of_host("token ids");
-pub(crate) const OFFSETS: Value<i64> = Value::of_host("offsets");
-pub(crate) const STATUS: Value<u32> = Value::of_host("status");
-pub(crate) const TOKEN_EMBEDDINGS: Value<f32> = Value::of_host("token embeddings");
+pub const TOKEN_IDS: Value<i32> = Value::of_host("token ids");
+pub const OFFSETS: Value<i64> = Value::of_host("offsets");
+pub const STATUS: Value<u32> = Value::of_host("status");
+pub const TOKEN_EMBEDDINGS: Value<f32> = Value::of_host("token embeddings");
 /// For each [`super::Task`].
-pub(crate) const OUTPUTS: [Output; 2] = [
+pub const OUTPUTS: [Output; 2] = [
     Output { values: Value::of_host("vectors"), summary: Argument::new("summary of vectors") },
     Output { values: Value::of_host("logits"), summary: Argument::new("summary of logits") },
 ];
@@ -46,7 +45,7 @@ impl Description for ModernBert {
         let stack = Stack { hidden, head_size, operand: self.operand, norm_bias, biases };
 
         let (table, batch) =
-            (w.get(TABLE, &[vocabulary, hidden], false)?, Batch { offsets: OFFSETS, status: STATUS, max_length });
+            (w.get(TABLE, &[vocabulary, hidden], false)?, HostBatch { offsets: OFFSETS, status: STATUS, max_length });
         let mut h = b.embed((TOKEN_IDS, batch), table, self.norm(&w, "embeddings.norm")?, stack)?;
         b.when(
             |call| call.tokens > 0,

@@ -3,8 +3,8 @@
 use super::checks::{class_in, in_file, one_of, require, size};
 use super::head::{Head, Shortcut, Step, Task};
 use crate::checkpoint::{TensorFile, module_folder, read_json, read_optional_json};
-use crate::host::error::Result;
-use crate::ops::activation::Activation;
+use crate::host::Result;
+use crate::ops::Activation;
 use crate::ops::norm::LayerNorm;
 use crate::ops::pool::Pooling;
 use crate::weights::Affine;

@@ -1,9 +1,10 @@
 //! AdamW with clipping by the global norm. The CPU has no f16, and so no loss scale.
 
 use super::Update;
-use crate::host::error::Fault;
-use crate::ops::rows::{dot, row, row_mut};
-use crate::ops::sequences::cpu::report;
+use crate::host::Fault;
+use crate::ops::math::dot;
+use crate::ops::rows::{row, row_mut};
+use crate::ops::sequences::report;
 use rayon::prelude::*;
 
 /// No run of this many values from a multiple of it is in two tensors.

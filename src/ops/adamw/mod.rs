@@ -3,17 +3,16 @@
 mod cpu;
 
 use super::m3_scan::{FLAT_THREADS, REDUCE_BYTES, Setup};
-use crate::cuda::params::{Ptr, Real};
+use crate::cuda::{Ptr, Real};
 use crate::program::{Argument, Builder, Value};
 
 /// The bounds of a dynamic loss scale.
-pub(crate) const LOSS_SCALES: [f32; 2] = [1.0 / 65536.0, 1_099_511_627_776.0];
+pub const LOSS_SCALES: [f32; 2] = [1.0 / 65536.0, 1_099_511_627_776.0];
 /// The blocks that sum the gradients' squares, and the threads of the one that sums those.
 const SQUARE_BLOCKS: usize = 1024;
 
 device_struct! {
     /// What a trainer knows on the device.
-    #[derive(Clone, Copy, Default)]
     pub struct Progress {
         pub steps: i64,
         pub skipped: i64,
@@ -39,7 +38,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Tuning {
         pub beta1: f64,
         pub beta2: f64,
@@ -55,7 +53,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Update {
         pub progress: Ptr<Progress>,
         pub tuning: Ptr<Tuning>,

@@ -1,12 +1,10 @@
 //! Attention in plain f32, by an online softmax over tiles of keys.
 
 use super::{Heads, Rope};
-use crate::host::memory::try_with_capacity;
 use crate::ops::linear::matrix::{Matrix, product};
 use crate::ops::math::{exp2, reduce, vectorised};
-use crate::ops::operand::Operand;
-use crate::ops::sequences::packing::{Packed, Sequence};
-use crate::ops::tensor::{Per, Tensor};
+use crate::ops::sequences::{Packed, Sequence};
+use crate::ops::{Operand, Per, Tensor};
 use crate::program::Builder;
 use gemm::Parallelism;
 use rayon::prelude::*;
@@ -29,7 +27,6 @@ pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, out: Tensor) {
         for (results, rows) in results.chunks_mut(length * out.stride).zip(rows.chunks(length * qkv.stride)) {
             attention(results, out.stride, rows, heads);
         }
-        Ok(())
     });
 }
 
@@ -37,12 +34,13 @@ pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, out: Tensor) {
 pub fn rotate_and_attend(b: &mut Builder, qkv: Tensor, packed: Packed, heads: Heads, rope: Rope) -> Tensor {
     let width = heads.count * heads.size;
     let out = b.tensor(Per::Token, width, Operand::F32);
-    b.step().reads(packed).writes([qkv, out]).compute(move |frame| {
+    let step = b.step().allocates(|call, _| call.sequences * size_of::<[&[f32]; 2]>());
+    step.reads(packed).writes([qkv, out]).compute(move |frame| {
         // SAFETY: the frame's promise, for three different values.
         let (sequences, mut rows, mut results) =
             unsafe { (packed.sequences(frame).as_slice(), qkv.slice_mut::<f32>(frame), out.slice_mut(frame)) };
         results.fill(0.0);
-        let (mut jobs, mut done) = (try_with_capacity(sequences.len())?, 0);
+        let (mut jobs, mut done) = (Vec::with_capacity(sequences.len()), 0);
         let good = sequences.iter().filter(|sequence| sequence.is_good()).map(Sequence::tokens);
         for tokens in good.filter(|tokens| !tokens.is_empty()) {
             let own = |rest: &mut &'static mut [f32], width: usize| {
@@ -57,7 +55,6 @@ pub fn rotate_and_attend(b: &mut Builder, qkv: Tensor, packed: Packed, heads: He
             positions.for_each(|(position, row)| rotate(&mut row[..2 * width], position, heads.size, &rope));
             attention(results, width, rows, heads);
         });
-        Ok(())
     });
     out
 }

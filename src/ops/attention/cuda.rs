@@ -1,15 +1,12 @@
 //! The shared attention of kernels/attention/attention.cuh: tile choice and launch.
 
 use super::Heads;
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Launcher, Ptr, TensorMap};
+use crate::host::{Buffer, Result};
 use crate::ops::linear::gemm::Rows;
 use crate::ops::linear::lent::SideBySide;
-use crate::ops::operand::{Operand, Quantised};
-use crate::ops::sequences::packing::{Tile, WorkList};
-use crate::ops::tensor::Tensor;
+use crate::ops::sequences::{Tile, WorkList};
+use crate::ops::{Operand, Quantised, Tensor};
 use crate::program::Builder;
 
 device_struct! {

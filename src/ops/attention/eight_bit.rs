@@ -1,11 +1,9 @@
 //! The 8-bit attention of kernels/attention/attention8.cuh.
 
-use crate::cuda::KernelSpec;
-use crate::cuda::params::{Half, Ptr};
-use crate::ops::HalfType;
+use crate::cuda::{Half, KernelSpec, Ptr};
 use crate::ops::linear::heads_and_mlp::strips_across;
 use crate::ops::linear::lent::{HEAD, Qkv, SideBySide};
-use crate::ops::operand::Quantised;
+use crate::ops::{HalfType, Quantised};
 use crate::program::{Builder, Capacity};
 
 const TILE: usize = 128;

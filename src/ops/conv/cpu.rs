@@ -1,13 +1,12 @@
 //! The causal convolution and its state, under the rule of sequences/cpu.rs for pointers.
 
-use crate::cuda::params::Ptr;
-use crate::host::precision::Precision;
-use crate::ops::conv::{ConvPool, Convolution};
+use super::{ConvPool, Convolution};
+use crate::cuda::Ptr;
+use crate::host::Precision;
 use crate::ops::math::silu;
-use crate::ops::sequences::cpu::{Numbers, Place};
-use crate::ops::sequences::slots::Formats;
+use crate::ops::sequences::{Formats, Numbers, Place};
 
-pub(crate) const LONGEST_CONV: usize = 8;
+pub const LONGEST_CONV: usize = 8;
 
 impl ConvPool {
     /// One column of one channel, in the slot that starts at value `slot` of `base`.

@@ -2,9 +2,7 @@
 
 use super::{Conv, Convolution};
 use crate::cuda::KernelSpec;
-use crate::ops::sequences::pieces::{PieceList, Pieces};
-use crate::ops::sequences::recurrent::{Rows, State};
-use crate::ops::sequences::slots::{Formats, Slots, View};
+use crate::ops::sequences::{Formats, PieceList, Pieces, Rows, Slots, State, View};
 use crate::program::Builder;
 
 const THREADS: usize = 64;

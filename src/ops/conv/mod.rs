@@ -5,14 +5,12 @@ mod cuda;
 
 pub(crate) use cpu::LONGEST_CONV;
 
-use crate::cuda::params::{Half, Ptr};
-use crate::ops::sequences::recurrent::Rows;
-use crate::ops::sequences::slots::View;
+use super::sequences::{Rows, View};
+use crate::cuda::{Half, Ptr};
 use crate::program::{Frame, Home, Memory, Value};
 
 device_struct! {
     /// Each channel's last `columns` inputs, oldest first. Strides count values.
-    #[derive(Clone, Copy, Default)]
     pub struct ConvPool {
         pub base: Ptr<u8>,
         pub slot_stride: i64,
@@ -26,7 +24,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct Convolution {
         /// The channels come in three parts, each from its entry of `firsts` on.
         pub inputs: [View; 3],

@@ -4,16 +4,11 @@
 
 use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, StepParams, Window};
-use crate::cuda::params::Ptr;
-use crate::host::error::Fault;
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
+use crate::cuda::Ptr;
+use crate::host::{Buffer, Fault, Precision};
 use crate::ops::math::{dot, inverse_rms, inverse_root, sigmoid, silu, softplus, vectorised};
-use crate::ops::operand::Operand;
-use crate::ops::sequences::cpu::{Numbers, Place, rounded};
-use crate::ops::sequences::recurrent::Rows;
-use crate::ops::sequences::slots::{PENDING_MARK, Slots};
-use crate::ops::tensor::Per;
+use crate::ops::sequences::{Numbers, PENDING_MARK, Place, Rows, Slots, rounded};
+use crate::ops::{Operand, Per};
 use crate::program::{Argument, Builder, Frame, NewStep};
 use rayon::prelude::*;
 
@@ -38,14 +33,12 @@ pub fn rule(b: &mut Builder, mut rule: DeltaRule, form: Form, window: Option<Arg
         rule.step(b).writes(qkv).compute(move |frame| {
             // SAFETY: the tensor has all channels for each of the call's tokens.
             unsafe { convolve(&layer, &rule.params(frame, window).convolve_into(Rows::Tensor(qkv).view(frame))) };
-            Ok(())
         });
         rule = DeltaRule { qkv: Rows::split(qkv, layer.widths()), conv: None, ..rule };
     }
     rule.step(b).compute(move |frame| {
         // SAFETY: q, k and v have the type that `form` says.
         unsafe { step_heads(&layer, &rule.params(frame, window), form) };
-        Ok(())
     });
 }
 
@@ -53,7 +46,6 @@ pub fn convolve_window(step: NewStep, layer: Layer, params: Argument<ConvolvePar
     step.compute(move |frame| {
         // SAFETY: the argument holds only buffers of the call.
         unsafe { convolve(&layer, frame.argument(params)) };
-        Ok(())
     });
 }
 
@@ -61,7 +53,6 @@ pub fn commit(step: NewStep, layer: Layer, params: Argument<CommitParams>) {
     step.compute(move |frame| {
         // SAFETY: the argument holds only buffers of the call.
         unsafe { commit_windows(&layer, frame.argument(params)) };
-        Ok(())
     });
 }
 
@@ -69,7 +60,6 @@ pub fn flush(step: NewStep, layer: Layer, params: impl Fn(&Frame) -> Option<Step
     step.compute(move |frame| {
         // SAFETY: a flush touches only the call's pools.
         params(frame).inspect(|params| unsafe { step_heads(&layer, params, Form::Window) });
-        Ok(())
     });
 }
 

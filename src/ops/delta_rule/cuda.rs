@@ -7,9 +7,9 @@ pub use chunked::chunks;
 use super::layer::{INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA};
 use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, StepParams, Window};
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
+use crate::host::Result;
 use crate::ops::HalfType;
-use crate::ops::sequences::slots::{View, blocks_ahead};
+use crate::ops::sequences::{View, blocks_ahead};
 use crate::program::{Argument, Builder, Frame, NewStep};
 
 /// One head each.

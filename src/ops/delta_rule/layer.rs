@@ -1,12 +1,10 @@
 //! A layer's shape and options, and the arguments of its stages, which both devices read.
 
-use crate::cuda::params::{Half, Ptr};
+use crate::cuda::{Half, Ptr};
 use crate::ops::conv::{ConvPool, Convolution};
-use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
-use crate::ops::sequences::recurrent::Pools;
-use crate::ops::sequences::slots::{Formats, Slots, View};
+use crate::ops::sequences::{Formats, Pools, SlotCopy, SlotPart, Slots, View};
 
-pub(crate) const LONGEST_WINDOW: usize = 16;
+pub const LONGEST_WINDOW: usize = 16;
 /// Of the L2 norms, as 1 / this.
 pub(super) const INVERSE_L2_EPSILON: u32 = 1_000_000;
 /// Where the optional clamp holds a head's Frobenius norm.
@@ -100,7 +98,6 @@ impl Layer {
 }
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct Gates {
         /// 16-bit projections. Without `a_log` they are f32 instead: the decay, or in chunks its logarithm, and β.
         pub a: View,
@@ -114,7 +111,6 @@ device_struct! {
 
 device_struct! {
     /// Where the states after each position of a window go.
-    #[derive(Clone, Copy, Default)]
     pub struct Snapshots {
         pub states: [Ptr<u8>; LONGEST_WINDOW],
         pub conv_states: [Ptr<u8>; LONGEST_WINDOW],
@@ -159,7 +155,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct StepParams {
         pub slots: Slots,
         pub states: Ptr<u8>,

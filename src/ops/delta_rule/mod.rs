@@ -7,9 +7,9 @@ mod layer;
 pub(crate) use layer::LONGEST_WINDOW;
 pub use layer::{CommitParams, ConvolveParams, Layer, Snapshots, Window};
 
-use crate::cuda::params::Half;
-use crate::ops::conv::Conv;
-use crate::ops::sequences::recurrent::{Flush, Rows, State};
+use super::conv::Conv;
+use super::sequences::{Flush, Rows, State};
+use crate::cuda::Half;
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 use cpu::Form;
 use layer::{Gates, StepParams};

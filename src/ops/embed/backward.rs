@@ -1,6 +1,6 @@
 //! The gradient of an embedding table.
 
-use crate::cuda::params::Ptr;
+use crate::cuda::Ptr;
 use crate::ops::m3_scan::{Setup, Shape};
 use crate::ops::rows::{add_scaled, row, row_mut};
 use crate::program::{Builder, Value};
@@ -9,7 +9,6 @@ use crate::program::{Builder, Value};
 const MOST_BUCKETS: usize = 1024;
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct EmbeddingBackward {
         ids: Ptr<i32>,
         d_residual: Ptr<f32>,

@@ -1,11 +1,9 @@
 //! The embedding in plain f32.
 
-use crate::host::error::Fault;
+use crate::host::Fault;
 use crate::ops::norm::{self, LayerNorm};
-use crate::ops::operand::Operand;
-use crate::ops::sequences::cpu::report;
-use crate::ops::sequences::packing::Packed;
-use crate::ops::tensor::{Per, Tensor};
+use crate::ops::sequences::{Packed, report};
+use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 
@@ -36,7 +34,6 @@ pub fn embed(b: &mut Builder, ids: Value<i32>, packed: Packed, tensor: Affine, n
                 h[token * hidden..][..hidden].copy_from_slice(&table[ids[token] as usize * hidden..][..hidden]);
             }
         }
-        Ok(())
     });
     norm::cpu::layer_norm(b, h, norm, h);
     h

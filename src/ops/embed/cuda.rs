@@ -1,14 +1,11 @@
 //! The work list of the batch, and then kernels/embed/normed.cu.
 
-use crate::cuda::KernelSpec;
-use crate::cuda::params::{Half, Ptr};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use crate::cuda::{Half, KernelSpec, Ptr};
+use crate::host::{Buffer, Result};
+use crate::ops::Operand;
 use crate::ops::norm::{LayerNorm, NormWeights};
-use crate::ops::operand::Operand;
-use crate::ops::residual::Stack;
-use crate::ops::residual::cuda::{Chain, FirstInput, ResidualStream, Stream, Successor, TOKENS_PER_BLOCK};
-use crate::ops::sequences::packing::{Packed, Packer, Sequence, Tile};
+use crate::ops::residual::{Chain, FirstInput, ResidualStream, Stack, Stream, Successor, TOKENS_PER_BLOCK};
+use crate::ops::sequences::{Packed, Packer, Sequence, Tile};
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 

@@ -1,15 +1,14 @@
 //! The start of each token's residual: its embedding, its features, or the bias of their projection.
 
-use crate::cuda::params::{Ptr, Real};
+use crate::cuda::{Ptr, Real};
 use crate::ops::linear::product::padded;
 use crate::ops::m3_scan::Shape;
 use crate::ops::rows::{each_row, put, row, row_mut};
-use crate::ops::sequences::roster::{Admit, BATCH, Method, Seating};
 use crate::ops::sequences::roster_cpu::admit;
+use crate::ops::sequences::{Admit, BATCH, Method, Seating};
 use crate::program::{Builder, Call, Frame, Value};
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Enter {
         admit: Admit,
         features: Ptr<f32>,

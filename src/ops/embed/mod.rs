@@ -7,8 +7,8 @@ pub mod enter;
 
 use super::norm::LayerNorm;
 use super::residual::{Residual, Stack, Storage};
-use super::sequences::packing::{Batch, Packed};
-use crate::host::error::Result;
+use super::sequences::{HostBatch, Packed};
+use crate::host::Result;
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 
@@ -16,7 +16,7 @@ impl Builder {
     /// Checks the batch, and starts the stream at norm(table[id]). A sequence with an id outside the table is skipped.
     pub fn embed(
         &mut self,
-        (ids, batch): (Value<i32>, Batch),
+        (ids, batch): (Value<i32>, HostBatch),
         table: Affine,
         norm: LayerNorm,
         stack: Stack,

@@ -4,7 +4,7 @@
 //! outliers included. A channel is divided by its bound, and the matrix that reads it is multiplied. With published
 //! weights, typical values then lie 7 to 10 binades below the bound, where e4m3 still has its full precision.
 
-use crate::ops::operand::Operand;
+use crate::ops::Operand;
 use crate::weights::AffineValues;
 
 /// Rounding to e4m3 can lengthen each operand of a product by a sixteenth.

@@ -2,12 +2,9 @@
 
 use super::lent::{HEAD, HeadNorms, LentMatrix};
 use super::matrix::{Matrix, strided_product};
-use crate::ops::activation::Activation;
 use crate::ops::math::{add_to, gelu, gelu_tanh, inverse_rms, silu, vectorised};
 use crate::ops::norm::{self, LayerNorm};
-use crate::ops::operand::Operand;
-use crate::ops::tensor::{Per, Tensor};
-use crate::ops::widen_fp8;
+use crate::ops::{Activation, Operand, Per, Tensor, widen_fp8};
 use crate::program::{Builder, Frame};
 use crate::weights::Affine;
 use gemm::Parallelism;
@@ -47,7 +44,6 @@ pub fn loaded_product(b: &mut Builder, x: Tensor, tensor: Affine, out: Tensor, a
     b.step().reads(x).writes(out).compute(move |frame| {
         // SAFETY: the weights are loaded, and nothing writes them.
         unsafe { multiply(frame, x, (Matrix::new(weight.as_slice(), shape, shape[1]), bias.as_slice()), out, add) };
-        Ok(())
     });
 }
 
@@ -87,7 +83,6 @@ pub fn lent_product(b: &mut Builder, x: Tensor, matrix: LentMatrix, first: usize
                 multiply(frame, x, (weights, &bias), out.columns(start..start + count), false);
             }
         }
-        Ok(())
     });
 }
 
@@ -144,7 +139,6 @@ pub fn dense(
             let terms = added.slice::<f32>(frame);
             out.each_row(frame, |index, row| add_to(row, &terms[index * added.stride..]));
         }
-        Ok(())
     });
 }
 
@@ -172,7 +166,6 @@ pub fn heads_and_gelu(b: &mut Builder, x: Tensor, matrix: LentMatrix, norms: Hea
                 }
             });
         }
-        Ok(())
     });
 }
 
@@ -204,6 +197,5 @@ pub fn gated_add(b: &mut Builder, input: Tensor, matrix: LentMatrix, [x, gate, o
             });
             out.half_type().narrow(out.slice_mut(frame), result.slice(frame));
         }
-        Ok(())
     });
 }

@@ -2,10 +2,8 @@
 
 use super::gemm::{Gemm, Rows, Shape, Tiling};
 use super::loaded::{Matrix, Piece};
-use crate::cuda::params::Ptr;
-use crate::ops::activation::Activation;
-use crate::ops::operand::Operand;
-use crate::ops::tensor::Tensor;
+use crate::cuda::Ptr;
+use crate::ops::{Activation, Operand, Tensor};
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 

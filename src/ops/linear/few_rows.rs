@@ -2,10 +2,10 @@
 
 use super::product::padded;
 use super::projection::Weight;
-use crate::cuda::params::{Ptr, Real};
+use crate::cuda::{Ptr, Real};
+use crate::ops::Per;
 use crate::ops::m3_scan::Setup;
-use crate::ops::norm::rms::RmsNorm;
-use crate::ops::tensor::Per;
+use crate::ops::norm::RmsNorm;
 use crate::program::{Builder, Value};
 
 /// The tokens that one tensor-core product takes beside its weights.

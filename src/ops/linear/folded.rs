@@ -7,18 +7,16 @@ use super::folding::{self, Bounds};
 use super::gemm::{Gemm, Shape, Tiling};
 use super::loaded::Matrix;
 use super::short_attention::{self, ShortAttention};
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, KernelSpec, Kernels};
-use crate::host::error::Result;
-use crate::ops::activation::Activation;
+use crate::cuda::{Gpu, Half, KernelSpec, Kernels, Ptr};
+use crate::host::Result;
 use crate::ops::attention::cuda::{Attention, Sequences};
 use crate::ops::attention::{Heads, Rope};
 use crate::ops::norm::{self, LayerNorm, NormWeights};
-use crate::ops::operand::{Operand, Quantised};
-use crate::ops::residual::Stack;
-use crate::ops::residual::classes::{ByClass, Class, Inputs};
-use crate::ops::residual::cuda::{Chain, GATED_DIVISOR, ResidualStream, Stream, Successor, TOKENS_PER_BLOCK};
-use crate::ops::sequences::packing::Packed;
+use crate::ops::residual::{
+    ByClass, Chain, Class, GATED_DIVISOR, Inputs, ResidualStream, Stack, Stream, Successor, TOKENS_PER_BLOCK,
+};
+use crate::ops::sequences::Packed;
+use crate::ops::{Activation, Operand, Quantised};
 use crate::program::{Builder, Frame, Value};
 use crate::weights::{Affine, Loader};
 
@@ -58,11 +56,13 @@ device_struct! {
     }
 }
 
+type Load = Box<dyn Fn(&Loader) -> Result<Bounds> + Sync>;
+
 /// What the first product of a pair hands to the second.
 pub struct Activations {
     rows: Rows,
     /// Loads the first product's weights. The second's depend on them, so one job loads both.
-    load: Box<dyn Fn(&Loader) -> Result<Bounds> + Sync>,
+    load: Load,
 }
 
 #[derive(Clone, Copy)]

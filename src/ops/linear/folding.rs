@@ -15,9 +15,9 @@
 
 use super::bounds;
 use super::loaded::{Matrix, Piece};
-use crate::host::error::Result;
-use crate::ops::operand::Operand;
-use crate::ops::residual::cuda::NARROW_DIVISOR;
+use crate::host::Result;
+use crate::ops::Operand;
+use crate::ops::residual::NARROW_DIVISOR;
 use crate::weights::{Affine, AffineValues, Loader};
 
 /// What each channel of a product's result has been divided by. Empty but in FP8.

@@ -4,8 +4,8 @@
 use super::gemm::{Gemm, Tiling};
 use super::heads_and_mlp;
 use super::lent::{Affine, Joined, LentMatrix, Scaled, SideBySide};
-use crate::cuda::params::{Half, Ptr};
-use crate::ops::tensor::Tensor;
+use crate::cuda::{Half, Ptr};
+use crate::ops::Tensor;
 use crate::program::{Builder, Call, Value};
 
 device_struct! {

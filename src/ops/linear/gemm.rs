@@ -1,10 +1,8 @@
 //! The shared matrix product of kernels/linear/gemm.cuh: tile choice and launch. A family supplies the epilogue.
 
-use crate::cuda::params::{DeviceStruct, Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, TensorMap};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
-use crate::ops::operand::Operand;
+use crate::cuda::{DeviceStruct, Gpu, Half, Kernel, KernelSpec, Kernels, Launcher, Ptr, TensorMap};
+use crate::host::{Buffer, Result};
+use crate::ops::Operand;
 
 /// How much of an operand can be expected to stay in L2 while the other streams through it.
 const CACHED_BYTES: usize = 16 << 20;
@@ -34,7 +32,7 @@ pub enum Rows {
 }
 
 impl Rows {
-    pub(crate) const ALL: [Self; 4] = [Self::Tiny, Self::Small, Self::Medium, Self::Large];
+    pub const ALL: [Self; 4] = [Self::Tiny, Self::Small, Self::Medium, Self::Large];
 
     /// The bounds are where neighbouring plans take equally long on an H100.
     pub const fn most(self) -> usize {

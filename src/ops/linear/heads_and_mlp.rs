@@ -2,15 +2,12 @@
 
 use super::gemm::{Gemm, Rows, Tiling};
 use super::lent::{Affine, ByFormat, Format, HEAD, HeadNorms, LentMatrix, Qkv, Scaled, SideBySide};
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, TensorMap};
-use crate::host::memory::Buffer;
-use crate::ops::norm;
-use crate::ops::tensor::Tensor;
+use crate::cuda::{Gpu, Half, Ptr, TensorMap};
+use crate::host::Buffer;
+use crate::ops::{Tensor, norm};
 use crate::program::{Builder, Frame, Value};
 
 device_struct! {
-    #[derive(Default)]
     struct Linear1Params {
         /// The weights of q, k, v and the MLP, for TMA and as they lie.
         maps: [TensorMap; 4],

@@ -1,16 +1,13 @@
 //! Matrices that the host lends for one call, as it stores them, and what passes between the products of such a block.
 
 use super::gemm::Shape;
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, KernelSpec};
-use crate::host::memory::Buffer;
-use crate::ops::HalfType;
-use crate::ops::operand::Operand;
-use crate::ops::tensor::{Per, Tensor};
+use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
+use crate::host::Buffer;
+use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Call, Home, Later, Memory, Value};
 
 /// The channels of each head.
-pub(crate) const HEAD: usize = 128;
+pub const HEAD: usize = 128;
 
 /// A block that runs attention and an MLP side by side, between two products.
 #[derive(Clone, Copy)]
@@ -54,7 +51,6 @@ impl HostMatrix {
 }
 
 device_struct! {
-    #[derive(Default)]
     pub struct Affine {
         scales: Ptr<f32>,
         bias: Ptr<Half>,
@@ -213,7 +209,6 @@ impl Qkv {
 
 /// The second product's input: attention's result, and beside it the MLP's activated values.
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "a recording has two at most")]
 pub enum Joined {
     Own(SideBySide),
     /// The host's 16-bit rows, the MLP's still before GELU.

@@ -1,11 +1,9 @@
 //! A checkpoint's matrix on CUDA: its layout, and its way there.
 
-use crate::cuda::params::Half;
-use crate::host::error::Result;
-use crate::host::memory::{Buffer, try_zeroed};
-use crate::ops::linear::gemm::lane_order;
-use crate::ops::operand::{Operand, largest_magnitude};
-use crate::ops::widen_fp8;
+use super::gemm::lane_order;
+use crate::cuda::Half;
+use crate::host::{Buffer, Result, try_zeroed};
+use crate::ops::{Operand, largest_magnitude, widen_fp8};
 use crate::program::Builder;
 use crate::weights::{Affine, AffineValues, Loader, pieces};
 use std::ops::Range;

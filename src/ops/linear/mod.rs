@@ -24,12 +24,10 @@ mod rounding;
 mod short_attention;
 mod swiglu;
 
-use super::activation::Activation;
 use super::attention::{self, Heads, Rope};
 use super::norm::{self, LayerNorm};
-use super::operand::Operand;
 use super::residual::{Residual, Storage};
-use super::tensor::{Per, Tensor};
+use super::{Activation, Operand, Per, Tensor};
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 use lent::{HeadNorms, Joined, LentMatrix, Qkv, SideBySide};

@@ -3,12 +3,9 @@
 use super::gemm::Mainloop::{self, HopperInTurns, HopperSplit, HopperTogether, Portable, Skinny};
 use super::gemm::{Gemm, Shape, Tiling};
 use super::product::{Linear, Product, Role, padded};
-use crate::cuda::params::{Half, Ptr, Real};
-use crate::cuda::{Gpu, Kernels, Launcher, TensorMap};
-use crate::host::error::Result;
-use crate::host::precision::Precision;
-use crate::ops::HalfType;
-use crate::ops::operand::Operand;
+use crate::cuda::{Gpu, Half, Kernels, Launcher, Ptr, Real, TensorMap};
+use crate::host::{Precision, Result};
+use crate::ops::{HalfType, Operand};
 
 /// Those of an H100. The choice cannot depend on the GPU's own, since a cache may be filled without one.
 const MULTIPROCESSORS: usize = 132;

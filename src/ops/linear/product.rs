@@ -2,12 +2,8 @@
 //! training go to cuBLASLt, with algorithms that are chosen at create. Inference has [`super::plain`].
 
 use crate::cuda::blas::{Blas, Choice, Geometry, Layout};
-use crate::cuda::params::{Ptr, Real};
-use crate::cuda::{Context, Entered, Launcher, Stream};
-use crate::host::error::Result;
-use crate::host::memory::{ALIGNMENT, Buffer};
-use crate::host::precision::Precision;
-use crate::host::runtime::Runtime;
+use crate::cuda::{Context, Entered, Launcher, Ptr, Real, Stream};
+use crate::host::{ALIGNMENT, Buffer, Precision, Result, Runtime};
 use crate::program::{Builder, Library, Value};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 

@@ -1,10 +1,10 @@
 //! The products of product.rs in f32.
 
+use super::matrix::{Matrix, strided_product};
+use super::product::Product;
+use crate::cuda::Ptr;
 use crate::cuda::blas::Layout;
-use crate::cuda::params::Ptr;
-use crate::host::memory::Buffer;
-use crate::ops::linear::matrix::{Matrix, strided_product};
-use crate::ops::linear::product::Product;
+use crate::host::Buffer;
 use gemm::Parallelism;
 
 impl Product {

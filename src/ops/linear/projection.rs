@@ -4,10 +4,10 @@
 use super::few_rows::{FEW_ROWS, FewRowProduct};
 use super::plain::Plain;
 use super::product::{Linear, Product, Role};
-use crate::cuda::params::Real;
+use crate::cuda::Real;
+use crate::ops::Per;
 use crate::ops::m3_scan::Setup;
-use crate::ops::norm::rms::RmsNorm;
-use crate::ops::tensor::Per;
+use crate::ops::norm::RmsNorm;
 use crate::program::{Builder, Frame, Value};
 
 #[derive(Clone, Copy)]

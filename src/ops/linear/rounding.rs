@@ -1,9 +1,9 @@
 //! Rounding a lent 16-bit matrix to FP8, with a scale for each row.
 
 use super::lent::{HostMatrix, LentMatrix};
-use crate::cuda::params::{Half, Ptr};
-use crate::host::memory::Buffer;
-use crate::ops::operand::{Operand, round_to_fp8};
+use crate::cuda::{Half, Ptr};
+use crate::host::Buffer;
+use crate::ops::{Operand, round_to_fp8};
 use crate::program::{Argument, Builder, Frame, NewStep};
 use rayon::prelude::*;
 
@@ -50,7 +50,6 @@ fn on_cpu(step: NewStep, source: Argument<HostMatrix>, matrix: LentMatrix) {
             *scale = if largest.is_finite() { largest.max(1e-30) / Operand::Fp8.largest() } else { f32::NAN };
             bytes.iter_mut().zip(values).for_each(|(byte, value)| *byte = round_to_fp8(value / *scale));
         });
-        Ok(())
     });
 }
 

@@ -1,14 +1,12 @@
 //! The kernel that makes q, k and v and attends, for the smallest batches: kernels/linear/short_attention.cu.
 
 use super::folded::LinearParams;
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
+use super::gemm::Rows;
+use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::{Buffer, Result};
 use crate::ops::attention::Heads;
-use crate::ops::linear::gemm::Rows;
 use crate::ops::residual::Stack;
-use crate::ops::sequences::packing::{Tile, WorkList};
+use crate::ops::sequences::{Tile, WorkList};
 use crate::program::Call;
 
 const MOST_TOKENS: usize = Rows::Tiny.most();

@@ -1,13 +1,12 @@
 //! value·SiLU(gate), where a row of `hidden` is the values and then the gates, and its gradient.
 
-use crate::cuda::params::{Ptr, Real};
+use crate::cuda::{Ptr, Real};
 use crate::ops::m3_scan::{FLAT_THREADS, Setup, Shape};
 use crate::ops::math::silu;
 use crate::ops::rows::{each_row, row, row_mut, silu_slope};
 use crate::program::{Builder, Value};
 
 device_struct! {
-    #[derive(Clone, Copy)]
     struct Swiglu {
         hidden: Ptr<Real>,
         out: Ptr<Real>,

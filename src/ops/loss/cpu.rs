@@ -1,12 +1,12 @@
 //! The losses, and the gradient of the outputs.
 
 use super::{Loss, LossKind};
-use crate::host::error::Fault;
+use crate::host::Fault;
 use crate::ops::adamw::Progress;
 use crate::ops::linear::product::padded;
 use crate::ops::m3_scan::Shape;
 use crate::ops::rows::{each_row, put, row, row_mut};
-use crate::ops::sequences::cpu::report;
+use crate::ops::sequences::report;
 
 impl Loss {
     unsafe fn progress<'a>(&self) -> &'a mut Progress {

@@ -6,9 +6,8 @@ use super::adamw::Progress;
 use super::linear::product::{Linear, Product, Role, padded};
 use super::linear::projection::Weight;
 use super::m3_scan::{REDUCE_BYTES, Setup, Shape};
-use super::sequences::roster::{Roster, Seating};
-use crate::cuda::params::{Ptr, Real};
-use crate::cuda::{Kernel, Kernels};
+use super::sequences::{Roster, Seating};
+use crate::cuda::{Kernel, Kernels, Ptr, Real};
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 
 /// The most logits, and the most rows of them, that exist at once.
@@ -39,10 +38,9 @@ pub struct Objective {
     pub loss: Ptr<f32>,
 }
 
-pub(crate) const OBJECTIVE: Argument<Objective> = Argument::new("objective");
+pub const OBJECTIVE: Argument<Objective> = Argument::new("objective");
 
 device_struct! {
-    #[derive(Clone, Copy)]
     struct Loss {
         roster: Roster,
         progress: Ptr<Progress>,

@@ -2,12 +2,9 @@
 
 use super::fold::{Fold, Folder, MOST_ROW_RUNS};
 use super::{Mix, MixGradients, Scan, ScanGradients, Setup};
-use crate::cuda::params::{Ptr, Real};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::ops::sequences::pieces::most_pieces;
-use crate::ops::sequences::roster::Roster;
-use crate::ops::sequences::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, Ptr, Real};
+use crate::host::Result;
+use crate::ops::sequences::{CHUNK, Roster, TILE_ALIGNMENT, TRIANGLE_BYTES, most_pieces};
 use crate::program::{Builder, Capacity, Frame, Value};
 
 const PREPARE_THREADS: usize = 256;
@@ -27,7 +24,6 @@ const ANCHOR_SPACING: usize = 4;
 const STEPS_BYTES: usize = 4 * CHUNK * size_of::<f32>();
 
 device_struct! {
-    #[derive(Clone, Copy)]
     struct Prepared {
         keys: Ptr<Real>,
         rates: Ptr<f32>,
@@ -37,7 +33,6 @@ device_struct! {
 
 device_struct! {
     /// What the backward kernels leave for later ones.
-    #[derive(Clone, Copy, Default)]
     struct Partials {
         /// For each anchor and head, the state at its start.
         states: Ptr<Real>,
@@ -62,7 +57,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     struct ScanParams {
         mix: Mix,
         gradients: MixGradients,

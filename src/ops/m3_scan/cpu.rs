@@ -2,12 +2,11 @@
 
 use super::head::{Head, HeadGradients, State};
 use super::{Mix, MixGradients, Shape};
-use crate::cuda::params::{Ptr, Real};
-use crate::host::error::Fault;
+use crate::cuda::{Ptr, Real};
+use crate::host::Fault;
 use crate::ops::math::vectorised;
 use crate::ops::rows::{MOST_RUNS, add_scaled, row, row_mut, runs};
-use crate::ops::sequences::cpu::report;
-use crate::ops::sequences::roster::Seat;
+use crate::ops::sequences::{Seat, report};
 use crate::program::Call;
 use rayon::prelude::*;
 use std::ops::Range;

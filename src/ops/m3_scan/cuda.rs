@@ -1,7 +1,7 @@
 //! The choice between the recurrence token by token and the chunked scan, and the gate that may follow either.
 
 use super::{FLAT_THREADS, Scan, Shape, chunked};
-use crate::ops::sequences::roster::{BATCH, Method};
+use crate::ops::sequences::{BATCH, Method};
 use crate::program::{Builder, Call};
 
 /// With more, steps that start beside the projection before them are slower on an H100.

@@ -1,8 +1,7 @@
 //! Adding the rows of a matrix to a vector in a fixed order, which is how a small parameter's gradient ends.
 
-use crate::cuda::params::Ptr;
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
+use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::Result;
 use crate::ops::rows::{add_scaled, row, row_mut};
 use crate::program::{Builder, Value};
 
@@ -11,7 +10,6 @@ const THREADS: usize = 512;
 pub(in crate::ops) const MOST_ROW_RUNS: usize = 1024;
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct Fold {
         pub source: Ptr<f32>,
         pub target: Ptr<f32>,

@@ -8,10 +8,11 @@
 
 use super::shape::Columns;
 use super::{Activation, MixerWeights, Shape};
-use crate::cuda::params::Ptr;
+use crate::cuda::Ptr;
+use crate::ops::math::dot;
 use crate::ops::math::{inverse_rms, sigmoid, silu, softplus};
-use crate::ops::norm::rms_backward::rms_backward;
-use crate::ops::rows::{add_scaled, dot, row, row_mut, silu_slope};
+use crate::ops::norm::rms_backward;
+use crate::ops::rows::{add_scaled, row, row_mut, silu_slope};
 use std::f32::consts::PI;
 
 const MOST_KEYS: usize = 256;

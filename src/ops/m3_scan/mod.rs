@@ -8,18 +8,17 @@ mod head;
 mod setup;
 mod shape;
 
-pub use crate::cuda::params::Real;
+pub use crate::cuda::Real;
 pub use setup::Setup;
 pub(super) use setup::{FLAT_THREADS, REDUCE_BYTES};
 pub use shape::{Activation, Shape};
 
-use crate::cuda::params::Ptr;
-use crate::ops::sequences::roster::{Roster, Seating};
+use super::sequences::{Roster, Seating};
+use crate::cuda::Ptr;
 use crate::program::{Builder, Frame, NewStep, Value};
 
 device_struct! {
     /// A mixer's small parameters, or their gradients.
-    #[derive(Clone, Copy, Default)]
     pub struct MixerWeights {
         dt_bias: Ptr<f32>,
         d: Ptr<f32>,
@@ -32,7 +31,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Mix {
         roster: Roster,
         weights: MixerWeights,
@@ -49,7 +47,6 @@ device_struct! {
 
 device_struct! {
     /// The gradients of what a `Mix` has by the same names. States go by sequence, not by slot.
-    #[derive(Clone, Copy, Default)]
     struct MixGradients {
         /// These are added to.
         weights: MixerWeights,
@@ -146,7 +143,6 @@ impl Builder {
         scan.step(self).compute(move |frame| {
             // SAFETY: the rows are the call's tokens', and the roster's slots lie within the pools.
             unsafe { cpu::forward(&scan.seating.setup.shape, &scan.params(frame)) };
-            Ok(())
         });
     }
 
@@ -160,7 +156,6 @@ impl Builder {
         step.allocates(move |call, threads| cpu::backward_heap_bytes(&shape, call, threads)).compute(move |frame| {
             // SAFETY: as in `m3_scan`, and the states' gradients have a slot for each sequence.
             unsafe { cpu::backward(&shape, &scan.params(frame), &gradients.params(frame)) };
-            Ok(())
         });
     }
 }

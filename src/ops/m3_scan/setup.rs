@@ -2,12 +2,11 @@
 
 use super::{Activation, Mix, MixerWeights, Shape};
 use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::precision::Precision;
+use crate::host::{Precision, Result};
 use crate::ops::HalfType;
 use crate::ops::embed::enter::Enter;
-use crate::ops::norm::rms::Norm;
-use crate::ops::sequences::roster::{Admit, Roster, Seat};
+use crate::ops::norm::Norm;
+use crate::ops::sequences::{Admit, Roster, Seat};
 use crate::program::Capacity;
 
 /// Of a kernel with a warp for each row.

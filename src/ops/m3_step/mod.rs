@@ -1,20 +1,19 @@
 //! One token of each sequence through a whole small Mamba-3 model, in one kernel. The CPU has no use for it.
 
+use super::Per;
 use super::embed::enter::{Enter, Entered, Entry};
 use super::linear::few_rows::{FEW_ROWS, MOST_SHARED_BYTES, token_bytes};
 use super::linear::product::padded;
 use super::m3_scan::{Mix, Real, Scan, Setup, SmallWeights, States};
-use super::norm::rms::{Norm, RmsNorm};
-use super::sequences::roster::{BATCH, Method};
-use super::tensor::Per;
-use crate::cuda::params::Ptr;
+use super::norm::{Norm, RmsNorm};
+use super::sequences::{BATCH, Method};
+use crate::cuda::Ptr;
 use crate::program::{Builder, Call, Value};
 
 const THREADS: usize = 512;
 
 device_struct! {
     /// The pointers are the first layer's.
-    #[derive(Clone, Copy)]
     struct WholeStep {
         enter: Enter,
         mix: Mix,

@@ -3,8 +3,7 @@
 use crate::ops::linear::cpu::lent_product;
 use crate::ops::linear::lent::LentMatrix;
 use crate::ops::math::silu;
-use crate::ops::operand::Operand;
-use crate::ops::tensor::{Per, Tensor};
+use crate::ops::{Operand, Per, Tensor};
 use crate::program::Builder;
 
 /// The matrix's outputs from `first` on.
@@ -15,7 +14,6 @@ pub fn modulate(b: &mut Builder, vec: Tensor, matrix: LentMatrix, first: usize, 
         let (bits, values) = unsafe { (vec.slice(frame), activated.slice_mut(frame)) };
         vec.half_type().widen(values, bits);
         values.iter_mut().for_each(|value| *value = silu(*value));
-        Ok(())
     });
     lent_product(b, activated, matrix, first, out);
 }

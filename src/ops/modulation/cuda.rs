@@ -1,8 +1,8 @@
 //! kernels/modulation/modulate.cu.
 
-use crate::cuda::params::{Half, Ptr};
+use crate::cuda::{Half, Ptr};
+use crate::ops::Tensor;
 use crate::ops::linear::lent::{Affine, LentMatrix};
-use crate::ops::tensor::Tensor;
 use crate::program::{Builder, Value};
 use std::ops::Range;
 

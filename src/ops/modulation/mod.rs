@@ -4,8 +4,7 @@ mod cpu;
 mod cuda;
 
 use super::linear::lent::LentMatrix;
-use super::operand::Operand;
-use super::tensor::{Per, Tensor};
+use super::{Operand, Per, Tensor};
 use crate::program::{Builder, Value};
 
 impl Builder {

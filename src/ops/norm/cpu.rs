@@ -1,8 +1,8 @@
 //! The norms in plain f32.
 
 use super::{LayerNorm, NormWeights};
+use crate::ops::Tensor;
 use crate::ops::math::{add_to, standardise};
-use crate::ops::tensor::Tensor;
 use crate::program::Builder;
 
 /// `out` may be `x`.
@@ -21,7 +21,6 @@ pub fn layer_norm(b: &mut Builder, x: Tensor, norm: &LayerNorm, out: Tensor) {
                 add_to(row, bias);
             });
         }
-        Ok(())
     });
 }
 
@@ -41,7 +40,6 @@ pub fn modulated(b: &mut Builder, x: Tensor, shift_scale: Tensor, epsilon: f32, 
                 }
             });
         }
-        Ok(())
     });
 }
 

@@ -1,20 +1,18 @@
 //! The kernels of the LayerNorms: on a head's rows, on a residual stream in 8 bits, and with modulation.
 
 use super::{LayerNorm, NormWeights};
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
+use crate::cuda::{Half, Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::Result;
+use crate::ops::Tensor;
 use crate::ops::linear::lent::{LentMatrix, Scaled};
-use crate::ops::residual::cuda::{ResidualStream, Stream, TOKENS_PER_BLOCK};
-use crate::ops::sequences::packing::{Sequence, Tile};
-use crate::ops::tensor::Tensor;
+use crate::ops::residual::{ResidualStream, Stream, TOKENS_PER_BLOCK};
+use crate::ops::sequences::{Sequence, Tile};
 use crate::program::{Builder, Frame, Value};
 
 /// One warp each.
 const ROWS_PER_BLOCK: usize = 4;
 
 device_struct! {
-    #[derive(Default)]
     pub struct RowParams {
         pub input: Ptr<f32>,
         pub out: Ptr<f32>,

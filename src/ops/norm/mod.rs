@@ -2,11 +2,14 @@
 
 pub(super) mod cpu;
 pub(super) mod cuda;
-pub mod rms;
-pub mod rms_backward;
+mod rms;
+mod rms_backward;
 
-use super::tensor::Tensor;
-use crate::host::memory::Buffer;
+pub use rms::{Norm, RmsNorm};
+pub use rms_backward::{NormGradients, rms_backward};
+
+use super::Tensor;
+use crate::host::Buffer;
 use crate::program::Builder;
 use crate::weights::Affine;
 

@@ -1,17 +1,15 @@
 //! The RMS norm of a residual.
 
-use crate::cuda::params::{Ptr, Real};
-use crate::host::error::Fault;
+use crate::cuda::{Ptr, Real};
+use crate::host::Fault;
+use crate::ops::Per;
 use crate::ops::m3_scan::Shape;
 use crate::ops::math::inverse_rms;
 use crate::ops::rows::{each_row, row, row_mut};
-use crate::ops::sequences::cpu::report;
-use crate::ops::sequences::roster::{Roster, Seating};
-use crate::ops::tensor::Per;
+use crate::ops::sequences::{Roster, Seating, report};
 use crate::program::{Builder, Frame, Value};
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Norm {
         roster: Roster,
         residual: Ptr<f32>,

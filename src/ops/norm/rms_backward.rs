@@ -1,16 +1,16 @@
 //! The gradients of a residual's RMS norm.
 
-use super::rms::RmsNorm;
-use crate::cuda::params::{Ptr, Real};
+use super::RmsNorm;
+use crate::cuda::{Ptr, Real};
 use crate::ops::m3_scan::fold::{Fold, Folder, MOST_ROW_RUNS};
 use crate::ops::m3_scan::{REDUCE_BYTES, Shape};
+use crate::ops::math::dot;
 use crate::ops::math::inverse_rms;
-use crate::ops::rows::{add_scaled, dot, row, row_mut, runs};
+use crate::ops::rows::{add_scaled, row, row_mut, runs};
 use crate::program::{Builder, Value};
 use rayon::prelude::*;
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct NormBackward {
         residual: Ptr<f32>,
         gain: Ptr<f32>,

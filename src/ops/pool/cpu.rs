@@ -1,11 +1,10 @@
 //! The end of the stream in plain f32.
 
 use super::{Output, Pooling};
-use crate::host::error::Fault;
+use crate::host::Fault;
 use crate::ops::norm::{self, LayerNorm};
-use crate::ops::sequences::cpu::report;
-use crate::ops::sequences::packing::{Packed, Sequence};
-use crate::ops::tensor::{Per, Tensor};
+use crate::ops::sequences::{Packed, Sequence, report};
+use crate::ops::{Per, Tensor};
 use crate::program::{Builder, Frame};
 
 impl Pooling {
@@ -60,7 +59,6 @@ pub fn final_norm(b: &mut Builder, h: Tensor, norm: &LayerNorm, packed: Packed) 
                 rows_of(values, h.width, sequence).iter().all(|x| x.is_finite())
             });
         }
-        Ok(())
     });
     h
 }
@@ -78,7 +76,6 @@ pub fn copy(b: &mut Builder, tokens: Tensor, packed: Packed, out: Tensor) {
                 true
             });
         }
-        Ok(())
     });
 }
 
@@ -96,7 +93,6 @@ pub fn pool(b: &mut Builder, tokens: Tensor, packed: Packed, (poolings, output):
                 true
             });
         }
-        Ok(())
     });
 }
 
@@ -119,6 +115,5 @@ pub fn write_rows(b: &mut Builder, x: Tensor, packed: Packed, output: Output) {
                 finite
             });
         }
-        Ok(())
     });
 }

@@ -1,22 +1,19 @@
 //! kernels/pool: the last norm makes partial results for slices of each sequence, and a second kernel adds those up.
 
 use super::{Embeddings, Output, Pooling};
-use crate::cuda::params::Ptr;
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Ptr};
 use crate::ops::linear::gemm::Rows;
 use crate::ops::norm::NormWeights;
 use crate::ops::norm::cuda::{RowKernel, RowParams};
-use crate::ops::residual::classes::ByTile;
-use crate::ops::residual::cuda::{ResidualStream, Stream, TOKENS_PER_BLOCK};
-use crate::ops::sequences::packing::{Packed, Sequence, Tile};
-use crate::ops::tensor::{Per, Tensor};
+use crate::ops::residual::{ByTile, ResidualStream, Stream, TOKENS_PER_BLOCK};
+use crate::ops::sequences::{Packed, Sequence, Tile};
+use crate::ops::{Per, Tensor};
 use crate::program::{Builder, Frame, Value};
 
 /// How many tokens make one partial result.
 const SLICE: usize = 32;
 
 device_struct! {
-    #[derive(Clone, Copy)]
     struct OutputParams {
         stream: ResidualStream,
         gain: Ptr<f32>,

@@ -4,10 +4,9 @@ mod cpu;
 mod cuda;
 
 use super::norm::{LayerNorm, NormWeights};
-use super::residual::cuda::Stream;
-use super::residual::{Residual, Storage};
-use super::sequences::packing::Packed;
-use super::tensor::{Per, Tensor};
+use super::residual::{Residual, Storage, Stream};
+use super::sequences::Packed;
+use super::{Per, Tensor};
 use crate::program::{Argument, Builder, Value};
 
 /// How the n token embeddings of a sequence, special tokens and prompt included, become one vector.

@@ -2,9 +2,9 @@
 
 use super::Stack;
 use crate::cuda::Gpu;
+use crate::ops::Operand;
 use crate::ops::attention::cuda::Attention;
 use crate::ops::linear::gemm::Rows;
-use crate::ops::operand::Operand;
 use crate::program::Call;
 
 /// Sequences shorter than this on average would leave large attention tiles mostly empty.

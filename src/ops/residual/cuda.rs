@@ -1,13 +1,10 @@
 //! The stream as kernels/residual/stream.cuh keeps it.
 
-use super::Stack;
-use super::classes::{ByClass, ByTile, Class, Tiles, most_mixed_tokens};
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, KernelSpec};
-use crate::host::error::Result;
-use crate::host::memory::Buffer;
-use crate::ops::operand::Quantised;
-use crate::ops::sequences::packing::{Sequence, Tile};
+use super::{ByClass, ByTile, Class, Stack, Tiles, most_mixed_tokens};
+use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
+use crate::host::{Buffer, Result};
+use crate::ops::Quantised;
+use crate::ops::sequences::{Sequence, Tile};
 use crate::program::{Builder, Frame, Home, Later, Memory, Value};
 use crate::weights::Affine;
 use std::mem::take;
@@ -19,7 +16,6 @@ pub const NARROW_DIVISOR: u32 = 64;
 pub const GATED_DIVISOR: u32 = 16;
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct ResidualStream {
         narrow: Ptr<Half>,
         remainder: Ptr<u8>,

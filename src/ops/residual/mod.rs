@@ -1,11 +1,15 @@
 //! The residual stream of an encoder: `embed` starts it, products read it and add to it, and `final_norm` ends it.
 
-pub(super) mod classes;
-pub(super) mod cuda;
+mod classes;
+mod cuda;
 
-use super::operand::Operand;
-use super::sequences::packing::Packed;
-use super::tensor::Tensor;
+pub(super) use classes::{ByClass, ByTile, Class, Inputs, Tiles, most_mixed_tokens};
+pub(super) use cuda::{
+    Chain, FirstInput, GATED_DIVISOR, NARROW_DIVISOR, ResidualStream, Stream, Successor, TOKENS_PER_BLOCK,
+};
+
+use super::sequences::Packed;
+use super::{Operand, Tensor};
 
 /// What all the layers on one stream have in common.
 #[derive(Clone, Copy)]

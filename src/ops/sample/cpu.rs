@@ -1,8 +1,8 @@
 //! The rule of mod.rs, by sorting.
 
-use crate::host::error::Fault;
-use crate::ops::sample::{DEPTHS_PER_NAT, GOLDEN, Sampling, random_bits, uniform};
-use crate::ops::sequences::cpu::report;
+use super::{DEPTHS_PER_NAT, GOLDEN, Sampling, random_bits, uniform};
+use crate::host::Fault;
+use crate::ops::sequences::report;
 use rayon::prelude::*;
 
 const TOO_DEEP: u32 = 32 * DEPTHS_PER_NAT;

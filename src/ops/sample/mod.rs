@@ -6,12 +6,11 @@
 
 mod cpu;
 
-use crate::cuda::KernelSpec;
-use crate::cuda::params::Ptr;
+use crate::cuda::{KernelSpec, Ptr};
 use crate::program::{Argument, Builder};
 
 /// The step of SplitMix64.
-pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+pub const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 /// Tokens are compared by how far they lie below the likeliest, in these units.
 pub(super) const DEPTHS_PER_NAT: u32 = 1 << 25;
 const THREADS: usize = 1024;
@@ -19,7 +18,6 @@ const THREADS: usize = 1024;
 const SHORT_LIST: usize = 4096;
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Sampling {
         pub logits: Ptr<f32>,
         /// Null at temperature zero, which takes the first of the likeliest tokens.

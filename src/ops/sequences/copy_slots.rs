@@ -1,11 +1,8 @@
 //! Resetting and copying the slots of any recurrent family.
 
-use super::recurrent::Pools;
-use super::slots::{Formats, Slots};
-use crate::cuda::params::Ptr;
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::host::precision::Precision;
+use super::{Formats, Pools, Slots};
+use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::{Precision, Result};
 use crate::ops::HalfType;
 use crate::ops::conv::ConvPool;
 use crate::program::{Argument, Builder};
@@ -16,7 +13,6 @@ const WORD_BYTES: usize = 16;
 
 device_struct! {
     /// `rows` × `columns` units in each slot of a pool. Strides count bytes. The default is an empty part.
-    #[derive(Clone, Copy, Default)]
     pub struct SlotPart {
         /// Null for zeros.
         pub from: Ptr<u8>,
@@ -32,7 +28,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct SlotCopy {
         pub slots: Slots,
         pub parts: [SlotPart; 3],
@@ -99,7 +94,6 @@ impl Builder {
             return self.step().writes(argument).compute(move |frame| {
                 // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
                 unsafe { frame.argument(argument).compute() };
-                Ok(())
             });
         }
         self.step().writes(argument).launch(move |kernels, _| {

@@ -1,6 +1,6 @@
 //! The copy of copy_slots.rs in host memory.
 
-use crate::ops::sequences::copy_slots::{SlotCopy, SlotPart};
+use super::{SlotCopy, SlotPart};
 
 impl SlotCopy {
     /// # Safety

@@ -2,12 +2,9 @@
 //!
 //! Every function here needs the pointers that it is given to lead to host memory of the size that the call states.
 
-use crate::cuda::params::Ptr;
-use crate::host::error::Fault;
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
-use crate::ops::sequences::packing::spans;
-use crate::ops::sequences::slots::{Slots, View};
+use super::{Slots, View, spans};
+use crate::cuda::Ptr;
+use crate::host::{Buffer, Fault, Precision};
 use half::{bf16, f16};
 use std::sync::atomic::{AtomicU32, Ordering};
 

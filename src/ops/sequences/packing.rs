@@ -1,10 +1,8 @@
 //! Packed batches: sequences one after another, delimited by offsets that live on the device.
 
-use super::cpu::report;
-use crate::cuda::params::Ptr;
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::{Fault, Result};
-use crate::host::memory::Buffer;
+use super::report;
+use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::{Buffer, Fault, Result};
 use crate::program::{Builder, Capacity, Frame, Home, Memory, Value};
 use std::ops::Range;
 
@@ -64,7 +62,7 @@ impl Sequence {
 
 /// A batch as the host gives it.
 #[derive(Clone, Copy)]
-pub struct Batch {
+pub struct HostBatch {
     /// One more than there are sequences.
     pub offsets: Value<i64>,
     pub status: Value<u32>,
@@ -100,7 +98,7 @@ pub struct WorkList {
 /// The values that hold a checked batch. Only CUDA has tiles.
 #[derive(Clone, Copy)]
 pub struct Packed {
-    pub batch: Batch,
+    pub batch: HostBatch,
     sequences: Value<Sequence>,
     tiles: Value<Tile>,
     tile_count: Value<i32>,
@@ -113,7 +111,7 @@ impl Memory for Packed {
 }
 
 impl Packed {
-    pub fn new(b: &mut Builder, batch: Batch) -> Self {
+    pub fn new(b: &mut Builder, batch: HostBatch) -> Self {
         let Capacity { tokens, sequences } = b.capacity;
         let (tiles, tile_count) = match b.is_cpu() {
             true => (Value::NONE, Value::NONE),
@@ -143,7 +141,7 @@ impl Packed {
     }
 
     pub fn check_on_cpu(self, b: &mut Builder) {
-        let Batch { offsets, status, max_length } = self.batch;
+        let HostBatch { offsets, status, max_length } = self.batch;
         b.step().reads(offsets).writes(self).compute(move |frame| {
             // SAFETY: the frame's promise, for two different values.
             let (offsets, sequences) = unsafe { (frame.get(offsets).as_slice(), self.sequences(frame).as_mut_slice()) };
@@ -155,7 +153,6 @@ impl Packed {
                     unsafe { report(frame.ptr(status), Fault::BadOffset as u32) };
                 }
             }
-            Ok(())
         });
     }
 }

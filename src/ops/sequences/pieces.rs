@@ -1,15 +1,13 @@
 //! A recurrent layer's sequences, cut into pieces of one chunk for the kernels that work on all at once.
 
-use super::packing::{self, PackParams, Tile};
-use super::recurrent::Rows;
-use super::slots::{CHUNK, Slots, View};
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, KernelSpec};
+use super::packing;
+use super::packing::PackParams;
+use super::{CHUNK, Rows, Slots, Tile, View};
+use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
 use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
 
 device_struct! {
     /// Unused when the sequences have no offsets, since their pieces then follow from their length.
-    #[derive(Clone, Copy, Default)]
     pub struct Pieces {
         tiles: Ptr<Tile>,
         count: Ptr<i32>,

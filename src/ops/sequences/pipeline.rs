@@ -1,17 +1,16 @@
 //! What the plans of Hopper's scans share (kernels/common/chunk_sm90.cuh).
 
-use super::slots::{Slots, View};
+use super::{Slots, View};
 use crate::cuda::{Gpu, Kernel, Launcher, TensorMap};
-use crate::host::error::Result;
+use crate::host::Result;
 
 /// The channels that one warpgroup carries.
-pub(crate) const SLICE: usize = 64;
+pub const SLICE: usize = 64;
 /// Room for a pipeline's barriers.
-pub(crate) const SIGNAL_BYTES: usize = 1024;
+pub const SIGNAL_BYTES: usize = 1024;
 
 device_struct! {
     /// A scan's three inputs and its output, as TMA sees them.
-    #[derive(Default)]
     pub struct RowMaps {
         maps: [TensorMap; 4],
         /// Whether a sequence's rows begin at its start, and whether it has a place on the map's last axis.

@@ -1,9 +1,9 @@
 //! How the operations of a recurrent layer name their rows and their state.
 
-use super::slots::{Slots, View};
-use crate::cuda::params::Ptr;
+use super::{Slots, View};
+use crate::cuda::Ptr;
+use crate::ops::Tensor;
 use crate::ops::conv::ConvPool;
-use crate::ops::tensor::Tensor;
 use crate::program::{Argument, Frame, Home, Memory, NewStep};
 
 /// The views that a call gives, in the order in which its description takes them from [`Rows::of_host`].

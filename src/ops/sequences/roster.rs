@@ -1,9 +1,7 @@
 //! A call's sequences, checked once on the device for all the operations after that (kernels/sequences/roster.cuh).
 
-use super::pieces::most_pieces;
-use super::roster_cpu;
-use super::slots::Slots;
-use crate::cuda::params::Ptr;
+use super::{Slots, most_pieces, roster_cpu};
+use crate::cuda::Ptr;
 use crate::ops::m3_scan::Setup;
 use crate::program::{Argument, Builder, Call, Frame, Home, Memory, Value};
 
@@ -22,7 +20,7 @@ pub struct Batch {
     pub method: Method,
 }
 
-pub(crate) const BATCH: Argument<Batch> = Argument::new("batch");
+pub const BATCH: Argument<Batch> = Argument::new("batch");
 
 impl Batch {
     pub fn call(&self) -> Call<'_> {
@@ -31,7 +29,6 @@ impl Batch {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Seat {
         pub start: i32,
         pub length: i32,
@@ -43,7 +40,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Roster {
         pub seats: Ptr<Seat>,
         /// The sequence that each row, and each piece, may belong to.
@@ -58,7 +54,6 @@ device_struct! {
 }
 
 device_struct! {
-    #[derive(Clone, Copy)]
     pub struct Admit {
         pub slots: Slots,
         pub roster: Roster,

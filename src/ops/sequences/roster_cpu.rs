@@ -1,7 +1,7 @@
 //! The roster in host memory.
 
-use super::roster::{Admit, Roster, Seat};
-use crate::host::error::Fault;
+use super::{Admit, Roster, Seat};
+use crate::host::Fault;
 use crate::ops::rows::put;
 
 impl Roster {

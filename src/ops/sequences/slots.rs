@@ -1,26 +1,22 @@
 //! What the recurrent families share: sequences with slots in the host's pools, and strided views of its buffers.
 //! kernels/sequences/slots.cuh and cpu.rs read these structs, each on its device.
 
-use super::packing::Tile;
-use super::pieces::Pieces;
-use crate::cuda::params::Ptr;
-use crate::cuda::{Gpu, KernelSpec};
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
+use super::{Pieces, Tile};
+use crate::cuda::{Gpu, KernelSpec, Ptr};
+use crate::host::{Buffer, Precision};
 use crate::ops::HalfType;
 use crate::ops::conv::{ConvPool, Convolution};
 use crate::program::Capacity;
 
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
-pub(crate) const CHUNK: usize = 32;
-pub(crate) const LONGEST_WRITE_INTERVAL: usize = 16;
+pub const CHUNK: usize = 32;
+pub const LONGEST_WRITE_INTERVAL: usize = 16;
 /// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep what
 /// was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
 /// gives: a reader that ignores the records cannot take the state for current.
-pub(crate) const PENDING_MARK: u16 = 0x7fed;
+pub const PENDING_MARK: u16 = 0x7fed;
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct Slots {
         /// Null when every sequence has `length` tokens. Otherwise `length` is the most that one may have.
         pub offsets: Ptr<i32>,
@@ -41,7 +37,6 @@ device_struct! {
 
 device_struct! {
     /// A row for each token. Strides count values. A row is in runs of `run` values, with `gap` others between them.
-    #[derive(Clone, Copy, Default)]
     pub struct View {
         pub base: Ptr<u8>,
         /// For each token before the sequence.
@@ -124,7 +119,7 @@ pub fn tile_bytes(columns: usize) -> usize {
 }
 
 /// What a kernel with such tiles needs to align them.
-pub(crate) const TILE_ALIGNMENT: usize = 1024;
+pub const TILE_ALIGNMENT: usize = 1024;
 
 /// Whether a scan's carriers are one warpgroup, and its keys whole panels.
 pub fn wgmma_scan(gpu: &Gpu, slice: usize, keys: usize) -> bool {
@@ -132,7 +127,7 @@ pub fn wgmma_scan(gpu: &Gpu, slice: usize, keys: usize) -> bool {
 }
 
 /// Of a `Triangle` in kernels/common/chunk.cuh.
-pub(crate) const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;
+pub const TRIANGLE_BYTES: usize = 3 * 16 * 16 * 2;
 
 /// How many blocks ahead a step prefetches, when each holds `values` of state: about half of what a Hopper GPU's
 /// registers hold at once. Other GPUs may not have the L2 cache for it.

@@ -3,14 +3,11 @@
 //! Every unsafe function here needs its pointers to lead to host memory of the sizes that the header gives.
 
 use super::{Layer, Scan, SsdScan};
-use crate::cuda::params::{Half, Ptr};
-use crate::host::error::Fault;
-use crate::host::memory::Buffer;
-use crate::host::precision::Precision;
+use crate::cuda::{Half, Ptr};
+use crate::host::{Buffer, Fault, Precision};
 use crate::ops::conv::Convolution;
 use crate::ops::math::{dot, inverse_rms, silu, softplus, vectorised};
-use crate::ops::sequences::cpu::{Numbers, Place, rounded};
-use crate::ops::sequences::recurrent::{Flush, State};
+use crate::ops::sequences::{Flush, Numbers, Place, State, rounded};
 use crate::program::Builder;
 use rayon::prelude::*;
 
@@ -35,7 +32,6 @@ pub fn scan(b: &mut Builder, scan: SsdScan) {
         };
         // SAFETY: the scratch has the sizes that `run` asks for, and is this step's alone.
         unsafe { run(&layer, &stages, scratch.map(|value| frame.get(value))) };
-        Ok(())
     });
 }
 
@@ -44,7 +40,6 @@ pub fn flush(b: &mut Builder, state: State, flush: Flush) {
     b.step().updates(state).compute(move |frame| {
         // SAFETY: the slots' arrays are buffers of the call.
         unsafe { flush.slots(*frame.argument(state.slots)).places() };
-        Ok(())
     });
 }
 

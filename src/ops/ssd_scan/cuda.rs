@@ -5,12 +5,9 @@ mod chunked;
 pub use chunked::chunks;
 
 use super::{Layer, Scan, SsdScan};
-use crate::cuda::params::Half;
-use crate::cuda::{Gpu, KernelSpec};
-use crate::ops::operand::Operand;
-use crate::ops::sequences::recurrent::{Flush, Rows, State};
-use crate::ops::sequences::slots::{CHUNK, Slots, View, blocks_ahead};
-use crate::ops::tensor::Per;
+use crate::cuda::{Gpu, Half, KernelSpec};
+use crate::ops::sequences::{CHUNK, Flush, Rows, Slots, State, View, blocks_ahead};
+use crate::ops::{Operand, Per};
 use crate::program::{Builder, Frame, NewStep};
 
 /// How many of a head's channels a block carries.

@@ -1,9 +1,7 @@
 //! A layer's shape and options, and the arguments of a call, which both devices read.
 
-use crate::cuda::params::Ptr;
-use crate::ops::sequences::copy_slots::SlotCopy;
-use crate::ops::sequences::recurrent::Pools;
-use crate::ops::sequences::slots::{Formats, Slots, View};
+use crate::cuda::Ptr;
+use crate::ops::sequences::{Formats, Pools, SlotCopy, Slots, View};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -54,7 +52,6 @@ pub struct Options {
 }
 
 device_struct! {
-    #[derive(Clone, Copy, Default)]
     pub struct Scan {
         pub slots: Slots,
         pub states: Ptr<u8>,

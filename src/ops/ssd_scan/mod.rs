@@ -7,9 +7,9 @@ mod layer;
 pub use cuda::records_bytes;
 pub use layer::{Layer, Options};
 
-use crate::cuda::params::Half;
-use crate::ops::conv::Conv;
-use crate::ops::sequences::recurrent::{Flush, Rows, State};
+use super::conv::Conv;
+use super::sequences::{Flush, Rows, State};
+use crate::cuda::Half;
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 use layer::Scan;
 

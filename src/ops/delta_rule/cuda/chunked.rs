@@ -1,16 +1,13 @@
 //! The delta rule in chunks on CUDA. The convolution and the norm are kernels of their own.
 
 use super::spec;
-use crate::cuda::params::{Half, Ptr};
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels};
-use crate::ops::HalfType;
+use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Ptr};
 use crate::ops::delta_rule::{DeltaRule, Gates, Layer, StepParams};
-use crate::ops::operand::Operand;
-use crate::ops::sequences::pieces::{PieceList, Pieces, most_pieces};
-use crate::ops::sequences::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
-use crate::ops::sequences::recurrent::Rows;
-use crate::ops::sequences::slots::{CHUNK, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES, View, tile_bytes, wgmma_scan};
-use crate::ops::tensor::Per;
+use crate::ops::sequences::{
+    CHUNK, PieceList, Pieces, Pipeline, RowMaps, Rows, SIGNAL_BYTES, SLICE, Slots, TILE_ALIGNMENT, TRIANGLE_BYTES,
+    View, most_pieces, tile_bytes, wgmma_scan,
+};
+use crate::ops::{HalfType, Operand, Per};
 use crate::program::Builder;
 
 /// Warpgroups that take a pipeline's chunks in turn.

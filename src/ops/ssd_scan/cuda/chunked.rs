@@ -1,11 +1,11 @@
 //! The chunked Mamba-2 scan on CUDA.
 
 use super::{scan_params, slice_of, spec};
-use crate::cuda::params::Ptr;
-use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::error::Result;
-use crate::ops::sequences::pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
-use crate::ops::sequences::slots::{CHUNK, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan};
+use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher, Ptr};
+use crate::host::Result;
+use crate::ops::sequences::{
+    CHUNK, Pipeline, RowMaps, SIGNAL_BYTES, SLICE, TILE_ALIGNMENT, TRIANGLE_BYTES, tile_bytes, wgmma_scan,
+};
 use crate::ops::ssd_scan::{Layer, Scan, SsdScan};
 use crate::program::Builder;
 
