@@ -192,7 +192,8 @@ typedef struct inlay_runtime inlay_runtime;
 // Runs a loaded `m3_model` on states of the host's. One call at a time.
 typedef struct m3_engine m3_engine;
 
-// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call at a time.
+// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call
+// at a time.
 typedef struct m3_mixer m3_mixer;
 
 // A Mamba-3 SISO model for one device and precision. Once it is loaded, engines on any threads may share it.
@@ -248,7 +249,8 @@ typedef struct inlay_runtime_config {
   // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
   // `inlay` in the user's cache folder.
   const char *cache_dir;
-  // Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+  // Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for
+  // `INLAY_LIBRARY_PATH`.
   const char *library_path;
   // Default: NULL, for no log.
   inlay_log_callback log;
@@ -272,12 +274,13 @@ typedef struct gdn_args {
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-  // Default: NULL, for `slots`.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
   // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -291,8 +294,8 @@ typedef struct gdn_args {
   int64_t conv_channel_stride;
   int64_t conv_column_stride;
   // `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
-  // They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
-  // first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
+  // They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them,
+  // the first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
   void *records;
   // 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
   const void *qkv;
@@ -322,8 +325,8 @@ typedef struct gdn_args {
   void *conv_snapshots[16];
   int64_t state_snapshot_stride;
   int64_t conv_snapshot_stride;
-  // `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
-  // the sequence's number.
+  // `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL,
+  // for the sequence's number.
   const int32_t *snapshot_slots;
   // How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
   int64_t snapshot_slot_count;
@@ -333,8 +336,8 @@ typedef struct gdn_args {
   int32_t advance;
   // 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
   int32_t defer;
-  // Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
-  // UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+  // Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number
+  // up to UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
   int64_t window_id;
 } gdn_args;
 
@@ -359,7 +362,8 @@ typedef struct gdn_verify_config {
   int32_t max_threads;
   // 1 stays within what every supported GPU has. Default: 0.
   int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
+  // 16-bit.
   int32_t precision;
   // An `inlay_precision`: the type of the recurrent states. Default: F32.
   int32_t state_precision;
@@ -389,15 +393,16 @@ typedef struct gdn_verify_config {
   int32_t sigmoid_gate;
   // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
   int32_t limit_alpha;
-  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an engine
-  // cannot prefill. Default: 0.
+  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an
+  // engine cannot prefill. Default: 0.
   int32_t clamp_norm;
   // Multiplies sigmoid(b), up to 2. Default: 1.
   float beta_scale;
   // Of the gated norm. Default: 1e-6.
   float norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
-  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and
+  // keeps those in between pending in `records`, which every call then needs. It changes no bit of any result.
+  // Default: 1.
   int64_t write_interval;
 } gdn_verify_config;
 
@@ -413,12 +418,13 @@ typedef struct gdn_delta_rule_args {
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-  // Default: NULL, for `slots`.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
   // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -445,8 +451,8 @@ typedef struct gdn_delta_rule_args {
   int64_t normalize;
 } gdn_delta_rule_args;
 
-// The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means dense.
-// Every buffer needs only its type's alignment. The config gives the sizes.
+// The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means
+// dense. Every buffer needs only its type's alignment. The config gives the sizes.
 typedef struct gdn_verify_fused_conv_kn_args {
   uint64_t struct_size;
   // From 1 to 16.
@@ -470,8 +476,8 @@ typedef struct gdn_verify_fused_conv_kn_args {
   int32_t output_f32;
 } gdn_verify_fused_conv_kn_args;
 
-// The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1, their
-// default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
+// The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1,
+// their default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
 typedef struct gdn_decode_norm_snap_args {
   uint64_t struct_size;
   // At most `max_sequences` and `max_tokens`.
@@ -501,11 +507,11 @@ typedef struct gdn_decode_norm_snap_args {
   int64_t h_inter_seq_stride;
 } gdn_decode_norm_snap_args;
 
-// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`
-// and `logits` are aligned to 16 bytes.
+// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
+// `hidden` and `logits` are aligned to 16 bytes.
 //
-// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are zeros, as
-// are those of rows outside every sequence.
+// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are
+// zeros, as are those of rows outside every sequence.
 typedef struct m3_args {
   uint64_t struct_size;
   // At most `max_sequences`.
@@ -517,12 +523,13 @@ typedef struct m3_args {
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-  // Default: NULL, for `slots`.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
   // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -560,8 +567,8 @@ typedef struct m3_state_args {
   uint32_t *status;
 } m3_state_args;
 
-// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those that
-// hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
+// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those
+// that hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
 typedef struct m3_sample_args {
   uint64_t struct_size;
   // At most `max_sequences`.
@@ -635,7 +642,8 @@ typedef struct m3_shape {
   int32_t mlp_size;
   // The rows of the token embedding, up to 1,048,576. Default: 0, for a model that takes features.
   int32_t vocabulary_size;
-  // The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no projection.
+  // The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no
+  // projection.
   int32_t input_size;
   // The width of the head, up to 1,048,576. Default: 0, for none.
   int32_t logits_size;
@@ -673,8 +681,8 @@ typedef struct m3_mixer_config {
   int64_t backward;
 } m3_mixer_config;
 
-// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and aligned
-// to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
+// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and
+// aligned to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
 typedef struct m3_mixer_weights {
   uint64_t struct_size;
   // `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
@@ -707,27 +715,30 @@ typedef struct m3_mixer_args {
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-  // Default: NULL, for `slots`.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
   // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
   // In host memory. What it points to is only read.
   const struct m3_mixer_weights *weights;
-  // `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must `output_gradient`.
+  // `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must
+  // `output_gradient`.
   const void *input;
   // Receives `[tokens][hidden_size]`. Backward does not use it.
   void *output;
   // `slot_count` slots of `m3_mixer_slot_size` bytes. Default: NULL, for zero states.
   const float *initial_states;
-  // The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not use
-  // it. Default: NULL, for none.
+  // The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not
+  // use it. Default: NULL, for none.
   float *final_states;
-  // `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default: NULL.
+  // `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default:
+  // NULL.
   void *activations;
   uint64_t activations_size;
   // The rest is for backward, which takes all else as its prefill had it. `[tokens][hidden_size]`.
@@ -740,15 +751,16 @@ typedef struct m3_mixer_args {
   const float *final_state_gradients;
   // Receives the same for the state that each sequence started from, or NULL.
   float *initial_state_gradients;
-  // With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That spares
-  // a host that wants them so a clear and a conversion. Default: 0.
+  // With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That
+  // spares a host that wants them so a clear and a conversion. Default: 0.
   int64_t replace_matrix_gradients;
 } m3_mixer_args;
 
 // Give either `path` or `shape`.
 typedef struct m3_model_config {
   uint64_t struct_size;
-  // A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or `m3_trainer_save`.
+  // A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or
+  // `m3_trainer_save`.
   const char *path;
   // A new model, with the authors' initial values.
   const struct m3_shape *shape;
@@ -756,8 +768,8 @@ typedef struct m3_model_config {
   int32_t device;
   // The GPU whose primary context is used when there is no other. Default: 0.
   int32_t device_index;
-  // The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is current
-  // in `m3_model_load` or `m3_trainer_create`, else the primary one.
+  // The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is
+  // current in `m3_model_load` or `m3_trainer_create`, else the primary one.
   void *context;
   // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
   int32_t precision;
@@ -801,8 +813,8 @@ typedef struct m3_tensor_info {
   int64_t row_stride;
 } m3_tensor_info;
 
-// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which lasts
-// as long as the trainer. The size queries do not need them.
+// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which
+// lasts as long as the trainer. The size queries do not need them.
 typedef struct m3_trainer_config {
   uint64_t struct_size;
   // Gives the shape and the first weights. It need not be loaded. No default.
@@ -815,11 +827,12 @@ typedef struct m3_trainer_config {
   int64_t max_shared_bytes;
   int32_t max_threads;
   int32_t portable;
-  // The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may read.
+  // The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may
+  // read.
   void *parameters;
   uint64_t parameters_size;
-  // `flat_values` gradients, times the loss scale. Between backward and update the host may read and change them, as
-  // an all-reduce does. The padding between tensors must stay zero.
+  // `flat_values` gradients, times the loss scale. Between backward and update the host may read and change
+  // them, as an all-reduce does. The padding between tensors must stay zero.
   float *gradients;
   uint64_t gradients_size;
   // What forward keeps for backward.
@@ -835,18 +848,19 @@ typedef struct m3_trainer_config {
   double weight_decay;
   // Gradients with a larger global norm are scaled down to it. Default: infinity.
   double max_gradient_norm;
-  // In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others in a row.
-  // Other precisions have a scale of 1. Default: 65,536 and 2,000.
+  // In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others
+  // in a row. Other precisions have a scale of 1. Default: 65,536 and 2,000.
   double initial_loss_scale;
   int32_t growth_interval;
   // An `m3_no_decay`. Default: DT_BIAS_AND_D.
   int32_t no_decay;
-  // `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the default,
-  // or has that setting's bit here. Default: 0.
+  // `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the
+  // default, or has that setting's bit here. Default: 0.
   int64_t given_settings;
 } m3_trainer_config;
 
-// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16 bytes.
+// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16
+// bytes.
 typedef struct m3_forward_args {
   uint64_t struct_size;
   // These seven are as in `m3_args`. A sequence's slot is its number.
@@ -865,8 +879,8 @@ typedef struct m3_forward_args {
   float *outputs;
 } m3_forward_args;
 
-// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for nothing.
-// In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
+// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for
+// nothing. In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
 typedef struct m3_backward_args {
   uint64_t struct_size;
   // Give exactly one of these three. `[tokens]`, for the mean cross-entropy of the outputs.
@@ -875,7 +889,8 @@ typedef struct m3_backward_args {
   const float *target_values;
   // `[tokens][width]`: the gradient of the outputs, for a loss of the host's.
   const float *output_gradient;
-  // Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty batch.
+  // Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty
+  // batch.
   float *loss;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -885,7 +900,8 @@ typedef struct m3_backward_args {
   const float *final_state_gradients;
   // Receives the same for the state that each sequence started from, or NULL.
   float *initial_state_gradients;
-  // Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default: 1.
+  // Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default:
+  // 1.
   double scale;
   // The target id of tokens that do not count. Default: -100.
   int32_t ignore_index;
@@ -895,7 +911,8 @@ typedef struct m3_backward_args {
 
 typedef struct m3_update_args {
   uint64_t struct_size;
-  // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the trainer's.
+  // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the
+  // trainer's.
   const float *learning_rate;
   // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
   uint32_t *status;
@@ -941,8 +958,8 @@ typedef struct mbert_forward_args {
   uint64_t struct_size;
   // `[tokens]`: all sequences one after another, with their special tokens and without padding.
   const int32_t *token_ids;
-  // `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be empty,
-  // and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
+  // `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be
+  // empty, and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
   const int64_t *offsets;
   // At most `max_tokens`.
   int64_t tokens;
@@ -958,11 +975,11 @@ typedef struct mbert_forward_args {
   int32_t pooling;
   // Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
   int32_t normalize;
-  // Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it classifies
-  // tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
+  // Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it
+  // classifies tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
   float *logits;
-  // Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is kept
-  // gets unit length. Default: -1, for the checkpoint's `dimension`.
+  // Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is
+  // kept gets unit length. Default: -1, for the checkpoint's `dimension`.
   int32_t dimension;
   // How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
   // them out if the checkpoint says so. Default: 0.
@@ -1033,8 +1050,8 @@ typedef struct mbert_text_args {
   // One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
   // "passage" or "corpus". Default: NULL, for its default, if any.
   const char *prompt_name;
-  // Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
-  // the engine's `max_tokens`, whichever is less.
+  // Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length`
+  // or the engine's `max_tokens`, whichever is less.
   int64_t max_length;
   // For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
   int32_t pooling;
@@ -1049,8 +1066,8 @@ typedef struct mbert_text_args {
   const char *const *second_texts;
   // As `lengths`, for `second_texts`.
   const uint64_t *second_lengths;
-  // For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
-  // for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+  // For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are
+  // 0 for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
   int64_t *token_spans;
   // For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
   int32_t dimension;
@@ -1086,14 +1103,15 @@ typedef struct ssb_config {
   int32_t heads;
   // A multiple of 128, up to 32,768. Default: 12,288.
   int32_t mlp_size;
-  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
-  // computes it in f32 either way. Default: 0.
+  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The
+  // CPU computes it in f32 either way. Default: 0.
   int64_t attention_8bit;
 } ssb_config;
 
-// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the
-// work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A scale is
-// not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's precision.
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
+// the work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A
+// scale is not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's
+// precision.
 typedef struct ssb_forward_args {
   uint64_t struct_size;
   // At most `max_batch`. Default: 1.
@@ -1130,14 +1148,14 @@ typedef struct ssb_forward_args {
   int32_t linear2_format;
   // 1 or 0. Default: 0.
   int32_t positions_per_item;
-  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
-  // `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
-  // (the default).
+  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v,
+  // each `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all
+  // three or none (the default).
   const void *key_weight;
   const void *value_weight;
   const void *mlp_weight;
-  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
-  // weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if
+  // their weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
   void *fp8_scratch;
 } ssb_forward_args;
 
@@ -1145,8 +1163,9 @@ typedef struct ssb_forward_args {
 //
 // Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
 // their default, means dense. `states` and 16-bit buffers, and their strides, are aligned to 16 bytes, unless a
-// comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens, as
-// time-major batches need; it cannot go with `offsets`. A skipped sequence's rows and slots are left as they were.
+// comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens,
+// as time-major batches need; it cannot go with `offsets`. A skipped sequence's rows and slots are left as they
+// were.
 typedef struct ssd_args {
   uint64_t struct_size;
   // At most `max_sequences`.
@@ -1158,12 +1177,13 @@ typedef struct ssd_args {
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
   const int32_t *slots;
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-  // Default: NULL, for `slots`.
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
   // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
   const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
@@ -1223,9 +1243,9 @@ typedef struct ssd_args {
   int32_t a_is_log;
   // Default: 0.
   int32_t d_per_channel;
-  // `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1. While
-  // tokens are pending in them, the first value of each head's state is a NaN that stands for those, so overwriting
-  // the state ends them.
+  // `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1.
+  // While tokens are pending in them, the first value of each head's state is a NaN that stands for those, so
+  // overwriting the state ends them.
   void *records;
 } ssd_args;
 
@@ -1250,7 +1270,8 @@ typedef struct ssd_config {
   int32_t max_threads;
   // 1 stays within what every supported GPU has. Default: 0.
   int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
+  // 16-bit.
   int32_t precision;
   // An `inlay_precision`: the type of the recurrent states. Default: F32.
   int32_t state_precision;
@@ -1276,8 +1297,8 @@ typedef struct ssd_config {
   int32_t gate_after_norm;
   // Default: 1e-5.
   double norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
-  // pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in
+  // between pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
   int64_t write_interval;
 } ssd_config;
 
@@ -1343,46 +1364,48 @@ struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *co
 // Engines made with it keep working, but calls that start afterwards no longer log.
 int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 
-// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
-// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
+// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
 //
-// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
-// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
-int32_t inlay_diagnose(const struct inlay_runtime *runtime,
-                       char *report,
-                       size_t size);
+// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
+// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
+// created.
+int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
 
 void gdn_args_init(struct gdn_args *args, size_t struct_size);
 
-// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
-// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
+// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
+// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
+// token.
 //
-// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
+// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
+// calls.
 int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
-// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
-// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
-// or whose slot another call has verified, moved on, reset or copied to since.
+// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
+// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
+// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
+// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
+// since.
 int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 // Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
 // yourself. Reads only the slots, `status`, `states` and `records`.
 int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
-// slots, `status`, both pools and `records`.
+// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
+// only the slots, `status`, both pools and `records`.
 int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
-// of the call may read or write.
+// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
+// another copy of the call may read or write.
 int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 // Runs one token of each sequence, and keeps it.
 int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
-// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
-// decoding only to rounding, and v and the state must stay within f16's range.
+// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
+// with decoding only to rounding, and v and the state must stay within f16's range.
 int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
@@ -1450,7 +1473,8 @@ int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *arg
 // Copies slots within a pool or to another. On CUDA it only enqueues.
 int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
 
-// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds itself.
+// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
+// itself.
 int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
 
 void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
@@ -1536,8 +1560,8 @@ int32_t m3_model_get_tensor(const struct m3_model *model,
 // release loads them into the same weights, on any device and in any precision. Waits for the stream.
 int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
 
-// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state, or
-// one of another shape or of other weights, is refused. Waits for the stream.
+// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state,
+// or one of another shape or of other weights, is refused. Waits for the stream.
 int32_t m3_state_load(const struct m3_model *model, float *slot, const void *bytes, size_t size, void *stream);
 
 // The same, but it also takes the state of other weights of the same shape. That makes sense only if they differ
@@ -1553,8 +1577,8 @@ size_t m3_model_weights_size(const struct m3_model *model);
 
 // Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
 //
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on
-// this model has finished. Its layout is private and may change in any release, so do not store it.
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
 int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
 
 // What was made from the model keeps working, as long as its weight buffer lasts.
@@ -1565,16 +1589,14 @@ void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size
 // Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
 int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
 
-// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the stream.
-int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer,
-                                     double learning_rate,
-                                     void *stream);
+// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
+// stream.
+int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer, double learning_rate, void *stream);
 
 // Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
-// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
-int32_t m3_trainer_resume(struct m3_trainer *trainer,
-                          const char *path,
-                          void *stream);
+// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the
+// stream.
+int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
 
 // Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
 // `m3_model_open` takes too. Whatever happens, `path` has either its old file or the whole new one. A symbolic link is
@@ -1615,12 +1637,12 @@ int32_t m3_trainer_forward(struct m3_trainer *trainer, const struct m3_forward_a
 
 // Finds the gradients of the last forward. On CUDA it only enqueues.
 //
-// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that the next
-// update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
+// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that
+// the next update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
 int32_t m3_trainer_backward(struct m3_trainer *trainer, const struct m3_backward_args *args, void *stream);
 
-// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is skipped:
-// the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
+// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is
+// skipped: the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
 int32_t m3_trainer_update(struct m3_trainer *trainer, const struct m3_update_args *args, void *stream);
 
 // Waits for the stream, and fills `report`, whose sizeof is `struct_size`. If a batch since the last such call had a
@@ -1672,8 +1694,8 @@ size_t mbert_model_weights_size(const struct mbert_model *model);
 
 // Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
 //
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on
-// this model has finished. Its layout is private and may change in any release, so do not store it.
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
 int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
 
 // What was made from the model keeps working, as long as its weight buffer lasts.
@@ -1827,16 +1849,16 @@ int32_t ssd_prefill(struct ssd_engine *engine, const struct ssd_args *args, void
 // Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
 int32_t ssd_decode(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
-// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot yourself.
-// Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
+// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+// yourself. Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
 int32_t ssd_flush(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
-// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records` and the
-// pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
+// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records`
+// and the pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
 int32_t ssd_state_reset(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
-// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
-// the call may read or write.
+// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another
+// copy of the call may read or write.
 int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
 
 void ssd_config_init(struct ssd_config *config, size_t struct_size);

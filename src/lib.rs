@@ -13,6 +13,7 @@ mod device;
 
 mod weights;
 
+#[macro_use]
 mod program;
 
 mod ops;

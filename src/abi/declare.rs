@@ -129,8 +129,8 @@ macro_rules! model_exports {
 
             /// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
             ///
-            /// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine on
-            /// this model has finished. Its layout is private and may change in any release, so do not store it.
+            /// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+            /// on this model has finished. Its layout is private and may change in any release, so do not store it.
             #[unsafe(no_mangle)]
             pub unsafe extern "C" fn $load(
                 model: *mut super::$handle,

@@ -41,7 +41,8 @@ macro_rules! layer_config {
                 max_threads: i32 = 16,
                 /// 1 stays within what every supported GPU has. Default: 0.
                 portable: i32,
-                /// An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls 16-bit.
+                /// An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
+                /// 16-bit.
                 precision: i32,
                 /// An `inlay_precision`: the type of the recurrent states. Default: F32.
                 state_precision: i32,
@@ -89,12 +90,13 @@ macro_rules! sequence_args {
                 offsets: *const i32,
                 /// `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
                 slots: *const i32,
-                /// `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the call.
-                /// Default: NULL, for `slots`.
+                /// `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+                /// call. Default: NULL, for `slots`.
                 destination_slots: *const i32,
                 /// `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
                 has_state: *const u8,
-                /// How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be NULL.
+                /// How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+                /// NULL.
                 slot_count: i64 = IMPLIED,
                 /// One word that gains `inlay_fault` bits, or NULL.
                 status: *mut u32,
@@ -104,8 +106,9 @@ macro_rules! sequence_args {
 
         impl $name {
             fn sequences(&self) -> Sequences {
-                let &Self { sequences, tokens, offsets, slots, destination_slots, has_state, slot_count, status, .. } = self;
-                Sequences { count: sequences, tokens, offsets, slots, destination_slots, has_state, slot_count, status }
+                let &Self { tokens, offsets, slots, destination_slots, has_state, slot_count, status, .. } = self;
+                let count = self.sequences;
+                Sequences { count, tokens, offsets, slots, destination_slots, has_state, slot_count, status }
             }
         }
     };

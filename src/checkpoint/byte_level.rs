@@ -1,5 +1,5 @@
-//! The words of GPT-2's pre-tokenizer, for a call that needs only ids. The tokenizers crate makes several allocations for
-//! each word to keep track of its place, which leaves a GPU waiting for 16 cores.
+//! The words of GPT-2's pre-tokenizer, for a call that needs only ids. The tokenizers crate makes several allocations
+//! for each word to keep track of its place, which leaves a GPU waiting for 16 cores.
 
 use regex::Regex;
 

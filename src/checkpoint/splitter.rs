@@ -1,7 +1,7 @@
 //! A tokenizer's pre-tokenizer, with regular expressions of its own.
 //!
-//! The tokenizers crate keeps those of `ByteLevel` and `Whitespace` in statics, whose scratch grows with every thread and
-//! script that they meet. A host that reloads the library would lose all of that each time.
+//! The tokenizers crate keeps those of `ByteLevel` and `Whitespace` in statics, whose scratch grows with every thread
+//! and script that they meet. A host that reloads the library would lose all of that each time.
 
 use super::byte_level::{self, ByteLevelWords};
 use serde::Deserialize;

@@ -202,7 +202,8 @@ impl Blas {
     ) -> Result<Vec<(Algorithm, bool)>> {
         let (f, [operation, a, b, d]) = (&self.functions, self.describe(geometry)?);
         let (mut candidates, mut count) = ([Candidate::default(); 64], 0);
-        // SAFETY: a context is current, the attributes have the types of cublasLt.h, and `candidates` has the room stated.
+        // SAFETY: a context is current, the attributes have the types of cublasLt.h, and `candidates` has the room
+        // stated.
         unsafe {
             operation.set(f.set_operation, 15, multiprocessors)?;
             let wishes = Owned::new(f.destroy_preference, |raw| (f.create_preference)(raw))?;

@@ -125,7 +125,8 @@ impl Entered<'_> {
         green.is_null()
     }
 
-    /// Has `work` enqueue into a graph that is thrown away, so that the kernels which it names get loaded but never run.
+    /// Has `work` enqueue into a graph that is thrown away, so that the kernels which it names get loaded but never
+    /// run.
     pub fn rehearse(&self, work: impl FnOnce(Stream) -> Result) -> Result {
         let (stream, mut graph) = (self.create_stream()?, std::ptr::null_mut());
         // SAFETY: a context is current. The stream and the graph are this function's own, and each is destroyed once.

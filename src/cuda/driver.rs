@@ -1,7 +1,7 @@
 //! Finding the driver, calling it, and turning its codes into errors.
 //!
-//! cudarc gives the types and the signatures. Its loader is not used: it takes a toolkit's stub for the driver, panics on
-//! a missing function, and returns codes as enums that a newer driver can exceed.
+//! cudarc gives the types and the signatures. Its loader is not used: it takes a toolkit's stub for the driver, panics
+//! on a missing function, and returns codes as enums that a newer driver can exceed.
 
 use crate::host::{Error, Result, Status};
 use cudarc::driver::sys::CUresult;

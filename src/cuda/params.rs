@@ -24,13 +24,7 @@ pub struct Real(#[expect(dead_code, reason = "it gives the size")] u8);
 #[repr(transparent)]
 pub struct Ptr<T>(usize, PhantomData<fn() -> T>);
 
-impl<T> Clone for Ptr<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Ptr<T> {}
+always_copy!(Ptr);
 
 impl<T> Default for Ptr<T> {
     fn default() -> Self {

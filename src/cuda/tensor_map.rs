@@ -10,7 +10,8 @@ use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwiz
 pub struct TensorMap([u64; 16]);
 
 impl TensorMap {
-    /// A matrix of `[rows, columns]` with `stride` between the rows, read in boxes of `tile`. What lies outside reads as zero.
+    /// A matrix of `[rows, columns]` with `stride` between the rows, read in boxes of `tile`. What lies outside reads
+    /// as zero.
     pub fn padded(values: Buffer<Half>, [rows, columns]: [usize; 2], stride: usize, tile: [usize; 2]) -> Result<Self> {
         Self::encode(values.address, &[columns, rows], &[stride], &[tile[1], tile[0]])
     }
@@ -36,8 +37,8 @@ impl TensorMap {
         Self::encode_as((kind, swizzle), values.address, &[columns / 2, rows], &[stride], &[tile[1] / 2, tile[0]])
     }
 
-    /// A dense one in boxes of 32 rows by 64 columns, whose rows arrive in the lane order of src/ops/linear/gemm.rs: the three
-    /// fields of a row's number are three axes, taken in another order.
+    /// A dense one in boxes of 32 rows by 64 columns, whose rows arrive in the lane order of src/ops/linear/gemm.rs:
+    /// the three fields of a row's number are three axes, taken in another order.
     pub fn lane_order(values: Buffer<Half>, [rows, columns]: [usize; 2]) -> Result<Self> {
         let strides = [1, 8, 2, 32].map(|rows| rows * columns);
         Self::encode(values.address, &[columns, 2, 4, 4, rows / 32], &strides, &[64, 2, 4, 4, 1])

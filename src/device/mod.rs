@@ -3,7 +3,7 @@
 pub mod allocator;
 
 use crate::cuda::{Context, ContextChoice, Stream};
-use crate::host::{Buffer, Result};
+use crate::host::{Buffer, Precision, Result};
 
 /// Where memory lives and work runs. There is no default and no fallback: zero is refused.
 #[repr(C)]
@@ -20,6 +20,17 @@ pub enum DeviceKind {
 pub enum Target {
     Cpu,
     Cuda(ContextChoice),
+}
+
+impl Target {
+    /// The precision that a config's choice means here, for a family with this default on CUDA.
+    pub fn choose(self, precision: Precision, default: Precision) -> Result<Precision> {
+        match (self, precision) {
+            (Self::Cpu, Precision::Default | Precision::F32) => Ok(Precision::F32),
+            (Self::Cpu, _) => Err(error!(Unsupported, "config.precision is {precision:?}, but the CPU runs only F32")),
+            (Self::Cuda(_), _) => Ok(if precision == Precision::Default { default } else { precision }),
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -8,6 +8,19 @@ pub const ALIGNMENT: usize = 256;
 /// In bytes: more than any machine has.
 pub const LARGEST_BUFFER: usize = 1 << 46;
 
+/// For a type that only names its `T`. Deriving would ask `T` to be `Copy` too.
+macro_rules! always_copy {
+    ($name:ident) => {
+        impl<T> Clone for $name<T> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<T> Copy for $name<T> {}
+    };
+}
+
 /// `len` values at an address. It owns nothing, and only `unsafe` code can reach the values.
 pub struct Buffer<T> {
     pub address: usize,
@@ -15,13 +28,7 @@ pub struct Buffer<T> {
     element: PhantomData<fn() -> T>,
 }
 
-impl<T> Clone for Buffer<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Buffer<T> {}
+always_copy!(Buffer);
 
 impl<T> Buffer<T> {
     pub fn new(address: usize, len: usize) -> Self {

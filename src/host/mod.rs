@@ -5,6 +5,7 @@ mod error;
 
 mod float_mode;
 mod fork;
+#[macro_use]
 mod memory;
 mod partial_file;
 mod precision;

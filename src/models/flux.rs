@@ -16,8 +16,8 @@ pub const MATRICES: [Argument<HostMatrix>; 3] =
     [Argument::new("modulation"), Argument::new("linear1"), Argument::new("linear2")];
 /// A call may have the two large matrices made first, by rounding these to FP8.
 pub const UNROUNDED: [Argument<HostMatrix>; 2] = [Argument::new("wide linear1"), Argument::new("wide linear2")];
-/// A host that attends by itself has the block in two calls. The first writes q, k and v, and the second reads attention's
-/// result. The MLP's values and the gate pass from one to the other.
+/// A host that attends by itself has the block in two calls. The first writes q, k and v, and the second reads
+/// attention's result. The MLP's values and the gate pass from one to the other.
 pub const QKV: [Value; 3] = [Value::of_host("q"), Value::of_host("k"), Value::of_host("v")];
 pub const ATTENDED: Value = Value::of_host("attended");
 pub const MLP: Value = Value::of_host("mlp");

@@ -1,5 +1,6 @@
 //! The operations that models are made of. In each folder, `mod.rs` has the methods that a description calls, `cpu.rs`
-//! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in kernels/.
+//! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in
+//! kernels/.
 
 mod activation;
 pub mod adamw;

@@ -26,6 +26,12 @@ pub enum Operand {
 }
 
 impl Operand {
+    /// The default precision has none.
+    pub fn of(precision: Precision) -> Self {
+        let all = [Self::F32, Self::Tf32, Self::Half(HalfType::F16), Self::Half(HalfType::Bf16), Self::Int8, Self::Fp8];
+        all.into_iter().find(|operand| operand.precision() == precision).expect("the precision has been chosen")
+    }
+
     pub fn precision(self) -> Precision {
         match self {
             Self::F32 => Precision::F32,

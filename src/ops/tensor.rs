@@ -2,7 +2,7 @@
 
 use super::{HalfType, Operand};
 use crate::host::Buffer;
-use crate::program::{Builder, Call, Capacity, Frame, Home, Memory, Value};
+use crate::program::{Builder, Call, Capacity, Frame, Value};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -36,11 +36,7 @@ pub struct Tensor {
     pub stride: usize,
 }
 
-impl Memory for Tensor {
-    fn homes(&self) -> Vec<Home> {
-        self.values.homes()
-    }
-}
+made_of!(Tensor: values);
 
 impl Builder {
     /// Dense rows in the workspace.

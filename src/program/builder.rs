@@ -27,7 +27,8 @@ pub trait Description {
 
 /// Kernels that are not ours, such as cuBLASLt's.
 pub trait Library: Any + Send + Sync {
-    /// Does the slow work for all the recorded steps, when an engine is created on CUDA. It leaves `workspace` untouched.
+    /// Does the slow work for all the recorded steps, when an engine is created on CUDA. It leaves `workspace`
+    /// untouched.
     fn open(&self, context: &Context, runtime: &Runtime, workspace: Buffer<u8>) -> Result;
 }
 

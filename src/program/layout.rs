@@ -17,8 +17,8 @@ fn intersect(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
-/// The largest values choose first, and each takes the lowest offset that is free for its whole life. So each layer gets
-/// the bytes of the one before it, which are still in the cache.
+/// The largest values choose first, and each takes the lowest offset that is free for its whole life. So each layer
+/// gets the bytes of the one before it, which are still in the cache.
 pub(super) fn place<'a>(sizes: &[usize], steps: impl Iterator<Item = &'a Access>) -> Vec<Place> {
     let mut places = vec![Place::default(); sizes.len()];
     for (step, access) in steps.enumerate() {

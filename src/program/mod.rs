@@ -9,6 +9,7 @@ mod call;
 mod engine;
 mod layout;
 mod placement;
+#[macro_use]
 mod step;
 mod value;
 

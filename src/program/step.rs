@@ -1,7 +1,7 @@
 //! A step: its work on one device, and the memory that the work touches.
 
 use super::{Argument, Builder, Call, Frame, Home, Value};
-use crate::cuda::{Gpu, Kernels, Launcher};
+use crate::cuda::{Gpu, KernelSpec, Kernels, Launcher};
 use crate::host::Result;
 
 /// A value, or something that is made of values.
@@ -34,10 +34,15 @@ impl<T: Memory, const COUNT: usize> Memory for [T; COUNT] {
     }
 }
 
-impl<T: Memory> Memory for &T {
-    fn homes(&self) -> Vec<Home> {
-        T::homes(self)
-    }
+/// Makes a struct stand for the memory of these fields.
+macro_rules! made_of {
+    ($name:ident: $($field:ident),*) => {
+        impl $crate::program::Memory for $name {
+            fn homes(&self) -> Vec<$crate::program::Home> {
+                [$($crate::program::Memory::homes(&self.$field)),*].concat()
+            }
+        }
+    };
 }
 
 #[derive(Default)]
@@ -172,6 +177,24 @@ impl NewStep<'_> {
         self.launch(move |kernels, gpu| {
             let launch = plan(kernels, gpu);
             move |frame, launcher| launch(&params(frame), launcher)
+        });
+    }
+
+    /// The same where CUDA's form is one kernel, with so many `blocks` down and across.
+    ///
+    /// # Safety
+    /// The kernel must take a `P`, and keep to the step's values with what `params` makes of any frame.
+    pub unsafe fn compute_or_kernel<P: 'static>(
+        self,
+        params: impl Fn(&Frame) -> P + Send + Sync + 'static,
+        compute: impl Fn(&P) + Send + Sync + 'static,
+        spec: KernelSpec,
+        blocks: impl Fn(&P) -> [usize; 2] + Send + Sync + 'static,
+    ) {
+        self.compute_or_launch(params, compute, move |kernels, _| {
+            let (threads, kernel) = (spec.threads, kernels.add(spec));
+            // SAFETY: the caller's promise.
+            move |params, launcher| unsafe { launcher.launch_with(kernel, blocks(params), threads, arguments!(params)) }
         });
     }
 

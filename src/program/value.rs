@@ -26,13 +26,7 @@ pub struct Value<T = u8> {
     element: PhantomData<fn() -> T>,
 }
 
-impl<T> Clone for Value<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Value<T> {}
+always_copy!(Value);
 
 impl<T> PartialEq for Value<T> {
     fn eq(&self, other: &Self) -> bool {
@@ -79,13 +73,7 @@ pub struct Argument<T> {
     kind: PhantomData<fn() -> T>,
 }
 
-impl<T> Clone for Argument<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Argument<T> {}
+always_copy!(Argument);
 
 impl<T> Argument<T> {
     pub const fn new(name: &'static str) -> Self {

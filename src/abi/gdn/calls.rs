@@ -29,8 +29,8 @@ sequence_args! {
         conv_channel_stride: i64 = IMPLIED,
         conv_column_stride: i64 = IMPLIED,
         /// `slot_count` times `gdn_verify_records_size` bytes, or NULL if neither replay nor `write_interval` is used.
-        /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them, the
-        /// first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
+        /// They must be zero at first, unless the slot starts with `has_state` at 0. While tokens are pending in them,
+        /// the first value of each head's state is a NaN that stands for those, so overwriting the state ends them.
         records: *mut c_void,
         /// 16-bit `[tokens][channels]`. When interleaved, the whole of in_proj_qkvz's output.
         qkv: *const c_void,
@@ -60,8 +60,8 @@ sequence_args! {
         conv_snapshots: [*mut c_void; 16],
         state_snapshot_stride: i64 = IMPLIED,
         conv_snapshot_stride: i64 = IMPLIED,
-        /// `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL, for
-        /// the sequence's number.
+        /// `[sequences][max_window]`: each snapshot's slot in its pool, or `padding_slot` to skip it. Default: NULL,
+        /// for the sequence's number.
         snapshot_slots: *const i32,
         /// How many slots each of those pools has. Read only with `snapshot_slots`. Default: -1, for `slot_count`.
         snapshot_slot_count: i64 = IMPLIED,
@@ -71,8 +71,8 @@ sequence_args! {
         advance: i32,
         /// 1 leaves a commit by replay pending, for the slot's later calls to apply. Default: 0.
         defer: i32,
-        /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number up to
-        /// UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
+        /// Tells a window from a later one of the same slot, whose records replace its own. Give each verify a number
+        /// up to UINT32_MAX, and its commit the same. Default: 0, which tells them apart by the address of `qkv`.
         window_id: i64,
     }
 }
@@ -255,29 +255,32 @@ unsafe fn prefill(engine: &Engine<Gdn>, args: &gdn_args, stream: Stream) -> Resu
 
 compute_exports! {
     gdn_verify_engine(engine) with gdn_args {
-        /// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are given.
-        /// Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by token.
+        /// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
+        /// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
+        /// token.
         ///
-        /// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_` calls.
+        /// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
+        /// calls.
         gdn_verify: verify,
-        /// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its snapshots are
-        /// used if it had any, else its records. A count that is out of range or whose snapshot was skipped changes nothing
-        /// of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a window that was committed before,
-        /// or whose slot another call has verified, moved on, reset or copied to since.
+        /// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
+        /// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
+        /// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
+        /// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
+        /// since.
         gdn_commit: commit,
         /// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
         /// yourself. Reads only the slots, `status`, `states` and `records`.
         gdn_flush: flush,
-        /// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads only the
-        /// slots, `status`, both pools and `records`.
+        /// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
+        /// only the slots, `status`, both pools and `records`.
         gdn_state_reset: copy_slots(Verb::Reset),
-        /// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which another copy
-        /// of the call may read or write.
+        /// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
+        /// another copy of the call may read or write.
         gdn_state_copy: copy_slots(Verb::Copy),
         /// Runs one token of each sequence, and keeps it.
         gdn_decode: decode,
-        /// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees with
-        /// decoding only to rounding, and v and the state must stay within f16's range.
+        /// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
+        /// with decoding only to rounding, and v and the state must stay within f16's range.
         gdn_prefill: prefill,
     }
 }

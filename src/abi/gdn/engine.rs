@@ -37,15 +37,16 @@ layer_config! {
         sigmoid_gate: i32,
         /// 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
         limit_alpha: i32,
-        /// 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an engine
-        /// cannot prefill. Default: 0.
+        /// 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an
+        /// engine cannot prefill. Default: 0.
         clamp_norm: i32,
         /// Multiplies sigmoid(b), up to 2. Default: 1.
         beta_scale: f32 = 1.0,
         /// Of the gated norm. Default: 1e-6.
         norm_epsilon: f32 = 1e-6,
-        /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and keeps those in between
-        /// pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+        /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and
+        /// keeps those in between pending in `records`, which every call then needs. It changes no bit of any result.
+        /// Default: 1.
         write_interval: i64 = 1,
     }
 }

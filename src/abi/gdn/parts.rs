@@ -42,8 +42,8 @@ sequence_args! {
 }
 
 c_struct! {
-    /// The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means dense.
-    /// Every buffer needs only its type's alignment. The config gives the sizes.
+    /// The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means
+    /// dense. Every buffer needs only its type's alignment. The config gives the sizes.
     struct gdn_verify_fused_conv_kn_args filled by gdn_verify_fused_conv_kn_args_init(args) {
         /// From 1 to 16.
         num_tokens: i64,
@@ -68,8 +68,8 @@ c_struct! {
 }
 
 c_struct! {
-    /// The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1, their
-    /// default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
+    /// The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1,
+    /// their default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
     struct gdn_decode_norm_snap_args filled by gdn_decode_norm_snap_args_init(args) {
         /// At most `max_sequences` and `max_tokens`.
         batch_size: i64,

@@ -57,7 +57,8 @@ c_struct! {
         /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
         /// `inlay` in the user's cache folder.
         cache_dir: *const c_char,
-        /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for `INLAY_LIBRARY_PATH`.
+        /// Folders in which to look for NVRTC and cuBLASLt first, separated as in `PATH`. Default: NULL, for
+        /// `INLAY_LIBRARY_PATH`.
         library_path: *const c_char,
         /// Default: NULL, for no log.
         log: inlay_log_callback,
@@ -90,11 +91,12 @@ pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
     guard_status(|| handles::remove(runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close())))
 }
 
-/// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands for
-/// default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+/// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
+/// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
 ///
-/// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16 KiB
-/// are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is created.
+/// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
+/// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
+/// created.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn inlay_diagnose(runtime: *const inlay_runtime, report: *mut c_char, size: usize) -> i32 {
     guard(-1, || {

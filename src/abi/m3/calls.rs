@@ -14,11 +14,11 @@ use crate::ops::sequences::{Batch, Method, SlotCopy, SlotPart};
 use crate::program::{Call, Engine};
 
 sequence_args! {
-    /// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`, `hidden`
-    /// and `logits` are aligned to 16 bytes.
+    /// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
+    /// `hidden` and `logits` are aligned to 16 bytes.
     ///
-    /// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are zeros, as
-    /// are those of rows outside every sequence.
+    /// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are
+    /// zeros, as are those of rows outside every sequence.
     struct m3_args filled by m3_args_init(args) {
         /// `slot_count` slots of the model's `slot_size` bytes. All zeros is a new sequence.
         states: *mut f32,
@@ -57,8 +57,8 @@ c_struct! {
 }
 
 c_struct! {
-    /// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those that
-    /// hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
+    /// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those
+    /// that hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
     struct m3_sample_args filled by m3_sample_args_init(args) {
         /// At most `max_sequences`.
         sequences: i64,
@@ -230,7 +230,8 @@ unsafe fn sample(engine: &Engine<Inference>, args: &m3_sample_args, stream: Stre
 
 compute_exports! {
     m3_engine(engine) with m3_sample_args {
-        /// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds itself.
+        /// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
+        /// itself.
         m3_sample: sample,
     }
 }

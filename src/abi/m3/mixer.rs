@@ -21,7 +21,8 @@ use crate::program::{Call, Engine, Settings, Value};
 use std::ffi::c_void;
 
 handle! {
-    /// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call at a time.
+    /// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call
+    /// at a time.
     m3_mixer(mixer) = Engine<Mixer>
 }
 
@@ -52,8 +53,8 @@ c_struct! {
 }
 
 c_struct! {
-    /// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and aligned
-    /// to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
+    /// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and
+    /// aligned to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
     struct m3_mixer_weights filled by m3_mixer_weights_init(weights) {
         /// `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
         in_proj: *mut c_void,
@@ -79,16 +80,18 @@ sequence_args! {
     struct m3_mixer_args filled by m3_mixer_args_init(args) {
         /// In host memory. What it points to is only read.
         weights: *const m3_mixer_weights,
-        /// `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must `output_gradient`.
+        /// `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must
+        /// `output_gradient`.
         input: *const c_void,
         /// Receives `[tokens][hidden_size]`. Backward does not use it.
         output: *mut c_void,
         /// `slot_count` slots of `m3_mixer_slot_size` bytes. Default: NULL, for zero states.
         initial_states: *const f32,
-        /// The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not use
-        /// it. Default: NULL, for none.
+        /// The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not
+        /// use it. Default: NULL, for none.
         final_states: *mut f32,
-        /// `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default: NULL.
+        /// `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default:
+        /// NULL.
         activations: *mut c_void,
         activations_size: u64,
         /// The rest is for backward, which takes all else as its prefill had it. `[tokens][hidden_size]`.
@@ -101,8 +104,8 @@ sequence_args! {
         final_state_gradients: *const f32,
         /// Receives the same for the state that each sequence started from, or NULL.
         initial_state_gradients: *mut f32,
-        /// With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That spares
-        /// a host that wants them so a clear and a conversion. Default: 0.
+        /// With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That
+        /// spares a host that wants them so a clear and a conversion. Default: 0.
         replace_matrix_gradients: i64,
     }
 }

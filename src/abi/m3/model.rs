@@ -6,7 +6,7 @@ use crate::abi::guard::{guard, guard_status, write_c_string};
 use crate::abi::handles;
 use crate::device::Target;
 use crate::host::{Precision, Result, in_range};
-use crate::jobs::mamba3::{Model, Origin, choose_precision};
+use crate::jobs::mamba3::{Model, Origin};
 use crate::models::mamba3::{Activation, Initial, Shape};
 use std::ffi::{c_char, c_void};
 use std::path::Path;
@@ -45,7 +45,8 @@ c_struct! {
         mlp_size: i32,
         /// The rows of the token embedding, up to 1,048,576. Default: 0, for a model that takes features.
         vocabulary_size: i32,
-        /// The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no projection.
+        /// The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no
+        /// projection.
         input_size: i32,
         /// The width of the head, up to 1,048,576. Default: 0, for none.
         logits_size: i32,
@@ -92,7 +93,7 @@ pub(super) unsafe fn read_shape(shape: *const m3_shape) -> Result<Shape> {
 }
 
 pub(super) fn precision(target: Target, value: i32) -> Result<Precision> {
-    choose_precision(target, convert::precision(("config.precision", value), &[Precision::Tf32])?)
+    target.choose(convert::precision(("config.precision", value), &[Precision::Tf32])?, Precision::Bf16)
 }
 
 pub(super) unsafe fn path<'a>(given @ (name, _): Named<*const c_char>) -> Result<&'a Path> {
@@ -104,7 +105,8 @@ pub(super) unsafe fn path<'a>(given @ (name, _): Named<*const c_char>) -> Result
 c_struct! {
     /// Give either `path` or `shape`.
     struct m3_model_config filled by m3_model_config_init(config) {
-        /// A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or `m3_trainer_save`.
+        /// A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or
+        /// `m3_trainer_save`.
         path: *const c_char,
         /// A new model, with the authors' initial values.
         shape: *const m3_shape,
@@ -112,8 +114,8 @@ c_struct! {
         device: i32,
         /// The GPU whose primary context is used when there is no other. Default: 0.
         device_index: i32,
-        /// The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is current
-        /// in `m3_model_load` or `m3_trainer_create`, else the primary one.
+        /// The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is
+        /// current in `m3_model_load` or `m3_trainer_create`, else the primary one.
         context: *mut c_void,
         /// An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
         precision: i32,
@@ -318,8 +320,8 @@ unsafe fn load_state(
     })
 }
 
-/// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state, or
-/// one of another shape or of other weights, is refused. Waits for the stream.
+/// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state,
+/// or one of another shape or of other weights, is refused. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_state_load(
     model: *const m3_model,

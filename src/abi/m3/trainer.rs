@@ -19,8 +19,8 @@ handle! {
 }
 
 c_struct! {
-    /// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which lasts
-    /// as long as the trainer. The size queries do not need them.
+    /// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which
+    /// lasts as long as the trainer. The size queries do not need them.
     struct m3_trainer_config filled by m3_trainer_config_init(config) {
         /// Gives the shape and the first weights. It need not be loaded. No default.
         model: *const m3_model,
@@ -32,11 +32,12 @@ c_struct! {
         max_shared_bytes: i64 = i64::MAX,
         max_threads: i32 = 16,
         portable: i32,
-        /// The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may read.
+        /// The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may
+        /// read.
         parameters: *mut c_void,
         parameters_size: u64,
-        /// `flat_values` gradients, times the loss scale. Between backward and update the host may read and change them, as
-        /// an all-reduce does. The padding between tensors must stay zero.
+        /// `flat_values` gradients, times the loss scale. Between backward and update the host may read and change
+        /// them, as an all-reduce does. The padding between tensors must stay zero.
         gradients: *mut f32,
         gradients_size: u64,
         /// What forward keeps for backward.
@@ -52,14 +53,14 @@ c_struct! {
         weight_decay: f64 = Optimiser::DEFAULT.weight_decay,
         /// Gradients with a larger global norm are scaled down to it. Default: infinity.
         max_gradient_norm: f64 = f64::INFINITY,
-        /// In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others in a row.
-        /// Other precisions have a scale of 1. Default: 65,536 and 2,000.
+        /// In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others
+        /// in a row. Other precisions have a scale of 1. Default: 65,536 and 2,000.
         initial_loss_scale: f64 = 65536.0,
         growth_interval: i32 = Optimiser::DEFAULT.growth_interval,
         /// An `m3_no_decay`. Default: DT_BIAS_AND_D.
         no_decay: i32 = Optimiser::DEFAULT.no_decay as i32,
-        /// `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the default,
-        /// or has that setting's bit here. Default: 0.
+        /// `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the
+        /// default, or has that setting's bit here. Default: 0.
         given_settings: i64,
     }
 }
@@ -143,7 +144,8 @@ pub extern "C" fn m3_trainer_initialize(trainer: *mut m3_trainer, stream: *mut c
     exclusive(trainer, |trainer| trainer.initialise(stream.into()))
 }
 
-/// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the stream.
+/// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
+/// stream.
 #[unsafe(no_mangle)]
 pub extern "C" fn m3_trainer_set_learning_rate(
     trainer: *mut m3_trainer,
@@ -154,7 +156,8 @@ pub extern "C" fn m3_trainer_set_learning_rate(
 }
 
 /// Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
-/// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the stream.
+/// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the
+/// stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_trainer_resume(trainer: *mut m3_trainer, path: *const c_char, stream: *mut c_void) -> i32 {
     // SAFETY: the path ends with a NUL.

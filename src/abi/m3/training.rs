@@ -16,7 +16,8 @@ use crate::ops::sequences::Method;
 use std::ffi::c_void;
 
 c_struct! {
-    /// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16 bytes.
+    /// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16
+    /// bytes.
     struct m3_forward_args filled by m3_forward_args_init(args) {
         /// These seven are as in `m3_args`. A sequence's slot is its number.
         sequences: i64,
@@ -36,8 +37,8 @@ c_struct! {
 }
 
 c_struct! {
-    /// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for nothing.
-    /// In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
+    /// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for
+    /// nothing. In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
     struct m3_backward_args filled by m3_backward_args_init(args) {
         /// Give exactly one of these three. `[tokens]`, for the mean cross-entropy of the outputs.
         target_ids: *const i32,
@@ -45,7 +46,8 @@ c_struct! {
         target_values: *const f32,
         /// `[tokens][width]`: the gradient of the outputs, for a loss of the host's.
         output_gradient: *const f32,
-        /// Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty batch.
+        /// Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty
+        /// batch.
         loss: *mut f32,
         /// One word that gains `inlay_fault` bits, or NULL.
         status: *mut u32,
@@ -55,7 +57,8 @@ c_struct! {
         final_state_gradients: *const f32,
         /// Receives the same for the state that each sequence started from, or NULL.
         initial_state_gradients: *mut f32,
-        /// Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default: 1.
+        /// Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default:
+        /// 1.
         scale: f64 = 1.0,
         /// The target id of tokens that do not count. Default: -100.
         ignore_index: i32 = -100,
@@ -66,7 +69,8 @@ c_struct! {
 
 c_struct! {
     struct m3_update_args filled by m3_update_args_init(args) {
-        /// One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the trainer's.
+        /// One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the
+        /// trainer's.
         learning_rate: *const f32,
         /// One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
         status: *mut u32,
@@ -162,8 +166,8 @@ compute_exports! {
     m3_trainer(trainer) with m3_backward_args {
         /// Finds the gradients of the last forward. On CUDA it only enqueues.
         ///
-        /// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that the next
-        /// update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
+        /// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that
+        /// the next update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
         m3_trainer_backward: backward,
     }
 }
@@ -178,8 +182,8 @@ unsafe fn update(trainer: &Trainer, args: &m3_update_args, stream: Stream) -> Re
 
 compute_exports! {
     m3_trainer(trainer) with m3_update_args {
-        /// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is skipped:
-        /// the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
+        /// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is
+        /// skipped: the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
         m3_trainer_update: update,
     }
 }

@@ -44,8 +44,8 @@ c_struct! {
     struct mbert_forward_args filled by mbert_forward_args_init(args) {
         /// `[tokens]`: all sequences one after another, with their special tokens and without padding.
         token_ids: *const i32,
-        /// `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be empty,
-        /// and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
+        /// `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be
+        /// empty, and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
         offsets: *const i64,
         /// At most `max_tokens`.
         tokens: i64,
@@ -61,11 +61,11 @@ c_struct! {
         pooling: i32,
         /// Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
         normalize: i32 = -1,
-        /// Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it classifies
-        /// tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
+        /// Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it
+        /// classifies tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
         logits: *mut f32,
-        /// Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is kept
-        /// gets unit length. Default: -1, for the checkpoint's `dimension`.
+        /// Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is
+        /// kept gets unit length. Default: -1, for the checkpoint's `dimension`.
         dimension: i32 = -1,
         /// How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
         /// them out if the checkpoint says so. Default: 0.

@@ -29,8 +29,8 @@ c_struct! {
         /// One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
         /// "passage" or "corpus". Default: NULL, for its default, if any.
         prompt_name: *const c_char,
-        /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length` or
-        /// the engine's `max_tokens`, whichever is less.
+        /// Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length`
+        /// or the engine's `max_tokens`, whichever is less.
         max_length: i64 = -1,
         /// For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
         pooling: i32,
@@ -45,8 +45,8 @@ c_struct! {
         second_texts: *const *const c_char,
         /// As `lengths`, for `second_texts`.
         second_lengths: *const u64,
-        /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are 0
-        /// for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+        /// For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are
+        /// 0 for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
         token_spans: *mut i64,
         /// For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
         dimension: i32 = -1,

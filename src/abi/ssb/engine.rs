@@ -59,16 +59,17 @@ c_struct! {
         heads: i32 = (FLUX1.hidden / HEAD) as i32,
         /// A multiple of 128, up to 32,768. Default: 12,288.
         mlp_size: i32 = FLUX1.mlp as i32,
-        /// 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The CPU
-        /// computes it in f32 either way. Default: 0.
+        /// 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The
+        /// CPU computes it in f32 either way. Default: 0.
         attention_8bit: i64,
     }
 }
 
 c_struct! {
-    /// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until the
-    /// work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A scale is
-    /// not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's precision.
+    /// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
+    /// the work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A
+    /// scale is not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's
+    /// precision.
     struct ssb_forward_args filled by ssb_forward_args_init(args) {
         /// At most `max_batch`. Default: 1.
         batch: i64 = 1,
@@ -104,14 +105,14 @@ c_struct! {
         linear2_format: i32,
         /// 1 or 0. Default: 0.
         positions_per_item: i32,
-        /// For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v, each
-        /// `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all three or none
-        /// (the default).
+        /// For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v,
+        /// each `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all
+        /// three or none (the default).
         key_weight: *const c_void,
         value_weight: *const c_void,
         mlp_weight: *const c_void,
-        /// `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if their
-        /// weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+        /// `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if
+        /// their weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
         fp8_scratch: *mut c_void,
     }
 }

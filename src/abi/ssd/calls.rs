@@ -16,8 +16,9 @@ sequence_args! {
     ///
     /// Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
     /// their default, means dense. `states` and 16-bit buffers, and their strides, are aligned to 16 bytes, unless a
-    /// comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens, as
-    /// time-major batches need; it cannot go with `offsets`. A skipped sequence's rows and slots are left as they were.
+    /// comment says otherwise. A `_stride` is between tokens. A `_sequence_stride` is between sequences' first tokens,
+    /// as time-major batches need; it cannot go with `offsets`. A skipped sequence's rows and slots are left as they
+    /// were.
     struct ssd_args filled by ssd_args_init(args) {
         /// `[slot_count][heads][head_size][state_size]`.
         states: *mut c_void,
@@ -75,9 +76,9 @@ sequence_args! {
         a_is_log: i32 = 1,
         /// Default: 0.
         d_per_channel: i32,
-        /// `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1. While
-        /// tokens are pending in them, the first value of each head's state is a NaN that stands for those, so overwriting
-        /// the state ends them.
+        /// `slot_count` times `ssd_records_size` bytes, which must be zero at first, or NULL if `write_interval` is 1.
+        /// While tokens are pending in them, the first value of each head's state is a NaN that stands for those, so
+        /// overwriting the state ends them.
         records: *mut c_void,
     }
 }
@@ -179,14 +180,14 @@ compute_exports! {
         ssd_prefill: scan(Verb::Prefill),
         /// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
         ssd_decode: scan(Verb::Decode),
-        /// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot yourself.
-        /// Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
+        /// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+        /// yourself. Reads only the slots, `status`, `states` and `records`. On CUDA it only enqueues.
         ssd_flush: flush,
-        /// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records` and the
-        /// pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
+        /// Makes the `sequences` entries of `slots` those of new sequences. Reads only the slots, `status`, `records`
+        /// and the pools, of which `conv_states` may be NULL. On CUDA it only enqueues.
         ssd_state_reset: copy_slots(Verb::Reset),
-        /// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another copy of
-        /// the call may read or write.
+        /// The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another
+        /// copy of the call may read or write.
         ssd_state_copy: copy_slots(Verb::Copy),
     }
 }

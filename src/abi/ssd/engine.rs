@@ -33,8 +33,8 @@ layer_config! {
         gate_after_norm: i32,
         /// Default: 1e-5.
         norm_epsilon: f64 = 1e-5,
-        /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in between
-        /// pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+        /// From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in
+        /// between pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
         write_interval: i64 = 1,
     }
 }

@@ -9,7 +9,7 @@ mod saved_state;
 mod trainer;
 mod trainer_file;
 
-pub use model::{Model, choose_precision};
+pub use model::Model;
 pub use optimiser::{Chosen, NoDecay, Optimiser};
 pub use saved_state::Origin;
 pub use trainer::{Forward, Memory, Trainer, TrainerSettings};

@@ -3,7 +3,6 @@
 use super::checkpoint::Checkpoint;
 use super::flat::Flat;
 use crate::cuda::Stream;
-use crate::device::Target;
 use crate::host::{Arena, Buffer, Precision, Result};
 use crate::models::mamba3::{Activation, Initial, Parameters, Shape, Tensor};
 use crate::weights::{Loader, Residence};
@@ -26,16 +25,6 @@ pub struct Model {
     /// Loading gives it. It names the weights by their values in f32, whatever the file, device and precision.
     pub(super) digest: OnceLock<u128>,
     source: Source,
-}
-
-/// The precision that a config's choice means on its device.
-pub fn choose_precision(target: Target, precision: Precision) -> Result<Precision> {
-    match (target, precision) {
-        (Target::Cpu, Precision::Default | Precision::F32) => Ok(Precision::F32),
-        (Target::Cpu, _) => Err(error!(Unsupported, "config.precision is {precision:?}, but the CPU runs only F32")),
-        (Target::Cuda(_), Precision::Default) => Ok(Precision::Bf16),
-        (Target::Cuda(_), _) => Ok(precision),
-    }
 }
 
 impl Model {

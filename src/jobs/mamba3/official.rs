@@ -37,7 +37,8 @@ impl Default for Config {
     }
 }
 
-/// `mimo_rank` means nothing without `is_mimo`. `chunk_size` and the `dt_` fields steer only rounding and initialisation.
+/// `mimo_rank` means nothing without `is_mimo`. `chunk_size` and the `dt_` fields steer only rounding and
+/// initialisation.
 #[derive(Deserialize)]
 #[serde(default)]
 struct Mixer {

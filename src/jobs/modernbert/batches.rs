@@ -1,5 +1,5 @@
-//! A text call's sequences on their way through the staging part of the workspace, a batch at a time. A GPU works on one
-//! batch while the host gathers the next, and hands over the last.
+//! A text call's sequences on their way through the staging part of the workspace, a batch at a time. A GPU works on
+//! one batch while the host gathers the next, and hands over the last.
 
 use super::{Engine, Forward};
 use crate::cuda::Stream;

@@ -2,10 +2,10 @@
 
 use crate::checkpoint::Tokenizer;
 use crate::cuda::Stream;
-use crate::device::{Device, Target};
+use crate::device::Device;
 use crate::host::{Buffer, Precision, Result};
 use crate::models::modernbert::{Checkpoint, ModernBert};
-use crate::ops::{HalfType, Operand};
+use crate::ops::Operand;
 use crate::program::{Capacity, Program};
 use crate::weights::Residence;
 use std::ops::Deref;
@@ -34,18 +34,7 @@ impl Deref for Model {
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
     pub fn open(folder: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
-        let operand = match (residence.target, precision) {
-            (Target::Cpu, Precision::Default | Precision::F32) => Operand::F32,
-            (Target::Cpu, _) => {
-                return Err(error!(Unsupported, "precision is {precision:?}, but the CPU runs only F32"));
-            }
-            (_, Precision::F32) => Operand::F32,
-            (_, Precision::Tf32) => Operand::Tf32,
-            (_, Precision::Default | Precision::F16) => Operand::Half(HalfType::F16),
-            (_, Precision::Bf16) => Operand::Half(HalfType::Bf16),
-            (_, Precision::Int8) => Operand::Int8,
-            (_, Precision::Fp8) => Operand::Fp8,
-        };
+        let operand = Operand::of(residence.target.choose(precision, Precision::F16)?);
         let checkpoint = Arc::new(Checkpoint::read(folder)?);
         let description = ModernBert { checkpoint: checkpoint.clone(), operand, capacity: ANY_CAPACITY };
         let weights_size = Program::record(&description, residence.target, None)?.weights_size;

@@ -104,7 +104,7 @@ impl<'a> Backward<'a> {
         b.weight_gradient(rows.activated, down, self.operand, WeightGradient::Added);
         b.input_gradient(down, self.operand, d_activated);
         let d_hidden = b.value(setup.operand_bytes(2 * setup.shape.mlp_size));
-        b.swiglu_backward(setup, rows.hidden, d_activated, d_hidden);
+        b.swiglu(setup, rows.hidden, d_activated, d_hidden);
         b.weight_gradient(rows.stages[1].normed, up, d_hidden, WeightGradient::Added);
         b.input_gradient(up, d_hidden, self.d_normed);
     }

@@ -41,7 +41,8 @@ device_struct! {
     pub struct Tuning {
         pub beta1: f64,
         pub beta2: f64,
-        /// How many values at the start of each layer's vectors do not decay. If that is all, no other vector does either.
+        /// How many values at the start of each layer's vectors do not decay. If that is all, no other vector does
+        /// either.
         pub undecayed: i32,
         pub rate: f32,
         pub epsilon: f32,

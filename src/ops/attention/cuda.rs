@@ -105,8 +105,8 @@ impl Attention {
         Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys, cluster }
     }
 
-    /// A row of `qkv` is all heads of q, then of k, then of v. A result in FP8 goes to `quantised`. For INT8, that takes
-    /// the largest of each row of `out`. The kernel reads a list early.
+    /// A row of `qkv` is all heads of q, then of k, then of v. A result in FP8 goes to `quantised`. For INT8, that
+    /// takes the largest of each row of `out`. The kernel reads a list early.
     ///
     /// # Safety
     /// All buffers must be device memory that stays valid until the work is done, and the sequences must cover at most

@@ -7,7 +7,7 @@ pub(crate) use cpu::LONGEST_CONV;
 
 use super::sequences::{Rows, View};
 use crate::cuda::{Half, Ptr};
-use crate::program::{Frame, Home, Memory, Value};
+use crate::program::{Frame, Value};
 
 device_struct! {
     /// Each channel's last `columns` inputs, oldest first. Strides count values.
@@ -60,11 +60,7 @@ pub struct Conv {
     pub bias: Value<Half>,
 }
 
-impl Memory for Conv {
-    fn homes(&self) -> Vec<Home> {
-        [self.inputs.homes(), [self.weight, self.bias].homes()].concat()
-    }
-}
+made_of!(Conv: inputs, weight, bias);
 
 impl Conv {
     pub fn get(&self, frame: &Frame, pool: ConvPool) -> Convolution {

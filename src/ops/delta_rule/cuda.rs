@@ -16,8 +16,8 @@ use crate::program::{Argument, Builder, Frame, NewStep};
 const CONVOLVE_WARPS: usize = 2;
 const COMMIT_THREADS: usize = 256;
 
-/// What a step stores of the convolution's state. It may replace only what no other block still has to read, and several
-/// blocks read each head of q and k.
+/// What a step stores of the convolution's state. It may replace only what no other block still has to read, and
+/// several blocks read each head of q and k.
 #[derive(Clone, Copy, PartialEq)]
 enum ConvStores {
     Nothing,

@@ -3,7 +3,7 @@
 use crate::cuda::Ptr;
 use crate::ops::m3_scan::{Setup, Shape};
 use crate::ops::rows::{add_scaled, row, row_mut};
-use crate::program::{Builder, Value};
+use crate::program::{Builder, Frame, Value};
 
 /// The ids are shared out by their remainder, among at most so many warps for each 128 columns.
 const MOST_BUCKETS: usize = 1024;
@@ -21,24 +21,16 @@ device_struct! {
 impl Builder {
     /// Adds each token's gradient to its id's row of `gradient`. `ids` are those that [`Self::enter`] kept.
     pub fn embedding_backward(&mut self, setup: Setup, ids: Value<i32>, d_residual: Value<f32>, gradient: Value<f32>) {
-        self.step().reads(ids).reads(d_residual).writes(gradient).compute_or_launch(
-            move |frame| EmbeddingBackward {
-                ids: frame.ptr(ids),
-                d_residual: frame.ptr(d_residual),
-                gradient: frame.ptr(gradient),
-                tokens: frame.tokens as i32,
-            },
-            // SAFETY: a kept id is -1 or a row of the table.
-            move |params| unsafe { embedding_backward(&setup.shape, params) },
-            move |kernels, _| {
-                let buckets = setup.shape.vocabulary_size.min(MOST_BUCKETS);
-                let spec = setup.spec("embedding_backward", "embed/backward.cu", 32, 0).define("BUCKETS", buckets);
-                let kernel = kernels.add(spec.using::<EmbeddingBackward>());
-                let blocks = [buckets, setup.shape.hidden_size.div_ceil(128)];
-                // SAFETY: the same.
-                move |params, launcher| unsafe { launcher.launch_with(kernel, blocks, 32, arguments!(params)) }
-            },
-        );
+        let params = move |frame: &Frame| {
+            let [d_residual, gradient] = [d_residual, gradient].map(|values| frame.ptr(values));
+            EmbeddingBackward { ids: frame.ptr(ids), d_residual, gradient, tokens: frame.tokens as i32 }
+        };
+        let blocks = [setup.shape.vocabulary_size.min(MOST_BUCKETS), setup.shape.hidden_size.div_ceil(128)];
+        let spec = setup.spec("embedding_backward", "embed/backward.cu", 32, 0).define("BUCKETS", blocks[0]);
+        let spec = spec.using::<EmbeddingBackward>();
+        let step = self.step().reads(ids).reads(d_residual).writes(gradient);
+        // SAFETY: a kept id is -1 or a row of the table.
+        unsafe { step.compute_or_kernel(params, move |p| embedding_backward(&setup.shape, p), spec, move |_| blocks) }
     }
 }
 

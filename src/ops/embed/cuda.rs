@@ -5,7 +5,7 @@ use crate::host::{Buffer, Result};
 use crate::ops::Operand;
 use crate::ops::norm::{LayerNorm, NormWeights};
 use crate::ops::residual::{Chain, FirstInput, ResidualStream, Stack, Stream, Successor, TOKENS_PER_BLOCK};
-use crate::ops::sequences::{Packed, Packer, Sequence, Tile};
+use crate::ops::sequences::{Packed, Sequence, Tile};
 use crate::program::{Builder, Value};
 use crate::weights::Affine;
 
@@ -37,10 +37,7 @@ pub fn embed(
     let (stream, vocabulary) = (Stream::new(b, stack)?, table.outputs as u32);
     let (table, weights) = (load_table(b, table, stack.operand), NormWeights::load(b, &norm));
     let first_input = stream.stored(b, stack.hidden);
-    b.step().writes(packed).launch(move |kernels, gpu| {
-        let packers = stream.by_tile(gpu, |_, tiles| Packer::new(kernels, tiles.tokens));
-        move |frame, launcher| packers.of(frame).1.launch(frame, launcher, packed)
-    });
+    packed.check_on_cuda(b, stream);
     b.step().reads(packed).writes(packed.skips()).writes(stream).writes(first_input).launch(move |kernels, gpu| {
         let plan = stream.by_tile(gpu, |class, tiles| {
             let spec = stream.specialise(KernelSpec::new("mbert_embed", "embed/normed.cu", 32 * TOKENS_PER_BLOCK, 0));

@@ -2,7 +2,7 @@
 
 use crate::cuda::{Ptr, Real};
 use crate::ops::linear::product::padded;
-use crate::ops::m3_scan::Shape;
+use crate::ops::m3_scan::{Shape, warp_blocks};
 use crate::ops::rows::{each_row, put, row, row_mut};
 use crate::ops::sequences::roster_cpu::admit;
 use crate::ops::sequences::{Admit, BATCH, Method, Seating};
@@ -47,7 +47,7 @@ pub struct Entered {
 }
 
 impl Entered {
-    pub(in crate::ops) const NOTHING: Self =
+    pub const NOTHING: Self =
         Self { residual: Value::NONE, inputs: Value::NONE, kept_ids: Value::NONE, gated: Value::NONE };
 }
 
@@ -91,16 +91,11 @@ impl Builder {
     fn enter_rows(&mut self, entry: Entry, entered: Entered, admits: fn(&Call) -> bool) {
         let (setup, Entered { residual, inputs, kept_ids, gated }) = (entry.seating.setup, entered);
         let step = self.step().reads(entry.ids).reads([entry.features, entry.bias]).reads(entry.table);
-        step.writes(entry.seating).writes(residual).writes([inputs, gated]).writes(kept_ids).compute_or_launch(
-            move |frame| entry.params(frame, &entered, admits(frame)),
-            // SAFETY: each value has a row for every token, and the table one for every id that is admitted.
-            move |params| unsafe { enter(&setup.shape, params) },
-            move |kernels, _| {
-                let kernel = setup.warp_kernel(kernels, "enter", "embed/enter.cu");
-                // SAFETY: the same.
-                move |params, launcher| unsafe { kernel.launch(launcher, params.admit.roster.tokens, params) }
-            },
-        );
+        let step = step.writes(entry.seating).writes(residual).writes([inputs, gated]).writes(kept_ids);
+        let params = move |frame: &Frame| entry.params(frame, &entered, admits(frame));
+        let (spec, blocks) = (setup.by_warp("enter", "embed/enter.cu"), |p: &Enter| warp_blocks(p.admit.roster.tokens));
+        // SAFETY: each value has a row for every token, and the table one for every id that is admitted.
+        unsafe { step.compute_or_kernel(params, move |p| enter(&setup.shape, p), spec, blocks) }
     }
 }
 

@@ -25,8 +25,8 @@ pub fn bound_values(gain: &[f32], shift: &[f32], qkv: &mut AffineValues, first: 
     bounds
 }
 
-/// For some outputs a, followed by their b. Keeps activation(a·x)·(b·x) within ±|x|², where x has a last element of 1 if
-/// there are biases. No activation enlarges its argument, and |a·x|·|b·x| ≤ |x|²·(|a|·|b| + |a·b|) / 2.
+/// For some outputs a, followed by their b. Keeps activation(a·x)·(b·x) within ±|x|², where x has a last element of 1
+/// if there are biases. No activation enlarges its argument, and |a·x|·|b·x| ≤ |x|²·(|a|·|b| + |a·b|) / 2.
 pub fn bound_gated(hidden: usize, mlp_in: &mut AffineValues) -> Vec<f64> {
     let channels = mlp_in.bias.len() / 2;
     let product = |one: usize, other: usize| {

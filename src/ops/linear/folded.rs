@@ -1,4 +1,5 @@
-//! kernels/linear/folded.cu: the products on a residual stream, whose norms [`super::folding`] has put into the weights.
+//! kernels/linear/folded.cu: the products on a residual stream, whose norms [`super::folding`] has put into the
+//! weights.
 //!
 //! A pair of them with attention between takes three kernels, and a gated pair two. The shortest calls attend within
 //! the first product. Long ones in 8 bits have a kernel for each norm, and in INT8 one that quantises between the pair.

@@ -1,4 +1,5 @@
-//! The weights of the products on a residual stream. Loading rewrites each matrix so that no layer needs a LayerNorm kernel:
+//! The weights of the products on a residual stream. Loading rewrites each matrix so that no layer needs a LayerNorm
+//! kernel:
 //!
 //! - Only LayerNorms read the residual, and they remove each token's mean. So the two matrices that write it lose
 //!   their mean over the outputs, the residual stays centred, and LayerNorm(h) is h·gain / sqrt(mean(h²) + eps) + bias.

@@ -172,7 +172,8 @@ impl Tiling {
         Self { mainloop: Mainloop::HopperWidening, ..plain }
     }
 
-    /// The same for INT8 weights on Hopper's path, and tiles of at most `widest` columns. The product quantises the input.
+    /// The same for INT8 weights on Hopper's path, and tiles of at most `widest` columns. The product quantises the
+    /// input.
     pub fn quantising(gpu: &Gpu, rows: Rows, shape: Shape, widest: usize) -> Self {
         let plain = Self::choose(gpu, rows, shape);
         assert!(plain.is_hopper() && plain.tile[0] == 64, "quantising leaves registers for one strip");
@@ -185,8 +186,8 @@ impl Tiling {
         if self.tile == [128, 192, 64] { Self { tile: [128, 128, 64], stages: 7, ..self } } else { self }
     }
 
-    /// For operands that nothing has prepared: their rows are `stride` apart, a multiple of 8, with padding that is never
-    /// read, and for TF32 they are yet to be rounded.
+    /// For operands that nothing has prepared: their rows are `stride` apart, a multiple of 8, with padding that is
+    /// never read, and for TF32 they are yet to be rounded.
     pub(super) fn for_host_operands(self, stride: usize, operand: Operand) -> Self {
         Self { stride, rounds: operand == Operand::Tf32, ..self }
     }

@@ -4,7 +4,7 @@ use super::gemm::Shape;
 use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
 use crate::host::Buffer;
 use crate::ops::{HalfType, Operand, Per, Tensor};
-use crate::program::{Argument, Builder, Call, Home, Later, Memory, Value};
+use crate::program::{Argument, Builder, Call, Later, Value};
 
 /// The channels of each head.
 pub const HEAD: usize = 128;
@@ -74,11 +74,7 @@ pub struct LentMatrix {
     pub block: Block,
 }
 
-impl Memory for LentMatrix {
-    fn homes(&self) -> Vec<Home> {
-        self.given.homes()
-    }
-}
+made_of!(LentMatrix: given);
 
 impl LentMatrix {
     pub(in crate::ops) fn of<'a>(&self, call: &Call<'a>) -> &'a HostMatrix {
@@ -175,11 +171,7 @@ pub struct Scaled {
     pub scales: Value<f32>,
 }
 
-impl Memory for Scaled {
-    fn homes(&self) -> Vec<Home> {
-        [self.values.homes(), self.scales.homes()].concat()
-    }
-}
+made_of!(Scaled: values, scales);
 
 /// The host's buffers for the heads of q and k.
 #[derive(Clone, Copy)]

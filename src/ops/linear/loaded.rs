@@ -43,7 +43,8 @@ impl Matrix {
     }
 }
 
-/// Some outputs of a matrix. Each takes its weights and its bias from the row of `values` that `rows` names, or is zero.
+/// Some outputs of a matrix. Each takes its weights and its bias from the row of `values` that `rows` names, or is
+/// zero.
 pub struct Piece {
     pub values: AffineValues,
     pub rows: Vec<Option<usize>>,

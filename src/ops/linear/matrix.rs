@@ -2,8 +2,8 @@
 
 use gemm::Parallelism;
 
-/// The crate packs a copy of an operand, and aborts if it cannot. In panels of this many rows and columns of the result,
-/// that copy has a fixed size.
+/// The crate packs a copy of an operand, and aborts if it cannot. In panels of this many rows and columns of the
+/// result, that copy has a fixed size.
 const PANEL: usize = 2048;
 
 /// A view of `values` in which element (r, c) is at `r·strides[0] + c·strides[1]`.
@@ -43,7 +43,8 @@ pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matr
         let out = out[row * stride + column..].as_mut_ptr();
         let a = a.values.as_ptr().wrapping_add(row * a.strides[0]);
         let b = b.values.as_ptr().wrapping_add(column * b.strides[1]);
-        // SAFETY: each view was checked against its slice when it was made, and `out` just now. The panel is within them.
+        // SAFETY: each view was checked against its slice when it was made, and `out` just now. The panel is within
+        // them.
         #[rustfmt::skip]
         unsafe {
             gemm::gemm(

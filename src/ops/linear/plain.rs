@@ -5,7 +5,7 @@ use super::gemm::{Gemm, Shape, Tiling};
 use super::product::{Linear, Product, Role, padded};
 use crate::cuda::{Gpu, Half, Kernels, Launcher, Ptr, Real, TensorMap};
 use crate::host::{Precision, Result};
-use crate::ops::{HalfType, Operand};
+use crate::ops::Operand;
 
 /// Those of an H100. The choice cannot depend on the GPU's own, since a cache may be filled without one.
 const MULTIPROCESSORS: usize = 132;
@@ -100,12 +100,7 @@ fn best<T>(choices: impl Iterator<Item = (&'static Candidate, T)>, shape: Shape,
 
 impl Plain {
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, linear: Linear, precision: Precision, max_rows: usize) -> Self {
-        let operand = match precision {
-            Precision::F16 => Operand::Half(HalfType::F16),
-            Precision::Bf16 => Operand::Half(HalfType::Bf16),
-            Precision::Tf32 => Operand::Tf32,
-            _ => Operand::F32,
-        };
+        let operand = Operand::of(precision);
         let (k, stride) = (operand.elements(linear.inputs), operand.elements(padded(linear.inputs)));
         let shape = Shape { n: linear.outputs, k, least_width: 32, host_weights: false };
         let result_elements = if linear.wide { 2 } else { operand.elements(1) };

@@ -4,42 +4,29 @@ use crate::cuda::{Ptr, Real};
 use crate::ops::m3_scan::{FLAT_THREADS, Setup, Shape};
 use crate::ops::math::silu;
 use crate::ops::rows::{each_row, row, row_mut, silu_slope};
-use crate::program::{Builder, Value};
+use crate::program::{Builder, Frame, Value};
 
 device_struct! {
     struct Swiglu {
         hidden: Ptr<Real>,
         out: Ptr<Real>,
-        /// Unless this is null, it receives the gradient of `hidden`, and `out` holds that of the result.
         d_hidden: Ptr<Real>,
         rows: i32,
     }
 }
 
 impl Builder {
-    pub fn swiglu_backward(&mut self, setup: Setup, hidden: Value<Real>, d_out: Value<Real>, d_hidden: Value<Real>) {
-        self.swiglu(setup, hidden, d_out, d_hidden);
-    }
-
-    pub(super) fn swiglu(&mut self, setup: Setup, hidden: Value<Real>, out: Value<Real>, d_hidden: Value<Real>) {
-        self.step().reads(hidden).writes([out, d_hidden]).compute_or_launch(
-            move |frame| Swiglu {
-                hidden: frame.ptr(hidden),
-                out: frame.ptr(out),
-                d_hidden: frame.ptr(d_hidden),
-                rows: frame.tokens as i32,
-            },
-            // SAFETY: each value has a row for every token.
-            move |params| unsafe { swiglu(&setup.shape, params) },
-            move |kernels, _| {
-                let kernel = kernels.add(setup.spec("swiglu", "linear/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>());
-                move |params, launcher| {
-                    let blocks = (params.rows as usize * setup.shape.mlp_size / 8).div_ceil(FLAT_THREADS);
-                    // SAFETY: the same.
-                    unsafe { launcher.launch(kernel, blocks, arguments!(params)) }
-                }
-            },
-        );
+    /// With `d_hidden` it goes backward, and `out` holds the result's gradient.
+    pub fn swiglu(&mut self, setup: Setup, hidden: Value<Real>, out: Value<Real>, d_hidden: Value<Real>) {
+        let params = move |frame: &Frame| {
+            let [hidden, out, d_hidden] = [hidden, out, d_hidden].map(|values| frame.ptr(values));
+            Swiglu { hidden, out, d_hidden, rows: frame.tokens as i32 }
+        };
+        let spec = setup.spec("swiglu", "linear/swiglu.cu", FLAT_THREADS, 0).using::<Swiglu>();
+        let blocks = move |p: &Swiglu| [(p.rows as usize * setup.shape.mlp_size / 8).div_ceil(FLAT_THREADS), 1];
+        let step = self.step().reads(hidden).writes([out, d_hidden]);
+        // SAFETY: each value has a row for every token.
+        unsafe { step.compute_or_kernel(params, move |p| swiglu(&setup.shape, p), spec, blocks) }
     }
 }
 

@@ -7,7 +7,7 @@ use super::linear::product::{Linear, Product, Role, padded};
 use super::linear::projection::Weight;
 use super::m3_scan::{REDUCE_BYTES, Setup, Shape};
 use super::sequences::{Roster, Seating};
-use crate::cuda::{Kernel, Kernels, Ptr, Real};
+use crate::cuda::{KernelSpec, Ptr, Real};
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 
 /// The most logits, and the most rows of them, that exist at once.
@@ -84,12 +84,11 @@ impl Losses {
             gradient: frame.ptr(gradient),
             losses: frame.ptr(self.of_tokens),
             loss,
-            gradients: Ptr::default(),
-            first: 0,
             rows: frame.tokens as i32,
             kind: kind as i32,
             ignore_index,
             scale,
+            ..Loss::default()
         }
     }
 
@@ -104,19 +103,12 @@ impl Losses {
             Phase::Rows => cpu::rows,
             Phase::Mean => cpu::mean,
         };
-        self.step(b).reads(outputs).writes(gradient).writes(spoilt).compute_or_launch(
-            move |frame| Loss { gradients: frame.ptr(spoilt), ..self.params(frame, outputs, gradient) },
-            // SAFETY: the objective's buffers, and the values that the phase uses, have a row for each token.
-            move |loss| unsafe { compute(&setup.shape, loss) },
-            move |kernels, _| {
-                let kernel = phase.kernel(kernels, &setup);
-                move |loss, launcher| {
-                    let blocks = if phase == Phase::Rows { loss.rows as usize } else { 1 };
-                    // SAFETY: the same.
-                    unsafe { launcher.launch(kernel, blocks, arguments!(loss)) }
-                }
-            },
-        );
+        let params =
+            move |frame: &Frame| Loss { gradients: frame.ptr(spoilt), ..self.params(frame, outputs, gradient) };
+        let blocks = move |loss: &Loss| [if phase == Phase::Rows { loss.rows as usize } else { 1 }, 1];
+        let step = self.step(b).reads(outputs).writes(gradient).writes(spoilt);
+        // SAFETY: the objective's buffers, and the values that the phase uses, have a row for each token.
+        unsafe { step.compute_or_kernel(params, move |loss| compute(&setup.shape, loss), phase.spec(&setup), blocks) }
     }
 }
 
@@ -129,7 +121,7 @@ enum Phase {
 }
 
 impl Phase {
-    fn kernel(self, kernels: &mut Kernels, setup: &Setup) -> Kernel {
+    fn spec(self, setup: &Setup) -> KernelSpec {
         let (name, threads) = match self {
             Self::Count => ("count_targets", 1024),
             Self::Rows => ("loss", (setup.shape.outputs() / 8).next_power_of_two().clamp(32, 1024)),
@@ -142,7 +134,7 @@ impl Phase {
             .define("GIVEN_GRADIENT", LossKind::GivenGradient as i32)
             .define("CROSS_ENTROPY", LossKind::CrossEntropy as i32)
             .define("SQUARED_ERROR", LossKind::SquaredError as i32);
-        kernels.add(spec.using::<Progress>().using::<Loss>())
+        spec.using::<Progress>().using::<Loss>()
     }
 }
 
@@ -167,7 +159,8 @@ impl Builder {
         losses.record(self, Phase::Rows, outputs, gradient, Value::NONE);
     }
 
-    /// The same for the logits x·headᵀ, of which only some rows exist at once. It goes on to the gradients of `head` and `x`.
+    /// The same for the logits x·headᵀ, of which only some rows exist at once. It goes on to the gradients of `head`
+    /// and `x`.
     pub fn head_loss(&mut self, losses: Losses, x: Value<Real>, head: Weight, d_x: Value<Real>) {
         let (setup, width) = (head.setup, padded(head.linear.outputs));
         let linear = Linear { outputs: width, stride: width, ..head.linear };
@@ -206,7 +199,7 @@ impl Builder {
                 }
             },
             move |kernels, _| {
-                let kernel = Phase::Rows.kernel(kernels, &setup);
+                let kernel = kernels.add(Phase::Rows.spec(&setup));
                 // SAFETY: the same.
                 move |(pieces, scratch), launcher| unsafe {
                     pieces.clone().try_for_each(|Piece { logits, loss, gradients }| {

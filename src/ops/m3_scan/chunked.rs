@@ -46,7 +46,8 @@ device_struct! {
         steps: Ptr<f32>,
         /// For each sequence, head and strip: that of the carried token's weight.
         entry: Ptr<f32>,
-        /// Rows that add up to a parameter's gradient: one for each sequence, for each piece, or for each run of tokens.
+        /// Rows that add up to a parameter's gradient: one for each sequence, for each piece, or for each run of
+        /// tokens.
         b_bias: Ptr<f32>,
         c_bias: Ptr<f32>,
         d: Ptr<f32>,

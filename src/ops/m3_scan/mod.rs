@@ -9,8 +9,7 @@ mod setup;
 mod shape;
 
 pub use crate::cuda::Real;
-pub use setup::Setup;
-pub(super) use setup::{FLAT_THREADS, REDUCE_BYTES};
+pub use setup::{FLAT_THREADS, REDUCE_BYTES, Setup, warp_blocks};
 pub use shape::{Activation, Shape};
 
 use super::sequences::{Roster, Seating};

@@ -1,8 +1,8 @@
 //! What an engine, a trainer or a mixer is for, and the constants that all their kernels get.
 
 use super::{Activation, Mix, MixerWeights, Shape};
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher};
-use crate::host::{Precision, Result};
+use crate::cuda::KernelSpec;
+use crate::host::Precision;
 use crate::ops::HalfType;
 use crate::ops::embed::enter::Enter;
 use crate::ops::norm::Norm;
@@ -12,9 +12,9 @@ use crate::program::Capacity;
 /// Of a kernel with a warp for each row.
 const ROW_WARPS: usize = 4;
 /// Of one with a thread for eight values.
-pub(in crate::ops) const FLAT_THREADS: usize = 256;
+pub const FLAT_THREADS: usize = 256;
 /// What kernels/common/block_reduce.cuh needs at most.
-pub(in crate::ops) const REDUCE_BYTES: usize = 32 * size_of::<f64>();
+pub const REDUCE_BYTES: usize = 32 * size_of::<f64>();
 
 #[derive(Clone, Copy)]
 pub struct Setup {
@@ -65,8 +65,9 @@ impl Setup {
             .using::<Mix>()
     }
 
-    pub(in crate::ops) fn warp_kernel(&self, kernels: &mut Kernels, name: &str, file: &'static str) -> WarpKernel {
-        WarpKernel(kernels.add(self.spec(name, file, 32 * ROW_WARPS, 0)))
+    /// Of a kernel with a warp for each row.
+    pub fn by_warp(&self, name: &str, file: &'static str) -> KernelSpec {
+        self.spec(name, file, 32 * ROW_WARPS, 0)
     }
 
     /// The lanes that kernels/m3_scan/gate.cuh gives a row.
@@ -75,14 +76,7 @@ impl Setup {
     }
 }
 
-/// It has a warp for each row.
-pub(in crate::ops) struct WarpKernel(Kernel);
-
-impl WarpKernel {
-    /// # Safety
-    /// `params` must be the kernel's, and describe device memory that it may use.
-    pub unsafe fn launch<P>(&self, launcher: &mut Launcher, rows: i32, params: &P) -> Result {
-        // SAFETY: the caller's promise.
-        unsafe { launcher.launch(self.0, (rows as usize).div_ceil(ROW_WARPS), arguments!(params)) }
-    }
+/// The blocks of such a kernel.
+pub fn warp_blocks(rows: i32) -> [usize; 2] {
+    [(rows as usize).div_ceil(ROW_WARPS), 1]
 }

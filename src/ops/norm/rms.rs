@@ -3,7 +3,7 @@
 use crate::cuda::{Ptr, Real};
 use crate::host::Fault;
 use crate::ops::Per;
-use crate::ops::m3_scan::Shape;
+use crate::ops::m3_scan::{Shape, warp_blocks};
 use crate::ops::math::inverse_rms;
 use crate::ops::rows::{each_row, row, row_mut};
 use crate::ops::sequences::{Roster, Seating, report};
@@ -48,21 +48,11 @@ impl Builder {
     /// Of each token, or of each sequence's last, as an operand and in f32. Either result may be absent.
     pub fn rms_norm(&mut self, norm: RmsNorm, per: Per, out: Value<Real>, wide_out: Value<f32>) {
         let setup = norm.seating.setup;
-        self.step()
-            .reads(norm.seating)
-            .reads([norm.residual, norm.gain])
-            .writes(out)
-            .writes(wide_out)
-            .compute_or_launch(
-                move |frame| norm.params(frame, per, out, wide_out),
-                // SAFETY: the residual has a row for each token, and the results one for each of `per`.
-                move |params| unsafe { normalise(&setup.shape, params) },
-                move |kernels, _| {
-                    let kernel = setup.warp_kernel(kernels, "norm", "norm/rms.cu");
-                    // SAFETY: the same.
-                    move |params, launcher| unsafe { kernel.launch(launcher, params.rows, params) }
-                },
-            );
+        let step = self.step().reads(norm.seating).reads([norm.residual, norm.gain]).writes(out).writes(wide_out);
+        let params = move |frame: &Frame| norm.params(frame, per, out, wide_out);
+        let spec = setup.by_warp("norm", "norm/rms.cu");
+        // SAFETY: the residual has a row for each token, and the results one for each of `per`.
+        unsafe { step.compute_or_kernel(params, move |p| normalise(&setup.shape, p), spec, |p| warp_blocks(p.rows)) }
     }
 }
 

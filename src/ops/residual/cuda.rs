@@ -5,7 +5,7 @@ use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
 use crate::host::{Buffer, Result};
 use crate::ops::Quantised;
 use crate::ops::sequences::{Sequence, Tile};
-use crate::program::{Builder, Frame, Home, Later, Memory, Value};
+use crate::program::{Builder, Frame, Later, Value};
 use crate::weights::Affine;
 use std::mem::take;
 
@@ -41,12 +41,7 @@ pub struct Stream {
     pub largest: [Value<f32>; 4],
 }
 
-impl Memory for Stream {
-    fn homes(&self) -> Vec<Home> {
-        let values = [self.narrow.cast(), self.remainder, self.moments.cast(), self.normed, self.positions.cast()];
-        [values.homes(), self.largest.homes()].concat()
-    }
-}
+made_of!(Stream: narrow, remainder, moments, normed, positions, largest);
 
 impl Stream {
     pub fn new(b: &mut Builder, stack: Stack) -> Result<Self> {

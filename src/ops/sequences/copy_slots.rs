@@ -1,8 +1,8 @@
 //! Resetting and copying the slots of any recurrent family.
 
 use super::{Formats, Pools, Slots};
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher, Ptr};
-use crate::host::{Precision, Result};
+use crate::cuda::{KernelSpec, Ptr};
+use crate::host::Precision;
 use crate::ops::HalfType;
 use crate::ops::conv::ConvPool;
 use crate::program::{Argument, Builder};
@@ -90,33 +90,13 @@ impl SlotCopy {
 impl Builder {
     /// Copies each sequence's source slot to its destination, or fills that with zeros.
     pub fn copy_slots(&mut self, argument: Argument<SlotCopy>) {
-        if self.is_cpu() {
-            return self.step().writes(argument).compute(move |frame| {
-                // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
-                unsafe { frame.argument(argument).compute() };
-            });
-        }
-        self.step().writes(argument).launch(move |kernels, _| {
-            let copier = SlotCopier::new(kernels);
-            // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
-            move |frame, launcher| unsafe { copier.launch(launcher, frame.argument(argument)) }
-        });
-    }
-}
-
-pub struct SlotCopier(Kernel);
-
-impl SlotCopier {
-    pub fn new(kernels: &mut Kernels) -> Self {
         let spec = KernelSpec::new("copy_slots", "sequences/copy_slots.cu", THREADS, 0);
-        Self(kernels.add(spec.with_sequences(HalfType::Bf16, Precision::F32).using::<SlotPart>().using::<SlotCopy>()))
-    }
-
-    /// # Safety
-    /// The pools must be device memory that stays valid until the work is done.
-    pub unsafe fn launch(&self, launcher: &mut Launcher, copy: &SlotCopy) -> Result {
-        let blocks = [copy.slots.sequences as usize, (copy.parts[0].columns as usize).div_ceil(4 * THREADS).min(256)];
-        // SAFETY: the caller's promise.
-        unsafe { launcher.launch_with(self.0, blocks, THREADS, arguments!(copy)) }
+        let spec = spec.with_sequences(HalfType::Bf16, Precision::F32).using::<SlotPart>().using::<SlotCopy>();
+        let blocks = |copy: &SlotCopy| {
+            [copy.slots.sequences as usize, (copy.parts[0].columns as usize).div_ceil(4 * THREADS).min(256)]
+        };
+        let step = self.step().writes(argument);
+        // SAFETY: the argument's pools are buffers of the call, with `slot_count` slots.
+        unsafe { step.compute_or_kernel(move |frame| *frame.argument(argument), |copy| copy.compute(), spec, blocks) }
     }
 }

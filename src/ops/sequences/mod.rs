@@ -13,7 +13,7 @@ mod slots;
 
 pub use copy_slots::{SlotCopy, SlotPart};
 pub use cpu::{Numbers, Place, report, rounded};
-pub use packing::{HostBatch, Packed, Packer, Sequence, Tile, WorkList, spans};
+pub use packing::{HostBatch, Packed, Sequence, Tile, WorkList, spans};
 pub use pieces::{PieceList, Pieces, most_pieces};
 pub use pipeline::{Pipeline, RowMaps, SIGNAL_BYTES, SLICE};
 pub use recurrent::{Flush, HOST_ROWS, Pools, Rows, State};

@@ -1,9 +1,10 @@
 //! Packed batches: sequences one after another, delimited by offsets that live on the device.
 
 use super::report;
-use crate::cuda::{Kernel, KernelSpec, Kernels, Launcher, Ptr};
-use crate::host::{Buffer, Fault, Result};
-use crate::program::{Builder, Capacity, Frame, Home, Memory, Value};
+use crate::cuda::{KernelSpec, Ptr};
+use crate::host::{Buffer, Fault};
+use crate::ops::residual::Stream;
+use crate::program::{Builder, Capacity, Frame, Value};
 use std::ops::Range;
 
 const THREADS: usize = 256;
@@ -104,11 +105,7 @@ pub struct Packed {
     tile_count: Value<i32>,
 }
 
-impl Memory for Packed {
-    fn homes(&self) -> Vec<Home> {
-        [self.sequences.homes(), self.work().homes()].concat()
-    }
-}
+made_of!(Packed: sequences, tiles, tile_count);
 
 impl Packed {
     pub fn new(b: &mut Builder, batch: HostBatch) -> Self {
@@ -155,6 +152,31 @@ impl Packed {
             }
         });
     }
+
+    /// Records the step on CUDA that fills it, in tiles of the stream's size for the call.
+    pub fn check_on_cuda(self, b: &mut Builder, stream: Stream) {
+        b.step().writes(self).launch(move |kernels, gpu| {
+            let plan = stream.by_tile(gpu, |_, tiles| kernels.add(spec(tiles.tokens, "i64", false)));
+            move |frame, launcher| {
+                let (tile, &kernel) = plan.of(frame);
+                let list = self.list(frame, tile);
+                let params = PackParams {
+                    offsets: frame.ptr(self.batch.offsets.cast()),
+                    sequences: list.sequences.into(),
+                    tiles: list.tiles.into(),
+                    tile_count: list.tile_count.into(),
+                    status: frame.ptr(self.batch.status),
+                    sequence_count: frame.sequences as i32,
+                    token_count: frame.tokens as i32,
+                    max_length: self.batch.max_length as i32,
+                    tile_bound: list.tiles.len as i32,
+                };
+                // SAFETY: good sequences do not overlap, so their tiles number at most `most_tiles`, which `list` has
+                // checked.
+                unsafe { launcher.launch(kernel, 1, arguments!(&params)) }
+            }
+        });
+    }
 }
 
 fn most_tiles(tokens: usize, sequences: usize, tile: usize) -> usize {
@@ -170,33 +192,4 @@ pub(super) fn spec(tile: usize, offset_type: &str, keep_empty: bool) -> KernelSp
         .using::<Tile>()
         .using::<Sequence>()
         .using::<PackParams>()
-}
-
-pub struct Packer {
-    kernel: Kernel,
-    tile: usize,
-}
-
-impl Packer {
-    pub fn new(kernels: &mut Kernels, tile: usize) -> Self {
-        assert!(tile >= SMALLEST_TILE);
-        Self { kernel: kernels.add(spec(tile, "i64", false)), tile }
-    }
-
-    pub fn launch(&self, frame: &Frame, launcher: &mut Launcher, packed: Packed) -> Result {
-        let list = packed.list(frame, self.tile);
-        let params = PackParams {
-            offsets: frame.ptr(packed.batch.offsets.cast()),
-            sequences: list.sequences.into(),
-            tiles: list.tiles.into(),
-            tile_count: list.tile_count.into(),
-            status: frame.ptr(packed.batch.status),
-            sequence_count: frame.sequences as i32,
-            token_count: frame.tokens as i32,
-            max_length: packed.batch.max_length as i32,
-            tile_bound: list.tiles.len as i32,
-        };
-        // SAFETY: the frame's promise. Good sequences do not overlap, so their tiles number at most `most_tiles`.
-        unsafe { launcher.launch(self.kernel, 1, arguments!(&params)) }
-    }
 }

@@ -1,10 +1,8 @@
 //! A recurrent layer's sequences, cut into pieces of one chunk for the kernels that work on all at once.
 
-use super::packing;
-use super::packing::PackParams;
-use super::{CHUNK, Rows, Slots, Tile, View};
+use super::{CHUNK, Rows, Slots, Tile, View, packing};
 use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
-use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
+use crate::program::{Argument, Builder, Frame, Value};
 
 device_struct! {
     /// Unused when the sequences have no offsets, since their pieces then follow from their length.
@@ -37,11 +35,7 @@ pub struct PieceList {
     count: Value<i32>,
 }
 
-impl Memory for PieceList {
-    fn homes(&self) -> Vec<Home> {
-        [self.slots.homes(), self.tiles.homes(), self.count.homes()].concat()
-    }
-}
+made_of!(PieceList: slots, tiles, count);
 
 impl PieceList {
     /// The call's sequences, their pieces, and how many of those there can be.
@@ -71,7 +65,7 @@ impl Builder {
             move |frame, launcher| {
                 let slots = frame.argument(slots);
                 let Some(kernel) = kernel.filter(|_| !slots.offsets.is_null()) else { return Ok(()) };
-                let params = PackParams {
+                let params = packing::PackParams {
                     offsets: slots.offsets.cast(),
                     sequences: frame.ptr(sequences),
                     tiles: frame.ptr(tiles),

@@ -62,7 +62,8 @@ impl Pipeline {
             .then(|| Self { single: kernel(1), paired: run.is_multiple_of(2 * SLICE).then(|| kernel(2)) })
     }
 
-    /// The kernel and its blocks, for the channels of all sequences and segments together. A block fills a multiprocessor.
+    /// The kernel and its blocks, for the channels of all sequences and segments together. A block fills a
+    /// multiprocessor.
     pub fn choose(&self, launcher: &Launcher, channels: usize) -> (Kernel, usize) {
         let slices = channels / SLICE;
         let paired = self.paired.filter(|_| slices > launcher.multiprocessors());

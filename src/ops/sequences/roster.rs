@@ -2,8 +2,8 @@
 
 use super::{Slots, most_pieces, roster_cpu};
 use crate::cuda::Ptr;
-use crate::ops::m3_scan::Setup;
-use crate::program::{Argument, Builder, Call, Frame, Home, Memory, Value};
+use crate::ops::m3_scan::{Setup, warp_blocks};
+use crate::program::{Argument, Builder, Call, Frame, Value};
 
 /// How a call goes through its sequences.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,11 +72,7 @@ pub struct Seating {
     piece_owners: Value<i32>,
 }
 
-impl Memory for Seating {
-    fn homes(&self) -> Vec<Home> {
-        [self.seats.cast(), self.owners, self.piece_owners].homes()
-    }
-}
+made_of!(Seating: seats, owners, piece_owners);
 
 impl Seating {
     /// `take` gives a place for so many bytes.
@@ -116,15 +112,10 @@ impl Seating {
 impl Builder {
     /// Fills the roster. A sequence with a bad slot, offset or token id is reported, and gets no tokens.
     pub fn admit(&mut self, seating: Seating, ids: Value<i32>) {
-        self.step().reads(ids).writes(seating).compute_or_launch(
-            move |frame| seating.admission(frame, ids),
-            // SAFETY: the roster has room for the capacity, and there is an id for each token.
-            |admit| unsafe { roster_cpu::admit(admit) },
-            move |kernels, _| {
-                let kernel = seating.setup.warp_kernel(kernels, "admit", "sequences/admit.cu");
-                // SAFETY: the same.
-                move |admit, launcher| unsafe { kernel.launch(launcher, admit.roster.sequences, admit) }
-            },
-        );
+        let (step, spec) =
+            (self.step().reads(ids).writes(seating), seating.setup.by_warp("admit", "sequences/admit.cu"));
+        let params = move |frame: &Frame| seating.admission(frame, ids);
+        // SAFETY: the roster has room for the capacity, and there is an id for each token.
+        unsafe { step.compute_or_kernel(params, |p| roster_cpu::admit(p), spec, |p| warp_blocks(p.roster.sequences)) }
     }
 }

@@ -11,8 +11,8 @@ use crate::program::Capacity;
 /// The tokens in a chunk of a scan, and in a piece of the work around it.
 pub const CHUNK: usize = 32;
 pub const LONGEST_WRITE_INTERVAL: usize = 16;
-/// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep what
-/// was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
+/// While a head has pending records, this replaces the top 16 bits of its state's first value, and the records keep
+/// what was there. So whatever overwrites the state ends them. It makes a NaN of every type, and one that no arithmetic
 /// gives: a reader that ignores the records cannot take the state for current.
 pub const PENDING_MARK: u16 = 0x7fed;
 
