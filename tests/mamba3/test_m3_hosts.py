@@ -76,7 +76,8 @@ with ExitStack() as cleanup:
     for call, tokens in [(lib.m3_prefill, 40), (lib.m3_burn_in, 40), (lib.m3_step, 20)]:
         call(engine, native.make(native.m3_args, sequences=20, tokens=tokens, **buffers), None)
     lib.m3_engine_destroy(engine), lib.m3_model_destroy(model)
-print("lacks cuBLASLt" if lib.inlay_diagnose(None, ctypes.create_string_buffer(1), 1) & native.INLAY_MISSING_CUBLASLT else "has it")
+missing = lib.inlay_diagnose(None, ctypes.create_string_buffer(1), 1)
+print("lacks cuBLASLt" if missing & native.INLAY_MISSING_CUBLASLT else "has it")
 """
 
 
