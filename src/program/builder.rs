@@ -34,7 +34,7 @@ pub trait Library: Any + Send + Sync {
 
 type Load = Box<dyn Fn(&Loader) -> Result + Sync>;
 
-/// The operations in [`crate::ops`] are its methods.
+/// The operations in src/ops are its methods.
 pub struct Builder {
     target: Target,
     pub capacity: Capacity,

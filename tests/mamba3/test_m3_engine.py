@@ -278,7 +278,8 @@ def test_the_workspace_is_linear_in_tokens_and_the_same_for_any_depth(kind):
             return lib.m3_engine_workspace_size(native.make(native.m3_engine_config, model=model, max_tokens=tokens))
 
     assert size(1, 8192) == size(48, 8192)
-    assert size(12, 1 << 20) - size(12, 1 << 13) == 127 * (size(12, 1 << 14) - size(12, 1 << 13))
+    # With fewer tokens, the peak is in the scan, whose scratch is partly of a fixed size.
+    assert size(12, 1 << 21) - size(12, 1 << 14) == 127 * (size(12, 1 << 15) - size(12, 1 << 14))
 
 
 def test_any_shape_runs_or_is_refused_by_name(lab):
