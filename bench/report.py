@@ -100,7 +100,7 @@ def precision_table(rows: Results) -> str:
             "Precision": row["precision"],
             "Speed": f"{rows['mbert-64x512']['ours_us'] / row['ours_us']:.2f}",
             "Weights, MiB": f"{row['weights_bytes'] / 2**20:.0f}",
-            "Load, ms": f"{row['load_us'] / 1000:.0f}" if "load_us" in row else "",
+            "Load, ms": f"{row['load_us'] / 1000:.0f}",
             "Workspace, KiB a token": f"{row['workspace_bytes_per_token'] / 1024:.1f}",
             "1 − least cosine": f"{1 - row['least_cosine']:.1e}",
             "Shared of the top 10": f"{row['shared_of_top_10']:.2f}",
