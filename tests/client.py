@@ -19,6 +19,8 @@ BAD_INDEX, BAD_OFFSET, NON_FINITE = 1, 2, 4
 GUARD_BYTE = 0xA5
 # Whether CUDA is the stand-in of tests/cuda/simulator, whose memory is the host's.
 SIMULATED = "INLAY_TEST_SIMULATED" in os.environ
+# Whether that stand-in runs no kernel and assertions are off, as in `make launches`.
+REHEARSAL = SIMULATED and not __debug__
 
 
 @dataclass(frozen=True)

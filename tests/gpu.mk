@@ -23,12 +23,16 @@ NVRTC = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/nvidia/cu13/lib)
 STAND_IN = INLAY_TEST_SIMULATED=1 OMP_NUM_THREADS=1 FAKE_CUDA_GPUS=$(CAPABILITY) FAKE_CUDA_VERSION=13000 \
 	LD_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC)
 
-# Rehearses the GPU tests while no kernel runs and no assertion stops them. Some still fail.
+# Runs GPU tests while no kernel runs and no assertion stops them. Some still fail.
+REHEARSE = $(STAND_IN) INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC) INLAY_CACHE_DIR=$(CURDIR)/build/packed-kernels \
+	FAKE_CUDA_LAUNCHES=$(CURDIR)/build/launches.txt PYTHONOPTIMIZE=1 $(TOOLS)pytest --assert=plain --tb=line -n auto \
+	$(OF_FAMILY) $(PYTEST)
+
+# ModernBERT's slow cases are among them, since each width and precision has kernels of its own.
 launches: setup simulator
 	rm -f build/launches.txt
-	-$(STAND_IN) INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR):$(NVRTC) INLAY_CACHE_DIR=$(CURDIR)/build/packed-kernels \
-		FAKE_CUDA_LAUNCHES=$(CURDIR)/build/launches.txt PYTHONOPTIMIZE=1 $(TOOLS)pytest --assert=plain --tb=line -n auto \
-		-m gpu --ignore tests/host --ignore tests/abi/test_sweep.py $(OF_FAMILY) $(PYTEST) > build/rehearsal.log
+	-$(REHEARSE) -m gpu --ignore tests/host --ignore tests/abi/test_sweep.py > build/rehearsal.log
+	-$(REHEARSE) -m "gpu and full" --full tests/mbert/test_accuracy.py >> build/rehearsal.log
 	sort --stable --field-separator="$$(printf '\t')" --key=1,1 --output=build/launches.txt build/launches.txt
 
 # The kernels are those that the rehearsal has compiled.

@@ -14,6 +14,7 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoModel, ModernBertConfig, ModernBertModel, PreTrainedTokenizerFast
 
+from tests.client import REHEARSAL
 from tests.oracles import search as mbert_data
 from tests.oracles.search import GRANITE  # noqa: F401
 
@@ -219,6 +220,9 @@ class Oracle:
 
     @torch.no_grad()
     def _run(self, ids):
+        if REHEARSAL:
+            # Nothing is compared with it, and real sizes would take a CPU hours.
+            return np.ones((len(ids), self.model.config.hidden_size), np.float32)
         return self.model(torch.from_numpy(ids)[None].to(ORACLE_DEVICE)).last_hidden_state[0].cpu().numpy()
 
 
