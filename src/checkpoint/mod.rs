@@ -1,5 +1,6 @@
 //! Reading a checkpoint folder: JSON, safetensors, the tokenizer and the chat template. Knows no device.
 
+mod blocks;
 mod byte_level;
 mod chat_template;
 mod control_tokens;
@@ -17,6 +18,7 @@ mod tokenizer;
 mod tokenizer_config;
 mod tokenizer_limits;
 
+pub use blocks::{Blocks, GROUP, Group};
 pub use chat_template::{ChatTemplate, Dialogue, Messages};
 pub use control_tokens::{ControlTokens, LONGEST_TEXT, Trust};
 pub use files::{module_folder, read_json, read_optional_json, read_python_json};

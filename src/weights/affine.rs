@@ -1,8 +1,8 @@
 //! The weight and the bias of one module of a checkpoint. Making one checks their shapes, and reads nothing.
 
 use super::{Loader, pieces};
-use crate::checkpoint::TensorFile;
-use crate::host::{Precision, Result, try_with_capacity, try_zeroed};
+use crate::checkpoint::{Blocks, GROUP, Group, TensorFile};
+use crate::host::{Precision, Result, try_collect, try_with_capacity, try_zeroed};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,6 +16,8 @@ pub struct Affine {
     /// 1 for a norm.
     pub inputs: usize,
     pub has_bias: bool,
+    /// The type of [`Self::read_groups`], if the weights are quantised in the file or as they are read.
+    pub blocks: Option<Blocks>,
 }
 
 pub struct AffineValues {
@@ -37,12 +39,30 @@ impl Affine {
     pub fn bare(file: &Arc<TensorFile>, name: String, shape: &[usize]) -> Result<Self> {
         file.check(&name, shape)?;
         let (outputs, inputs) = (shape[0], shape[1..].iter().product());
-        Ok(Self { file: file.clone(), weight_name: name.clone(), name, outputs, inputs, has_bias: false })
+        Ok(Self { file: file.clone(), weight_name: name.clone(), name, outputs, inputs, has_bias: false, blocks: None })
     }
 
     /// The type of the weights in the file.
     pub fn precision(&self) -> Precision {
         self.file.precision(&self.weight_name).expect("the tensor was checked")
+    }
+
+    /// With plain weights quantised to Q8_0, if its groups divide the rows.
+    pub fn in_eight_bits(self) -> Self {
+        Self { blocks: self.blocks.or(self.inputs.is_multiple_of(GROUP).then_some(Blocks::Q8_0)), ..self }
+    }
+
+    /// The weights of some outputs, row after row, if they have [`Self::blocks`].
+    pub fn read_groups(&self, outputs: &Range<usize>) -> Result<Vec<Group>> {
+        let weights = self.file.read_part(&self.weight_name, self.values_of(outputs))?;
+        let groups = try_collect(weights.as_chunks().0.iter().map(Group::of_eight_bits))?;
+        ensure!(
+            groups.iter().all(Group::is_finite),
+            Unsupported,
+            "{} is too large for 8 bits; use a precision with more range",
+            self.weight_name
+        );
+        Ok(groups)
     }
 
     pub fn read(&self) -> Result<AffineValues> {

@@ -9,6 +9,7 @@ use crate::host::{Buffer, Precision, Result};
 use crate::models::lm::{Architecture, Checkpoint, Decoder};
 use crate::ops::Operand;
 use crate::ops::contexts::SlotLayout;
+use crate::ops::linear::Arithmetic;
 use crate::program::{Capacity, Program};
 use crate::weights::{Loader, Residence};
 use std::path::Path;
@@ -23,11 +24,26 @@ pub struct Model {
     pub architecture: Arc<Architecture>,
     pub text: Option<Text>,
     pub generation: Generation,
+    /// Of the activations and the KV cache.
     pub precision: Precision,
+    pub arithmetic: Arithmetic,
     pub weights_size: usize,
     pub residence: Arc<Residence>,
     /// Of the checkpoint's tensors and constants, so it is the same on every device. Loading sets it.
     pub digest: OnceLock<u128>,
+}
+
+fn choose_arithmetic(checkpoint: &Checkpoint, is_for_cuda: bool, precision: Precision) -> Result<Arithmetic> {
+    let (activations, inputs) = match (is_for_cuda, precision) {
+        (true, Precision::Default | Precision::Int8) => (checkpoint.half(), checkpoint.half()),
+        (true, _) => (precision, precision),
+        (false, Precision::Default) => (Precision::F32, Precision::Int8),
+        (false, Precision::F16) => {
+            return Err(error!(Unsupported, "config.precision is F16, but the CPU runs F32, BF16 or INT8"));
+        }
+        (false, _) => (Precision::F32, precision),
+    };
+    Ok(Arithmetic { activations: Operand::of(activations), inputs, quantises: precision == Precision::Int8 })
 }
 
 impl Model {
@@ -43,11 +59,13 @@ impl Model {
             Arc::new(Checkpoint::read(folder, if is_for_cuda { check_for_cuda } else { |_: &Architecture| Ok(()) })?);
         let text = with_tokenizer.then(|| Text::open(folder)).transpose()?;
         let end_token = text.as_ref().and_then(|text| text.end_token);
+        let arithmetic = choose_arithmetic(&checkpoint, is_for_cuda, precision)?;
         let mut model = Self {
             generation: Generation::read(folder, checkpoint.architecture.vocabulary, end_token)?,
             text,
             architecture: checkpoint.architecture.clone(),
-            precision: residence.target.choose(precision, checkpoint.half())?,
+            precision: arithmetic.activations.precision(),
+            arithmetic,
             weights_size: 0,
             digest: OnceLock::new(),
             checkpoint,
@@ -67,8 +85,8 @@ impl Model {
     }
 
     pub(super) fn description(&self, capacity: Capacity, context: usize) -> Decoder {
-        let (checkpoint, operand) = (self.checkpoint.clone(), Operand::of(self.precision));
-        Decoder { checkpoint, operand, capacity, layout: self.slot_layout(context), drawable: self.drawable() }
+        let (checkpoint, arithmetic) = (self.checkpoint.clone(), self.arithmetic);
+        Decoder { checkpoint, arithmetic, capacity, layout: self.slot_layout(context), drawable: self.drawable() }
     }
 
     fn record(&self, weights: Option<Buffer<u8>>) -> Result<Program> {

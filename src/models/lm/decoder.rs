@@ -5,7 +5,7 @@ use super::checkpoint::{Checkpoint, has_no_effect};
 use super::mixers::Mixer;
 use crate::host::Result;
 use crate::ops::contexts::{Admitted, ContextCopy, SlotLayout, SlotList};
-use crate::ops::linear::Stacked;
+use crate::ops::linear::{Arithmetic, Stacked};
 use crate::ops::norm::Rms;
 use crate::ops::sample::{Draws, Vocabulary};
 use crate::ops::{Operand, Per, Tensor};
@@ -33,8 +33,8 @@ pub const HIDDEN_STATES: Value<f32> = Value::of_host("hidden_states");
 
 pub struct Decoder {
     pub checkpoint: Arc<Checkpoint>,
-    /// The type of the activations beside the stream, which is f32.
-    pub operand: Operand,
+    /// The stream is always f32.
+    pub arithmetic: Arithmetic,
     pub capacity: Capacity,
     pub layout: SlotLayout,
     /// Ids from this on are never drawn.
@@ -65,10 +65,10 @@ impl Decoder {
 
     /// The stream holds x over the residual multiplier, so that the layers can add to it as they are.
     fn forward(&self, b: &mut Builder) -> Result {
-        let (model, operand) = (self.model(), self.operand);
+        let (model, arithmetic) = (self.model(), self.arithmetic);
         let all = Modules::new(&self.checkpoint.tensors, "");
         let (body, shape) = (all.under(model.names.body), [model.vocabulary, model.width]);
-        let table = b.stack(vec![body.get(model.names.embedding, &shape, false)?], operand);
+        let table = b.stack(vec![body.get(model.names.embedding, &shape, false)?], arithmetic);
 
         let admitted = b.admit_contexts(self.layout, TOKEN_IDS, model.vocabulary);
         let h = b.look_up(admitted, TOKEN_IDS, table, model.multipliers.embedding / model.multipliers.residual);
@@ -76,7 +76,7 @@ impl Decoder {
             self.layer(b, admitted, h, index, &body.under(&format!("layers.{index}")))?;
         }
         let is_tied = model.may_tie && !self.checkpoint.tensors.contains("lm_head.weight");
-        let head = if is_tied { table } else { b.stack(vec![all.get("lm_head", &shape, false)?], operand) };
+        let head = if is_tied { table } else { b.stack(vec![all.get("lm_head", &shape, false)?], arithmetic) };
         self.results(b, admitted, h, head, &body)?;
         all.check_all_are_used(has_no_effect)
     }
@@ -85,7 +85,8 @@ impl Decoder {
         let (model, attends) = (self.model(), self.model().attends[index]);
         let mixer = Mixer {
             model,
-            operand: self.operand,
+            operand: self.arithmetic.activations,
+            arithmetic: self.arithmetic,
             admitted,
             h,
             norm: self.norm(b, w, model.names.mixer_norm, 1.0)?,
@@ -112,9 +113,9 @@ impl Decoder {
                 "mlp.down_proj",
             ),
         };
-        let (norm, up) = (self.norm(b, w, "post_attention_layernorm", 1.0)?, b.stack_gated(up, self.operand));
+        let (norm, up) = (self.norm(b, w, "post_attention_layernorm", 1.0)?, b.stack_gated(up, self.arithmetic));
         let gated = b.linear(h, up).after_norm(norm).project();
-        let down = b.stack(vec![matrix(down, h.width, width)?], self.operand);
+        let down = b.stack(vec![matrix(down, h.width, width)?], self.arithmetic);
         b.linear(gated, down).add_to(h);
         Ok(())
     }

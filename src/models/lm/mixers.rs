@@ -5,6 +5,7 @@ use crate::host::{Precision, Result};
 use crate::ops::causal_attention::{CausalAttention, HeadNorms, Rope};
 use crate::ops::contexts::{Admitted, PADDING};
 use crate::ops::delta_rule::{self, DeltaRule};
+use crate::ops::linear::Arithmetic;
 use crate::ops::norm::Rms;
 use crate::ops::sequences::{Formats, Rows};
 use crate::ops::ssd_scan::{self, Heads, Options, SsdScan};
@@ -17,7 +18,9 @@ pub const SCAN_OPTIONS: Argument<Options> = Argument::new("options");
 
 pub(super) struct Mixer<'a> {
     pub model: &'a Architecture,
+    /// Of the activations.
     pub operand: Operand,
+    pub arithmetic: Arithmetic,
     pub admitted: Admitted,
     /// The stream, which it reads through `norm` and adds to.
     pub h: Tensor,
@@ -108,12 +111,12 @@ impl Mixer<'_> {
     /// The normed stream times these matrices, of so many outputs each.
     fn project(&self, b: &mut Builder, parts: &[(&str, usize)]) -> Result<Tensor> {
         let parts = parts.iter().map(|&(name, outputs)| self.w.get(name, &[outputs, self.h.width], false));
-        let matrix = b.stack(parts.collect::<Result<_>>()?, self.operand);
+        let matrix = b.stack(parts.collect::<Result<_>>()?, self.arithmetic);
         Ok(b.linear(self.h, matrix).after_norm(self.norm).project())
     }
 
     fn add(&self, b: &mut Builder, mixed: Tensor, name: &str) -> Result {
-        let matrix = b.stack(vec![self.w.get(name, &[self.h.width, mixed.width], false)?], self.operand);
+        let matrix = b.stack(vec![self.w.get(name, &[self.h.width, mixed.width], false)?], self.arithmetic);
         b.linear(mixed, matrix).add_to(self.h);
         Ok(())
     }

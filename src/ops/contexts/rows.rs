@@ -3,7 +3,7 @@
 
 use super::{Admitted, Contexts, Extent};
 use crate::cuda::{KernelSpec, Ptr};
-use crate::ops::linear::Stacked;
+use crate::ops::linear::{Stacked, StackedStorage};
 use crate::ops::rows::{put, row, row_mut};
 use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Builder, Frame, Value};
@@ -33,12 +33,15 @@ impl Builder {
         let params = move |frame: &Frame| CopyRows {
             contexts: admitted.get(frame),
             ids: frame.ptr(ids),
-            from: table.values.into(),
+            from: match table.storage {
+                StackedStorage::Cuda(weights) => weights.values.bytes().into(),
+                StackedStorage::Cpu(_) => Ptr::default(),
+            },
             to: frame.ptr(h.values.cast()),
             width: h.width as i32,
             multiplier,
         };
-        let spec = spec("look_up", "contexts/look_up.cu").with_operand(table.element);
+        let spec = spec("look_up", "contexts/look_up.cu").with_operand(table.activations);
         let step = self.step().reads(ids).writes(admitted).writes(h);
         // SAFETY: the extents lie within the call's rows, and their ids within the table.
         unsafe { step.compute_or_kernel(params, move |p| p.look_up(table), spec, |p| [p.contexts.tokens as usize, 1]) };
@@ -66,6 +69,7 @@ impl Builder {
 /// These follow the rule of `ops::rows`.
 impl CopyRows {
     unsafe fn look_up(&self, table: Stacked) {
+        let StackedStorage::Cpu(table) = table.storage else { unreachable!("the step is on the CPU") };
         let (width, tokens) = (self.width as usize, self.contexts.tokens as usize);
         // SAFETY: the rule of `ops::rows`.
         unsafe {

@@ -28,7 +28,8 @@ mod stacked_cuda;
 mod streamed;
 mod swiglu;
 
-pub use stacked::Stacked;
+pub(super) use stacked::Storage as StackedStorage;
+pub use stacked::{Arithmetic, Stacked};
 
 use super::attention::{self, Heads, Rope};
 use super::norm::{self, LayerNorm, Rms};

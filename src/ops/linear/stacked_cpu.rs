@@ -3,21 +3,61 @@
 use super::cpu::{PANEL, multiply as multiply_panel};
 use super::matrix::Matrix;
 use super::stacked::{Ending, Stacked};
+use crate::host::{Buffer, Precision};
 use crate::ops::math::{silu, vectorised};
 use crate::ops::norm::Rms;
 use crate::ops::rows::row_mut;
-use crate::ops::{Operand, Tensor};
+use crate::ops::{HalfType, Operand, Tensor};
 use crate::program::{Builder, Frame, Value};
+use crate::weights::Affine;
 use rayon::prelude::*;
+use std::ops::Range;
 
 /// Up to so many rows, reading the weights is most of the work.
 const FEW_ROWS: usize = 6;
 const LANES: usize = 32;
 const WEIGHTS_PER_TASK: usize = 1 << 16;
 
-pub fn multiply(b: &mut Builder, matrix: Stacked, x: Tensor, norm: Option<Rms>, ending: Ending, out: Tensor) {
-    let x = matrix.operand(b, x, norm);
-    if !matrix.is_gated {
+#[derive(Clone, Copy)]
+pub struct Weights {
+    values: Buffer<u8>,
+    element: Operand,
+    outputs: usize,
+    inputs: usize,
+}
+
+pub fn store(b: &mut Builder, parts: Vec<Affine>, _inputs: Precision) -> Weights {
+    let is_kept = parts.iter().all(|part| part.precision() == Precision::Bf16);
+    let element = if is_kept { Operand::Half(HalfType::Bf16) } else { Operand::F32 };
+    let (outputs, inputs) = (parts.iter().map(|part| part.outputs).sum(), parts[0].inputs);
+    let matrix = Weights { values: b.weight(outputs * inputs * element.bytes()), element, outputs, inputs };
+    let mut first = 0;
+    for part in parts {
+        let start = first;
+        first += part.outputs;
+        b.load(move |loader| {
+            part.each_piece(loader, |rows| {
+                let target = start + rows.start..start + rows.end;
+                match element {
+                    Operand::Half(half) => loader.write(matrix.rows(target), &half.read(&part, rows)?),
+                    _ => loader.write(matrix.rows(target), &part.read_rows(rows.clone())?.weight),
+                }
+            })
+        });
+    }
+    matrix
+}
+
+pub fn multiply(
+    b: &mut Builder,
+    (stacked, matrix): (Stacked, Weights),
+    x: Tensor,
+    norm: Option<Rms>,
+    ending: Ending,
+    out: Tensor,
+) {
+    let x = stacked.operand(b, x, norm);
+    if !stacked.is_gated {
         return product(b, matrix, x, out, ending == Ending::Add);
     }
     let halves = b.tensor(x.per, matrix.outputs, Operand::F32);
@@ -34,7 +74,7 @@ pub fn multiply(b: &mut Builder, matrix: Stacked, x: Tensor, norm: Option<Rms>, 
     });
 }
 
-fn product(b: &mut Builder, matrix: Stacked, x: Tensor, out: Tensor, add: bool) {
+fn product(b: &mut Builder, matrix: Weights, x: Tensor, out: Tensor, add: bool) {
     let room = if matrix.element == Operand::F32 { Value::NONE } else { b.value(PANEL * matrix.inputs) };
     b.step().reads(x).writes(room).writes(out).compute(move |frame| {
         // SAFETY: the frame's promise, for different values. The weights are loaded, and nothing writes them.
@@ -69,7 +109,7 @@ fn dot<T: Copy>(weights: &[T], x: &[f32], widen: impl Fn(T) -> f32) -> f32 {
 /// The step must read `x` and write `out`, which are different values, and the weights must be loaded.
 unsafe fn few_rows<T: Copy + Sync>(
     frame: &Frame,
-    matrix: Stacked,
+    matrix: Weights,
     x: Tensor,
     out: Tensor,
     add: bool,
@@ -97,7 +137,7 @@ unsafe fn few_rows<T: Copy + Sync>(
 
 /// # Safety
 /// The same. The step must also write `room`, unless the weights are f32.
-unsafe fn many_rows(frame: &Frame, matrix: Stacked, x: Tensor, out: Tensor, add: bool, room: Value<f32>) {
+unsafe fn many_rows(frame: &Frame, matrix: Weights, x: Tensor, out: Tensor, add: bool, room: Value<f32>) {
     let inputs = matrix.inputs;
     for start in (0..matrix.outputs).step_by(PANEL) {
         let outputs = start..matrix.outputs.min(start + PANEL);
@@ -119,7 +159,12 @@ unsafe fn many_rows(frame: &Frame, matrix: Stacked, x: Tensor, out: Tensor, add:
     }
 }
 
-impl Stacked {
+impl Weights {
+    fn rows<T>(&self, rows: Range<usize>) -> Buffer<T> {
+        assert_eq!(size_of::<T>(), self.element.bytes());
+        self.values.cast().part(rows.start * self.inputs, rows.len() * self.inputs)
+    }
+
     /// # Safety
     /// The matrix must be loaded, on the CPU.
     pub(in crate::ops) unsafe fn widen_row(&self, row: usize, values: &mut [f32]) {

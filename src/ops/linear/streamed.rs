@@ -1,6 +1,7 @@
 //! The plan of kernels/linear/streamed.cu: a product of a few rows, at the speed at which the weights can be read.
 
 use super::stacked::{Ending, Stacked};
+use super::stacked_cuda::Weights;
 use crate::cuda::{Half, KernelSpec, Ptr};
 use crate::ops::norm::Rms;
 use crate::ops::{Operand, Tensor};
@@ -40,6 +41,7 @@ device_struct! {
 #[derive(Clone, Copy)]
 pub struct Streamed {
     pub matrix: Stacked,
+    pub weights: Weights,
     pub x: Tensor,
     pub norm: Option<Rms>,
     pub ending: Ending,
@@ -48,7 +50,7 @@ pub struct Streamed {
 
 impl Streamed {
     fn spec(&self) -> KernelSpec {
-        let Self { matrix: Stacked { outputs, inputs, is_gated, element, .. }, x, norm, ending, out } = *self;
+        let Self { matrix: Stacked { outputs, inputs, is_gated, activations, .. }, x, norm, ending, out, .. } = *self;
         let (runs, tokens) = (inputs.div_ceil(RUN), if norm.is_some() { NORMED_ROWS } else { MOST_ROWS });
         let warps = (8..=12).min_by_key(|&warps| runs.next_multiple_of(warps)).unwrap_or(8);
         let normed_bytes = norm.map_or(0, |_| tokens * ((inputs.next_multiple_of(64) + 32) * size_of::<Half>() + 64));
@@ -60,7 +62,7 @@ impl Streamed {
         let depth = (SHARED_BYTES.saturating_sub(other_bytes) / stage_bytes).max(2).min(tiles * runs.div_ceil(warps));
         let name = format!("streamed_{outputs}x{inputs}");
         KernelSpec::new(name, "linear/streamed.cu", 32 * warps, depth * stage_bytes + other_bytes)
-            .with_operand(element)
+            .with_operand(activations)
             .define("N", outputs)
             .define("K", inputs)
             .define("IN_STRIDE", x.stride)
@@ -83,7 +85,7 @@ impl Streamed {
             let kernel = kernels.add(self.spec());
             move |frame, launcher| {
                 let params = StreamedParams {
-                    weights: matrix.values.cast().into(),
+                    weights: self.weights.values.cast().into(),
                     x: frame.ptr(x.values),
                     gain: frame.ptr(gain),
                     out: frame.ptr(out.values),
