@@ -173,3 +173,10 @@ pub fn try_collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>
     collected.extend(values);
     Ok(collected)
 }
+
+pub fn try_joined<T: Copy>(first: &[T], second: &[T]) -> Result<Vec<T>> {
+    let mut both = try_with_capacity(first.len() + second.len())?;
+    both.extend_from_slice(first);
+    both.extend_from_slice(second);
+    Ok(both)
+}

@@ -17,7 +17,8 @@ pub use error::{Error, Fault, Result, Status, in_range};
 pub use float_mode::Mode;
 pub use fork::{Hazard, Held, Lock};
 pub use memory::{
-    ALIGNMENT, Arena, Buffer, LARGEST_BUFFER, Uses, check_disjoint, try_collect, try_with_capacity, try_zeroed,
+    ALIGNMENT, Arena, Buffer, LARGEST_BUFFER, Uses, check_disjoint, try_collect, try_joined, try_with_capacity,
+    try_zeroed,
 };
 pub use partial_file::partial_file;
 pub use precision::{Precision, widen_fp8};

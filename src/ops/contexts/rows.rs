@@ -34,14 +34,17 @@ impl Builder {
             contexts: admitted.get(frame),
             ids: frame.ptr(ids),
             from: match table.storage {
-                StackedStorage::Cuda(weights) => weights.values.bytes().into(),
+                StackedStorage::Cuda(weights) => weights.parts()[0].values.into(),
                 StackedStorage::Cpu(_) => Ptr::default(),
             },
             to: frame.ptr(h.values.cast()),
             width: h.width as i32,
             multiplier,
         };
-        let spec = spec("look_up", "contexts/look_up.cu").with_operand(table.activations);
+        let mut spec = spec("look_up", "contexts/look_up.cu").with_operand(table.activations);
+        if let StackedStorage::Cuda(weights) = table.storage {
+            spec = spec.define("WEIGHT_FORMAT", weights.parts()[0].format).define("K", table.inputs);
+        }
         let step = self.step().reads(ids).writes(admitted).writes(h);
         // SAFETY: the extents lie within the call's rows, and their ids within the table.
         unsafe { step.compute_or_kernel(params, move |p| p.look_up(table), spec, |p| [p.contexts.tokens as usize, 1]) };

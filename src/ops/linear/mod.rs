@@ -20,13 +20,16 @@ pub mod plain;
 pub mod product;
 mod product_cpu;
 pub mod projection;
+mod records;
 mod rounding;
 mod short_attention;
 mod stacked;
 mod stacked_cpu;
 mod stacked_cuda;
+mod stacked_parts;
 mod streamed;
 mod swiglu;
+mod tiled;
 
 pub(super) use stacked::Storage as StackedStorage;
 pub use stacked::{Arithmetic, Stacked};

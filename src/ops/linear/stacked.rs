@@ -1,6 +1,6 @@
 //! A decoder's matrices: one or more of a checkpoint's, one below the other, in a layout that serves any number of rows.
 
-use super::{stacked_cpu, stacked_cuda};
+use super::{stacked_cpu, stacked_cuda, stacked_parts};
 use crate::host::Precision;
 use crate::ops::norm::Rms;
 use crate::ops::{Operand, Tensor};
@@ -32,7 +32,7 @@ pub struct Stacked {
 #[derive(Clone, Copy)]
 pub(in crate::ops) enum Storage {
     Cpu(stacked_cpu::Weights),
-    Cuda(stacked_cuda::Weights),
+    Cuda(stacked_parts::Weights),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +59,7 @@ impl Builder {
         }
         let (outputs, inputs) = (parts.iter().map(|part| part.outputs).sum(), parts[0].inputs);
         let storage = match arithmetic.activations {
-            Operand::Half(half) => Storage::Cuda(stacked_cuda::store(self, parts, half, is_gated)),
+            Operand::Half(half) => Storage::Cuda(stacked_parts::store(self, parts, half, is_gated)),
             _ => Storage::Cpu(stacked_cpu::store(self, parts, arithmetic.inputs)),
         };
         Stacked { storage, activations: arithmetic.activations, outputs, inputs, is_gated }

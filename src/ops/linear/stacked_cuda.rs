@@ -1,59 +1,21 @@
 //! A decoder's products on CUDA: streamed for a few rows, and through the shared product for more.
 
-use super::plain::Plain;
-use super::product::{Linear, Product, Role};
 use super::stacked::{Ending, Stacked};
-use super::streamed::{MOST_ROWS, Streamed, most_normed_rows};
-use crate::cuda::Ptr;
-use crate::host::{Buffer, try_zeroed};
+use super::stacked_parts::Weights;
+use super::streamed::{ROW_CLASSES, Streamed, most_normed_rows};
+use super::tiled;
+use crate::cuda::{Half, KernelSpec};
 use crate::ops::norm::Rms;
-use crate::ops::{HalfType, Operand, Tensor};
-use crate::program::{Builder, Call};
-use crate::weights::{Affine, pieces};
+use crate::ops::{Operand, Per, Tensor};
+use crate::program::{Builder, Call, Frame, Recorded, Value};
 use std::ops::RangeInclusive;
 
-#[derive(Clone, Copy)]
-pub struct Weights {
-    pub values: Buffer<u16>,
-}
-
-/// The row of a result's gate, which that of its value follows. So a lane of a product's strip has both, and makes two
-/// adjacent results of every 16 rows.
-fn gated_row(result: usize) -> usize {
-    result / 8 * 16 + result % 2 * 8 + result % 8 / 2 * 2
-}
-
-pub fn store(b: &mut Builder, parts: Vec<Affine>, half: HalfType, is_gated: bool) -> Weights {
-    let (outputs, inputs) = (parts.iter().map(|part| part.outputs).sum::<usize>(), parts[0].inputs);
-    let values: Buffer<u16> = b.weight(outputs * inputs);
-    let from_row = move |row: usize| values.part(row * inputs, (outputs - row) * inputs);
-    if is_gated {
-        b.load(move |loader| {
-            let (gates, values) = (&parts[0], &parts[parts.len() - 1]);
-            let skipped = values.outputs - outputs / 2;
-            loader.each(&Vec::from_iter(pieces(0..outputs / 2, inputs, 8)), |rows| {
-                let pair = [half.read(gates, rows)?, half.read(values, &(rows.start + skipped..rows.end + skipped))?];
-                let mut both = try_zeroed(2 * rows.len() * inputs)?;
-                for (place, part) in pair.iter().enumerate() {
-                    for (result, row) in part.chunks(inputs).enumerate() {
-                        both[(gated_row(result) + place) * inputs..][..inputs].copy_from_slice(row);
-                    }
-                }
-                loader.write(from_row(2 * rows.start), &both)
-            })?;
-            Ok(())
-        });
-        return Weights { values };
+recorded_struct! {
+    struct Gate becomes GateParams {
+        halves: Value<f32>,
+        out: Value<Half>,
+        rows: Per,
     }
-    let mut first = 0;
-    for part in parts {
-        let start = first;
-        first += part.outputs;
-        b.load(move |loader| {
-            part.each_piece(loader, |rows| loader.write(from_row(start + rows.start), &half.read(&part, rows)?))
-        });
-    }
-    Weights { values }
 }
 
 pub fn multiply(
@@ -64,12 +26,21 @@ pub fn multiply(
     ending: Ending,
     out: Tensor,
 ) {
+    if matrix.is_gated && !weights.is_interleaved {
+        let halves = b.tensor(x.per, matrix.outputs, Operand::F32);
+        multiply(b, (Stacked { is_gated: false, ..matrix }, weights), x, norm, ending, halves);
+        return gate(b, halves, out);
+    }
+    let streamed = |x, norm, most_rows| Streamed { matrix, weights, x, norm, ending, out, most_rows };
     let fused = if norm.is_some() { most_normed_rows(matrix.inputs) } else { 0 };
-    with_rows(b, x, 1..=fused, |b| Streamed { matrix, weights, x, norm, ending, out }.record(b));
+    with_rows(b, x, 1..=fused, |b| streamed(x, norm, fused).record(b));
     with_rows(b, x, fused + 1..=usize::MAX, |b| {
-        let x = matrix.operand(b, x, norm);
-        with_rows(b, x, 1..=MOST_ROWS, |b| Streamed { matrix, weights, x, norm: None, ending, out }.record(b));
-        with_rows(b, x, MOST_ROWS + 1..=usize::MAX, |b| tiled(b, (matrix, weights), x, ending, out));
+        let (x, mut served) = (matrix.operand(b, x, norm), fused);
+        for most_rows in ROW_CLASSES {
+            with_rows(b, x, served + 1..=most_rows, |b| streamed(x, None, most_rows).record(b));
+            served = served.max(most_rows);
+        }
+        with_rows(b, x, served + 1..=usize::MAX, |b| tiled::multiply(b, (matrix, weights), x, ending, out));
     });
 }
 
@@ -80,20 +51,19 @@ fn with_rows(b: &mut Builder, x: Tensor, rows: RangeInclusive<usize>, record: im
     }
 }
 
-fn tiled(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tensor, ending: Ending, out: Tensor) {
-    assert_eq!(x.stride, matrix.inputs, "the shared product takes both operands with one stride");
-    let (Stacked { outputs, inputs, .. }, most_rows) = (matrix, x.per.most_rows(b.capacity));
-    let linear = Linear { outputs, inputs, stride: out.stride, wide: out.element == Operand::F32 };
-    b.step().reads(x).writes(out).launch(move |kernels, gpu| {
-        let plain = Plain::new(kernels, gpu, (linear, matrix.is_gated), matrix.activations.precision(), most_rows);
-        move |frame, launcher| {
-            let operands = [frame.ptr(x.values), weights.values.bytes().into()].map(Ptr::cast);
-            let out = frame.ptr(out.values);
-            let added = if ending == Ending::Add { out.cast() } else { Ptr::default() };
-            let product =
-                Product { linear, role: Role::Forward, rows: x.rows(frame), operands, added, out: out.cast() };
-            // SAFETY: the tensors have the matrix's sizes, and no kernel writes the weights.
-            unsafe { plain.launch(launcher, &product) }
+/// For gates and values of different formats, which no product can pair.
+fn gate(b: &mut Builder, halves: Tensor, out: Tensor) {
+    let recorded = Gate { halves: halves.values.cast(), out: out.values.cast(), rows: out.per };
+    let spec = KernelSpec::new("gate", "linear/gate.cu", 1024, 0)
+        .with_operand(out.element)
+        .define("RESULTS", out.width)
+        .define("OUT_STRIDE", out.stride)
+        .using::<GateParams>();
+    b.step().reads(halves).writes(out).launch(move |kernels, _| {
+        let kernel = kernels.add(spec);
+        move |frame: &Frame, launcher| {
+            // SAFETY: both tensors have the call's rows, and `halves` twice the width of `out`.
+            unsafe { launcher.launch(kernel, out.rows(frame), arguments!(&recorded.param(frame))) }
         }
     });
 }

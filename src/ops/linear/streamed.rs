@@ -1,35 +1,34 @@
 //! The plan of kernels/linear/streamed.cu: a product of a few rows, at the speed at which the weights can be read.
 
+use super::records::OCTET;
 use super::stacked::{Ending, Stacked};
-use super::stacked_cuda::Weights;
+use super::stacked_parts::{MOST_PARTS, Part, Weights};
 use crate::cuda::{Half, KernelSpec, Ptr};
 use crate::ops::norm::Rms;
 use crate::ops::{Operand, Tensor};
 use crate::program::{Builder, Value};
 
-/// Those of one tensor-core product.
-pub const MOST_ROWS: usize = 16;
-/// Every block norms the rows for itself, which for more would take longer than a kernel of its own.
-const NORMED_ROWS: usize = 4;
+/// The most rows of each instance of the kernel. A row has the same bits in all.
+pub const ROW_CLASSES: [usize; 3] = [4, 16, 64];
 /// Normed rows must fit in any GPU's shared memory.
 const WIDEST_NORMED: usize = 5120;
-/// The columns that a warp takes at a time, of eight rows of weights.
-const RUN: usize = 32;
+/// The rows of one tensor-core product.
+const STRIP: usize = 16;
 /// Those of an H100. The plan cannot depend on the GPU's own, since a cache may be filled without one.
 const MULTIPROCESSORS: usize = 132;
-/// Blocks that start beside the previous kernel do not spread evenly. With one for each multiprocessor, that costs a
-/// tenth of the memory's speed.
-const BLOCKS_PER_MULTIPROCESSOR: usize = 3;
-/// What a block aims to take: a quarter of Hopper's.
-const SHARED_BYTES: usize = 54 << 10;
+/// What every GPU gives a block.
+const MOST_SHARED_BYTES: usize = 83 << 10;
 
+/// Every block norms the rows for itself, which for more would take longer than a kernel of its own.
 pub fn most_normed_rows(inputs: usize) -> usize {
-    if inputs <= WIDEST_NORMED { NORMED_ROWS } else { 0 }
+    if inputs <= WIDEST_NORMED { ROW_CLASSES[0] } else { 0 }
 }
 
 device_struct! {
     struct StreamedParams {
-        weights: Ptr<Half>,
+        weights: [Ptr<u8>; MOST_PARTS],
+        /// Of each part, and then the number of blocks.
+        first_blocks: [i32; MOST_PARTS + 1],
         x: Ptr<u8>,
         gain: Ptr<f32>,
         out: Ptr<u8>,
@@ -46,30 +45,107 @@ pub struct Streamed {
     pub norm: Option<Rms>,
     pub ending: Ending,
     pub out: Tensor,
+    /// One of [`ROW_CLASSES`], and with a norm [`most_normed_rows`].
+    pub most_rows: usize,
+}
+
+/// How the kernel uses a multiprocessor.
+struct Occupancy {
+    /// The blocks that it launches for each. Those that start beside the previous kernel do not spread evenly, which
+    /// with only one costs a tenth of the memory's speed. But every block reads all of x.
+    blocks: usize,
+    /// The blocks that its registers leave room for.
+    resident: usize,
+    /// What a block aims to take.
+    shared_bytes: usize,
+    /// In a tile.
+    most_octets: usize,
+    /// The groups of x that a warp loads at once.
+    held_groups: usize,
+}
+
+fn octets(part: &Part) -> usize {
+    part.outputs.div_ceil(OCTET)
 }
 
 impl Streamed {
-    fn spec(&self) -> KernelSpec {
-        let Self { matrix: Stacked { outputs, inputs, is_gated, activations, .. }, x, norm, ending, out, .. } = *self;
-        let (runs, tokens) = (inputs.div_ceil(RUN), if norm.is_some() { NORMED_ROWS } else { MOST_ROWS });
-        let warps = (8..=12).min_by_key(|&warps| runs.next_multiple_of(warps)).unwrap_or(8);
-        let normed_bytes = norm.map_or(0, |_| tokens * ((inputs.next_multiple_of(64) + 32) * size_of::<Half>() + 64));
-        let own_octets = outputs.div_ceil(8 * BLOCKS_PER_MULTIPROCESSOR * MULTIPROCESSORS);
-        let tiles = own_octets.div_ceil(if normed_bytes > SHARED_BYTES / 2 { 2 } else { 4 });
+    /// They decide the order of each sum, so they follow from the weights alone.
+    fn warps(&self) -> usize {
+        let run = self.weights.parts().iter().map(|part| part.format.run()).max().expect("a matrix has a part");
+        let runs = self.matrix.inputs.div_ceil(run);
+        (runs.clamp(4, 8)..=12).min_by_key(|&warps| runs.next_multiple_of(warps)).expect("there are choices")
+    }
+
+    fn occupancy(&self) -> Occupancy {
+        let is_long_norm = self.norm.is_some() && self.matrix.inputs > 384 * self.warps();
+        let resident = if self.warps() > 9 || is_long_norm { 2 } else { 3 };
+        let usual = Occupancy { blocks: 3, resident, shared_bytes: 54 << 10, most_octets: 4, held_groups: 6 };
+        match (self.weights.is_quantised(), self.most_rows) {
+            (_, 17..) => Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 1, ..usual },
+            (false, _) => usual,
+            (true, 5..) => {
+                Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 8, ..usual }
+            }
+            (true, _) => {
+                Occupancy { blocks: 2, resident: 2, held_groups: if self.norm.is_some() { 4 } else { 8 }, ..usual }
+            }
+        }
+    }
+
+    /// Each part's share of the blocks, as `first_blocks` has them.
+    fn first_blocks(&self, most_blocks: usize) -> [i32; MOST_PARTS + 1] {
+        let parts = self.weights.parts();
+        let all: usize = parts.iter().map(octets).sum();
+        // Each share is rounded up.
+        let blocks = (most_blocks + 1).saturating_sub(parts.len()).clamp(1, all);
+        let share = |part| (octets(part) * blocks).div_ceil(all) as i32;
+        std::array::from_fn(|count| parts.iter().take(count).map(share).sum())
+    }
+
+    fn spec(&self, occupancy: &Occupancy) -> KernelSpec {
+        let Self { matrix: Stacked { outputs, inputs, is_gated, .. }, x, norm, ending, out, most_rows, .. } = *self;
+        let (parts, warps, strip) = (self.weights.parts(), self.warps(), most_rows.min(STRIP));
+        let normed_row_bytes = (inputs.next_multiple_of(64) + 32) * size_of::<Half>() + Rms::shared_bytes(inputs);
+        let normed_bytes = norm.map_or(0, |_| most_rows * normed_row_bytes);
+        let record_bytes = |part: &Part| part.format.bytes(OCTET, part.format.run());
+        let largest_record = parts.iter().map(record_bytes).max().expect("a matrix has a part");
+        let sums_bytes = |octets| warps * octets * strip * OCTET * size_of::<f32>();
+        let room_for_rings = |total: usize, octets| total.saturating_sub(normed_bytes + sums_bytes(octets)) / warps;
+        let fits = |&octets: &usize| {
+            4 * octets * strip <= 32 * warps
+                && room_for_rings(
+                    occupancy
+                        .shared_bytes
+                        .max(normed_bytes + (32 << 10))
+                        .min(MOST_SHARED_BYTES.max(occupancy.shared_bytes)),
+                    octets,
+                ) >= 2 * octets * largest_record
+        };
+        let most_octets = (1..=occupancy.most_octets).rev().find(fits).unwrap_or(1);
+
+        let own_octets =
+            parts.iter().map(octets).sum::<usize>().div_ceil(occupancy.blocks * MULTIPROCESSORS + 1 - parts.len());
+        let tiles = own_octets.div_ceil(most_octets);
         let octets = own_octets.div_ceil(tiles);
-        let stage_bytes = warps * octets * 8 * RUN * size_of::<Half>();
-        let other_bytes = warps * octets * tokens * 8 * size_of::<f32>() + normed_bytes;
-        let depth = (SHARED_BYTES.saturating_sub(other_bytes) / stage_bytes).max(2).min(tiles * runs.div_ceil(warps));
-        let name = format!("streamed_{outputs}x{inputs}");
-        KernelSpec::new(name, "linear/streamed.cu", 32 * warps, depth * stage_bytes + other_bytes)
-            .with_operand(activations)
-            .define("N", outputs)
+        let ring_bytes_for = |part: &Part| {
+            let (stage_bytes, stages) =
+                (octets * record_bytes(part), tiles * inputs.div_ceil(part.format.run() * warps));
+            (room_for_rings(occupancy.shared_bytes, octets) / stage_bytes).max(2).min(stages) * stage_bytes
+        };
+        let ring_bytes = parts.iter().map(ring_bytes_for).max().expect("a matrix has a part");
+        let listed = parts.iter().map(|part| format!("{{{}, {}, {}}}", part.format, part.first, part.outputs));
+        let shared_bytes = warps * ring_bytes + sums_bytes(octets) + normed_bytes;
+        KernelSpec::new(format!("streamed_{outputs}x{inputs}"), "linear/streamed.cu", 32 * warps, shared_bytes)
+            .with_operand(self.matrix.activations)
+            .define("PART_LIST", Vec::from_iter(listed).join(", "))
             .define("K", inputs)
             .define("IN_STRIDE", x.stride)
             .define("OUT_STRIDE", out.stride)
-            .define("TOKENS", tokens)
+            .define("TOKENS", most_rows)
             .define("OCTETS", octets)
-            .define("DEPTH", depth)
+            .define("RING_BYTES", ring_bytes)
+            .define("HELD_GROUPS", occupancy.held_groups)
+            .define("RESIDENT_BLOCKS", occupancy.resident)
             .define("NORMED", u8::from(norm.is_some()))
             .define("GATED", is_gated)
             .define("WIDE", out.element == Operand::F32)
@@ -77,24 +153,24 @@ impl Streamed {
             .using::<StreamedParams>()
     }
 
-    /// For calls with 1 to [`MOST_ROWS`] rows, or with a norm to [`most_normed_rows`].
     pub fn record(self, b: &mut Builder) {
-        let Self { matrix, x, norm, out, .. } = self;
+        let Self { weights, x, norm, out, .. } = self;
         let Rms { gain, epsilon } = norm.unwrap_or(Rms { gain: Value::NONE, epsilon: 0.0 });
         b.step().reads(x).reads_early(gain).writes(out).launch(move |kernels, _| {
-            let kernel = kernels.add(self.spec());
+            let occupancy = self.occupancy();
+            let kernel = kernels.add(self.spec(&occupancy));
             move |frame, launcher| {
                 let params = StreamedParams {
-                    weights: self.weights.values.cast().into(),
+                    weights: std::array::from_fn(|index| weights.parts().get(index).map(|part| part.values).into()),
+                    first_blocks: self.first_blocks(occupancy.blocks * launcher.multiprocessors()),
                     x: frame.ptr(x.values),
                     gain: frame.ptr(gain),
                     out: frame.ptr(out.values),
                     rows: x.rows(frame) as i32,
                     epsilon,
                 };
-                let blocks = matrix.outputs.div_ceil(8).min(BLOCKS_PER_MULTIPROCESSOR * launcher.multiprocessors());
                 // SAFETY: the tensors have the matrix's sizes, and the rows are few enough for the kernel.
-                unsafe { launcher.launch(kernel, blocks, arguments!(&params)) }
+                unsafe { launcher.launch(kernel, params.first_blocks[MOST_PARTS] as usize, arguments!(&params)) }
             }
         });
     }

@@ -13,6 +13,13 @@ pub struct Rms {
     pub epsilon: f32,
 }
 
+impl Rms {
+    /// What kernels/norm/rms_chunks.cuh takes for each row.
+    pub fn shared_bytes(width: usize) -> usize {
+        width.div_ceil(128).next_multiple_of(4) * size_of::<f32>()
+    }
+}
+
 device_struct! {
     struct RmsRows {
         x: Ptr<f32>,
@@ -34,7 +41,7 @@ impl Builder {
             rows: x.rows(frame) as i32,
             epsilon,
         };
-        let spec = KernelSpec::new("rms_rows", "norm/rms_rows.cu", threads, threads / 32 * size_of::<f32>())
+        let spec = KernelSpec::new("rms_rows", "norm/rms_rows.cu", threads, Rms::shared_bytes(width))
             .with_operand(out.element)
             .define("WIDE", out.element == Operand::F32)
             .define("COLUMNS", width)

@@ -1,0 +1,83 @@
+//! A decoder's product of many rows, through the shared one. Quantised weights are first widened into the workspace.
+
+use super::plain::Plain;
+use super::product::{Linear, Product, Role};
+use super::records::OCTET;
+use super::stacked::{Ending, Stacked};
+use super::stacked_parts::{Part, Weights};
+use crate::cuda::{Half, KernelSpec, Ptr};
+use crate::ops::{Operand, Tensor};
+use crate::program::{Builder, Value};
+use std::ops::Range;
+
+/// About the most weights that are widened at a time.
+const PANEL_VALUES: usize = 1 << 26;
+/// A panel's rows are a multiple of any tile's.
+const PANEL_UNIT: usize = 256;
+const WARPS: usize = 8;
+/// The columns that a warp widens.
+const RUN: usize = 128;
+
+device_struct! {
+    struct DequantiseParams {
+        weights: Ptr<u8>,
+        out: Ptr<Half>,
+        first: i32,
+        end: i32,
+    }
+}
+
+pub fn multiply(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tensor, ending: Ending, out: Tensor) {
+    if !weights.is_quantised() {
+        return product(b, matrix, weights.parts()[0].values.cast().into(), x, ending, out);
+    }
+    let Stacked { outputs, inputs, is_gated, .. } = matrix;
+    let each = outputs.div_ceil((outputs * inputs).div_ceil(PANEL_VALUES)).next_multiple_of(PANEL_UNIT);
+    let (room, per_result) = (b.value(each.min(outputs) * inputs), if is_gated { 2 } else { 1 });
+    for panel in (0..outputs).step_by(each).map(|start| start..outputs.min(start + each)) {
+        for &part in weights.parts() {
+            let rows = panel.start.max(part.first)..panel.end.min(part.first + part.outputs);
+            if !rows.is_empty() {
+                let target = room.skip((rows.start - panel.start) * inputs);
+                dequantise(b, matrix, part, rows.start - part.first..rows.end - part.first, target);
+            }
+        }
+        let out = out.columns(panel.start / per_result..panel.end / per_result);
+        product(b, Stacked { outputs: panel.len(), ..matrix }, room, x, ending, out);
+    }
+}
+
+fn dequantise(b: &mut Builder, matrix: Stacked, part: Part, rows: Range<usize>, target: Value<Half>) {
+    let warps = (rows.end.div_ceil(OCTET) - rows.start / OCTET) * matrix.inputs.div_ceil(RUN);
+    let spec = KernelSpec::new("dequantise", "linear/dequantise.cu", 32 * WARPS, 0)
+        .with_operand(matrix.activations)
+        .define("WEIGHT_FORMAT", part.format)
+        .define("K", matrix.inputs)
+        .using::<DequantiseParams>();
+    b.step().writes(target).launch(move |kernels, _| {
+        let kernel = kernels.add(spec);
+        move |frame, launcher| {
+            let (weights, out) = (part.values.into(), frame.ptr(target));
+            let params = DequantiseParams { weights, out, first: rows.start as i32, end: rows.end as i32 };
+            // SAFETY: the rows are the part's, and the target has room for them.
+            unsafe { launcher.launch(kernel, warps.div_ceil(WARPS), arguments!(&params)) }
+        }
+    });
+}
+
+fn product(b: &mut Builder, matrix: Stacked, weights: Value<Half>, x: Tensor, ending: Ending, out: Tensor) {
+    assert_eq!(x.stride, matrix.inputs, "the shared product takes both operands with one stride");
+    let (Stacked { outputs, inputs, .. }, most_rows) = (matrix, x.per.most_rows(b.capacity));
+    let linear = Linear { outputs, inputs, stride: out.stride, wide: out.element == Operand::F32 };
+    b.step().reads(x).reads_early(weights).writes(out).launch(move |kernels, gpu| {
+        let plain = Plain::new(kernels, gpu, (linear, matrix.is_gated), matrix.activations.precision(), most_rows);
+        move |frame, launcher| {
+            let (operands, out) = ([frame.ptr(x.values).cast(), frame.ptr(weights).cast()], frame.ptr(out.values));
+            let added = if ending == Ending::Add { out.cast() } else { Ptr::default() };
+            let product =
+                Product { linear, role: Role::Forward, rows: x.rows(frame), operands, added, out: out.cast() };
+            // SAFETY: the tensors have the matrix's sizes, and the step has declared that it reads the weights early.
+            unsafe { plain.launch(launcher, &product) }
+        }
+    });
+}
