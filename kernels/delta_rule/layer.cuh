@@ -5,6 +5,9 @@
 
 constexpr int RATIO = HEADS / KEY_HEADS, CHANNELS = 2 * KEY_HEADS * KEY + HEADS * VALUE;
 
+// Where a head's result goes, as `Layer::output_head` says.
+INLINE int output_head(int head) { return TILES_OUTPUT ? head % RATIO * KEY_HEADS + head / RATIO : head; }
+
 // (g, β) from the projections, or the two values that the host gives in their place.
 INLINE float2 load_gates(const Gates& p, const Place& place, int position, int head) {
     if (!p.a_log) return make_float2(*at<float>(p.a, place, position, head), *at<float>(p.b, place, position, head));

@@ -265,7 +265,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int conv_store
     NO_UNROLL for (int t = warp; t < length; t += THREADS / 32) {
         HeadRow o, weight, z;
         o.load(staged.v[t]), weight.load(staged.norm_weight), z.load(staged.z[t]);
-        const bool finite = o.store_normed(at(p.out, place, t, head * VALUE), weight, z, p.epsilon);
+        const bool finite = o.store_normed(at(p.out, place, t, output_head(head) * VALUE), weight, z, p.epsilon);
         if (!finite && lane_id() == 0) report(p.slots, STATUS_NON_FINITE);
     }
 }

@@ -84,9 +84,9 @@ def main() -> None:
     purpose = "talk to a language model; Ctrl-C stops a reply, and Ctrl-D ends the chat"
     command = commands.add_parser("chat", help=purpose, description=purpose)
     command.set_defaults(run=_run_chat)
-    command.add_argument("model", help="a folder, or a name on the hub")
+    command.add_argument("model", help="a folder or a GGUF file, or on the hub owner/name or owner/name/file.gguf")
     command.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
-    command.add_argument("--precision", help="on CUDA, bf16 or f16")
+    command.add_argument("--precision", help="int8 or bf16; on the CPU also f32, and on CUDA f16")
     command.add_argument("--system", metavar="TEXT", help="the system message")
     command.add_argument("--variables", type=json.loads, metavar="JSON", help="for the chat template")
     command.add_argument("--max-context", type=int, metavar="TOKENS")

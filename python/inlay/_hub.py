@@ -1,5 +1,6 @@
-"""From a folder or a hub name to a folder."""
+"""From a path or a hub name to a path."""
 
+import glob
 import os
 import re
 import sys
@@ -10,12 +11,20 @@ _FILES = ["*.json", "*.jinja", "model.safetensors", "*/model.safetensors", "*mod
 
 
 def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None) -> str:
-    """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub."""
+    """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub.
+
+    So is owner/model/file.gguf, with the other parts of a split file. The result is then that file.
+    """
     path = Path(name).expanduser()
-    if not isinstance(name, str) or path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+    found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:/(.+\.gguf))?", name) if isinstance(name, str) else None
+    if not found or path.exists() or (found[2] and Path(found[1]).exists()):
         return str(path)
     from huggingface_hub import snapshot_download  # slow to import, and not needed for a folder
 
+    name, file = found.groups()
+    if file:
+        parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-?????\1", glob.escape(file))
+        return str(Path(snapshot_download(name, revision=revision, allow_patterns=[parts]), file))
     folder = snapshot_download(name, revision=revision, allow_patterns=_FILES)
     if not any(Path(folder).glob("model*.safetensors")):
         # The library then says how to convert it.

@@ -55,30 +55,36 @@ class LanguageModel(Owner):
         max_conversations: int = 4,
         max_threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        load_tokenizer: bool = True,
     ) -> None:
         """Loads a checkpoint. Threads may share the result, and their replies are then drawn together.
 
         Args:
-            model: A Hugging Face folder, or a name on the hub. One without a tokenizer.json takes only ids.
+            model: A Hugging Face folder or a GGUF file, or on the hub "owner/name" or "owner/name/file.gguf". One
+                without a tokenizer takes only ids.
             device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
-            precision: "f32" on the CPU. On CUDA "bf16" or "f16", by default the checkpoint's.
+            precision: "int8" quantises plain matrices as they load. On the CPU, "f32" keeps the inputs of products exact
+                and "bf16" rounds them; by default those of quantised matrices are rounded to 8 bits. On CUDA "bf16"
+                or "f16", by default the checkpoint's.
             revision: The branch, tag or commit to fetch from the hub.
             max_context: The most tokens in a prompt and its reply. By default 8,192, or the checkpoint's limit.
             max_conversations: How many replies are drawn together. Each takes memory for `max_context` tokens.
             max_threads: The most threads for loading and CPU work.
             cache_dir: The folder for compiled kernels.
+            load_tokenizer: False leaves the tokenizer unread, so that the model takes only ids.
         """
         super().__init__()
         with ExitStack() as cleanup:
             self._device = memory = Device(device, cleanup)
             folder = checkpoint_folder(model, revision)
+            may_have_tokenizer = os.path.isfile(folder) or os.path.lexists(Path(folder, "tokenizer.json"))
             model_config = native.make(
                 native.lm_model_config,
                 device=memory.kind,
                 context=memory.context,
                 precision=native.number("precision", precision, native.PRECISIONS),
                 folder=folder,
-                load_tokenizer=os.path.lexists(Path(folder, "tokenizer.json")),
+                load_tokenizer=load_tokenizer and may_have_tokenizer,
                 max_threads=max_threads,
             )
             self._model = lib.lm_model_open(model_config)

@@ -2,7 +2,7 @@
 
 use super::files::{malformed, read_text};
 use super::shield::{self, Revealed};
-use super::{ControlTokens, LONGEST_TEXT, TokenizerConfig, jinja, json_room};
+use super::{ControlTokens, Keys, LONGEST_TEXT, TokenizerConfig, jinja, json_room};
 use crate::host::{Result, Room};
 use minijinja::value::{Value, ValueKind};
 use minijinja::{Error, ErrorKind};
@@ -92,6 +92,17 @@ impl ChatTemplate {
         let named_tokens = config.named_tokens().map(|(name, text)| (name.into(), text.into())).collect();
         let tool_use = tool_use?;
         Ok(default?.map(|default| Self { default, tool_use, named_tokens }))
+    }
+
+    /// The same for a GGUF file, whose vocabulary has these tokens with names.
+    pub fn of_gguf(keys: &Keys, named_tokens: Vec<(String, String)>) -> Result<Option<Self>> {
+        let source = |key| {
+            let Some(text) = keys.text(key)? else { return Ok(None) };
+            let _room = Room::reserve("the chat template", text.len())?;
+            Result::Ok(Some(Source { path: keys.path().into(), text: text.trim_start_matches('\u{feff}').into() }))
+        };
+        let tool_use = source("tokenizer.chat_template.tool_use")?;
+        Ok(source("tokenizer.chat_template")?.map(|default| Self { default, tool_use, named_tokens }))
     }
 
     /// Call this on a worker thread.

@@ -32,6 +32,12 @@ pub(super) fn open(path: &Path) -> Result<(File, u64)> {
     Ok((File::open(path).map_err(|cause| unreadable(path, cause))?, facts.len()))
 }
 
+/// A clone without Git LFS has a short text in place of each large file.
+pub(super) fn refuse_pointer(path: &Path, start: &[u8; 8]) -> Result {
+    ensure!(start != b"version ", BadFile, "{} is a Git LFS pointer; fetch it with `git lfs pull`", path.display());
+    Ok(())
+}
+
 /// Fills `bytes` from an offset. It relies on no position in the file, which threads and forked children share.
 pub(super) fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> std::io::Result<()> {
     #[cfg(unix)]

@@ -1,5 +1,6 @@
 //! What a checkpoint's configs say about generating: where a reply ends, and how its tokens are drawn.
 
+use super::Keys;
 use super::files::{read_optional_json, read_python_json};
 use crate::host::Result;
 use serde::Deserialize;
@@ -33,7 +34,7 @@ pub struct Generation {
     pub top_p: f32,
     pub min_p: f32,
     pub repetition_penalty: f32,
-    /// The fields of `generation_config.json` that are set, and have no effect.
+    /// The settings that the file has, and that have no effect.
     pub unapplied: Vec<&'static str>,
 }
 
@@ -68,20 +69,41 @@ struct GenerationFile {
 impl Generation {
     /// Unites the end tokens of both configs with the tokenizer's. Those outside the `vocabulary` are never drawn, and
     /// are left out.
-    pub fn read(folder: &Path, vocabulary: usize, tokenizers_end: Option<u32>) -> Result<Self> {
+    pub fn read(folder: &Path, vocabulary: usize, tokenizers_ends: &[u32]) -> Result<Self> {
         let (config, path) =
             (read_python_json::<ConfigFile>(&folder.join("config.json"))?, folder.join("generation_config.json"));
-        let file: GenerationFile = read_optional_json(&path)?.unwrap_or_default();
-        let named = [config.eos_token_id, config.text_config.and_then(|text| text.eos_token_id), file.eos_token_id];
-        let named = named.into_iter().flatten().flat_map(|ids| match ids {
+        let mut file: GenerationFile = read_optional_json(&path)?.unwrap_or_default();
+        let of_text = config.text_config.and_then(|text| text.eos_token_id);
+        let named = [config.eos_token_id, of_text, file.eos_token_id.take()].into_iter().flatten();
+        let named = named.flat_map(|ids| match ids {
             Ids::One(id) => vec![id],
             Ids::Several(ids) => ids,
         });
-        let known = named.chain(tokenizers_end.map(i64::from)).filter(|id| (0..vocabulary as i64).contains(id));
-        let mut end_tokens = Vec::from_iter(known.map(|id| id as i32));
-        end_tokens.sort_unstable();
-        end_tokens.dedup();
+        Self::new(&path, &file, united(named, tokenizers_ends, vocabulary))
+    }
 
+    /// The same for a GGUF file, which asks for sampling by giving a temperature.
+    pub fn of_gguf(keys: &Keys, vocabulary: usize, tokenizers_ends: &[u32]) -> Result<Self> {
+        let named = ["eos", "eot", "eom"].map(|role| keys.number(&format!("tokenizer.ggml.{role}_token_id")));
+        let named = named.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|id| id as i64);
+        let setting = |name| Result::Ok(keys.number(&format!("general.sampling.{name}"))?.map(|value| value as f32));
+        let file = GenerationFile {
+            do_sample: Some(setting("temp")?.is_some()),
+            temperature: setting("temp")?,
+            top_k: setting("top_k")?.map(|count| count as i32),
+            top_p: setting("top_p")?,
+            min_p: setting("min_p")?,
+            repetition_penalty: setting("penalty_repeat")?,
+            ..GenerationFile::default()
+        };
+        let mut generation = Self::new(keys.path(), &file, united(named, tokenizers_ends, vocabulary))?;
+        for key in ["general.sampling.mirostat", "general.sampling.xtc_probability"] {
+            generation.unapplied.extend(keys.number(key)?.filter(|&value| value != 0.0).map(|_| key));
+        }
+        Ok(generation)
+    }
+
+    fn new(path: &Path, file: &GenerationFile, end_tokens: Vec<i32>) -> Result<Self> {
         let number = |field: &str, value: Option<f32>, default: f32, low: f32, high: f32| {
             let value = value.unwrap_or(default);
             let file = path.display();
@@ -108,4 +130,12 @@ impl Generation {
             unapplied: UNAPPLIED.into_iter().filter(is_set).map(|(field, _)| field).collect(),
         })
     }
+}
+
+fn united(named: impl Iterator<Item = i64>, tokenizers: &[u32], vocabulary: usize) -> Vec<i32> {
+    let known = named.chain(tokenizers.iter().map(|&id| id.into())).filter(|id| (0..vocabulary as i64).contains(id));
+    let mut all = Vec::from_iter(known.map(|id| id as i32));
+    all.sort_unstable();
+    all.dedup();
+    all
 }

@@ -1,4 +1,4 @@
-//! Reading a checkpoint folder: JSON, safetensors, the tokenizer and the chat template. Knows no device.
+//! Reading a checkpoint: JSON, safetensors, GGUF, the tokenizer and the chat template. Knows no device.
 
 mod blocks;
 mod byte_level;
@@ -6,9 +6,11 @@ mod chat_template;
 mod control_tokens;
 mod files;
 mod generation;
+mod gguf;
 mod jinja;
 pub mod json_room;
 mod replace;
+mod safetensors_file;
 pub mod sealed;
 mod shield;
 mod spelling;
@@ -17,14 +19,17 @@ mod tensors;
 mod tokenizer;
 mod tokenizer_config;
 mod tokenizer_limits;
+mod views;
 
 pub use blocks::{Blocks, GROUP, Group};
 pub use chat_template::{ChatTemplate, Dialogue, Messages};
 pub use control_tokens::{ControlTokens, LONGEST_TEXT, Trust};
 pub use files::{module_folder, read_json, read_optional_json, read_python_json};
 pub use generation::Generation;
+pub use gguf::{Gguf, Keys, Vocabulary};
 pub use replace::replace_file;
 pub use spelling::Spelling;
 pub use tensors::TensorFile;
 pub use tokenizer::{Tokenizer, Tokens};
 pub use tokenizer_config::TokenizerConfig;
+pub use views::{Layout, Rows, View};

@@ -6,6 +6,7 @@ use super::splitter::Splitter;
 use super::{TokenizerConfig, tokenizer_limits};
 use crate::host::{Error, Hazard, Result, Room, try_collect};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::normalizers::{ByteLevel, Lowercase, Sequence};
 use tokenizers::{
@@ -63,8 +64,12 @@ impl Tokenizer {
     /// Opens the `tokenizer.json` beside `config`, with its own padding and truncation switched off.
     pub fn open(config: &TokenizerConfig, lower_case: bool) -> Result<Self> {
         let path = &config.folder.join("tokenizer.json");
-        let text = read_text(path, None)?;
-        let _room = tokenizer_limits::check(path, &text, config.token_bytes())?;
+        Self::parse(path, &read_text(path, None)?, config, lower_case)
+    }
+
+    /// The same for a text in the form of `tokenizer.json`, which was made of the file at `path`.
+    pub fn parse(path: &Path, text: &str, config: &TokenizerConfig, lower_case: bool) -> Result<Self> {
+        let _room = tokenizer_limits::check(path, text, config.token_bytes())?;
         initialise_statics()?;
         let mut cuts_on_the_left = false;
         let inner = caught(|| {

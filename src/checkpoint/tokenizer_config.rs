@@ -14,6 +14,8 @@ const ROLES: [&str; 7] = ["bos_token", "eos_token", "unk_token", "sep_token", "p
 /// Each replaces or rewrites a part of the tokenizer.
 const REFUSED: [&str; 3] = ["fast_tokenizer_files", "fix_mistral_regex", "post_processor"];
 
+/// The default lays nothing over it.
+#[derive(Default)]
 pub struct TokenizerConfig {
     pub(super) folder: PathBuf,
     pub max_length: Option<usize>,

@@ -39,10 +39,11 @@ impl Affine {
     pub fn bare(file: &Arc<TensorFile>, name: String, shape: &[usize]) -> Result<Self> {
         file.check(&name, shape)?;
         let (outputs, inputs) = (shape[0], shape[1..].iter().product());
-        Ok(Self { file: file.clone(), weight_name: name.clone(), name, outputs, inputs, has_bias: false, blocks: None })
+        let blocks = file.blocks(&name)?;
+        Ok(Self { file: file.clone(), weight_name: name.clone(), name, outputs, inputs, has_bias: false, blocks })
     }
 
-    /// The type of the weights in the file.
+    /// The type of the weights in the file, or F32 for blocks.
     pub fn precision(&self) -> Precision {
         self.file.precision(&self.weight_name).expect("the tensor was checked")
     }
@@ -54,6 +55,9 @@ impl Affine {
 
     /// The weights of some outputs, row after row, if they have [`Self::blocks`].
     pub fn read_groups(&self, outputs: &Range<usize>) -> Result<Vec<Group>> {
+        if self.file.blocks(&self.weight_name)?.is_some() {
+            return self.file.read_groups(&self.weight_name, self.values_of(outputs));
+        }
         let weights = self.file.read_part(&self.weight_name, self.values_of(outputs))?;
         let groups = try_collect(weights.as_chunks().0.iter().map(Group::of_eight_bits))?;
         ensure!(

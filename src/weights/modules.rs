@@ -66,9 +66,10 @@ impl Modules {
     fn has_no_place_for(&self, name: &str) -> Error {
         error!(
             Unsupported,
-            "{} has a tensor {name}, for which its config has no place; merge any adapter, and use files of one \
+            "{} has a tensor {}, for which its config has no place; merge any adapter, and use files of one \
              checkpoint",
-            self.file.path().display()
+            self.file.path().display(),
+            self.file.stored_name(name)
         )
     }
 }

@@ -160,7 +160,7 @@ def test_the_checkpoints_sampling_is_the_default(talker, tmp_path, caplog):
         assert (
             ids == plain.ask(0, "tide", max_new_tokens=30, **advised).ids != plain.ask(0, "tide", max_new_tokens=30).ids
         )
-    assert caplog.messages == ["generation_config.json sets num_beams, which is not applied"]
+    assert caplog.messages == ["the checkpoint's generation config sets num_beams, which is not applied"]
 
 
 def test_either_end_token_ends_a_reply(talker, device):

@@ -63,6 +63,7 @@ fn settings(config: &gdn_verify_config) -> Result<Settings<Gdn>> {
         window: in_range("config.max_window", config.max_window, 1, LONGEST_WINDOW)?,
         keys_innermost: flag(named!(config.keys_innermost))?,
         interleaved: flag(named!(config.interleaved))?,
+        tiles_output: false,
         sigmoid_gate: flag(named!(config.sigmoid_gate))?,
         limit_alpha: flag(named!(config.limit_alpha))?,
         clamp_norm: flag(named!(config.clamp_norm))?,

@@ -3,6 +3,7 @@
 use crate::abi::convert::{self, flag, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
+use crate::host::Precision;
 use crate::jobs::lm::Model;
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
@@ -14,7 +15,8 @@ handle! {
 
 c_struct! {
     struct lm_model_config filled by lm_model_config_init(config) {
-        /// A Hugging Face folder of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. No default.
+        /// A Hugging Face folder or a GGUF file of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. Any part of a split
+        /// GGUF file stands for all. No default.
         folder: *const c_char,
         /// An `inlay_device_kind`. No default.
         device: i32,
@@ -23,10 +25,13 @@ c_struct! {
         /// The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
         /// `lm_model_load`, else the primary one.
         context: *mut c_void,
-        /// An `inlay_precision`: F32 on the CPU; F16 or BF16 on CUDA, where the default is F16 for a checkpoint in
-        /// F16, and else BF16.
+        /// An `inlay_precision`: quantised matrices stay as the file has them in each, and INT8 quantises the others to
+        /// Q8_0 as they load. On the CPU, F32 keeps a product's input exact and BF16 rounds it. INT8 and the default
+        /// round it to 8 bits where the matrix is quantised. On CUDA, F16 or BF16 is the type of the activations and
+        /// of plain matrices. INT8 and the default take F16 if the embedding table is stored in that, and else BF16.
         precision: i32,
-        /// 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. Default: 1.
+        /// 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
+        /// tokenizer opens either way. Default: 1.
         load_tokenizer: i32 = 1,
         /// The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
         max_threads: i64 = 16,
@@ -41,7 +46,7 @@ c_struct! {
         hidden_size: i32,
         /// The most that `max_context` can be.
         max_positions: i32,
-        /// The `inlay_precision` in use.
+        /// The `inlay_precision` in use. The CPU's default gives INT8 if any matrix is quantised, and else F32.
         precision: i32,
         /// How many of the ids the tokenizer has, or 0 without one.
         tokenizer_size: i32,
@@ -58,11 +63,12 @@ pub unsafe extern "C" fn lm_model_open(config: *const lm_model_config) -> *mut l
         let config = unsafe { read_struct("config", config) }?;
         // SAFETY: the calling rules.
         let folder = unsafe { optional_text(named!(config.folder)) }?;
-        let folder =
-            folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
+        let folder = folder.ok_or_else(|| {
+            error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder or GGUF file")
+        })?;
         let target = convert::target(config.device, config.device_index, config.context)?;
         let residence = convert::residence(target, config.max_threads, "lm_model_load")?;
-        let precision = convert::precision(named!(config.precision), &[])?;
+        let precision = convert::precision(named!(config.precision), &[Precision::Int8])?;
         Ok(handles::insert(Model::open(folder.as_ref(), residence, precision, flag(named!(config.load_tokenizer))?)?))
     })
 }
@@ -81,7 +87,7 @@ pub unsafe extern "C" fn lm_model_get_info(
             vocabulary_size: model.architecture.vocabulary as i32,
             hidden_size: model.architecture.width as i32,
             max_positions: model.architecture.max_positions as i32,
-            precision: model.precision as i32,
+            precision: model.precision_in_use() as i32,
             tokenizer_size: model.text.as_ref().map_or(0, |_| model.drawable() as i32),
             has_chat_template: model.text.as_ref().is_some_and(|text| text.has_template()).into(),
         };

@@ -2,7 +2,7 @@
 
 use super::Text;
 use super::kernel_limits::check_for_cuda;
-use crate::checkpoint::Generation;
+use crate::checkpoint::{Generation, Gguf, Vocabulary};
 use crate::cuda::Stream;
 use crate::device::Target;
 use crate::host::{Buffer, Precision, Result};
@@ -29,7 +29,8 @@ pub struct Model {
     pub arithmetic: Arithmetic,
     pub weights_size: usize,
     pub residence: Arc<Residence>,
-    /// Of the checkpoint's tensors and constants, so it is the same on every device. Loading sets it.
+    /// Of the checkpoint's tensors and constants, and of whether loading rounds them to 8 bits. So it is the same on
+    /// every device. Loading sets it.
     pub digest: OnceLock<u128>,
 }
 
@@ -37,7 +38,8 @@ fn choose_arithmetic(checkpoint: &Checkpoint, is_for_cuda: bool, precision: Prec
     let (activations, inputs) = match (is_for_cuda, precision) {
         (true, Precision::Default | Precision::Int8) => (checkpoint.half(), checkpoint.half()),
         (true, _) => (precision, precision),
-        (false, Precision::Default) => (Precision::F32, Precision::Int8),
+        (false, Precision::Default) if checkpoint.has_blocks() => (Precision::F32, Precision::Int8),
+        (false, Precision::Default) => (Precision::F32, Precision::F32),
         (false, Precision::F16) => {
             return Err(error!(Unsupported, "config.precision is F16, but the CPU runs F32, BF16 or INT8"));
         }
@@ -46,22 +48,44 @@ fn choose_arithmetic(checkpoint: &Checkpoint, is_for_cuda: bool, precision: Prec
     Ok(Arithmetic { activations: Operand::of(activations), inputs, quantises: precision == Precision::Int8 })
 }
 
+type Parts = (Checkpoint, Option<Text>, Generation);
+
+fn read_folder(folder: &Path, check: fn(&Architecture) -> Result, with_tokenizer: bool) -> Result<Parts> {
+    Gguf::refuse_folder_of_files(folder)?;
+    let checkpoint = Checkpoint::read(folder, check)?;
+    let text = with_tokenizer.then(|| Text::open(folder)).transpose()?;
+    let generation = Generation::read(folder, checkpoint.architecture.vocabulary, end_tokens(&text))?;
+    Ok((checkpoint, text, generation))
+}
+
+fn read_gguf(path: &Path, check: fn(&Architecture) -> Result, with_tokenizer: bool) -> Result<Parts> {
+    let Gguf { keys, tensors } = Gguf::open(path)?;
+    let checkpoint = Checkpoint::of_gguf(&keys, tensors, check)?;
+    let text = (with_tokenizer && Vocabulary::is_in(&keys)).then(|| Text::of_gguf(&keys)).transpose()?;
+    let generation = Generation::of_gguf(&keys, checkpoint.architecture.vocabulary, end_tokens(&text))?;
+    Ok((checkpoint, text, generation))
+}
+
+fn end_tokens(text: &Option<Text>) -> &[u32] {
+    text.as_ref().map_or(&[], |text| &text.end_tokens)
+}
+
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(folder: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+    pub fn open(path: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
         let is_for_cuda = !matches!(residence.target, Target::Cpu);
         ensure!(
             !is_for_cuda || precision != Precision::F32,
             Unsupported,
-            "config.precision is F32, but on CUDA a language model runs in F16 or BF16"
+            "config.precision is F32, but on CUDA a language model runs in F16, BF16 or INT8"
         );
-        let checkpoint =
-            Arc::new(Checkpoint::read(folder, if is_for_cuda { check_for_cuda } else { |_: &Architecture| Ok(()) })?);
-        let text = with_tokenizer.then(|| Text::open(folder)).transpose()?;
-        let end_token = text.as_ref().and_then(|text| text.end_token);
+        let check = if is_for_cuda { check_for_cuda } else { |_: &Architecture| Ok(()) };
+        let read = if Gguf::is_named_by(path) { read_gguf } else { read_folder };
+        let (checkpoint, text, generation) = read(path, check, with_tokenizer)?;
+        let checkpoint = Arc::new(checkpoint);
         let arithmetic = choose_arithmetic(&checkpoint, is_for_cuda, precision)?;
         let mut model = Self {
-            generation: Generation::read(folder, checkpoint.architecture.vocabulary, end_token)?,
+            generation,
             text,
             architecture: checkpoint.architecture.clone(),
             precision: arithmetic.activations.precision(),
@@ -73,6 +97,12 @@ impl Model {
         };
         model.weights_size = model.record(None)?.weights_size;
         Ok(model)
+    }
+
+    /// The one to report: INT8 if loading or the products round to 8 bits.
+    pub fn precision_in_use(&self) -> Precision {
+        let Arithmetic { inputs, quantises, .. } = self.arithmetic;
+        if quantises { Precision::Int8 } else { inputs }
     }
 
     /// The ids below this exist in the tokenizer.
@@ -102,7 +132,9 @@ impl Model {
             self.residence.load(weights, stream, |loader| {
                 program.load(loader)?;
                 let digest = self.digest_tensors(loader)?;
-                self.digest.get_or_init(|| digest ^ xxh3_128(bytemuck::cast_slice(&self.architecture.constants())));
+                let constants = xxh3_128(bytemuck::cast_slice(&self.architecture.constants()));
+                let is_rounded = self.arithmetic.quantises && self.checkpoint.has_plain_matrices();
+                self.digest.get_or_init(|| digest ^ constants ^ if is_rounded { xxh3_128(b"Q8_0") } else { 0 });
                 Ok(())
             })
         }
@@ -112,7 +144,7 @@ impl Model {
         let (tensors, sum) =
             (&self.checkpoint.tensors, |parts: Vec<u128>| parts.into_iter().fold(0, u128::wrapping_add));
         let of_tensor = |name: &String| {
-            loader.each(&Vec::from_iter(tensors.blocks(name)?), |&block| tensors.digest(name, block)).map(sum)
+            loader.each(&Vec::from_iter(tensors.digest_pieces(name)?), |&piece| tensors.digest(name, piece)).map(sum)
         };
         loader.each(&Vec::from_iter(self.checkpoint.used_tensors()), of_tensor).map(sum)
     }

@@ -25,7 +25,12 @@ impl Prompt<'_> {
 
 impl Model {
     pub fn text(&self) -> Result<&Text> {
-        let missing = || error!(InvalidArgument, "the model has no tokenizer; open it with load_tokenizer set to 1");
+        let missing = || {
+            error!(
+                InvalidArgument,
+                "the model has no tokenizer; open it with load_tokenizer set to 1, from a checkpoint that has one"
+            )
+        };
         self.text.as_ref().ok_or_else(missing)
     }
 

@@ -1,6 +1,8 @@
 //! A language model's text: from a prompt to ids and back. Needs neither weights nor an engine.
 
-use crate::checkpoint::{ChatTemplate, ControlTokens, Dialogue, Spelling, Tokenizer, TokenizerConfig, Trust};
+use crate::checkpoint::{
+    ChatTemplate, ControlTokens, Dialogue, Keys, Spelling, Tokenizer, TokenizerConfig, Trust, Vocabulary,
+};
 use crate::host::{Error, Mode, Result, Room, Threads};
 use std::path::Path;
 
@@ -12,24 +14,32 @@ pub struct Text {
     template: Option<ChatTemplate>,
     /// Ids below this exist.
     pub id_count: usize,
-    /// The one that `tokenizer_config.json` names.
-    pub end_token: Option<u32>,
+    /// Those that the tokenizer's files name.
+    pub end_tokens: Vec<u32>,
 }
 
 impl Text {
     pub fn open(folder: &Path) -> Result<Self> {
         let config = TokenizerConfig::read_without_truncation(folder)?;
         let tokenizer = Tokenizer::open(&config, false)?;
-        let spelling = Spelling::of(&tokenizer).map_err(about(folder.join("tokenizer.json").display()));
         let end_token = config.named_tokens().find(|&(name, _)| name == "eos_token");
-        Ok(Self {
-            controls: ControlTokens::of(&tokenizer),
-            template: ChatTemplate::read(&config)?,
-            id_count: tokenizer.id_count(),
-            end_token: end_token.and_then(|(_, token)| tokenizer.id_of(token)),
-            spelling,
-            tokenizer,
-        })
+        let end_tokens = Vec::from_iter(end_token.and_then(|(_, token)| tokenizer.id_of(token)));
+        Ok(Self::new(&folder.join("tokenizer.json"), tokenizer, ChatTemplate::read(&config)?, end_tokens))
+    }
+
+    pub fn of_gguf(keys: &Keys) -> Result<Self> {
+        let vocabulary = Vocabulary::of(keys)?;
+        let template = ChatTemplate::of_gguf(keys, vocabulary.named_tokens()?)?;
+        let (json, end_tokens) = (vocabulary.tokenizer_json()?, vocabulary.usual_end_tokens());
+        drop(vocabulary);
+        let tokenizer = Tokenizer::parse(keys.path(), &json, &TokenizerConfig::default(), false)?;
+        Ok(Self::new(keys.path(), tokenizer, template, end_tokens))
+    }
+
+    fn new(source: &Path, tokenizer: Tokenizer, template: Option<ChatTemplate>, end_tokens: Vec<u32>) -> Self {
+        let spelling = Spelling::of(&tokenizer).map_err(about(source.display()));
+        let (controls, id_count) = (ControlTokens::of(&tokenizer), tokenizer.id_count());
+        Self { tokenizer, controls, spelling, template, id_count, end_tokens }
     }
 
     /// The tokenizer and the template run only on a worker: see [`Threads`].

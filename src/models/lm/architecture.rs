@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 pub(super) const WIDEST: usize = 1 << 17;
 pub(super) const MOST_HEADS: usize = 512;
+pub(super) const MOST_LAYERS: usize = 256;
 const MOST_POSITIONS: usize = 1 << 24;
 
 pub struct Architecture {
@@ -65,6 +66,8 @@ pub struct Recurrent {
     pub head_size: usize,
     pub conv_width: usize,
     pub kind: Recurrence,
+    /// Whether the last projection takes the first head of each key head, then the second of each, and so on.
+    pub has_tiled_output: bool,
 }
 
 pub enum Recurrence {
@@ -124,7 +127,7 @@ impl Common {
                 last_norm: "norm",
             },
             may_tie: self.tie_word_embeddings != Some(false),
-            attends: vec![true; size("num_hidden_layers", self.num_hidden_layers, 256)?],
+            attends: vec![true; size("num_hidden_layers", self.num_hidden_layers, MOST_LAYERS)?],
             attention: None,
             recurrent: None,
             mlp: None,
@@ -213,6 +216,7 @@ impl Recurrent {
             heads: within(heads, MOST_HEADS.min(32768 / head_size.1))?,
             conv_width: within(conv_width, LONGEST_CONV)?,
             kind,
+            has_tiled_output: false,
         };
         require(mixer.conv_width > 1, conv_width.0, conv_width.1, "at least 2")?;
         require(

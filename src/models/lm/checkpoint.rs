@@ -1,7 +1,7 @@
-//! A Hugging Face folder of a language model.
+//! A language model's Hugging Face folder or GGUF file.
 
-use super::{Architecture, granite, llama, mamba2, qwen};
-use crate::checkpoint::{TensorFile, read_python_json};
+use super::{Architecture, gguf, granite, llama, mamba2, qwen};
+use crate::checkpoint::{Keys, TensorFile, read_python_json};
 use crate::host::{Precision, Result};
 use crate::models::checks::{in_file, one_of, unsupported};
 use serde::de::DeserializeOwned;
@@ -63,11 +63,31 @@ impl Checkpoint {
         Ok(Self { architecture: architecture.into(), tensors })
     }
 
+    /// The same for a GGUF file.
+    pub fn of_gguf(keys: &Keys, tensors: TensorFile, check: impl FnOnce(&Architecture) -> Result) -> Result<Self> {
+        let (architecture, tensors) = gguf::read(keys, tensors, check)?;
+        Ok(Self { architecture: architecture.into(), tensors: tensors.into() })
+    }
+
     /// The 16-bit type that loses least of the weights.
     pub fn half(&self) -> Precision {
         let names = &self.architecture.names;
         let stored = self.tensors.precision(&format!("{}.{}.weight", names.body, names.embedding));
         stored.ok().filter(|&stored| stored == Precision::F16).unwrap_or(Precision::Bf16)
+    }
+
+    /// Whether the file has any of the decoder's matrices quantised.
+    pub fn has_blocks(&self) -> bool {
+        self.matrices().any(|name| matches!(self.tensors.blocks(&name), Ok(Some(_))))
+    }
+
+    /// Whether it has any that are not.
+    pub fn has_plain_matrices(&self) -> bool {
+        self.matrices().any(|name| matches!(self.tensors.blocks(&name), Ok(None)))
+    }
+
+    fn matrices(&self) -> impl Iterator<Item = String> {
+        self.used_tensors().filter(|name| matches!(self.tensors.shape(name), Ok([_, _])))
     }
 
     /// The names of the tensors that the decoder uses.
@@ -76,7 +96,10 @@ impl Checkpoint {
     }
 }
 
-/// Qwen3.5's vision tower and multi-token head, and the RoPE tables that old checkpoints of Llama repeat.
+/// Qwen3.5's vision tower and multi-token head, and tables of RoPE, which the architecture has taken in.
 pub(super) fn has_no_effect(tensor: &str) -> bool {
-    tensor.starts_with("model.visual.") || tensor.starts_with("mtp.") || tensor.ends_with(".rotary_emb.inv_freq")
+    tensor.starts_with("model.visual.")
+        || tensor.starts_with("mtp.")
+        || tensor.ends_with(".rotary_emb.inv_freq")
+        || tensor == gguf::ROPE_DIVISORS
 }

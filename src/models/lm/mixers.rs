@@ -61,6 +61,7 @@ impl Mixer<'_> {
             window: 1,
             keys_innermost: false,
             interleaved: false,
+            tiles_output: sizes.has_tiled_output,
             sigmoid_gate: false,
             limit_alpha: false,
             clamp_norm: false,

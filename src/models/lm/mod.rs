@@ -3,6 +3,7 @@
 mod architecture;
 mod checkpoint;
 mod decoder;
+mod gguf;
 mod granite;
 mod llama;
 mod mamba2;

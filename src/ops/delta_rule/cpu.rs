@@ -307,7 +307,7 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
             if !(had_finite_norm && o.iter().all(|&o| rounded(o, half).is_finite())) {
                 p.slots.report(Fault::NonFinite);
             }
-            p.out.at(half, place, position, head * value).write(o);
+            p.out.at(half, place, position, layer.output_head(head) * value).write(o);
         }
         if advance {
             store(&mut state, slot(place.destination));

@@ -38,6 +38,7 @@ fn specialise(layer: &Layer, half: HalfType, spec: KernelSpec) -> KernelSpec {
         .define("VALUE", value)
         .define("WINDOW", window)
         .define("KEYS_INNERMOST", layer.keys_innermost)
+        .define("TILES_OUTPUT", layer.tiles_output)
         .define("SIGMOID_GATE", layer.sigmoid_gate)
         .define("CLAMP_NORM", layer.clamp_norm)
         .define("LARGEST_NORM", LARGEST_NORM)

@@ -39,6 +39,8 @@ pub struct Layer {
     /// Whether a head's state is `[value][key]` instead of `[key][value]`.
     pub keys_innermost: bool,
     pub interleaved: bool,
+    /// See [`Self::output_head`]. It needs the gated norm.
+    pub tiles_output: bool,
     pub sigmoid_gate: bool,
     pub limit_alpha: bool,
     pub clamp_norm: bool,
@@ -49,6 +51,11 @@ pub struct Layer {
 impl Layer {
     pub fn ratio(&self) -> usize {
         self.heads / self.key_heads
+    }
+
+    /// Where a head's result goes. A tiled output has the first head of each key head, then the second of each, and so on.
+    pub fn output_head(&self, head: usize) -> usize {
+        if self.tiles_output { head % self.ratio() * self.key_heads + head / self.ratio() } else { head }
     }
 
     /// Of q, k and v.

@@ -17,6 +17,7 @@ device_struct! {
     struct GatedNorm {
         slots: Slots,
         pieces: Pieces,
+        scanned: View,
         out: View,
         z: View,
         weight: Ptr<Half>,
@@ -75,21 +76,21 @@ impl Builder {
         PieceList { state, tiles, count }
     }
 
-    /// The norm after a scan, in place in `out`, by the scan's own kernel. That takes `blocks` for each piece.
+    /// The norm after a scan, by the scan's own kernel, which may need `out` to be `scanned`. It takes `blocks` for each piece.
     pub(in crate::ops) fn norm_pieces(
         &mut self,
         list: PieceList,
-        [out, z]: [Rows; 2],
+        [scanned, out, z]: [Rows; 3],
         (weight, epsilon): (Value<Half>, f32),
         spec: KernelSpec,
         blocks: impl Fn(&Slots) -> usize + Send + Sync + 'static,
     ) {
-        self.step().reads(list).reads(z).reads(weight).writes(out).launch(move |kernels, _| {
+        self.step().reads(list).reads(scanned).reads(z).reads(weight).writes(out).launch(move |kernels, _| {
             let kernel = kernels.add(spec.using::<GatedNorm>());
             move |frame, launcher| {
                 let (slots, pieces, count) = list.get(frame);
-                let [out, z] = [out, z].map(|rows| rows.view(frame));
-                let params = GatedNorm { slots, pieces, out, z, weight: frame.ptr(weight), epsilon };
+                let [scanned, out, z] = [scanned, out, z].map(|rows| rows.view(frame));
+                let params = GatedNorm { slots, pieces, scanned, out, z, weight: frame.ptr(weight), epsilon };
                 // SAFETY: the pieces lie within the call's rows, and blocks beyond the last one do nothing.
                 unsafe { launcher.launch(kernel, count * blocks(&slots), arguments!(&params)) }
             }

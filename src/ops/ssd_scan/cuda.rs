@@ -88,7 +88,7 @@ pub fn stages(b: &mut Builder, mut scan: SsdScan, middle: fn(&mut Builder, SsdSc
     middle(b, scan);
     if let Some(weight) = norm_weight {
         let blocks = move |slots: &Slots| (slots.length as usize).min(CHUNK) * layer.norm_groups;
-        b.norm_pieces(list, [out, z], (weight, layer.epsilon), norm_spec(&layer), blocks);
+        b.norm_pieces(list, [out, out, z], (weight, layer.epsilon), norm_spec(&layer), blocks);
     }
 }
 

@@ -57,7 +57,10 @@ impl Chat {
         check_disjoint(&[("the model's weights", weights), ("memory", buffer)])?;
         device.check_lasting(&[("memory", buffer)])?;
         for field in &model.generation.unapplied {
-            runtime.log(LogLevel::Warning, &format!("generation_config.json sets {field}, which is not applied"));
+            runtime.log(
+                LogLevel::Warning,
+                &format!("the checkpoint's generation config sets {field}, which is not applied"),
+            );
         }
         let memory = Memory::carve(&mut Arena::at(buffer), &settings)?;
         Ok(Self {

@@ -117,21 +117,24 @@ impl Method {
     }
 }
 
-/// The convolution writes v straight to the output, where the scan and the norm work in place.
+/// The convolution writes v straight to the output, where the scan and the norm work in place, unless the norm
+/// has to move the heads.
 pub fn chunks(b: &mut Builder, rule: DeltaRule) {
     let DeltaRule { layer, state, mut qkv, conv, norm, out, .. } = rule;
+    let moved = || Rows::Tensor(b.tensor(Per::Token, layer.heads * layer.value, Operand::Half(layer.formats.half)));
+    let scanned = layer.tiles_output.then(moved).unwrap_or(out);
     let has_stages = conv.is_some() || norm.is_some();
     let list = b.cut_into_pieces(state, move |gpu| has_stages || !Pipeline::suits(gpu, layer.key, layer.value));
     if let Some(conv) = conv {
         let [keys, ..] = layer.widths();
         let [q, k] = Rows::split(b.tensor(Per::Token, 2 * keys, Operand::Half(layer.formats.half)), [keys; 2]);
-        qkv = [q, k, out];
+        qkv = [q, k, scanned];
         b.convolve_pieces(list, conv, (state, layer.formats), qkv);
     }
-    scan(b, list, DeltaRule { qkv, conv: None, norm: None, ..rule });
+    scan(b, list, DeltaRule { qkv, conv: None, norm: None, out: scanned, ..rule });
     if let Some((z, weight)) = norm {
         let spec = specialise(&layer, layer.formats.half, KernelSpec::new("gdn_norm", "delta_rule/norm.cu", 256, 0));
-        b.norm_pieces(list, [out, z], (weight, layer.epsilon), spec, move |_| layer.heads);
+        b.norm_pieces(list, [scanned, out, z], (weight, layer.epsilon), spec, move |_| layer.heads);
     }
 }
 
