@@ -583,6 +583,9 @@ typedef struct lm_config {
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
+  // The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
+  // engine without that call, its kernels and its part of the workspace.
+  int64_t max_window;
 } lm_config;
 
 // These lie in an array, so they have no `struct_size`. For messages with other fields, see `messages_json`.
@@ -775,6 +778,51 @@ typedef struct lm_slots_args {
   // One word that gains `inlay_fault` bits, or NULL. A bad slot is skipped.
   uint32_t *status;
 } lm_slots_args;
+
+// A sequence's window is its last drawn token and then its drafts. It is cut where the slot would pass
+// `max_context` or its entry of `max_lengths`. Pointers are to dense memory of the engine's device that lasts
+// until the work is done, and the buffers must not overlap.
+//
+// A sequence is skipped, with a bit in `status` and its slot as it was, if it has a bad id or slot, if another
+// names its slot too, or if its slot is full. A position that cannot be drawn gives its bit too, and the sequence
+// stops before it. What goes wrong after a rejected draft is not reported.
+typedef struct lm_verify_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`.
+  void *slots;
+  int64_t slot_count;
+  // `[sequences]`. -1 is padding.
+  const int32_t *slot_ids;
+  // At most `max_sequences`. With `window`, it may make at most 64 rows.
+  int64_t sequences;
+  // One more than the most drafts of a sequence: from 1 to `max_window`. Default: 1.
+  int64_t window;
+  // `[sequences]`: each one's last drawn token, which is not yet in its slot, or -1 to leave it out. Receives
+  // the last token that it emits, or -1 if that is one of its `end_ids`.
+  int32_t *token_ids;
+  // `[sequences][window - 1]`: guesses at the tokens that follow. -1 ends a sequence's.
+  const int32_t *drafts;
+  // `[sequences]`.
+  const struct lm_sampling *sampling;
+  // `[sequences][window][(vocabulary + 31) / 32]`: as in `lm_sample_args`, for each position. Default: NULL.
+  const uint32_t *allowed;
+  // `[sequences]`: a slot grows to at most so many tokens, and then emits none. Default: NULL, for no limit.
+  const int32_t *max_lengths;
+  // `[sequences][end_count]`, where -1 is padding: a sequence stops once it has emitted one of its own.
+  const int32_t *end_ids;
+  // At most 256. Default: 0.
+  int64_t end_count;
+  // Receives `[sequences][window]`: the new tokens, and then -1.
+  int32_t *emitted;
+  // Receives `[sequences]`: how many each has emitted, and so how many tokens its slot has gained.
+  int32_t *counts;
+  // Receives `[sequences][window][vocabulary_size]`, with NaN past a window's end; aligned to 16, or NULL.
+  float *token_logits;
+  // The same for `hidden_size` values after the last norm.
+  float *hidden_states;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+} lm_verify_args;
 
 // Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
 // `hidden` and `logits` are aligned to 16 bytes.
@@ -1878,6 +1926,12 @@ int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, si
 
 // Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
 int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
+
+void lm_verify_args_init(struct lm_verify_args *args, size_t struct_size);
+
+// Does for each sequence what `lm_decode` and `lm_sample` would do in turn, with the same bits, for as long as
+// they would draw its drafts, and once more. On CUDA it only enqueues, and its graph feeds itself.
+int32_t lm_verify(struct lm_engine *engine, const struct lm_verify_args *args, void *stream);
 
 void m3_args_init(struct m3_args *args, size_t struct_size);
 

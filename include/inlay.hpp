@@ -62,6 +62,7 @@ INLAY_DEFAULTS(lm_prompt)
 INLAY_DEFAULTS(lm_sample_args)
 INLAY_DEFAULTS(lm_slots_args)
 INLAY_DEFAULTS(lm_turn)
+INLAY_DEFAULTS(lm_verify_args)
 #undef INLAY_DEFAULTS
 
 struct Destroy {

@@ -1,4 +1,5 @@
-// One new token for each sequence: norms and rotates its q and k, appends k and v to the slot, and attends.
+// One new token for each sequence: norms and rotates its q and k, appends k and v to the slot, and attends. In a
+// verify, each row is a sequence here, and the previous kernel appends the keys and values of all.
 //
 // A unit of work is up to eight query heads that share their keys. They are the columns of both products,
 // scoresᵀ = k·qᵀ and outᵀ = vᵀ·weightsᵀ, whose 16 rows are keys and channels. A unit's tiles of 16 keys are dealt out,
@@ -56,13 +57,13 @@ struct Unit {
     // Of the units that share keys, the first appends.
     bool appends;
 
-    INLINE Unit(const CausalLayer& p) {
+    INLINE Unit(const CausalLayer& p, const Splits& splits) {
         const u32 index = blockIdx.x / CLUSTER, within_group = index % GROUP_UNITS;
         sequence = index / GROUP_UNITS / p.kv_heads;
         kv_head = index / GROUP_UNITS % p.kv_heads;
         first_head = kv_head * GROUP + within_group * HEADS;
         heads = min(HEADS, GROUP - int(within_group) * HEADS);
-        appends = within_group == 0;
+        appends = within_group == 0 && splits.appends;
     }
 };
 
@@ -300,7 +301,7 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
     // The shuffle keeps the compiler from working this address out again, slowly, wherever it is used.
     const u32 address = __shfl_sync(FULL_WARP, shared_address(&shared_memory<Memory>()), 0);
     Memory& memory = *static_cast<Memory*>(__cvta_shared_to_generic(address));
-    const Unit unit(p);
+    const Unit unit(p, splits);
     const float frequency = int(threadIdx.x) < ROTATED / 2 ? __ldg(p.frequencies + threadIdx.x) : 0;
     if (NORMED && threadIdx.x < 2 * HEAD_LANES)
         prefetch_line((threadIdx.x % 2 ? p.k_norm : p.q_norm) + threadIdx.x / 2 * 8);
@@ -317,6 +318,9 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
     const Half* keys = track_of(p, extent.slot, unit.kv_head);
     const Half* values = track_of(p, extent.slot, p.kv_heads + unit.kv_head);
     auto& stages = memory.warps[warp].stages;
+    // The newest two tiles may hold the rows before this one in its window.
+    const int earlier = unit.sequence - extent.start;
+    if (earlier > 0 && KEYS * (first_tile + 1) > extent.past - earlier) wait_for_previous_kernel();
     start_tile<true>(stages[0].k, keys, first_tile, extent.past);
     start_tile<true>(stages[0].v, values, first_tile, extent.past);
     UNROLL for (int stage = 1; stage < STAGES; ++stage) {

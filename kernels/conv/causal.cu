@@ -1,7 +1,8 @@
 // out[t][c] = SiLU(bias[c] + Σ_j weight[c][j]·in[t − CONV_WIDTH + 1 + j][c]), for sequences of any length.
 //
 // A thread takes eight channels of one piece. Only a sequence's first piece reaches back into the stored state, so
-// the same thread also writes the new one, and no other can read it too late.
+// the same thread also writes the new one, and no other can read it too late. If TRACED, the state stays
+// as it is, and the inputs go to the trace.
 #include "common/math.cuh"
 #include "conv/state.cuh"
 
@@ -17,7 +18,8 @@ INLINE void exchange_state(const ConvPool& p, const Place& place, int channel, c
         before[half].load(p, source_of(p, place), channel + 4 * half, -1, input, stride);
         after[half].load(p, source_of(p, place), channel + 4 * half, place.length - 1, input + 4 * half, stride);
     }
-    UNROLL for (int half = 0; half < 2; ++half) after[half].store(p, destination_of(p, place), channel + 4 * half);
+    UNROLL for (int half = 0; half < 2 && !TRACED; ++half) after[half].store(p, destination_of(p, place),
+                                                                             channel + 4 * half);
     UNROLL for (int i = 8; i < 8 * CONV_WIDTH; ++i) window[i / 8][i % 8] = before[i % 8 / 4].value(i / 8, i % 4);
 }
 
@@ -64,6 +66,10 @@ KERNEL(CONV_WIDTH <= 4 ? 8 : 1)(const __grid_constant__ CausalConvParams p) {
                 sums[i] = silu(sums[i]);
             }
             if (position + t < end) store_eight(output + (position + t) * output_stride, pack(sums));
+            if (TRACED && position + t < end) {
+                Half* inputs = reinterpret_cast<Half*>(p.trace.inputs);
+                store_eight(inputs + (piece.start + position + t) * conv.channels + channel, words[t]);
+            }
         }
     }
 }

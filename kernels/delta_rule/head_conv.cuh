@@ -96,9 +96,8 @@ struct HeadConv {
     }
 };
 
-// Keeps four `i` of the current token's raw inputs for a commit by replay.
+// Keeps four `i` of the current token's raw inputs for a commit by replay, in a row of all channels.
 template <bool PACKED>
-INLINE void record_inputs(u8* records, const Place& place, int position, const HeadConv<PACKED>& head, int i) {
-    Half& record = records_of(records, place.source).inputs[position][head.channel(i)];
-    reinterpret_cast<uint2&>(record) = head.windows[i].halves(CONV_WIDTH - 1);
+INLINE void record_inputs(Half* row, const HeadConv<PACKED>& head, int i) {
+    reinterpret_cast<uint2&>(row[head.channel(i)]) = head.windows[i].halves(CONV_WIDTH - 1);
 }

@@ -5,7 +5,8 @@
 //   u = β·(v − α·stateᵀ·k),   state = α·state + k·uᵀ,   o = stateᵀ·q / sqrt(KEY)
 //
 // With `flush`, it only applies the records. While they and the window are fewer than WRITE_INTERVAL tokens, the state
-// is not written: the window's records follow the others, and the next call applies them all again.
+// is not written: the window's records follow the others, and the next call applies them all again. If TRACED,
+// there is no pool of records, and those of the window go to the trace (src/ops/windows).
 //
 // A multiprocessor stores only 32 bytes a cycle. So in a batch too small to fill the GPU, two blocks SPLIT a head's
 // values, and the first gathers o for the norm. The arithmetic is the same.
@@ -39,13 +40,16 @@ INLINE void stage(T (&row)[COUNT], const T* from) {
 INLINE void convolve(const StepParams& p, const Place& place, int value_head, HeadConv<PACKED_POOL>& head,
                      Staged& staged, int conv_stores) {
     const int part = head.part;
-    const bool recording = p.records && !p.advance && blockIdx.x % SPLIT == 0 && (part == 2 || value_head % RATIO == 0);
+    const bool recording =
+        (TRACED || (p.records && !p.advance)) && blockIdx.x % SPLIT == 0 && (part == 2 || value_head % RATIO == 0);
     NO_UNROLL for (int t = 0; t < place.length; ++t) {
         head.move_to(p.conv, place, t);
         float* row = part == 0 ? staged.q[t] : part == 1 ? staged.k[t] : staged.v[t];
         head.results(L2_EPSILON, [&](int i, float4 four) {
             *reinterpret_cast<float4*>(row + head.offset(i)) = four;
-            if (recording) record_inputs(p.records, place, t, head, i);
+            if (!recording) return;
+            Half* traced = reinterpret_cast<Half*>(p.trace.inputs) + (place.start + t) * CHANNELS;
+            record_inputs(TRACED ? traced : records_of(p.records, place.source).inputs[t], head, i);
         });
     }
     if (SPLIT == 1 && conv_stores == STORES_VALUES && part == 2)
@@ -224,7 +228,7 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int conv_store
     if (writes && pending.count() > 0 && !p.advance) state.store(p.states, place.source * p.state_stride, head);
     if (records && leader && threadIdx.x == 0) update_counts(p, place, head, pending, state.s[0][0][0]);
 
-    const bool writer = HeadState::first_key() == 0, recording = records && !(p.advance && writes);
+    const bool writer = HeadState::first_key() == 0, recording = TRACED || (records && !(p.advance && writes));
     NO_UNROLL for (int t = 0; t < length; ++t) {
         const int snapshot = place.snapshot(t);
         const float alpha = staged.gates[t].x, beta = staged.gates[t].y;
@@ -245,7 +249,8 @@ KERNEL(BLOCKS_PER_SM)(const __grid_constant__ StepParams p, const int conv_store
         state.settle(staged.scratch);
         if (snapshot >= 0) state.store(p.snapshots.states[t], snapshot * p.snapshots.state_stride, head);
         if (recording) {
-            Record& record = records->tokens[(writes ? 0 : pending.end) + t];
+            Record& record = TRACED ? reinterpret_cast<Record*>(p.trace.updates)[(place.start + t) * HEADS + head]
+                                    : records->tokens[(writes ? 0 : pending.end) + t];
             if (writer) reinterpret_cast<float4*>(record.update)[own] = u;
             for (int i = threadIdx.x; i < KEY / 4 && leader; i += THREADS) {
                 reinterpret_cast<float4*>(record.key)[i] = reinterpret_cast<float4*>(staged.k[t])[i];

@@ -61,10 +61,12 @@ INLINE int draw_filtered(Grouped scores, const Settings& s, Gauge depth_of, u64 
 }
 
 KERNEL(1)(const __grid_constant__ Draws p, const __grid_constant__ Survey survey) {
-    const int slot = p.slots.ids[blockIdx.x], length = length_of(p.slots, slot);
-    const Settings s = p.settings[blockIdx.x];
+    const int slot = slot_of(p, blockIdx.x), length = length_of(p, blockIdx.x, slot);
+    const Settings s = settings_of(p, blockIdx.x);
     const auto finish = [&](int token, u32 fault) {
-        if (threadIdx.x == 0) p.tokens[blockIdx.x] = token, report(p.slots, fault);
+        if (threadIdx.x > 0) return;
+        p.tokens[blockIdx.x] = p.positions && fault ? ~fault : token;
+        if (!p.positions) report(p.slots, fault);
     };
     wait_for_previous_kernel();
     if (length < 0) return finish(-1, slot == PADDING ? 0 : STATUS_BAD_INDEX);

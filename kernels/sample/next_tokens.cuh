@@ -8,3 +8,10 @@ static_assert(GROUP == 4 * 32, "four tokens for each lane");
 // Whether the draw is a race among all tokens, whose heats score.cu can run.
 INLINE bool races_all(const Settings& s) { return s.temperature > 0 && s.top_k == 0 && s.top_p == 1 && s.min_p == 0; }
 INLINE bool filters(const Settings& s) { return s.temperature > 0 && !races_all(s); }
+
+// A row's slot, its settings, and how many tokens come before its draw: -1 if its slot is not to be read.
+INLINE int slot_of(const Draws& p, int row) { return p.positions ? p.positions[row].slot : p.slots.ids[row]; }
+INLINE Settings settings_of(const Draws& p, u32 row) { return p.settings[p.positions ? row / p.window : row]; }
+INLINE int length_of(const Draws& p, int row, int slot) {
+    return p.positions && slot != PADDING ? p.positions[row].past + 1 : length_of(p.slots, slot);
+}

@@ -31,8 +31,8 @@ constexpr int BLOCKS = __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_AR
 KERNEL(BLOCKS)(const __grid_constant__ Draws p, const __grid_constant__ Survey survey) {
     wait_for_previous_kernel();
     const i64 row = blockIdx.x;
-    const int group = blockIdx.y * (THREADS / 32) + threadIdx.x / 32, slot = p.slots.ids[row];
-    const Settings s = p.settings[row];
+    const int group = blockIdx.y * (THREADS / 32) + threadIdx.x / 32, slot = slot_of(p, row);
+    const Settings s = settings_of(p, row);
     const auto token = [&](int i) { return group * GROUP + 32 * i + lane_id(); };
     float scores[4];
     u32 allowed[4];
@@ -42,7 +42,7 @@ KERNEL(BLOCKS)(const __grid_constant__ Draws p, const __grid_constant__ Survey s
         allowed[i] = exists && p.allowed ? p.allowed[row * ceil_div(survey.vocabulary, 32) + token(i) / 32] : ~0u;
     }
     const bool penalises = s.repetition_penalty != 1 || s.presence_penalty != 0;
-    const int length = penalises || races_all(s) ? length_of(p.slots, slot) : 0;
+    const int length = penalises || races_all(s) ? length_of(p, row, slot) : 0;
     if (penalises) {
         Seen& seen = shared_memory<Seen>();
         mark(seen, start_of(p.slots, slot), length, s.reply_start);

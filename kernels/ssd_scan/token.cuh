@@ -17,6 +17,11 @@ struct alignas(16) Factors {
     int is_bf16;
 };
 
+INLINE Factors factors_at(const Scan& p, const Steps& steps, int position) {
+    const float delta = steps.delta(p, steps.load(p, position));
+    return {delta, expf(steps.rate * delta), HALF_IS_BF16};
+}
+
 // A slot's records. A group's slices share their B, so they must agree on its place: each moves on at every token and
 // starts again after WRITE_INTERVAL, whatever happens to its state. `following` is 1 more than the next token's place,
 // or 0 before the first. The last `pending` before that place are what the state lacks, if it has the mark.
@@ -230,9 +235,7 @@ struct Stager {
                 token.factors = record.factors;
             }
             if (is_own && !FLUSH) {
-                const Steps steps(p, place, slice * SLICE / HEAD);
-                const float delta = steps.delta(p, steps.load(p, 0));
-                token.factors = {delta, expf(steps.rate * delta), HALF_IS_BF16};
+                token.factors = factors_at(p, Steps(p, place, slice * SLICE / HEAD), 0);
                 if (!turn.writes) token.record(records, slice, turn.next);
             }
             if (position >= turn.first && !(FLUSH && is_own)) token.stage(staged, position);

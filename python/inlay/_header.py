@@ -299,6 +299,7 @@ class lm_config(Structure):
         ("max_shared_bytes", c_int64),
         ("max_threads", c_int32),
         ("portable", c_int32),
+        ("max_window", c_int64),
     )
 
 
@@ -419,6 +420,29 @@ class lm_slots_args(Structure):
         ("slot_ids", c_void_p),
         ("sequences", c_int64),
         ("source_ids", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class lm_verify_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("window", c_int64),
+        ("token_ids", c_void_p),
+        ("drafts", c_void_p),
+        ("sampling", c_void_p),
+        ("allowed", c_void_p),
+        ("max_lengths", c_void_p),
+        ("end_ids", c_void_p),
+        ("end_count", c_int64),
+        ("emitted", c_void_p),
+        ("counts", c_void_p),
+        ("token_logits", c_void_p),
+        ("hidden_states", c_void_p),
         ("status", c_void_p),
     )
 
@@ -988,6 +1012,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "lm_detokenize": [c_int64, c_void_p, c_void_p, c_int64, c_int32, c_void_p, c_size_t],
     "lm_model_end_tokens": [c_int64, c_void_p, c_void_p, c_size_t],
     "lm_model_get_sampling": [c_int32, c_void_p, POINTER(lm_sampling)],
+    "lm_verify_args_init": [None, POINTER(lm_verify_args), c_size_t],
+    "lm_verify": [c_int32, c_void_p, POINTER(lm_verify_args), c_void_p],
     "m3_args_init": [None, POINTER(m3_args), c_size_t],
     "m3_state_args_init": [None, POINTER(m3_state_args), c_size_t],
     "m3_sample_args_init": [None, POINTER(m3_sample_args), c_size_t],

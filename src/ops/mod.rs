@@ -26,6 +26,7 @@ pub mod sequences;
 pub mod ssd_scan;
 mod tensor;
 mod vectors;
+pub mod windows;
 
 pub use crate::host::widen_fp8;
 pub use activation::Activation;

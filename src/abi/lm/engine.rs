@@ -6,6 +6,7 @@ use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Stream;
 use crate::host::{ALIGNMENT, LARGEST_BUFFER, Result, Uses, in_range};
 use crate::jobs::lm::{Batch, Engine, Forward, Settings};
+use crate::ops::windows::{self, LONGEST_WINDOW};
 use crate::program::Capacity;
 use std::ffi::c_void;
 
@@ -36,6 +37,9 @@ c_struct! {
         max_threads: i32 = 16,
         /// 1 uses only the kernels that run on every supported GPU. Default: 0.
         portable: i32,
+        /// The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
+        /// engine without that call, its kernels and its part of the workspace.
+        max_window: i64 = 1,
     }
 }
 
@@ -81,8 +85,10 @@ pub fn settings(config: &lm_config) -> Result<Settings> {
     };
     let tokens = in_range("config.max_tokens", config.max_tokens, 1, MOST_TOKENS)?;
     let sequences = in_range("config.max_sequences", config.max_sequences, 1, MOST_SEQUENCES)?;
-    let capacity = Capacity { tokens: tokens.max(sequences), sequences };
-    Ok(Settings { placement: placement!(config on model), model, capacity, context })
+    let window = in_range("config.max_window", config.max_window, 1, LONGEST_WINDOW)?;
+    let verified = windows::most_rows(Capacity { tokens, sequences }, window);
+    let capacity = Capacity { tokens: tokens.max(sequences).max(verified), sequences };
+    Ok(Settings { placement: placement!(config on model), model, capacity, context, window })
 }
 
 /// The fields of any call's arguments that name its sequences.

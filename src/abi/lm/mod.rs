@@ -6,3 +6,4 @@ mod model;
 mod sample;
 mod slots;
 mod text;
+mod verify;

@@ -12,10 +12,12 @@ use std::sync::Arc;
 pub struct Settings {
     pub model: Arc<Model>,
     pub placement: Placement,
-    /// It has at least a token for each sequence.
+    /// It has at least a token for each sequence, and for each row of a verify.
     pub capacity: Capacity,
     /// The most tokens in a slot.
     pub context: usize,
+    /// The longest in a verify. At 1 there is none.
+    pub window: usize,
 }
 
 /// A call's sequences. All buffers are on the engine's device.
@@ -58,7 +60,7 @@ impl Settings {
     }
 
     fn program(&self) -> program::Settings<Decoder> {
-        let description = self.model.description(self.capacity, self.context);
+        let description = Decoder { window: self.window, ..self.model.description(self.capacity, self.context) };
         program::Settings { description, placement: self.placement.clone() }
     }
 

@@ -9,6 +9,7 @@ mod sampling;
 mod saved_slot;
 mod slots;
 mod text;
+mod verify;
 
 pub use chat::{Chat, Reply, Rules, mask_words};
 pub use engine::{Batch, Engine, Forward, Settings};
@@ -16,3 +17,4 @@ pub use model::Model;
 pub use prompt::Prompt;
 pub use sampling::Sample;
 pub use text::Text;
+pub use verify::Verify;

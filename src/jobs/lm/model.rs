@@ -116,7 +116,14 @@ impl Model {
 
     pub(super) fn description(&self, capacity: Capacity, context: usize) -> Decoder {
         let (checkpoint, arithmetic) = (self.checkpoint.clone(), self.arithmetic);
-        Decoder { checkpoint, arithmetic, capacity, layout: self.slot_layout(context), drawable: self.drawable() }
+        Decoder {
+            checkpoint,
+            arithmetic,
+            capacity,
+            layout: self.slot_layout(context),
+            drawable: self.drawable(),
+            window: 1,
+        }
     }
 
     fn record(&self, weights: Option<Buffer<u8>>) -> Result<Program> {

@@ -28,6 +28,7 @@ impl Engine {
             settings: sample.settings.into(),
             allowed: sample.allowed.into(),
             tokens: sample.token_ids.into(),
+            ..Draws::default()
         };
         let call = Call::new(0, sample.batch.slot_ids.len).with(VERB, &Verb::Sample).with(DRAWS, &draws);
         // SAFETY: the caller's promise.

@@ -8,6 +8,7 @@ use crate::ops::contexts::{Admitted, ContextCopy, SlotLayout, SlotList};
 use crate::ops::linear::{Arithmetic, Stacked};
 use crate::ops::norm::Rms;
 use crate::ops::sample::{Draws, Vocabulary};
+use crate::ops::windows::{self, Trace, is_verify};
 use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
 use crate::weights::Modules;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
-    /// Prefill, or decode.
+    /// Prefill, decode, or verify.
     Forward,
     Sample,
     Reset,
@@ -39,6 +40,8 @@ pub struct Decoder {
     pub layout: SlotLayout,
     /// Ids from this on are never drawn.
     pub drawable: usize,
+    /// The longest in a verify. At 1 there is none.
+    pub window: usize,
 }
 
 impl Description for Decoder {
@@ -50,8 +53,7 @@ impl Description for Decoder {
         let is = |verb| move |call: &Call| *call.argument(VERB) == verb;
         b.start_early();
         b.when(is(Verb::Forward), |b| self.forward(b))?;
-        let vocabulary = Vocabulary { size: self.model().vocabulary, drawable: self.drawable };
-        b.when(is(Verb::Sample), |b| b.draw_next_tokens(DRAWS, vocabulary));
+        b.when(is(Verb::Sample), |b| b.draw_next_tokens(DRAWS, self.vocabulary()));
         b.when(is(Verb::Reset), |b| b.reset_contexts(RESET));
         b.when(is(Verb::Copy), |b| b.copy_contexts(COPY));
         Ok(())
@@ -63,6 +65,10 @@ impl Decoder {
         &self.checkpoint.architecture
     }
 
+    fn vocabulary(&self) -> Vocabulary {
+        Vocabulary { size: self.model().vocabulary, drawable: self.drawable }
+    }
+
     /// The stream holds x over the residual multiplier, so that the layers can add to it as they are.
     fn forward(&self, b: &mut Builder) -> Result {
         let (model, arithmetic) = (self.model(), self.arithmetic);
@@ -70,24 +76,34 @@ impl Decoder {
         let (body, shape) = (all.under(model.names.body), [model.vocabulary, model.width]);
         let table = b.stack(vec![body.get(model.names.embedding, &shape, false)?], arithmetic);
 
-        let admitted = b.admit_contexts(self.layout, TOKEN_IDS, model.vocabulary);
+        let admitted = b.admit_contexts(self.layout, TOKEN_IDS, model.vocabulary, self.window);
+        let traced = model.recurrent.as_ref().filter(|_| self.window > 1 && self.layout.recurrent_layers > 0);
+        let trace = traced.map(|sizes| b.trace(admitted, sizes.trace_shape()));
         let h = b.look_up(admitted, TOKEN_IDS, table, model.multipliers.embedding / model.multipliers.residual);
         for index in 0..model.attends.len() {
-            self.layer(b, admitted, h, index, &body.under(&format!("layers.{index}")))?;
+            self.layer(b, (admitted, trace), h, index, &body.under(&format!("layers.{index}")))?;
         }
         let is_tied = model.may_tie && !self.checkpoint.tensors.contains("lm_head.weight");
         let head = if is_tied { table } else { b.stack(vec![all.get("lm_head", &shape, false)?], arithmetic) };
-        self.results(b, admitted, h, head, &body)?;
+        self.results(b, (admitted, trace), h, head, &body)?;
         all.check_all_are_used(has_no_effect)
     }
 
-    fn layer(&self, b: &mut Builder, admitted: Admitted, h: Tensor, index: usize, w: &Modules) -> Result {
+    fn layer(
+        &self,
+        b: &mut Builder,
+        (admitted, trace): (Admitted, Option<Trace>),
+        h: Tensor,
+        index: usize,
+        w: &Modules,
+    ) -> Result {
         let (model, attends) = (self.model(), self.model().attends[index]);
         let mixer = Mixer {
             model,
             operand: self.arithmetic.activations,
             arithmetic: self.arithmetic,
             admitted,
+            trace,
             h,
             norm: self.norm(b, w, model.names.mixer_norm, 1.0)?,
             rank: model.attends[..index].iter().filter(|&&other| other == attends).count(),
@@ -120,8 +136,15 @@ impl Decoder {
         Ok(())
     }
 
-    /// Those that the call has buffers for.
-    fn results(&self, b: &mut Builder, admitted: Admitted, h: Tensor, head: Stacked, body: &Modules) -> Result {
+    /// Those that the call has buffers for, and the end of a verify.
+    fn results(
+        &self,
+        b: &mut Builder,
+        (admitted, trace): (Admitted, Option<Trace>),
+        h: Tensor,
+        head: Stacked,
+        body: &Modules,
+    ) -> Result {
         let model = self.model();
         let plain = self.norm(b, body, model.names.last_norm, 1.0)?;
         let scaled = self.norm(b, body, model.names.last_norm, model.multipliers.logits)?;
@@ -141,6 +164,13 @@ impl Decoder {
                 )
             },
         );
+        if self.window > 1 {
+            let own = b.value(windows::most_rows(self.capacity, self.window) * model.vocabulary);
+            b.when(is_verify, |b| {
+                b.when(|call| !call.has(TOKEN_LOGITS), |b| b.linear(h, head).after_norm(scaled).write_to(own));
+                b.settle_windows(admitted, (DRAWS, own), self.vocabulary(), trace);
+            });
+        }
         Ok(())
     }
 

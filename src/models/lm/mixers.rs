@@ -1,6 +1,6 @@
 //! The half of a layer that mixes tokens: attention, Gated DeltaNet or Mamba-2, each between two projections.
 
-use super::architecture::{Architecture, Attention, Recurrent};
+use super::architecture::{Architecture, Attention, Recurrence, Recurrent};
 use crate::host::{Precision, Result};
 use crate::ops::causal_attention::{CausalAttention, HeadNorms, Rope};
 use crate::ops::contexts::{Admitted, PADDING};
@@ -9,6 +9,7 @@ use crate::ops::linear::Arithmetic;
 use crate::ops::norm::Rms;
 use crate::ops::sequences::{Formats, Rows};
 use crate::ops::ssd_scan::{self, Heads, Options, SsdScan};
+use crate::ops::windows::{Trace, TraceShape, is_verify};
 use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Value};
 use crate::weights::Modules;
@@ -22,12 +23,24 @@ pub(super) struct Mixer<'a> {
     pub operand: Operand,
     pub arithmetic: Arithmetic,
     pub admitted: Admitted,
+    /// Where the recurrent layers leave a verify's tokens, if the engine has that call.
+    pub trace: Option<Trace>,
     /// The stream, which it reads through `norm` and adds to.
     pub h: Tensor,
     pub norm: Rms,
     /// Among the layers with its kind of mixer.
     pub rank: usize,
     pub w: Modules,
+}
+
+impl Recurrent {
+    pub(super) fn trace_shape(&self) -> TraceShape {
+        let (left, right) = match self.kind {
+            Recurrence::DeltaRule => (self.key_size, self.head_size),
+            Recurrence::Mamba2 { .. } => (self.head_size, self.key_size),
+        };
+        TraceShape { heads: self.heads, left, right, channels: self.channels() }
+    }
 }
 
 impl Mixer<'_> {
@@ -79,6 +92,9 @@ impl Mixer<'_> {
             .with_gate_weights(self.of_heads(b, "A_log", heads)?, self.of_heads(b, "dt_bias", heads)?)
             .then_gated_norm(z, b.scan_weight(self.w.get("norm", &[head_size], false)?, self.operand));
         b.token_or_chunks(|b| b.delta_rule_token(rule), |b| b.delta_rule_chunks(rule));
+        if let Some(trace) = self.trace {
+            b.when(is_verify, |b| b.delta_rule_verify(rule, self.admitted.window, trace.of_layer(self.rank)));
+        }
         self.add(b, out, "out_proj")
     }
 
@@ -106,6 +122,9 @@ impl Mixer<'_> {
             .after_conv(self.conv_weight(b, sizes)?, conv_bias)
             .then_gated_norm(b.scan_weight(self.w.get("norm", &[width], false)?, self.operand));
         b.token_or_chunks(|b| b.ssd_scan_token(scan), |b| b.ssd_scan_chunks(scan));
+        if let Some(trace) = self.trace {
+            b.when(is_verify, |b| b.ssd_scan_verify(scan, self.admitted.window, trace.of_layer(self.rank)));
+        }
         self.add(b, out, "out_proj")
     }
 

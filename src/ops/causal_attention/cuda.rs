@@ -1,9 +1,11 @@
 //! Causal attention on CUDA: how its work is divided, and the launches of kernels/causal_attention.
 
 use super::CausalAttention;
-use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Ptr, TensorMap};
+use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Launcher, Ptr, TensorMap};
+use crate::host::Result;
 use crate::ops::Tensor;
-use crate::ops::contexts::{Admitted, COUNTERS, Contexts, POOL};
+use crate::ops::contexts::{Admitted, Contexts, POOL, ROW_COUNTERS};
+use crate::ops::windows::{self, MOST_ROWS};
 use crate::program::{Builder, Frame, NewStep};
 
 device_struct! {
@@ -35,6 +37,8 @@ device_struct! {
         counters: Ptr<u32>,
         /// So many fill the GPU if all sequences are alike. One gets more only where they would be long.
         usual_parts: i32,
+        /// Whether the new keys and values are still to be stored. In a verify the kernel before has done that.
+        appends: i32,
     }
 }
 
@@ -88,8 +92,21 @@ impl Layer {
         }
     }
 
+    fn append_kernel(&self, kernels: &mut Kernels) -> Kernel {
+        kernels.add(self.spec("causal_append", "causal_attention/append.cu", APPEND_THREADS, 0))
+    }
+
+    /// # Safety
+    /// `kernel` must be [`Self::append_kernel`].
+    unsafe fn append(&self, kernel: Kernel, frame: &Frame, launcher: &mut Launcher) -> Result {
+        let CausalAttention { kv_heads, head_size, .. } = self.attention;
+        let blocks = [(frame.tokens * head_size / 8).div_ceil(APPEND_THREADS), kv_heads];
+        // SAFETY: the frame's promise; admitted extents keep to the call's rows and their slots' tracks.
+        unsafe { launcher.launch_with(kernel, blocks, APPEND_THREADS, arguments!(&self.params(frame))) }
+    }
+
     /// The layer's tracks in every slot, as rows of one head, in boxes of so many keys.
-    fn map_tracks(&self, frame: &Frame, keys: usize) -> crate::host::Result<TensorMap> {
+    fn map_tracks(&self, frame: &Frame, keys: usize) -> Result<TensorMap> {
         let (layout, pool) = (self.admitted.layout, frame.get(POOL));
         let CausalAttention { kv_heads, head_size, layer, .. } = self.attention;
         let rows = 2 * kv_heads * layout.track_bytes() / (head_size * size_of::<Half>());
@@ -107,7 +124,7 @@ pub fn chunks(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
     let layer = Layer { admitted, qkv, attention, out };
     let CausalAttention { kv_heads, head_size, .. } = attention;
     layer.step(b).launch(move |kernels, gpu| {
-        let append = kernels.add(layer.spec("causal_append", "causal_attention/append.cu", APPEND_THREADS, 0));
+        let append = layer.append_kernel(kernels);
         let hopper = gpu.has_hopper_path();
         let (tile, keys, stages) = match (hopper, head_size) {
             (true, 256) => (128, 64, 2),
@@ -123,11 +140,10 @@ pub fn chunks(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
         let attend = kernels.add(spec.define("TILE", tile).define("KEYS", keys).define("STAGES", stages));
         move |frame, launcher| {
             let params = layer.params(frame);
-            let appending = [(frame.tokens * head_size / 8).div_ceil(APPEND_THREADS), kv_heads];
             let attending = ((frame.tokens * layer.group()).div_ceil(tile) + frame.sequences) * kv_heads;
             // SAFETY: the frame's promise; admitted extents keep to the call's rows and their slots' tracks.
             unsafe {
-                launcher.launch_with(append, appending, APPEND_THREADS, arguments!(&params))?;
+                layer.append(append, frame, launcher)?;
                 if hopper {
                     launcher.launch(attend, attending, arguments!(&params, &layer.map_tracks(frame, keys)?))
                 } else {
@@ -153,8 +169,8 @@ struct Division {
 }
 
 impl Division {
-    const PLAIN: Self = Self { cluster: 1, usual_blocks: 256, most_blocks: 2 * COUNTERS };
-    /// For few sequences on Hopper.
+    const PLAIN: Self = Self { cluster: 1, usual_blocks: 2 * ROW_COUNTERS, most_blocks: 1024 };
+    /// On Hopper, unless the call has more than [`MOST_ROWS`].
     const CLUSTERED: Self = Self { cluster: 8, usual_blocks: 128, most_blocks: 256 };
     /// One block merges them, eight at a time.
     const MOST_PARTS: usize = 64;
@@ -186,10 +202,11 @@ impl Division {
         kernels.add(spec.define("STAGES", stages).define("LONG_PART", LONG_PART).using::<Splits>())
     }
 
-    /// The usual number of parts and the most, for a grid so many blocks wide. The context only drops parts that no
+    /// The usual number of parts and the most, in a call of so many rows. The context only drops parts that no
     /// sequence could have, so results do not depend on it.
-    fn parts(self, layer: &Layer, width: usize, sequences: usize) -> (usize, usize) {
-        let context = layer.admitted.layout.context;
+    fn parts(self, layer: &Layer, rows: usize) -> (usize, usize) {
+        let (context, sequences) = (layer.admitted.layout.context, planned_rows(rows));
+        let width = sequences * units(layer) * self.cluster;
         let (stages, warps) = self.stages_and_warps(layer.attention.head_size);
         let buffered = self.cluster * warps * stages * 16;
         let usual = (self.usual_blocks / width.max(1)).clamp(1, Self::MOST_PARTS);
@@ -197,6 +214,16 @@ impl Division {
         let of_longest = context.div_ceil(buffered).min(usual).max(context.div_ceil(LONG_PART));
         (usual, if context <= 2 * buffered { 1 } else { most.min(of_longest) })
     }
+}
+
+/// The division decides the order of the sums. So up to [`MOST_ROWS`], each row gets that of a sequence alone.
+fn planned_rows(rows: usize) -> usize {
+    if rows <= MOST_ROWS { 1 } else { rows }
+}
+
+/// Those of one row.
+fn units(layer: &Layer) -> usize {
+    layer.attention.kv_heads * units_in_group(layer)
 }
 
 /// A unit of work has at most eight query heads.
@@ -209,36 +236,52 @@ fn heads_in_unit(layer: &Layer) -> usize {
 }
 
 pub fn token(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Tensor) {
-    let layer = Layer { admitted, qkv, attention, out };
-    let units = attention.kv_heads * units_in_group(&layer);
+    attend_rows(b, Layer { admitted, qkv, attention, out }, b.capacity.sequences, false);
+}
+
+/// Appends all the windows' keys and values, and then runs each row as the decode that it stands for.
+pub fn window(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Tensor) {
+    attend_rows(b, Layer { admitted, qkv, attention, out }, windows::most_rows(b.capacity, admitted.window), true);
+}
+
+fn attend_rows(b: &mut Builder, layer: Layer, most_rows: usize, in_windows: bool) {
+    let (admitted, head_size) = (layer.admitted, layer.attention.head_size);
     let floats = |division: Division| {
-        let blocks = b.capacity.sequences * units * division.cluster * Division::MOST_PARTS;
-        blocks.min(division.most_blocks) * division.partial_floats(&layer)
+        let (rows, (_, parts)) = (most_rows.min(MOST_ROWS), division.parts(&layer, 1));
+        let as_alone = if parts > 1 { rows * units(&layer) * division.cluster * parts } else { 0 };
+        as_alone.max(if most_rows > MOST_ROWS { division.most_blocks } else { 0 }) * division.partial_floats(&layer)
     };
     let partials = b.value::<f32>(floats(Division::PLAIN).max(floats(Division::CLUSTERED)));
     let step = layer.step(b).reads_early(POOL).writes(partials).writes(admitted.counters);
     step.launch(move |kernels, gpu: &Gpu| {
+        let append = in_windows.then(|| layer.append_kernel(kernels));
         let plain = Division::PLAIN.kernel(kernels, &layer);
         let clustered = gpu.has_hopper_path().then(|| Division::CLUSTERED.kernel(kernels, &layer));
         move |frame, launcher| {
-            let are_few = frame.sequences * units * Division::CLUSTERED.cluster <= Division::CLUSTERED.usual_blocks;
+            let (rows, mut params) = (frame.tokens, layer.params(frame));
+            if let Some(append) = append {
+                // SAFETY: it is that kernel.
+                unsafe { layer.append(append, frame, launcher) }?;
+                params.contexts.extents = frame.ptr(admitted.positions);
+            }
+            let clustered_blocks = planned_rows(rows) * units(&layer) * Division::CLUSTERED.cluster;
+            let are_few = clustered_blocks <= Division::CLUSTERED.usual_blocks;
             let (division, kernel) = match clustered {
                 Some(kernel) if are_few && launcher.allows_large_clusters() => (Division::CLUSTERED, kernel),
                 _ => (Division::PLAIN, plain),
             };
-            let width = frame.sequences * units * division.cluster;
-            let (usual_parts, most_parts) = division.parts(&layer, width, frame.sequences);
+            let (usual_parts, most_parts) = division.parts(&layer, rows);
             let splits = Splits {
                 partials: frame.ptr(partials),
                 counters: frame.ptr(admitted.counters),
                 usual_parts: usual_parts as i32,
+                appends: (!in_windows).into(),
             };
-            let threads = 32 * division.stages_and_warps(attention.head_size).1;
-            // SAFETY: the frame's promise. A grid of several parts has at most `most_blocks`, for which there are partials,
-            // and so is at most half as wide, for which there are counters.
-            unsafe {
-                launcher.launch_with(kernel, [width, most_parts], threads, arguments!(&layer.params(frame), &splits))
-            }
+            let blocks = [rows * units(&layer) * division.cluster, most_parts];
+            let threads = 32 * division.stages_and_warps(head_size).1;
+            // SAFETY: the frame's promise. There are partials for every grid of several parts. Such a grid is at most
+            // half of `usual_blocks` wide for each row, or half of `most_blocks` for many, so there are counters too.
+            unsafe { launcher.launch_with(kernel, blocks, threads, arguments!(&params, &splits)) }
         }
     });
 }

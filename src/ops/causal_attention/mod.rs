@@ -5,6 +5,7 @@ mod cpu;
 mod cuda;
 
 use super::contexts::Admitted;
+use super::windows::is_verify;
 use super::{Per, Tensor};
 use crate::program::{Builder, Value};
 
@@ -57,6 +58,9 @@ impl Builder {
                 |b| cuda::token(b, admitted, qkv, attention, out),
                 |b| cuda::chunks(b, admitted, qkv, attention, out),
             );
+            if admitted.window > 1 {
+                self.when(is_verify, |b| cuda::window(b, admitted, qkv, attention, out));
+            }
         }
         out
     }

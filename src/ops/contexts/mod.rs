@@ -13,14 +13,15 @@ pub use slot_list::SlotList;
 
 use super::conv::ConvPool;
 use super::sequences::{ModelState, Pools, Slots, State};
+use super::windows::is_verify;
 use crate::cuda::{KernelSpec, Ptr};
 use crate::program::{Argument, Builder, Call, Frame, Value};
 
 /// The slot id of a sequence that is left out without a fault.
 pub const PADDING: i32 = -1;
 
-/// Those of [`Admitted::counters`].
-pub const COUNTERS: usize = 512;
+/// Those of [`Admitted::counters`] for each of a call's rows, up to [`super::windows::MOST_ROWS`].
+pub const ROW_COUNTERS: usize = 128;
 
 /// The pool, of [`Slots::slot_count`] slots.
 pub const POOL: Value = Value::of_host("slots");
@@ -56,16 +57,21 @@ device_struct! {
 #[derive(Clone, Copy)]
 pub struct Admitted {
     pub layout: SlotLayout,
+    /// The longest in a verify. At 1 there is none.
+    pub window: usize,
     extents: Value<Extent>,
+    /// In a verify, each row as the decode that it stands for: of length 1, and with the rows before it in its past.
+    /// `start` is still that of its window.
+    pub positions: Value<Extent>,
     owners: Value<i32>,
     /// Each extent's slot, and whether it has a past, as the scans take them.
     slot_ids: Value<i32>,
     has_state: Value<u8>,
-    /// [`COUNTERS`] zeros on CUDA, by which a kernel's blocks may count their arrivals. It must leave them zero.
+    /// Zeros on CUDA, by which a kernel's blocks may count their arrivals. It must leave them zero.
     pub counters: Value<u32>,
 }
 
-made_of!(Admitted: extents, owners, slot_ids, has_state, counters);
+made_of!(Admitted: extents, positions, owners, slot_ids, has_state, counters);
 
 impl Admitted {
     pub fn get(&self, frame: &Frame) -> Contexts {
@@ -100,11 +106,11 @@ impl Admitted {
 }
 
 impl Builder {
-    /// Records `token` for the calls in which every sequence has one token, and `chunks` for those with offsets.
+    /// Records `token` for a decode, and `chunks` for the calls with offsets. A verify runs neither.
     pub fn token_or_chunks(&mut self, token: impl FnOnce(&mut Self), chunks: impl FnOnce(&mut Self)) {
-        let is_decode = |call: &Call| call.argument(SEQUENCES).offsets.is_null();
-        self.when(is_decode, token);
-        self.when(move |call| !is_decode(call), chunks);
+        let has_offsets = |call: &Call| !call.argument(SEQUENCES).offsets.is_null();
+        self.when(move |call| !has_offsets(call) && !is_verify(call), token);
+        self.when(has_offsets, chunks);
     }
 }
 

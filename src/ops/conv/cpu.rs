@@ -1,6 +1,7 @@
 //! The causal convolution and its state, under the rule of sequences/cpu.rs for pointers.
 
 use super::{ConvPool, Convolution};
+use crate::cuda::Ptr;
 use crate::host::Precision;
 use crate::ops::math::silu;
 use crate::ops::sequences::{Formats, Numbers, Place};
@@ -73,6 +74,16 @@ impl Convolution {
                 let term = |tap| taps.get(tap) * input(source, channel, [position, width - 1 - tap], own);
                 *out = silu(bias + (0..width).map(term).sum::<f32>());
             }
+        }
+    }
+
+    /// Copies a sequence's raw inputs to its rows of a trace.
+    pub unsafe fn trace(&self, formats: &Formats, place: &Place, inputs: Ptr<u8>) {
+        let channels = self.channels as usize;
+        for position in 0..place.length {
+            let row = Numbers::new(inputs, formats.rows(), (place.start + position) * channels);
+            // SAFETY: the module's rule.
+            (0..channels).for_each(|channel| unsafe { row.set(channel, self.own(formats, place, channel, position)) });
         }
     }
 

@@ -32,8 +32,14 @@ pub fn rule(b: &mut Builder, mut rule: DeltaRule, form: Form, window: Option<Arg
     if rule.conv.is_some() {
         let qkv = b.tensor(Per::Token, layer.channels(), Operand::F32);
         rule.step(b).writes(qkv).compute(move |frame| {
-            // SAFETY: the tensor has all channels for each of the call's tokens.
-            unsafe { convolve(&layer, &rule.params(frame, window).convolve_into(Rows::Tensor(qkv).view(frame))) };
+            let p = rule.params(frame, window);
+            // SAFETY: the tensor has all channels for each of the call's tokens, and so has a trace.
+            unsafe {
+                convolve(&layer, &p.convolve_into(Rows::Tensor(qkv).view(frame)));
+                if rule.trace.is_some() {
+                    p.slots.places().iter().for_each(|place| p.conv.trace(&layer.formats, place, p.trace.inputs));
+                }
+            }
         });
         rule = DeltaRule { qkv: Rows::split(qkv, layer.widths()), conv: None, ..rule };
     }
@@ -294,6 +300,9 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
                 store(&mut state, (p.snapshots.states[position], slot * p.snapshots.state_stride as usize));
             }
             records.filter(|_| !advance).inspect(|records| records.token(head, position).copy_from_slice(record));
+            if let Some(update) = p.trace.update(layer.trace_shape(), place.start + position, head) {
+                update.copy_from_slice(record);
+            }
 
             o.iter_mut().for_each(|o| *o /= (key as f32).sqrt());
             let had_finite_norm = dot(o, o).is_finite();

@@ -10,6 +10,7 @@ use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::Result;
 use crate::ops::HalfType;
 use crate::ops::sequences::{View, blocks_ahead};
+use crate::ops::windows::TraceRows;
 use crate::program::{Argument, Builder};
 
 /// One head each.
@@ -48,6 +49,7 @@ fn specialise(layer: &Layer, half: HalfType, spec: KernelSpec) -> KernelSpec {
         .define("RECORDS_BYTES", layer.records_bytes())
         .using::<Gates>()
         .using::<Snapshots>()
+        .using::<TraceRows>()
 }
 
 /// The kernels of kernels/delta_rule/convolve.cu: for any pool, and for a packed one.
@@ -88,7 +90,7 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer) -> Self {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer, is_traced: bool) -> Self {
         let Layer { formats, heads, key, value, window, .. } = *layer;
         let pending = layer.most_records() * layer.record_floats() * size_of::<f32>();
         let staged = pending + window * (4 * (2 * key + value) + 2 * value + 8) + 2 * value + 128;
@@ -100,6 +102,7 @@ impl Stepper {
                 .clustered(cluster)
                 .with_pending(&formats)
                 .define("SPLIT", blocks)
+                .define("TRACED", is_traced)
                 .define("AHEAD", blocks_ahead(gpu, key * value))
                 .define("STORES_VALUES", ConvStores::Values as i32)
                 .define("STORES_ALL", ConvStores::All as i32);
@@ -134,8 +137,8 @@ impl Stepper {
 pub fn window(b: &mut Builder, rule: DeltaRule, window: Option<Argument<Window>>) {
     let layer = rule.layer;
     rule.step(b).writes(window).launch(move |kernels, gpu| {
-        let stepper = Stepper::new(kernels, gpu, &layer);
-        let convolver = rule.conv.map(|_| Convolver::new(kernels, &layer, false));
+        let stepper = Stepper::new(kernels, gpu, &layer, rule.trace.is_some());
+        let convolver = rule.conv.filter(|_| rule.trace.is_none()).map(|_| Convolver::new(kernels, &layer, false));
         move |frame, launcher| {
             let step = rule.params(frame, window);
             let convolver = convolver.as_ref().filter(|_| step.advance != 0 || step.snapshots.taken != 0);

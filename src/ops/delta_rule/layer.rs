@@ -3,6 +3,7 @@
 use crate::cuda::{Half, Ptr};
 use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::sequences::{Formats, Pools, SlotCopy, SlotPart, Slots, View};
+use crate::ops::windows::{TraceRows, TraceShape};
 
 pub const LONGEST_WINDOW: usize = 16;
 /// Of the L2 norms, as 1 / this.
@@ -74,6 +75,10 @@ impl Layer {
 
     pub fn state_values(&self) -> usize {
         self.heads * self.key * self.value
+    }
+
+    pub(super) fn trace_shape(&self) -> TraceShape {
+        TraceShape { heads: self.heads, left: self.key, right: self.value, channels: self.channels() }
     }
 
     /// The floats of one token's record for one head. `Records` in kernels/delta_rule/layer.cuh has the whole layout.
@@ -180,6 +185,7 @@ device_struct! {
         pub flush: i32,
         pub stamp: u32,
         pub snapshots: Snapshots,
+        pub trace: TraceRows,
     }
 }
 

@@ -9,6 +9,7 @@ pub use layer::{CommitParams, ConvolveParams, Layer, Snapshots, Window};
 
 use super::conv::Conv;
 use super::sequences::{Flush, Rows, State};
+use super::windows::{LayerTrace, TraceRows};
 use crate::cuda::Half;
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 use cpu::Form;
@@ -30,13 +31,25 @@ pub struct DeltaRule {
     /// z and the weight.
     norm: Option<(Rows, Value<Half>)>,
     out: Rows,
+    trace: Option<LayerTrace>,
 }
 
 impl DeltaRule {
     /// The rule alone. In chunks, q, k and v are 16-bit, and the gates are the decay's logarithm and β, in f32. In a
     /// window all are f32, and the decay is given itself.
     pub fn new(layer: Layer, state: State, qkv: [Rows; 3], gates: [Rows; 2], out: Rows) -> Self {
-        Self { layer, state, qkv, conv: None, normalise: false, gates, gate_weights: [Value::NONE; 2], norm: None, out }
+        Self {
+            layer,
+            state,
+            qkv,
+            conv: None,
+            normalise: false,
+            gates,
+            gate_weights: [Value::NONE; 2],
+            norm: None,
+            out,
+            trace: None,
+        }
     }
 
     /// For chunks, which otherwise take q and k as they are.
@@ -63,10 +76,10 @@ impl DeltaRule {
     fn step(self, b: &mut Builder) -> NewStep<'_> {
         let (z, norm_weight) = self.norm.unzip();
         let step = b.step().reads(self.qkv).reads(self.conv).reads(self.gates).reads(self.gate_weights);
-        step.reads(z).reads(norm_weight).updates(self.state).writes(self.out)
+        step.reads(z).reads(norm_weight).updates(self.state).writes(self.out).writes(self.trace)
     }
 
-    /// Without a `window`, all tokens are kept.
+    /// Without a `window` or a trace, all tokens are kept.
     fn params(&self, frame: &Frame, window: Option<Argument<Window>>) -> StepParams {
         let (slots, pools) = self.state.get(frame);
         let [a, b] = self.gates.map(|rows| rows.view(frame));
@@ -83,7 +96,8 @@ impl DeltaRule {
             out: self.out.view(frame),
             norm_weight,
             epsilon,
-            advance: advance.into(),
+            advance: (advance && self.trace.is_none()).into(),
+            trace: TraceRows::of(self.trace, frame),
             stamp,
             snapshots,
             ..StepParams::new(slots, &pools)
@@ -100,6 +114,11 @@ impl Builder {
     /// The same for one token, which is kept.
     pub fn delta_rule_token(&mut self, rule: DeltaRule) {
         self.window(rule, None);
+    }
+
+    /// The same for up to `window` tokens in a whole model, which go to the trace and leave the states as they are.
+    pub fn delta_rule_verify(&mut self, rule: DeltaRule, window: usize, trace: LayerTrace) {
+        self.window(DeltaRule { layer: Layer { window, ..rule.layer }, trace: Some(trace), ..rule }, None);
     }
 
     fn window(&mut self, rule: DeltaRule, window: Option<Argument<Window>>) {
@@ -157,7 +176,7 @@ impl Builder {
             // SAFETY: a flush touches only the call's pools.
             move |params| params.iter().for_each(|params| unsafe { cpu::step_heads(&layer, params, Form::Window) }),
             move |kernels, gpu| {
-                let stepper = Stepper::new(kernels, gpu, &layer);
+                let stepper = Stepper::new(kernels, gpu, &layer, false);
                 move |params, launcher| {
                     // SAFETY: the same.
                     params.map_or(Ok(()), |params| unsafe { stepper.launch(launcher, &params, false) }.map(drop))

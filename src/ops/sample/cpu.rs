@@ -3,7 +3,7 @@
 use super::rule::{Rule, best};
 use super::{Draws, GOLDEN, Sampling, Vocabulary, random_bits};
 use crate::host::Fault;
-use crate::ops::contexts::PADDING;
+use crate::ops::contexts::{HEADER_BYTES, PADDING};
 use crate::ops::sequences::report;
 use rayon::prelude::*;
 
@@ -39,7 +39,7 @@ impl Sampling {
 impl Draws {
     pub(super) fn heap_bytes(&self, vocabulary: Vocabulary, threads: usize) -> usize {
         let scores = vocabulary.drawable * size_of::<f32>();
-        threads.min(self.slots.count as usize) * (scores + Rule::heap_bytes(vocabulary.drawable))
+        threads.min(self.rows()) * (scores + Rule::heap_bytes(vocabulary.drawable))
     }
 
     /// # Safety
@@ -47,24 +47,45 @@ impl Draws {
     pub(super) unsafe fn compute(&self, vocabulary: Vocabulary) {
         // SAFETY: the caller's promise; each row writes only its own token.
         unsafe {
-            let tokens = self.tokens.buffer(0, self.slots.count as usize).as_mut_slice();
-            tokens.par_iter_mut().zip(self.slots.ids()).enumerate().for_each(|(row, (token, &slot))| {
-                let drawn = (slot != PADDING).then(|| self.draw(vocabulary, row, slot));
-                let drawn = drawn.and_then(|drawn| drawn.map_err(|fault| self.slots.report(fault)).ok());
-                *token = drawn.map_or(-1, |token| token as i32);
+            let tokens = self.tokens.buffer(0, self.rows()).as_mut_slice();
+            tokens.par_iter_mut().enumerate().for_each(|(row, token)| {
+                let slot = self.positions.get(row).map_or_else(|| self.slots.ids()[row], |position| position.slot);
+                *token = match (slot != PADDING).then(|| self.draw(vocabulary, row, slot)) {
+                    Some(Ok(token)) => token as i32,
+                    Some(Err(fault)) if !self.positions.is_null() => !(fault as i32),
+                    Some(Err(fault)) => {
+                        self.slots.report(fault);
+                        -1
+                    }
+                    None => -1,
+                };
             });
+        }
+    }
+
+    /// The ids up to a row's own, which in a verify lie past the slot's length.
+    ///
+    /// # Safety
+    /// As for `compute`, with one of its rows.
+    unsafe fn history(&self, row: usize, slot: i32) -> Option<&[i32]> {
+        // SAFETY: the caller's promise. Admission has written the ids of all positions.
+        unsafe {
+            let Some(position) = self.positions.get(row) else { return self.slots.tokens(slot) };
+            Some(
+                self.slots.start_of(slot)?.offset(HEADER_BYTES).cast().buffer(0, position.past as usize + 1).as_slice(),
+            )
         }
     }
 
     /// # Safety
     /// As for `compute`, with one of its rows.
     unsafe fn draw(&self, Vocabulary { size, drawable }: Vocabulary, row: usize, slot: i32) -> Result<usize, Fault> {
-        let words = size.div_ceil(32);
+        let (words, sequence) = (size.div_ceil(32), row / self.window.max(1) as usize);
         // SAFETY: the caller's promise.
         let (history, settings, logits, allowed) = unsafe {
             (
-                self.slots.tokens(slot).ok_or(Fault::BadIndex)?,
-                self.settings.get(row).filter(|settings| settings.check().is_ok()).ok_or(Fault::BadSampling)?,
+                self.history(row, slot).ok_or(Fault::BadIndex)?,
+                self.settings.get(sequence).filter(|settings| settings.check().is_ok()).ok_or(Fault::BadSampling)?,
                 self.logits.buffer(row * size, drawable).as_slice(),
                 (!self.allowed.is_null()).then(|| self.allowed.buffer(row * words, words).as_slice()),
             )

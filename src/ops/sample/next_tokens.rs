@@ -6,8 +6,9 @@
 use super::{SHARED_BYTES, THREADS, drawing_kernel};
 use crate::cuda::{KernelSpec, Ptr};
 use crate::host::{Fault, Result};
-use crate::ops::contexts::SlotList;
-use crate::program::{Argument, Builder};
+use crate::ops::contexts::{Admitted, Extent, SlotList};
+use crate::ops::windows;
+use crate::program::{Argument, Builder, Frame, Value};
 
 /// The range of temperatures above zero. At the upper end, logits that differ by 3e-5 count as ties.
 const COLDEST: f32 = 1e-6;
@@ -64,7 +65,7 @@ pub struct Vocabulary {
 }
 
 device_struct! {
-    /// Every buffer has a row for each of the named slots.
+    /// Every buffer has a row for each of the named slots. In a verify all but `settings` have `window` rows for each.
     pub struct Draws {
         pub slots: SlotList,
         pub logits: Ptr<f32>,
@@ -72,6 +73,9 @@ device_struct! {
         /// A bit for each token of the vocabulary, or null.
         pub allowed: Ptr<u32>,
         pub tokens: Ptr<i32>,
+        /// Null, or a verify's [`Admitted::positions`]. Its faults are not reported: the token is their complement.
+        pub positions: Ptr<Extent>,
+        pub window: i32,
     }
 }
 
@@ -104,30 +108,77 @@ fn spec(name: &str, file: &'static str, shared_bytes: usize) -> KernelSpec {
         .define_float("HARSHEST", HARSHEST)
         .define("STATUS_BAD_SAMPLING", Fault::BadSampling as u32)
         .with_slot_list()
+        .using::<Extent>()
         .using::<Settings>()
         .using::<Draws>()
         .using::<Leader>()
         .using::<Survey>()
 }
 
+impl Draws {
+    pub(super) fn rows(&self) -> usize {
+        (self.slots.count * self.window.max(1)) as usize
+    }
+}
+
+/// What takes the place of the host's buffers in a verify.
+#[derive(Clone, Copy)]
+struct InWindows {
+    positions: Value<Extent>,
+    /// Unless the host has given a buffer for them.
+    logits: Value<f32>,
+    tokens: Value<i32>,
+}
+
+made_of!(InWindows: positions, logits, tokens);
+
+impl InWindows {
+    fn fill_in(&self, given: Draws, frame: &Frame) -> Draws {
+        let logits = if given.logits.is_null() { frame.ptr(self.logits) } else { given.logits };
+        Draws { logits, tokens: frame.ptr(self.tokens), positions: frame.ptr(self.positions), ..given }
+    }
+}
+
 impl Builder {
     /// Its first kernel reads nothing before it waits.
     pub fn draw_next_tokens(&mut self, draws: Argument<Draws>, vocabulary: Vocabulary) {
+        self.draw(draws, None, self.capacity.sequences, vocabulary);
+    }
+
+    /// Draws at each position of a verify what a decode would draw there.
+    pub(in crate::ops) fn draw_in_windows(
+        &mut self,
+        draws: Argument<Draws>,
+        admitted: Admitted,
+        logits: Value<f32>,
+        vocabulary: Vocabulary,
+    ) -> Value<i32> {
+        let rows = windows::most_rows(self.capacity, admitted.window);
+        let tokens = self.value(rows);
+        self.draw(draws, Some(InWindows { positions: admitted.positions, logits, tokens }), rows, vocabulary);
+        tokens
+    }
+
+    fn draw(&mut self, draws: Argument<Draws>, windows: Option<InWindows>, most_rows: usize, vocabulary: Vocabulary) {
+        let params = move |frame: &Frame| {
+            let given = *frame.argument(draws);
+            windows.map_or(given, |windows| windows.fill_in(given, frame))
+        };
         if self.is_cpu() {
-            let step = self.step().writes(draws);
+            let step = self.step().writes(draws).writes(windows);
             let step = step.allocates(move |call, threads| call.argument(draws).heap_bytes(vocabulary, threads));
             // SAFETY: the argument's buffers are the call's, with rows of this vocabulary.
-            return step.compute(move |frame| unsafe { frame.argument(draws).compute(vocabulary) });
+            return step.compute(move |frame| unsafe { params(frame).compute(vocabulary) });
         }
         let groups = vocabulary.drawable.div_ceil(GROUP);
-        let most = self.capacity.sequences * groups;
+        let most = most_rows * groups;
         let (scores, tops, leaders) = (self.value(most * GROUP), self.value(most), self.value(most));
-        self.step().writes(draws).writes([scores, tops]).writes(leaders).launch(move |kernels, _| {
+        self.step().writes(draws).writes(windows).writes([scores, tops]).writes(leaders).launch(move |kernels, _| {
             let score = kernels.add(spec("sample_score", "sample/score.cu", 2 * THREADS / 32 * GROUP / 8));
             let open_groups = (THREADS + 2) * size_of::<i32>();
             let choose = kernels.add(spec("sample_choose", "sample/choose.cu", SHARED_BYTES + open_groups));
             move |frame, launcher| {
-                let draws = frame.argument(draws);
+                let draws = &params(frame);
                 let survey = &Survey {
                     scores: frame.ptr(scores),
                     tops: frame.ptr(tops),
@@ -136,7 +187,7 @@ impl Builder {
                     vocabulary: vocabulary.size as i32,
                     drawable: vocabulary.drawable as i32,
                 };
-                let rows = draws.slots.count as usize;
+                let rows = draws.rows();
                 // SAFETY: as on the CPU, and the survey has room for the capacity's rows. Before its wait, choose.cu
                 // reads only what was written before score.cu's.
                 unsafe {

@@ -68,7 +68,8 @@ unsafe fn run(layer: &Layer, stages: &Stages, scratch: [Buffer<f32>; 3]) {
                     for ((row, y), position) in
                         inputs.chunks(layer.channels()).zip(results.chunks_mut(layer.head)).zip(first..)
                     {
-                        step(layer, scan, (head, scan.delta(layer, place, position, head)), state, row, y);
+                        let update = scan.trace.update(layer.trace_shape(), place.start + position, head);
+                        step(layer, scan, (head, scan.delta(layer, place, position, head)), (state, update), row, y);
                     }
                 });
                 inputs.par_chunks_mut(layer.channels()).zip(positions).for_each(|(row, position)| {
@@ -77,6 +78,10 @@ unsafe fn run(layer: &Layer, stages: &Stages, scratch: [Buffer<f32>; 3]) {
                     }
                     finish(layer, stages, place, position, &mut row[..layer.width()]);
                 });
+            }
+            if let Some(conv) = stages.conv.filter(|_| !scan.trace.inputs.is_null()) {
+                conv.trace(formats, place, scan.trace.inputs);
+                continue;
             }
             states
                 .par_chunks(head_values)
@@ -114,8 +119,15 @@ impl Scan {
     }
 }
 
-/// state = exp(A·Δ)·state + Δ·x·Bᵀ and y = state·C + D·x, for one head.
-unsafe fn step(layer: &Layer, scan: &Scan, (head, delta): (usize, f32), state: &mut [f32], row: &[f32], y: &mut [f32]) {
+/// state = exp(A·Δ)·state + Δ·x·Bᵀ and y = state·C + D·x, for one head, whose `update` in a trace it fills.
+unsafe fn step(
+    layer: &Layer,
+    scan: &Scan,
+    (head, delta): (usize, f32),
+    (state, update): (&mut [f32], Option<&mut [f32]>),
+    row: &[f32],
+    y: &mut [f32],
+) {
     let group = head / (layer.heads / layer.groups);
     let [b, c] = [0, layer.groups].map(|part| &row[layer.width() + (part + group) * layer.state..][..layer.state]);
     // SAFETY: the module's rule.
@@ -124,6 +136,10 @@ unsafe fn step(layer: &Layer, scan: &Scan, (head, delta): (usize, f32), state: &
         (scan.a.get(head).unwrap_or(0.0), skip)
     };
     let decay = (delta * if scan.a_is_log != 0 { -a.exp() } else { a }).exp();
+    if let Some(update) = update {
+        let inputs = row[head * layer.head..][..layer.head].iter().map(|x| delta * x);
+        update.iter_mut().zip(inputs.chain(b.iter().copied()).chain([decay])).for_each(|(to, value)| *to = value);
+    }
     vectorised(
         #[inline(always)]
         || {

@@ -6,7 +6,8 @@ pub use chunked::chunks;
 
 use super::{Layer, Scan, SsdScan};
 use crate::cuda::{Gpu, Half, KernelSpec};
-use crate::ops::sequences::{CHUNK, Flush, Rows, Slots, State, View, blocks_ahead};
+use crate::ops::sequences::{CHUNK, Flush, Formats, Rows, Slots, State, View, blocks_ahead};
+use crate::ops::windows::TraceRows;
 use crate::ops::{Operand, Per};
 use crate::program::{Builder, Frame, NewStep};
 
@@ -27,6 +28,7 @@ fn spec(layer: &Layer, name: &'static str, file: &'static str, threads: usize, s
         .define("STATE", layer.state)
         .define("GROUPS", layer.groups)
         .define("SLICE", slice_of(layer))
+        .using::<TraceRows>()
         .using::<Scan>()
 }
 
@@ -42,7 +44,8 @@ pub fn records_bytes(layer: &Layer) -> usize {
     layer.width() / slice * (16 + records * (slice * size_of::<Half>() + 16)) + keys
 }
 
-fn decode_spec(gpu: &Gpu, layer: &Layer, flush: bool) -> KernelSpec {
+/// One that includes kernels/ssd_scan/token.cuh.
+fn token_spec(layer: &Layer, name: &'static str, file: &'static str, flush: bool) -> KernelSpec {
     let (slice, interval) = (slice_of(layer), layer.formats.write_interval);
     let is_small = layer.state <= 128 && slice <= 64;
     // Records cost each thread the same loads, however many channels it applies them to.
@@ -52,14 +55,19 @@ fn decode_spec(gpu: &Gpu, layer: &Layer, flush: bool) -> KernelSpec {
         (true, _) => (4, 4),
     };
     let staged = interval * (layer.state.next_multiple_of(32) + slice + 4) * size_of::<f32>();
-    spec(layer, if flush { "ssd_flush" } else { "ssd_decode" }, "ssd_scan/decode.cu", 8 * slice / rows, staged)
+    spec(layer, name, file, 8 * slice / rows, staged)
         .with_pending(&layer.formats)
         .define("FLUSH", flush)
         .define("ROWS", rows)
         .define("BLOCKS_PER_SM", blocks)
-        .define("AHEAD", if interval > 1 && !flush { blocks_ahead(gpu, slice * layer.state) } else { 0 })
         .define("MOST_RECORDS", most_records(layer))
         .define("RECORDS_BYTES", records_bytes(layer))
+}
+
+fn decode_spec(gpu: &Gpu, layer: &Layer, flush: bool) -> KernelSpec {
+    let prefetches = layer.formats.write_interval > 1 && !flush;
+    token_spec(layer, if flush { "ssd_flush" } else { "ssd_decode" }, "ssd_scan/decode.cu", flush)
+        .define("AHEAD", if prefetches { blocks_ahead(gpu, slice_of(layer) * layer.state) } else { 0 })
 }
 
 fn norm_spec(layer: &Layer) -> KernelSpec {
@@ -72,7 +80,7 @@ fn norm_spec(layer: &Layer) -> KernelSpec {
 
 /// Records the stages around `middle`. The convolution writes x straight to the output, where the scan and the norm
 /// work in place.
-pub fn stages(b: &mut Builder, mut scan: SsdScan, middle: fn(&mut Builder, SsdScan)) {
+pub fn stages(b: &mut Builder, mut scan: SsdScan, middle: impl FnOnce(&mut Builder, SsdScan)) {
     let SsdScan { layer, state, conv, z, norm_weight, out, .. } = scan;
     if conv.is_none() && norm_weight.is_none() {
         return middle(b, scan);
@@ -83,7 +91,7 @@ pub fn stages(b: &mut Builder, mut scan: SsdScan, middle: fn(&mut Builder, SsdSc
         let both = b.tensor(Per::Token, 2 * width, Operand::Half(layer.formats.half));
         let [keys, queries] = Rows::split(both, [width; 2]);
         scan.inputs = [out, keys, queries];
-        b.convolve_pieces(list, conv, (state, layer.formats), scan.inputs);
+        b.convolve_pieces(list, conv, (state, layer.formats), scan.inputs, scan.trace);
     }
     middle(b, scan);
     if let Some(weight) = norm_weight {
@@ -100,6 +108,19 @@ fn scan_params(scan: &SsdScan, frame: &Frame) -> Scan {
 
 pub fn token(b: &mut Builder, scan: SsdScan) {
     decode(scan.step(b), scan.layer, false, move |frame| scan_params(&scan, frame));
+}
+
+pub fn window(b: &mut Builder, scan: SsdScan, window: usize) {
+    // A block stages a window as it would the tokens of a write interval.
+    let layer = Layer { formats: Formats { write_interval: window, ..scan.layer.formats }, ..scan.layer };
+    scan.step(b).launch(move |kernels, _| {
+        let kernel = kernels.add(token_spec(&layer, "ssd_window", "ssd_scan/window.cu", false));
+        let slices = layer.width() / slice_of(&layer);
+        move |frame, launcher| {
+            // SAFETY: no sequence is longer than the window, and the trace has all the call's rows.
+            unsafe { launcher.launch(kernel, frame.sequences * slices, arguments!(&scan_params(&scan, frame))) }
+        }
+    });
 }
 
 pub fn flush(b: &mut Builder, layer: Layer, state: State, flush: Flush) {

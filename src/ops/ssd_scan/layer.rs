@@ -2,6 +2,7 @@
 
 use crate::cuda::Ptr;
 use crate::ops::sequences::{Formats, Pools, SlotCopy, Slots, View};
+use crate::ops::windows::{TraceRows, TraceShape};
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -34,6 +35,10 @@ impl Layer {
 
     pub fn state_values(&self) -> usize {
         self.width() * self.state
+    }
+
+    pub(super) fn trace_shape(&self) -> TraceShape {
+        TraceShape { heads: self.heads, left: self.head, right: self.state, channels: self.channels() }
     }
 
     pub fn slot_copy(&self, slots: Slots, pools: &Pools) -> SlotCopy {
@@ -73,6 +78,7 @@ device_struct! {
         pub dt_is_f32: i32,
         pub a_is_log: i32,
         pub d_per_channel: i32,
+        pub trace: TraceRows,
     }
 }
 

@@ -9,6 +9,7 @@ pub use layer::{Layer, Options};
 
 use super::conv::Conv;
 use super::sequences::{Flush, Rows, State};
+use super::windows::{LayerTrace, TraceRows};
 use crate::cuda::Half;
 use crate::program::{Argument, Builder, Frame, NewStep, Value};
 use layer::Scan;
@@ -36,12 +37,13 @@ pub struct SsdScan {
     z: Rows,
     norm_weight: Option<Value<Half>>,
     out: Rows,
+    trace: Option<LayerTrace>,
 }
 
 impl SsdScan {
     /// The scan alone, gated by z unless that is null.
     pub fn new(layer: Layer, state: State, [x, b, c, dt, z]: [Rows; 5], heads: Heads, out: Rows) -> Self {
-        Self { layer, state, inputs: [x, b, c], conv: None, dt, heads, z, norm_weight: None, out }
+        Self { layer, state, inputs: [x, b, c], conv: None, dt, heads, z, norm_weight: None, out, trace: None }
     }
 
     /// x, B and C pass through the convolution.
@@ -57,7 +59,8 @@ impl SsdScan {
     /// A step that uses what [`Self::params`] gives.
     fn step(self, b: &mut Builder) -> NewStep<'_> {
         let Heads { a, dt_bias, d, .. } = self.heads;
-        b.step().reads(self.inputs).reads([self.dt, self.z]).reads([a, dt_bias, d]).updates(self.state).writes(self.out)
+        let step = b.step().reads(self.inputs).reads([self.dt, self.z]).reads([a, dt_bias, d]);
+        step.updates(self.state).writes(self.out).writes(self.trace)
     }
 
     fn params(&self, frame: &Frame) -> Scan {
@@ -80,6 +83,7 @@ impl SsdScan {
             dt_is_f32: options.dt_is_f32.into(),
             a_is_log: options.a_is_log.into(),
             d_per_channel: options.d_per_channel.into(),
+            trace: TraceRows::of(self.trace, frame),
             ..Scan::new(slots, &pools)
         }
     }
@@ -89,6 +93,17 @@ impl Builder {
     /// Runs the one token that every sequence must have.
     pub fn ssd_scan_token(&mut self, scan: SsdScan) {
         if self.is_cpu() { cpu::scan(self, scan) } else { cuda::stages(self, scan, cuda::token) }
+    }
+
+    /// Runs up to `window` tokens of each sequence in a whole model, with the bits that each would have alone. They go
+    /// to the trace, and leave the states as they are.
+    pub fn ssd_scan_verify(&mut self, scan: SsdScan, window: usize, trace: LayerTrace) {
+        let scan = SsdScan { trace: Some(trace), ..scan };
+        if self.is_cpu() {
+            cpu::scan(self, scan)
+        } else {
+            cuda::stages(self, scan, |b, scan| cuda::window(b, scan, window))
+        }
     }
 
     /// Runs sequences of any length. No tokens may be pending.

@@ -129,7 +129,7 @@ pub fn chunks(b: &mut Builder, rule: DeltaRule) {
         let [keys, ..] = layer.widths();
         let [q, k] = Rows::split(b.tensor(Per::Token, 2 * keys, Operand::Half(layer.formats.half)), [keys; 2]);
         qkv = [q, k, scanned];
-        b.convolve_pieces(list, conv, (state, layer.formats), qkv);
+        b.convolve_pieces(list, conv, (state, layer.formats), qkv, None);
     }
     scan(b, list, DeltaRule { qkv, conv: None, norm: None, out: scanned, ..rule });
     if let Some((z, weight)) = norm {
