@@ -11,9 +11,10 @@ pub enum Precision {
     Bf16 = 3,
     /// F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
     Tf32 = 4,
-    /// Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+    /// Signed bytes, with one scale for each token and for each row of weights. On the CPU, with one for every 16
+    /// inputs and every 32 weights.
     Int8 = 5,
-    /// The same in e4m3. Needs compute capability 8.9.
+    /// CUDA's INT8 in e4m3. Needs compute capability 8.9.
     Fp8 = 6,
 }
 

@@ -39,6 +39,38 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp2(-std::f32::consts::LOG2_E * x))
 }
 
+/// Within 2e-7 of the sine and the cosine, for an angle up to 2²⁴.
+#[inline(always)]
+fn sin_cos(angle: f32) -> (f32, f32) {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f64 = 6_755_399_441_055_744.0;
+    const SINE: [f32; 5] = [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
+    const COSINE: [f32; 5] = [1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0];
+    let quarters = f64::from(angle) * std::f64::consts::FRAC_2_PI;
+    let shifted = quarters + ROUNDER;
+    let (quadrant, x) =
+        (shifted.to_bits() as u32, ((quarters - (shifted - ROUNDER)) * std::f64::consts::FRAC_PI_2) as f32);
+    let (sin, cos) = (x * polynomial(SINE, x * x), polynomial(COSINE, x * x));
+    let (sin, cos) = if quadrant & 1 == 0 { (sin, cos) } else { (cos, -sin) };
+    if quadrant & 2 == 0 { (sin, cos) } else { (-sin, -cos) }
+}
+
+/// RoPE times `gain`, for heads of `size`. With n frequencies, at most 128, channel j pairs with j + n.
+#[inline(always)]
+pub fn rotate(heads: &mut [f32], size: usize, position: usize, frequencies: &[f32], gain: f32) {
+    let (mut sines, mut cosines) = ([0.0; 128], [0.0; 128]);
+    for ((sine, cosine), frequency) in sines.iter_mut().zip(&mut cosines).zip(frequencies) {
+        let (sin, cos) = sin_cos(position as f32 * frequency);
+        (*sine, *cosine) = (sin * gain, cos * gain);
+    }
+    for head in heads.chunks_mut(size) {
+        let (firsts, seconds) = head.split_at_mut(frequencies.len());
+        for (((a, b), sin), cos) in firsts.iter_mut().zip(seconds).zip(&sines).zip(&cosines) {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        }
+    }
+}
+
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -88,6 +120,7 @@ pub fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, combine: im
 }
 
 /// x = (x − mean) / sqrt(variance + epsilon)
+#[inline(always)]
 pub fn standardise(x: &mut [f32], epsilon: f32) {
     let mean = reduce(x, 0.0, |value| value, |a, b| a + b) / x.len() as f32;
     let variance = reduce(x, 0.0, |value| (value - mean) * (value - mean), |a, b| a + b) / x.len() as f32;
@@ -95,6 +128,7 @@ pub fn standardise(x: &mut [f32], epsilon: f32) {
     x.iter_mut().for_each(|value| *value = (*value - mean) * factor);
 }
 
+#[inline(always)]
 pub fn add_to(sums: &mut [f32], terms: &[f32]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
@@ -109,6 +143,14 @@ mod tests {
         }
         assert_eq!(super::exp2(f32::NEG_INFINITY), 0.0);
         assert!(super::exp2(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn sin_cos_follows_the_library() {
+        for angle in (0..100_000).flat_map(|step| [step as f32 / 5000.0, step as f32 * 167.7]) {
+            let ((sin, cos), exact) = (super::sin_cos(angle), f64::from(angle).sin_cos());
+            assert!((f64::from(sin) - exact.0).abs().max((f64::from(cos) - exact.1).abs()) < 2e-7, "{angle}");
+        }
     }
 
     #[test]

@@ -22,7 +22,10 @@ pub mod pool;
 pub mod residual;
 mod rows;
 pub mod sample;
+#[cfg(test)]
+mod seeded;
 pub mod sequences;
+mod simd;
 pub mod ssd_scan;
 mod tensor;
 mod vectors;

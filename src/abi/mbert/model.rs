@@ -26,7 +26,7 @@ c_struct! {
         /// The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
         /// `mbert_model_load`, else the primary one.
         context: *mut c_void,
-        /// An `inlay_precision`: F32 on the CPU; any on CUDA, where the default is F16.
+        /// An `inlay_precision`: F32, the default, BF16 or INT8 on the CPU; any on CUDA, where the default is F16.
         precision: i32,
         /// 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
         load_tokenizer: i32 = 1,

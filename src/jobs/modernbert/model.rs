@@ -2,7 +2,7 @@
 
 use crate::checkpoint::Tokenizer;
 use crate::cuda::Stream;
-use crate::device::Device;
+use crate::device::{Device, Target};
 use crate::host::{Buffer, Precision, Result};
 use crate::models::modernbert::{Checkpoint, ModernBert};
 use crate::ops::Operand;
@@ -34,7 +34,17 @@ impl Deref for Model {
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
     pub fn open(folder: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
-        let operand = Operand::of(residence.target.choose(precision, Precision::F16)?);
+        let operand = Operand::of(match (residence.target, precision) {
+            (Target::Cpu, Precision::Default) => Precision::F32,
+            (Target::Cpu, Precision::F16 | Precision::Tf32 | Precision::Fp8) => {
+                return Err(error!(
+                    Unsupported,
+                    "config.precision is {precision:?}, but the CPU runs F32, BF16 or INT8"
+                ));
+            }
+            (_, Precision::Default) => Precision::F16,
+            _ => precision,
+        });
         let checkpoint = Arc::new(Checkpoint::read(folder)?);
         let description = ModernBert { checkpoint: checkpoint.clone(), operand, capacity: ANY_CAPACITY };
         let weights_size = Program::record(&description, residence.target, None)?.weights_size;

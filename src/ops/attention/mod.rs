@@ -3,6 +3,7 @@
 pub(super) mod cpu;
 pub(super) mod cuda;
 mod eight_bit;
+pub(super) mod tile;
 
 use super::linear::lent::{Qkv, SideBySide};
 use crate::program::Builder;

@@ -1,16 +1,16 @@
 //! Causal attention in plain f32.
 
-use super::{CausalAttention, LARGEST_HEAD};
+use super::CausalAttention;
 use crate::cuda::Ptr;
 use crate::ops::Tensor;
+use crate::ops::attention::tile::{Head, MOST_QUERIES};
 use crate::ops::contexts::{Admitted, Contexts, POOL, SlotLayout};
-use crate::ops::math::{dot, exp2, inverse_rms, sigmoid, vectorised};
-use crate::ops::rows::{add_scaled, row, row_mut};
+use crate::ops::math::{inverse_rms, rotate, sigmoid, vectorised};
+use crate::ops::rows::{row, row_mut};
+use crate::ops::simd::Isa;
 use crate::program::{Builder, Frame, Value};
 use rayon::prelude::*;
-
-/// The keys whose scores are held at once.
-const BLOCK: usize = 64;
+use std::ops::Range;
 
 /// One layer in one call. Its methods follow the rule of `ops::rows`.
 struct Layer<'a> {
@@ -38,15 +38,25 @@ pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
                 gains: [weights(norms.map(|norms| norms.q)), weights(norms.map(|norms| norms.k))],
             };
             let rows = qkv.slice::<f32>(frame);
-            let heads_of =
-                |count: usize| (0..frame.tokens * count).into_par_iter().map(move |task| (task / count, task % count));
-            heads_of(kv_heads).with_min_len(64).for_each(|(index, head)| {
+            (0..frame.tokens * kv_heads).into_par_iter().with_min_len(64).for_each(|task| {
+                let (index, head) = (task / kv_heads, task % kv_heads);
                 let key = &rows[index * qkv.stride + heads * query_size + head * head_size..];
                 layer.append(index, head, &key[..head_size], &key[kv_heads * head_size..][..head_size]);
             });
-            heads_of(heads).for_each(|(index, head)| {
-                let query = &rows[index * qkv.stride + head * query_size..][..query_size];
-                layer.attend(index, head, query, row_mut(results, index * heads + head, head_size));
+            // A task has some of a KV head's queries, token after token: those of a typical sequence, if that leaves a
+            // task for each thread.
+            let (group, threads) = (heads / kv_heads, rayon::current_num_threads());
+            let queries = frame.tokens * group;
+            let each = queries.div_ceil(frame.sequences.max(threads.div_ceil(kv_heads))).clamp(1, MOST_QUERIES);
+            let tiles = queries.div_ceil(each);
+            (0..kv_heads * tiles).into_par_iter().with_max_len(1).for_each(|task| {
+                let (head, mut first) = (task / tiles, task % tiles * each);
+                let (end, owner) = (queries.min(first + each), |query: usize| layer.contexts.owners.get(query / group));
+                while first < end {
+                    let next = (first..end).find(|&query| owner(query) != owner(first)).unwrap_or(end);
+                    layer.attend(head, first..next, (rows, qkv.stride), results);
+                    first = next;
+                }
             });
         }
     });
@@ -66,15 +76,16 @@ impl Layer<'_> {
     }
 
     fn normalise_and_rotate(&self, head: &mut [f32], gain: &[f32], position: usize) {
-        if let Some(norms) = self.attention.norms {
-            let factor = inverse_rms(head, norms.epsilon);
-            head.iter_mut().zip(gain).for_each(|(value, gain)| *value = *value * factor * gain);
-        }
-        let (firsts, seconds) = head.split_at_mut(self.frequencies.len());
-        for ((a, b), frequency) in firsts.iter_mut().zip(seconds).zip(self.frequencies) {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
-        }
+        vectorised(
+            #[inline(always)]
+            || {
+                if let Some(norms) = self.attention.norms {
+                    let factor = inverse_rms(head, norms.epsilon);
+                    head.iter_mut().zip(gain).for_each(|(value, gain)| *value = *value * factor * gain);
+                }
+                rotate(head, head.len(), position, self.frequencies, 1.0);
+            },
+        )
     }
 
     unsafe fn append(&self, index: usize, head: usize, key: &[f32], value: &[f32]) {
@@ -88,38 +99,34 @@ impl Layer<'_> {
         }
     }
 
-    unsafe fn attend(&self, index: usize, head: usize, query: &[f32], out: &mut [f32]) {
-        let CausalAttention { heads, kv_heads, head_size, scale, .. } = self.attention;
-        out.fill(0.0);
+    /// For some of a KV head's queries, which are all of one sequence or of none. Those of none get zeros.
+    unsafe fn attend(&self, head: usize, queries: Range<usize>, (qkv, stride): (&[f32], usize), out: Ptr<u8>) {
+        let CausalAttention { heads, kv_heads, head_size: size, scale, gated, .. } = self.attention;
+        let (group, query_size) = (heads / kv_heads, if gated { 2 * size } else { size });
+        let token = |index: usize| (queries.start + index) / group;
+        let own_head = |index: usize| head * group + (queries.start + index) % group;
+        let given = |index| qkv[token(index) * stride + own_head(index) * query_size..][..query_size].split_at(size);
         // SAFETY: the rule of `ops::rows`.
-        let Some((position, tracks)) = (unsafe { self.locate(index, head / (heads / kv_heads)) }) else { return };
-        // SAFETY: the same. The tracks are filled up to the position.
-        let [keys, values] = tracks.map(|track| unsafe { row(track, 0, (position + 1) * head_size) });
-        let ((given, gates), query) = (query.split_at(head_size), &mut [0.0; LARGEST_HEAD][..head_size]);
-        query.copy_from_slice(given);
-        self.normalise_and_rotate(query, self.gains[0], position);
-        let (mut largest, mut total) = (f32::MIN, 0.0);
-        vectorised(
-            #[inline(always)]
-            || {
-                for (keys, values) in keys.chunks(BLOCK * head_size).zip(values.chunks(BLOCK * head_size)) {
-                    let scores = &mut [0.0; BLOCK][..keys.len() / head_size];
-                    for (score, key) in scores.iter_mut().zip(keys.chunks(head_size)) {
-                        *score = dot(query, key) * scale * std::f32::consts::LOG2_E;
-                    }
-                    let before = largest;
-                    largest = scores.iter().fold(largest, |largest, &score| largest.max(score));
-                    let kept = exp2(before - largest);
-                    scores.iter_mut().for_each(|score| *score = exp2(*score - largest));
-                    total = total * kept + scores.iter().sum::<f32>();
-                    out.iter_mut().for_each(|sum| *sum *= kept);
-                    for (&weight, value) in scores.iter().zip(values.chunks(head_size)) {
-                        add_scaled(out, weight, value);
-                    }
-                }
+        let out = |index| unsafe { row_mut(out, token(index) * heads + own_head(index), size) };
+        // SAFETY: the same.
+        let Some((first, tracks)) = (unsafe { self.locate(token(0), head) }) else {
+            return (0..queries.len()).for_each(|index| out(index).fill(0.0));
+        };
+        let position = |index| first + token(index) - token(0);
+        // SAFETY: the same. The tracks are filled up to the last position.
+        let [keys, values] = tracks.map(|track| unsafe { row(track, 0, (position(queries.len() - 1) + 1) * size) });
+        Head { keys, values, stride: size, size, scale }.attend(
+            Isa::best(),
+            queries.len(),
+            |index, query| {
+                query.copy_from_slice(given(index).0);
+                self.normalise_and_rotate(query, self.gains[0], position(index));
+                0..position(index) + 1
+            },
+            |index, result| {
+                result.iter_mut().zip(given(index).1).for_each(|(value, &gate)| *value *= sigmoid(gate));
+                out(index).copy_from_slice(result);
             },
         );
-        out.iter_mut().for_each(|sum| *sum /= total);
-        out.iter_mut().zip(gates).for_each(|(value, &gate)| *value *= sigmoid(gate));
     }
 }

@@ -13,7 +13,7 @@ use crate::program::{Builder, Value};
 pub const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 /// On CUDA, RoPE's channels are a multiple of this.
 pub const ROPE_UNIT: usize = 16;
-pub const LARGEST_HEAD: usize = 256;
+pub const LARGEST_HEAD: usize = super::attention::tile::LARGEST_HEAD;
 
 /// Over a head's first `channels`, of which channel j pairs with j + channels / 2.
 #[derive(Clone, Copy)]

@@ -23,7 +23,7 @@ impl Builder {
     ) -> Result<Residual> {
         let packed = Packed::new(self, batch);
         let storage = match self.is_cpu() {
-            true => Storage::Cpu(cpu::embed(self, ids, packed, table, &norm)),
+            true => Storage::Cpu(cpu::embed(self, ids, packed, table, &norm), stack.operand),
             false => Storage::Cuda(cuda::embed(self, ids, packed, table, norm, stack)?),
         };
         Ok(Residual { packed, storage })

@@ -1,61 +1,46 @@
-//! The products and their endings in plain f32. Activations are never quantised.
+//! The products of an encoder and of lent matrices on the CPU, and their endings. Rows are f32 between operations.
 
 use super::lent::{HEAD, HeadNorms, LentMatrix};
 use super::matrix::{Matrix, strided_product};
-use crate::ops::math::{add_to, gelu, gelu_tanh, inverse_rms, silu, vectorised};
+use super::packed::layout::Format;
+use super::packing::{self, Finish};
+use crate::host::Precision;
+use crate::ops::math::{add_to, gelu_tanh, inverse_rms, vectorised};
 use crate::ops::norm::{self, LayerNorm};
 use crate::ops::{Activation, Operand, Per, Tensor, widen_fp8};
-use crate::program::{Builder, Frame};
+use crate::program::{Builder, Frame, Value};
 use crate::weights::Affine;
 use gemm::Parallelism;
 use rayon::prelude::*;
 
 /// How many rows of a lent matrix are widened at once.
-pub(super) const PANEL: usize = 512;
+const PANEL: usize = 512;
 
-/// out = x·weights + bias, or with `add`, out plus that. The bias may be empty.
+/// out = x·weights + bias
 ///
 /// # Safety
 /// The step must read `x` and write `out`, which are different values, and hold no slice of either.
-pub(super) unsafe fn multiply(frame: &Frame, x: Tensor, (weights, bias): (Matrix, &[f32]), out: Tensor, add: bool) {
+unsafe fn multiply(frame: &Frame, x: Tensor, (weights, bias): (Matrix, &[f32]), out: Tensor) {
     let threads = Parallelism::Rayon(rayon::current_num_threads());
     // SAFETY: the caller's promise, and the frame's.
     unsafe {
         let rows = Matrix::new(x.slice(frame), [x.rows(frame), x.width], x.stride);
-        strided_product(out.slice_mut(frame), out.stride, rows, weights, add, threads);
-        if !bias.is_empty() {
-            out.each_row(frame, |_, row| add_to(row, bias));
-        }
+        strided_product(out.slice_mut(frame), out.stride, rows, weights, false, threads);
+        out.each_row(frame, |_, row| add_to(row, bias));
     }
 }
 
-/// Loads the matrix as `[inputs][outputs]`, the order that the product reads fastest.
-pub fn loaded_product(b: &mut Builder, x: Tensor, tensor: Affine, out: Tensor, add: bool) {
-    let shape = [tensor.inputs, tensor.outputs];
-    let (weight, bias) = (b.weight::<f32>(shape[0] * shape[1]), b.weight(if tensor.has_bias { shape[1] } else { 0 }));
-    b.load(move |loader| {
-        // SAFETY: on the CPU the weights are host memory, and these are this job's alone.
-        let weight = unsafe { weight.as_mut_slice() };
-        for rows in tensor.pieces() {
-            transpose(&mut weight[rows.start..], tensor.outputs, &tensor.read_rows(rows)?.weight, tensor.inputs);
-        }
-        loader.write(bias, &tensor.read_bias(0..bias.len)?)
-    });
-    b.step().reads(x).writes(out).compute(move |frame| {
-        // SAFETY: the weights are loaded, and nothing writes them.
-        unsafe { multiply(frame, x, (Matrix::new(weight.as_slice(), shape, shape[1]), bias.as_slice()), out, add) };
-    });
-}
-
-/// Column c of `matrix` goes to the start of row c of `out`, whose rows are `stride` apart.
-fn transpose(out: &mut [f32], stride: usize, matrix: &[f32], columns: usize) {
-    const BAND: usize = 16;
-    for (index, band) in matrix.chunks(BAND * columns).enumerate() {
-        for (column, out) in out.chunks_mut(stride).enumerate() {
-            let values = band[column..].iter().step_by(columns);
-            out[index * BAND..].iter_mut().zip(values).for_each(|(out, &value)| *out = value);
-        }
-    }
+/// In Int8, a matrix whose rows are not whole groups stays in f32.
+pub fn loaded_product(b: &mut Builder, x: Tensor, (tensor, operand): (Affine, Operand), finish: Finish, out: Tensor) {
+    let tensor = if operand == Operand::Int8 { tensor.in_eight_bits() } else { tensor };
+    let (rounding, is_gated) = (operand.precision(), matches!(finish, Finish::Gate(_)));
+    let plain = if rounding == Precision::Bf16 { Format::Bf16 } else { Format::F32 };
+    let matrix = packing::pack(b, std::slice::from_ref(&tensor), is_gated, rounding, |_| plain);
+    let bias = match tensor.has_bias {
+        true => b.floats(tensor.outputs, move || tensor.read_bias(0..tensor.outputs)),
+        false => Value::NONE,
+    };
+    packing::multiply(b, x, (matrix, bias), finish, out);
 }
 
 /// For the matrix's outputs from `first` on, which are widened a panel at a time.
@@ -80,44 +65,28 @@ pub fn lent_product(b: &mut Builder, x: Tensor, matrix: LentMatrix, first: usize
                 });
                 given.bias.inspect(|bits| half.widen(&mut bias[..count], bits.part(outputs.start, count).as_slice()));
                 let weights = Matrix::new(panel, [count, inputs], inputs).transposed();
-                multiply(frame, x, (weights, &bias), out.columns(start..start + count), false);
+                multiply(frame, x, (weights, &bias), out.columns(start..start + count));
             }
         }
     });
 }
 
-pub fn after_norm(b: &mut Builder, h: Tensor, norm: Option<LayerNorm>, tensor: Affine) -> Tensor {
+pub fn after_norm(
+    b: &mut Builder,
+    h: Tensor,
+    norm: Option<LayerNorm>,
+    weights: (Affine, Operand),
+    finish: Finish,
+) -> Tensor {
     let x = norm.map_or(h, |norm| {
         let normed = b.tensor(Per::Token, h.width, Operand::F32);
         norm::cpu::layer_norm(b, h, &norm, normed);
         normed
     });
-    let out = b.tensor(Per::Token, tensor.outputs, Operand::F32);
-    loaded_product(b, x, tensor, out, false);
+    let results = weights.0.outputs / if matches!(finish, Finish::Gate(_)) { 2 } else { 1 };
+    let out = b.tensor(Per::Token, results, Operand::F32);
+    loaded_product(b, x, weights, finish, out);
     out
-}
-
-/// The result takes the place of the first half.
-pub fn glu(b: &mut Builder, halves: Tensor, activation: Activation) -> Tensor {
-    #[inline(always)]
-    fn gate(row: &mut [f32], activate: impl Fn(f32) -> f32) {
-        let (first, second) = row.split_at_mut(row.len() / 2);
-        for (a, b) in first.iter_mut().zip(second) {
-            *a = activate(*a) * *b;
-        }
-    }
-    halves.update_rows(b, move |row| {
-        // Choosing outside the loop lets each one vectorise.
-        vectorised(
-            #[inline(always)]
-            || match activation {
-                Activation::Gelu => gate(row, gelu),
-                Activation::Silu => gate(row, silu),
-                _ => gate(row, |x| activation.apply(x)),
-            },
-        )
-    });
-    halves.columns(0..halves.width / 2)
 }
 
 pub fn dense(
@@ -130,7 +99,7 @@ pub fn dense(
     // A shortcut that is `out` itself must not be lost.
     let is_kept = shortcut.is_some_and(|shortcut| shortcut.values == out.values);
     let result = if is_kept { b.padded_rows(out.per, out.width) } else { out };
-    loaded_product(b, x, tensor, result, false);
+    loaded_product(b, x, (tensor, Operand::F32), Finish::Store, result);
     result.update_rows(b, move |row| row.iter_mut().for_each(|value| *value = activation.apply(*value)));
     let Some(added) = shortcut.map(|shortcut| if is_kept { result } else { shortcut }) else { return };
     b.step().reads(added).writes(out).compute(move |frame| {

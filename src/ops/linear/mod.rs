@@ -16,6 +16,8 @@ pub(super) mod heads_and_mlp;
 pub mod lent;
 mod loaded;
 pub mod matrix;
+pub(super) mod packed;
+mod packing;
 pub mod plain;
 pub mod product;
 mod product_cpu;
@@ -41,6 +43,7 @@ use super::{Activation, Operand, Per, Tensor};
 use crate::program::{Builder, Later, Value};
 use crate::weights::Affine;
 use lent::{HeadNorms, Joined, LentMatrix, Qkv, SideBySide};
+use packing::Finish;
 use stacked::Ending;
 
 /// input·weightsᵀ + bias, after `norm` if it is given one.
@@ -77,8 +80,8 @@ impl Linear<'_, &mut Residual, Affine, Option<LayerNorm>> {
     pub fn attend(self, heads: Heads, rope: Rope) -> Activations {
         let Self { b, input: Residual { packed, storage }, weights, norm } = self;
         match storage {
-            Storage::Cpu(h) => {
-                let qkv = cpu::after_norm(b, *h, norm, weights);
+            Storage::Cpu(h, operand) => {
+                let qkv = cpu::after_norm(b, *h, norm, (weights, *operand), Finish::Store);
                 Activations::Cpu(attention::cpu::rotate_and_attend(b, qkv, *packed, heads, rope))
             }
             Storage::Cuda(chain) => {
@@ -93,9 +96,8 @@ impl Linear<'_, &mut Residual, Affine, LayerNorm> {
     pub fn glu(self, activation: Activation) -> Activations {
         let Self { b, input, weights, norm } = self;
         match &mut input.storage {
-            Storage::Cpu(h) => {
-                let halves = cpu::after_norm(b, *h, Some(norm), weights);
-                Activations::Cpu(cpu::glu(b, halves, activation))
+            Storage::Cpu(h, operand) => {
+                Activations::Cpu(cpu::after_norm(b, *h, Some(norm), (weights, *operand), Finish::Gate(activation)))
             }
             Storage::Cuda(chain) => Activations::Cuda(folded::glu(b, chain, (norm, weights), activation).into()),
         }
@@ -105,7 +107,9 @@ impl Linear<'_, &mut Residual, Affine, LayerNorm> {
 impl Linear<'_, Activations, Affine> {
     pub fn add_to(self, h: &mut Residual) {
         match (self.input, &mut h.storage) {
-            (Activations::Cpu(x), Storage::Cpu(h)) => cpu::loaded_product(self.b, x, self.weights, *h, true),
+            (Activations::Cpu(x), Storage::Cpu(h, operand)) => {
+                cpu::loaded_product(self.b, x, (self.weights, *operand), Finish::Add, *h)
+            }
             (Activations::Cuda(x), Storage::Cuda(chain)) => folded::add_to(self.b, chain, *x, self.weights),
             _ => unreachable!("a recording is for one device"),
         }

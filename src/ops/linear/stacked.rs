@@ -60,7 +60,7 @@ impl Builder {
         let (outputs, inputs) = (parts.iter().map(|part| part.outputs).sum(), parts[0].inputs);
         let storage = match arithmetic.activations {
             Operand::Half(half) => Storage::Cuda(stacked_parts::store(self, parts, half, is_gated)),
-            _ => Storage::Cpu(stacked_cpu::store(self, parts, arithmetic.inputs)),
+            _ => Storage::Cpu(stacked_cpu::store(self, parts, arithmetic.inputs, is_gated)),
         };
         Stacked { storage, activations: arithmetic.activations, outputs, inputs, is_gated }
     }

@@ -2,7 +2,7 @@
 
 use super::{LayerNorm, NormWeights};
 use crate::ops::Tensor;
-use crate::ops::math::{add_to, standardise};
+use crate::ops::math::{add_to, standardise, vectorised};
 use crate::program::Builder;
 
 /// `out` may be `x`.
@@ -16,9 +16,14 @@ pub fn layer_norm(b: &mut Builder, x: Tensor, norm: &LayerNorm, out: Tensor) {
             let source = (x.values != out.values).then(|| x.slice::<f32>(frame));
             out.each_row(frame, |index, row| {
                 source.inspect(|source| row.copy_from_slice(&source[index * x.stride..][..x.width]));
-                standardise(row, epsilon);
-                row.iter_mut().zip(gain).for_each(|(value, gain)| *value *= gain);
-                add_to(row, bias);
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        standardise(row, epsilon);
+                        row.iter_mut().zip(gain).for_each(|(value, gain)| *value *= gain);
+                        add_to(row, bias);
+                    },
+                )
             });
         }
     });

@@ -81,7 +81,7 @@ impl Builder {
         for_host: Value<f32>,
     ) -> Embeddings {
         let source = match storage {
-            Storage::Cpu(h) => Source::Cpu(cpu::final_norm(self, h, norm, packed)),
+            Storage::Cpu(h, _) => Source::Cpu(cpu::final_norm(self, h, norm, packed)),
             Storage::Cuda(mut chain) => {
                 let weights = NormWeights::load(self, norm);
                 Source::Cuda(cuda::FinalNorm { stream: chain.append(None, Some(weights.gain)).0, weights, packed })

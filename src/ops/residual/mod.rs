@@ -16,7 +16,7 @@ use super::{Operand, Tensor};
 pub struct Stack {
     pub hidden: usize,
     pub head_size: usize,
-    /// The type of the products' operands. On the CPU it is f32.
+    /// The type of the products' operands.
     pub operand: Operand,
     pub norm_bias: bool,
     /// Whether any norm or product has a bias.
@@ -30,6 +30,7 @@ pub struct Residual {
 
 #[expect(clippy::large_enum_variant, reason = "a recording has one")]
 pub(super) enum Storage {
-    Cpu(Tensor),
+    /// The stream, in f32, and the type of the products' operands.
+    Cpu(Tensor, Operand),
     Cuda(cuda::Chain),
 }

@@ -1,0 +1,324 @@
+//! On the CPU, some queries' attention to one head's keys, by an online softmax over blocks of them.
+//!
+//! Blocks start at fixed positions, and every sum runs in the order of its keys or channels. So a query's result has the
+//! same bits whatever the other queries, and no key after its last one touches it.
+
+use crate::ops::linear::packed::floats::{F32, FloatProduct, TILE_ROWS};
+use crate::ops::linear::packed::layout::{LINE, PANEL};
+use crate::ops::math::{exp2, vectorised};
+use crate::ops::simd::{Factors, Isa, Kernel, Scratch, Vectors, prefetch};
+use std::ops::Range;
+use std::slice::from_raw_parts_mut;
+
+pub const MOST_QUERIES: usize = 96;
+pub const LARGEST_HEAD: usize = 256;
+/// The keys whose scores are held at once.
+const BLOCK: usize = 64;
+
+/// One head's keys and values, each of `size` channels.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub keys: &'a [f32],
+    pub values: &'a [f32],
+    /// From one position to the next.
+    pub stride: usize,
+    pub size: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+}
+
+/// What a query has seen so far.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Softmax {
+    totals: [f32; PANEL],
+    peak: f32,
+    keys: [usize; 2],
+}
+
+impl Head<'_> {
+    /// `query` fills in the so-manieth query, and returns the keys that it sees. `result` gets its result.
+    pub fn attend(
+        &self,
+        isa: Isa,
+        count: usize,
+        mut query: impl FnMut(usize, &mut [f32]) -> Range<usize>,
+        mut result: impl FnMut(usize, &mut [f32]),
+    ) {
+        assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD);
+        let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
+        let mut scratch = Scratch::<{ (2 * MOST_QUERIES + 3 * BLOCK) * LARGEST_HEAD }>::new();
+        let mut states = [Softmax { totals: [0.0; PANEL], peak: f32::MIN, keys: [0; 2] }; MOST_QUERIES];
+        let states = &mut states[..count];
+        // SAFETY: the scratch has room for the queries, their sums, and three blocks. The first two are cleared here.
+        let (queries, sums, room) = unsafe {
+            let start = scratch.start();
+            start.write_bytes(0, 2 * count * width);
+            let (queries, sums) = from_raw_parts_mut(start, 2 * count * width).split_at_mut(count * width);
+            (queries, sums, start.add(2 * count * width))
+        };
+        for (index, (state, row)) in states.iter_mut().zip(queries.chunks_mut(width)).enumerate() {
+            let keys = query(index, &mut row[..size]);
+            row.iter_mut().for_each(|value| *value *= self.scale * std::f32::consts::LOG2_E);
+            state.keys = [keys.start, keys.end];
+        }
+        let seen = union(states, 0..usize::MAX);
+        for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
+            // SAFETY: the room is that of three blocks.
+            let block = unsafe { self.block(isa, first, union(states, first..first + BLOCK), room) };
+            let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
+            for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
+                // SAFETY: the block has every key of its range that these queries see.
+                unsafe { block.attend(states, queries, sums) };
+            }
+        }
+        for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
+            let factor = state.totals.iter().sum::<f32>().recip();
+            sums.iter_mut().for_each(|sum| *sum *= factor);
+            result(index, &mut sums[..size]);
+        }
+    }
+
+    /// The block from position `first`, of which the keys at `needed` from there are filled in.
+    ///
+    /// # Safety
+    /// `room` must hold three blocks of padded rows, for as long as the result lives.
+    unsafe fn block(&self, isa: Isa, first: usize, needed: Range<usize>, room: *mut f32) -> Block {
+        let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
+        let span = first * self.stride..(first + needed.end.max(1) - 1) * self.stride + size;
+        let (mut rows, mut stride) = ([self.keys, self.values].map(|all| all[span.clone()].as_ptr()), self.stride);
+        // SAFETY: the caller's promise, and the rows were checked just now.
+        unsafe {
+            // The kernels read whole panels.
+            if size < width {
+                for (index, rows) in rows.iter_mut().enumerate() {
+                    let padded = room.add((1 + index) * BLOCK * width);
+                    padded.write_bytes(0, needed.end * width);
+                    (0..needed.end).for_each(|key| padded.add(key * width).copy_from(rows.add(key * stride), size));
+                    *rows = padded;
+                }
+                stride = width;
+            }
+            isa.run(Transpose { rows: rows[0], stride, needed, width, panels: room });
+        }
+        Block { isa, first, keys: room, values: rows[1], stride, size, width }
+    }
+}
+
+/// The keys within `block` that any of the queries sees, counted from its start.
+fn union(states: &[Softmax], block: Range<usize>) -> Range<usize> {
+    let each = states.iter().map(|state| state.within(&block)).filter(|keys| !keys.is_empty());
+    each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or(0..0)
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    isa: Isa,
+    first: usize,
+    /// Panels of `width` lines, whose outputs are the keys.
+    keys: *const f32,
+    values: *const f32,
+    stride: usize,
+    size: usize,
+    width: usize,
+}
+
+impl Block {
+    /// # Safety
+    /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those.
+    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], sums: &mut [f32]) {
+        let (Self { isa, width, stride, .. }, block) = (*self, self.first..self.first + BLOCK);
+        let seen = union(states, block.clone());
+        if seen.is_empty() {
+            return;
+        }
+        let (panels, mut scratch) =
+            (seen.start / PANEL..seen.end.div_ceil(PANEL), Scratch::<{ TILE_ROWS * BLOCK }>::new());
+        let scores = scratch.start();
+        // SAFETY: the caller's promise. The scores of the panels that hold `seen` are written, and no others are read.
+        unsafe {
+            let scoring = FloatProduct {
+                x: queries.as_ptr(),
+                x_stride: width,
+                rows: states.len(),
+                steps: self.size,
+                weights: self.keys.add(panels.start * width * PANEL).cast(),
+                panels: panels.len(),
+                panel_stride: width * LINE,
+                line_stride: LINE,
+                ahead: 0,
+                sums: scores.add(panels.start * PANEL),
+                sums_stride: BLOCK,
+                adds: false,
+            };
+            isa.run(scoring.of::<F32>());
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (row, (state, sums)) in states.iter_mut().zip(sums.chunks_mut(width)).enumerate() {
+                        let (keys, skipped) = (state.within(&block), panels.start * PANEL);
+                        let scores = from_raw_parts_mut(scores.add(row * BLOCK + skipped).cast(), panels.len());
+                        state.weigh(scores, [keys.start, keys.end].map(|key| key as i32 - skipped as i32), sums);
+                    }
+                },
+            );
+            let mut add = |rows: Range<usize>, keys: Range<usize>| {
+                let mixing = FloatProduct {
+                    x: scores.add(rows.start * BLOCK + keys.start),
+                    x_stride: BLOCK,
+                    rows: rows.len(),
+                    steps: keys.len(),
+                    weights: self.values.add(keys.start * stride).cast(),
+                    panels: width / PANEL,
+                    panel_stride: LINE,
+                    line_stride: stride * size_of::<f32>(),
+                    ahead: BLOCK * stride * size_of::<f32>(),
+                    sums: sums[rows.start * width..].as_mut_ptr(),
+                    sums_stride: width,
+                    adds: true,
+                };
+                isa.run(mixing.of::<F32>());
+            };
+            // A weight of zero would not hide a later value that is not finite.
+            let shared = states.iter().fold(seen.end, |end, state| end.min(state.within(&block).end)).max(seen.start);
+            add(0..states.len(), seen.start..shared);
+            for (row, state) in states.iter().enumerate().filter(|(_, state)| state.within(&block).end > shared) {
+                add(row..row + 1, shared..state.within(&block).end);
+            }
+        }
+    }
+}
+
+impl Softmax {
+    fn within(&self, block: &Range<usize>) -> Range<usize> {
+        let [start, end] = self.keys.map(|key| key.max(block.start).min(block.end) - block.start);
+        start..end
+    }
+
+    /// Turns the scores from `start` to `end` into weights and the others into zeros, and rescales the earlier sums.
+    #[inline(always)]
+    fn weigh(&mut self, scores: &mut [[f32; PANEL]], [start, end]: [i32; 2], sums: &mut [f32]) {
+        // Floats have the order of these integers, whose maximum vectorises. The function is its own inverse.
+        let ordered = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
+        let mut peaks = [ordered(self.peak.to_bits() as i32); PANEL];
+        for (panel, scores) in scores.iter_mut().enumerate() {
+            for (lane, (score, peak)) in scores.iter_mut().zip(&mut peaks).enumerate() {
+                let key = (panel * PANEL + lane) as i32;
+                *score = if (start <= key) & (key < end) { *score } else { f32::NEG_INFINITY };
+                *peak = ordered(score.to_bits() as i32).max(*peak);
+            }
+        }
+        let peak = f32::from_bits(ordered(peaks.into_iter().fold(i32::MIN, i32::max)) as u32);
+        let kept = exp2(self.peak - peak);
+        let mut totals = self.totals.map(|total| total * kept);
+        for scores in scores {
+            for (score, total) in scores.iter_mut().zip(&mut totals) {
+                *score = exp2(*score - peak);
+                *total += *score;
+            }
+        }
+        for sums in sums.as_chunks_mut::<PANEL>().0 {
+            *sums = sums.map(|sum| sum * kept);
+        }
+        (self.peak, self.totals) = (peak, totals);
+    }
+}
+
+/// Writes the panels that hold the `needed` rows. Their lanes past the last of those repeat it.
+struct Transpose {
+    /// `[needed.end][width]`
+    rows: *const f32,
+    stride: usize,
+    needed: Range<usize>,
+    width: usize,
+    panels: *mut f32,
+}
+
+impl Kernel for Transpose {
+    const FACTORS: Factors = Factors::Floats;
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
+    unsafe fn run<V: Vectors>(self) {
+        let Self { rows, stride, needed, width, panels } = self;
+        for first in (needed.start - needed.start % PANEL..needed.end.next_multiple_of(PANEL)).step_by(V::LANES) {
+            for channel in (0..width).step_by(V::LANES) {
+                // SAFETY: the caller's promise, for a square within the rows and the panels.
+                unsafe {
+                    let mut square = [V::splat(0.0); PANEL];
+                    for lane in 0..V::LANES {
+                        let row = rows.add((first + lane).min(needed.end - 1) * stride + channel);
+                        prefetch(row.wrapping_add(BLOCK * stride).cast());
+                        square[lane] = V::load(row);
+                    }
+                    // Each round rotates the bits of an element's row and column by one.
+                    for _ in 0..V::LANES.ilog2() {
+                        let before = square;
+                        for pair in 0..V::LANES / 2 {
+                            [square[2 * pair], square[2 * pair + 1]] =
+                                V::zip(before[pair], before[pair + V::LANES / 2]);
+                        }
+                    }
+                    for line in 0..V::LANES {
+                        V::store(
+                            panels.add((first / PANEL * width + channel + line) * PANEL + first % PANEL),
+                            square[line],
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::seeded::Seeded;
+
+    fn attend(head: Head, isa: Isa, queries: &[(Vec<f32>, Range<usize>)]) -> Vec<Vec<f32>> {
+        let mut results = Vec::new();
+        let query = |index: usize, row: &mut [f32]| {
+            row.copy_from_slice(&queries[index].0);
+            queries[index].1.clone()
+        };
+        head.attend(isa, queries.len(), query, |_, result| results.push(result.to_vec()));
+        results
+    }
+
+    fn expected(head: Head, (query, keys): &(Vec<f32>, Range<usize>)) -> Vec<f64> {
+        let weight = |key: usize| {
+            let terms = query.iter().zip(&head.keys[key * head.stride..]).map(|(&a, &b)| f64::from(a) * f64::from(b));
+            (terms.sum::<f64>() * f64::from(head.scale)).exp()
+        };
+        let weights = Vec::from_iter(keys.clone().map(|key| (key, weight(key))));
+        let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+        let term =
+            |channel, &(key, weight): &(usize, f64)| weight * f64::from(head.values[key * head.stride + channel]);
+        (0..head.size).map(|channel| weights.iter().map(|pair| term(channel, pair)).sum::<f64>() / total).collect()
+    }
+
+    #[test]
+    fn a_query_gets_its_softmax_with_the_same_bits_alone_and_among_others() {
+        let random = &mut Seeded(1);
+        for size in [2, 16, 24, 32, 64, 80, 128, 250, 256].repeat(2) {
+            let (count, past, stride) = (1 + random.below(MOST_QUERIES), random.below(200), size + random.below(3));
+            let (reach, length) = ([usize::MAX, random.below(100)][random.below(2)], past + count);
+            let [keys, mut values] = [(); 2].map(|_| random.floats((length - 1) * stride + size));
+            // Only the last query sees it.
+            values[(length - 1) * stride] = f32::NAN;
+            let head = Head { keys: &keys, values: &values, stride, size, scale: 6.0 / (size as f32).sqrt() };
+            let queries =
+                Vec::from_iter((past..length).map(|at| (random.floats(size), at.saturating_sub(reach)..at + 1)));
+            for isa in Isa::all() {
+                let together = attend(head, isa, &queries);
+                assert!(together[count - 1][0].is_nan());
+                for (query, result) in queries.chunks(1).zip(together).take(count - 1) {
+                    assert_eq!(attend(head, isa, query)[0], result, "{size}, {isa:?}");
+                    let errors = result.iter().zip(expected(head, &query[0])).map(|(&a, b)| (f64::from(a) - b).abs());
+                    assert!(errors.fold(0.0, f64::max) < 5e-6, "{size}, {isa:?}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! Cutting a product into tasks, and what becomes of their sums.
+
+use super::blocks::{BlockPanels, ByteProduct, Widen};
+use super::floats::{Bf16, Element, F16, F32, FloatProduct, Pairs};
+use super::inputs::{ByteGroup, round_to_pairs};
+use super::layout::{Format, LINE, PANEL};
+use super::{Packed, Part};
+use crate::checkpoint::GROUP;
+use crate::host::{Buffer, Precision};
+use crate::ops::Activation;
+use crate::ops::math::{add_to, gelu, silu, vectorised};
+use crate::ops::simd::{Isa, Scratch};
+use rayon::prelude::*;
+use std::ops::Range;
+
+/// The rows and the outputs of a task.
+const ROWS: usize = 96;
+const STRIP: usize = 4 * PANEL;
+/// The rows that are rounded at once, so few that they are still in a cache when they are multiplied.
+const BAND: usize = 8 * ROWS;
+/// The lines of each panel that all a task's rows take before the next ones.
+const LINES: usize = 256;
+/// The same for weights that are widened first.
+const WIDENED_GROUPS: usize = 2;
+/// Fewer multiplications take less time than handing them to another thread.
+const LEAST_SHARED: usize = 1 << 15;
+/// The same for values that are rounded.
+const LEAST_ROUNDED: usize = 1 << 13;
+
+/// Of [`Product::room`], for up to so many rows.
+pub fn room_bytes(matrix: &Packed, rows: usize) -> usize {
+    let row = match matrix.rounding {
+        _ if !matrix.parts().any(|part| matrix.rounds(part)) => 0,
+        Precision::Int8 => matrix.inputs / GROUP * size_of::<ByteGroup>(),
+        _ => matrix.inputs.div_ceil(2) * size_of::<u32>(),
+    };
+    rows.min(BAND) * row
+}
+
+/// out = x·matrixᵀ + bias, or out plus that.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub isa: Isa,
+    pub matrix: &'a Packed,
+    /// It may be empty.
+    pub bias: &'a [f32],
+    /// The result is then this of the first part, times the second.
+    pub gate: Option<Activation>,
+    pub rows: usize,
+    pub x: &'a [f32],
+    pub x_stride: usize,
+    pub room: Buffer<u8>,
+    pub out: Buffer<f32>,
+    pub out_stride: usize,
+    pub adds: bool,
+}
+
+impl Product<'_> {
+    /// # Safety
+    /// The matrix must be loaded. `room` and `out` must be aligned host memory that nothing else touches.
+    pub unsafe fn compute(&self) {
+        let parts = || self.matrix.parts().take(if self.gate.is_some() { 1 } else { usize::MAX });
+        let strips: usize = parts().map(|part| part.outputs.div_ceil(STRIP)).sum();
+        let least_tasks = (LEAST_SHARED / (self.rows.clamp(1, ROWS) * STRIP * self.matrix.inputs)).max(1);
+        for band in runs(0..self.rows, BAND) {
+            if self.matrix.parts().any(|part| self.rounds(part)) {
+                let rows = band.clone().into_par_iter().with_min_len(LEAST_ROUNDED.div_ceil(self.matrix.inputs));
+                // SAFETY: the caller's promise, and each row has places of its own.
+                rows.for_each(|row| unsafe { self.round(row) });
+            }
+            let tasks = (0..band.len().div_ceil(ROWS) * strips).into_par_iter();
+            tasks.with_min_len(least_tasks).with_max_len(least_tasks).for_each(|task| {
+                let (rows, mut strip, mut first) = (self.tile_of(band.start + task / strips * ROWS), task % strips, 0);
+                for part in parts() {
+                    if strip * STRIP < part.outputs {
+                        // SAFETY: the caller's promise. The band is rounded, and each task has results of its own.
+                        return unsafe { self.task(rows, part, first, strip * STRIP) };
+                    }
+                    (strip, first) = (strip - part.outputs.div_ceil(STRIP), first + part.outputs);
+                }
+            });
+        }
+    }
+
+    fn rounds(&self, part: &Part) -> bool {
+        self.matrix.rounds(part) && (part.format != Format::Bf16 || self.isa.has_pairs())
+    }
+
+    /// The rows that share their tasks with this one.
+    fn tile_of(&self, row: usize) -> Range<usize> {
+        let first = row - row % ROWS;
+        first..self.rows.min(first + ROWS)
+    }
+
+    /// The rounded form of some rows of a band, each of `width` values.
+    fn rounded<T>(&self, rows: &Range<usize>, width: usize) -> *mut T {
+        self.room.cast::<T>().part(rows.start % BAND * width, rows.len() * width).address as *mut T
+    }
+
+    /// # Safety
+    /// As for `compute`.
+    unsafe fn round(&self, row: usize) {
+        let values = &self.x[row * self.x_stride..][..self.matrix.inputs];
+        vectorised(
+            #[inline(always)]
+            || {
+                if self.matrix.rounding == Precision::Bf16 {
+                    let width = values.len().next_multiple_of(2);
+                    // SAFETY: the caller's promise.
+                    let out = unsafe { std::slice::from_raw_parts_mut(self.rounded(&(row..row + 1), width), width) };
+                    return round_to_pairs(out, values);
+                }
+                let (groups, tile) = (values.as_chunks().0, self.tile_of(row));
+                let out = self.rounded::<ByteGroup>(&tile, groups.len());
+                for (index, values) in groups.iter().enumerate() {
+                    // SAFETY: the caller's promise, for a place among the tile's. Any bytes are a group.
+                    unsafe { &mut *out.add(index * tile.len() + row - tile.start) }.set(values);
+                }
+            },
+        )
+    }
+
+    /// The strip from `column` of a part, whose outputs start at `first`.
+    ///
+    /// # Safety
+    /// As for `compute`, with the rows rounded.
+    unsafe fn task(&self, rows: Range<usize>, part: &Part, first: usize, column: usize) {
+        let mut scratch = Scratch::<{ 2 * ROWS * STRIP }>::new();
+        let (sums, width) = (scratch.start(), STRIP.min(part.outputs - column));
+        let (values, second) = (sums.wrapping_add(ROWS * STRIP), self.gate.and(self.matrix.parts[1].as_ref()));
+        let bias = |first: usize| self.bias.get(first + column..).unwrap_or_default();
+        // SAFETY: the caller's promise. Each half of the scratch holds a strip, and is written before it is read.
+        unsafe {
+            self.multiply(&rows, part, column, sums);
+            second.inspect(|second| self.multiply(&rows, second, column, values));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (index, row) in rows.enumerate() {
+                        let out = self.out.part(row * self.out_stride + first + column, width).as_mut_slice();
+                        let sums = std::slice::from_raw_parts_mut(sums.add(index * STRIP), width);
+                        add_to(sums, bias(first));
+                        match self.gate {
+                            Some(activation) => {
+                                let values = std::slice::from_raw_parts_mut(values.add(index * STRIP), width);
+                                add_to(values, bias(part.outputs));
+                                gate(out, activation, sums, values);
+                            }
+                            None if self.adds => add_to(out, sums),
+                            None => out.copy_from_slice(sums),
+                        }
+                    }
+                },
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for `task`. `sums` must have room for `[ROWS][STRIP]`.
+    unsafe fn multiply(&self, rows: &Range<usize>, part: &Part, column: usize, sums: *mut f32) {
+        let (inputs, panels) = (self.matrix.inputs, STRIP.min(part.outputs - column).div_ceil(PANEL));
+        let panel_stride = part.format.panel_bytes(inputs);
+        let weights = part.panels.part(column / PANEL * panel_stride, panels * panel_stride).address as *const u8;
+        let whole = FloatProduct {
+            x: self.x[rows.start * self.x_stride..(rows.end - 1) * self.x_stride + inputs].as_ptr(),
+            x_stride: self.x_stride,
+            rows: rows.len(),
+            steps: inputs,
+            weights,
+            panels,
+            panel_stride,
+            line_stride: LINE,
+            ahead: 0,
+            sums,
+            sums_stride: STRIP,
+            adds: false,
+        };
+        // SAFETY: the caller's promise. The ranges of x, of its rounded form and of the panels are checked here.
+        unsafe {
+            match part.format {
+                Format::F32 => self.floats::<F32>(whole),
+                Format::F16 => self.floats::<F16>(whole),
+                Format::Bf16 if self.rounds(part) => {
+                    let steps = inputs.div_ceil(2);
+                    self.floats::<Pairs>(FloatProduct { x: self.rounded(rows, steps), x_stride: steps, steps, ..whole })
+                }
+                Format::Bf16 => self.floats::<Bf16>(whole),
+                Format::Blocks(blocks) => {
+                    let weights = BlockPanels { blocks, start: weights, count: panels, inputs };
+                    if !self.rounds(part) {
+                        return self.widened(whole, weights);
+                    }
+                    let x = self.rounded(rows, inputs / GROUP);
+                    self.isa.run(ByteProduct { x, rows: rows.len(), weights, sums, sums_stride: STRIP })
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for the kernel.
+    unsafe fn floats<E: Element>(&self, whole: FloatProduct) {
+        for steps in runs(0..whole.steps, LINES * E::STEPS) {
+            let skipped = steps.start / E::STEPS * LINE;
+            let ahead =
+                if steps.end < whole.steps { LINES * LINE } else { whole.panels * whole.panel_stride - skipped };
+            // SAFETY: the caller's promise, for some of its steps.
+            unsafe {
+                let (x, weights) = (whole.x.add(steps.start), whole.weights.add(skipped));
+                self.isa
+                    .run(FloatProduct { x, weights, steps: steps.len(), ahead, adds: skipped > 0, ..whole }.of::<E>());
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for both kernels.
+    #[inline(never)]
+    unsafe fn widened(&self, whole: FloatProduct, weights: BlockPanels) {
+        let mut scratch = Scratch::<{ WIDENED_GROUPS * GROUP * STRIP }>::new();
+        let out = scratch.start();
+        for groups in runs(0..whole.steps / GROUP, WIDENED_GROUPS) {
+            let (first, steps) = (groups.start * GROUP, groups.len() * GROUP);
+            // SAFETY: the caller's promise, and the scratch holds those groups of a strip.
+            unsafe {
+                self.isa.run(Widen { weights, groups, out });
+                let (x, weights, panel_stride) = (whole.x.add(first), out.cast(), steps * LINE);
+                self.isa.run(FloatProduct { x, weights, panel_stride, steps, adds: first > 0, ..whole }.of::<F32>());
+            }
+        }
+    }
+}
+
+fn runs(all: Range<usize>, each: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = all.end;
+    all.step_by(each).map(move |first| first..end.min(first + each))
+}
+
+#[inline(always)]
+fn gate(out: &mut [f32], activation: Activation, gates: &[f32], values: &[f32]) {
+    #[inline(always)]
+    fn each(out: &mut [f32], gates: &[f32], values: &[f32], activate: impl Fn(f32) -> f32) {
+        for ((out, &gate), value) in out.iter_mut().zip(gates).zip(values) {
+            *out = activate(gate) * value;
+        }
+    }
+    // Choosing outside the loop lets each one vectorise.
+    match activation {
+        Activation::Gelu => each(out, gates, values, gelu),
+        Activation::Silu => each(out, gates, values, silu),
+        _ => each(out, gates, values, |x| activation.apply(x)),
+    }
+}
