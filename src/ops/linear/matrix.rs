@@ -30,11 +30,7 @@ fn fits(len: usize, [rows, columns]: [usize; 2], stride: usize) -> bool {
     columns <= stride && (rows == 0 || (rows - 1) * stride + columns <= len)
 }
 
-/// out = a·b, or out += a·b, into a dense `out`.
-pub fn product(out: &mut [f32], a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
-    strided_product(out, b.shape[1], a, b, add, threads);
-}
-
+/// out = a·b, or out += a·b.
 pub(super) fn strided_product(out: &mut [f32], stride: usize, a: Matrix, b: Matrix, add: bool, threads: Parallelism) {
     let ([m, k], n) = (a.shape, b.shape[1]);
     assert!(b.shape[0] == k && fits(out.len(), [m, n], stride));
