@@ -19,13 +19,14 @@ struct Part {
 
 constexpr Part PARTS[] = {PART_LIST};
 constexpr int PART_COUNT = sizeof(PARTS) / sizeof(Part);
-// A strip is the tokens of one tensor-core product.
+// A tensor-core product takes a pair of octets and a set of eight tokens. Warps add up their sums a strip at a time.
+constexpr int PAIRS = ceil_div(OCTETS, 2), SETS = ceil_div(TOKENS, 8);
 constexpr int STRIPS = ceil_div(TOKENS, 16), STRIP = TOKENS < 16 ? TOKENS : 16;
 static_assert(K % 8 == 0 && OCTETS * STRIP * 4 <= THREADS, "whole eights, and a thread for each pair of sums");
 
 struct Shared {
     alignas(16) u8 rings[WARPS][RING_BYTES];
-    float2 sums[WARPS][OCTETS][STRIP][4];
+    alignas(8) float sums[WARPS][OCTETS][STRIP][8];
 #if NORMED
     // The padding keeps two rows out of each other's banks.
     alignas(16) Half normed[TOKENS][ceil_div(K, 64) * 64 + 32];
@@ -47,14 +48,15 @@ INLINE void wait_for_operand(const StreamedParams& p, Shared& shared) {
 #endif
 }
 
-// This lane's eight of the group that starts at a column, for its token among the so-manieth eight.
-INLINE uint4 load_operand(const StreamedParams& p, Shared& shared, int start, int eighth) {
-    const int token = lane_id() / 4 + 8 * eighth, column = start + lane_id() % 4 * 8;
-    if (8 * eighth >= TOKENS || token >= p.rows || column >= K) return {};
+// This lane's eight of the group that starts at a column, for its token in a set. The last row stands in for missing
+// ones.
+INLINE uint4 load_operand(const StreamedParams& p, Shared& shared, int start, int set) {
+    const int token = min(lane_id() / 4 + 8 * set, p.rows - 1), column = start + lane_id() % 4 * 8;
+    if (K % (WARPS * 4 * GROUP) && column >= K) return {};
 #if NORMED
     return *reinterpret_cast<const uint4*>(shared.normed[token] + column);
 #else
-    return *reinterpret_cast<const uint4*>(reinterpret_cast<const Half*>(p.x) + token * IN_STRIDE + column);
+    return *reinterpret_cast<const uint4*>(p.x + u32(sizeof(Half)) * (token * IN_STRIDE + column));
 #endif
 }
 
@@ -78,7 +80,7 @@ INLINE void store_pair(const StreamedParams& p, int token, int row, float2 sums)
     }
 }
 
-using Sums = float[STRIPS][OCTETS][4];
+using Sums = float[SETS][PAIRS][4];
 
 // A warp's weights, on their way through its ring.
 template <Format FORMAT>
@@ -86,8 +88,9 @@ struct Ring {
     using Own = Record<FORMAT>;
     static constexpr int STAGE_BYTES = OCTETS * Own::BYTES, DEPTH = RING_BYTES / STAGE_BYTES;
     static constexpr int OWN_RUNS = Stream<FORMAT>::OWN_RUNS;
-    // How many runs of x a warp loads at once.
-    static constexpr int MOST_HELD = HELD_GROUPS > Own::GROUPS ? HELD_GROUPS / Own::GROUPS : 1;
+    // How many runs of x a warp loads at once, if it has room for any.
+    static constexpr bool IS_HELD = HELD_GROUPS >= Own::GROUPS;
+    static constexpr int MOST_HELD = IS_HELD ? HELD_GROUPS / Own::GROUPS : 1;
     static constexpr int HELD = OWN_RUNS < MOST_HELD ? OWN_RUNS : MOST_HELD;
 
     Stream<FORMAT> stream;
@@ -101,23 +104,30 @@ struct Ring {
     // Adds this warp's runs of the next tile.
     INLINE void multiply(const StreamedParams& p, Shared& shared, Sums& sums) {
         NO_UNROLL for (int base = 0; base < OWN_RUNS; base += HELD) {
-            uint4 x[HELD][Own::GROUPS][2 * STRIPS];
+            const auto exists = [&](int run) { return OWN_RUNS % HELD == 0 || base + run < OWN_RUNS; };
+            const auto load = [&](int run, int group, int set) {
+                const int start = ((base + run) * WARPS + threadIdx.x / 32) * Own::RUN + group * GROUP;
+                return load_operand(p, shared, start, set);
+            };
+            uint4 x[HELD][Own::GROUPS][SETS];
             UNROLL for (int i = 0; i < HELD * Own::GROUPS; ++i) {
                 const int run = i / Own::GROUPS, group = i % Own::GROUPS;
-                const int start = ((base + run) * WARPS + threadIdx.x / 32) * Own::RUN + group * GROUP;
-                UNROLL for (int eighth = 0; eighth < 2 * STRIPS; ++eighth) {
-                    x[run][group][eighth] = load_operand(p, shared, start, eighth);
+                UNROLL for (int set = 0; set < SETS; ++set) {
+                    if (IS_HELD && exists(run)) x[run][group][set] = load(run, group, set);
                 }
             }
             UNROLL for (int run = 0; run < HELD; ++run) {
-                if (OWN_RUNS % HELD && base + run >= OWN_RUNS) break;
-                multiply_stage(x[run], sums);
+                const auto operand = [&](int group, int set) {
+                    return IS_HELD ? x[run][group][set] : load(run, group, set);
+                };
+                if (exists(run)) multiply_stage(operand, sums);
             }
         }
     }
 
    private:
-    INLINE void multiply_stage(const uint4 (&x)[Own::GROUPS][2 * STRIPS], Sums& sums) {
+    template <class Operand>
+    INLINE void multiply_stage(Operand operand, Sums& sums) {
         const u8* stage = ring + slot * STAGE_BYTES;
         slot = slot + 1 == DEPTH ? 0 : slot + 1;
         wait_for_copies<DEPTH - 1>();
@@ -126,13 +136,18 @@ struct Ring {
         Own records[OCTETS];
         UNROLL for (int octet = 0; octet < OCTETS; ++octet) records[octet] = Own(stage + octet * Own::BYTES);
         if (FORMAT == HALVES) stream.copy_next(shared_address(stage));
-        UNROLL for (int i = 0; i < Own::GROUPS * OCTETS; ++i) {
-            const int group = i / OCTETS, octet = i % OCTETS;
-            const uint4 w = records[octet].widen(group);
-            UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
-                const uint4 upper = x[group][2 * strip], lower = x[group][2 * strip + 1];
-                mma(sums[strip][octet], {upper.x, lower.x, upper.y, lower.y}, w.x, w.y);
-                mma(sums[strip][octet], {upper.z, lower.z, upper.w, lower.w}, w.z, w.w);
+        UNROLL for (int group = 0; group < Own::GROUPS; ++group) {
+            // It keeps the compiler from loading all groups at once, and spilling.
+            if (!IS_HELD && group > 0) __syncwarp();
+            uint4 x[SETS];
+            UNROLL for (int set = 0; set < SETS; ++set) x[set] = operand(group, set);
+            UNROLL for (int pair = 0; pair < PAIRS; ++pair) {
+                const uint4 upper = records[2 * pair].widen(group);
+                const uint4 lower = 2 * pair + 1 < OCTETS ? records[(2 * pair + 1) % OCTETS].widen(group) : uint4{};
+                UNROLL for (int set = 0; set < SETS; ++set) {
+                    mma(sums[set][pair], {upper.x, lower.x, upper.y, lower.y}, x[set].x, x[set].y);
+                    mma(sums[set][pair], {upper.z, lower.z, upper.w, lower.w}, x[set].z, x[set].w);
+                }
             }
         }
         if (FORMAT != HALVES) __syncwarp(), stream.copy_next(shared_address(stage));
@@ -140,12 +155,12 @@ struct Ring {
 };
 
 // Hands a warp's sums of one strip to the threads that end them.
-INLINE void share_sums(Shared& shared, const float (&sums)[OCTETS][4], int tokens) {
-    UNROLL for (int i = 0; i < 2 * OCTETS; ++i) {
-        const int token = lane_id() / 4 + i % 2 * 8;
-        const float* pair = sums[i / 2] + i % 2 * 2;
-        if (i % 2 * 8 < STRIP && token < tokens)
-            shared.sums[threadIdx.x / 32][i / 2][token][lane_id() % 4] = {pair[0], pair[1]};
+INLINE void share_sums(Shared& shared, const Sums& sums, int strip, int rows) {
+    UNROLL for (int set = 2 * strip; set < min(2 * strip + 2, SETS); ++set) {
+        UNROLL for (int i = 0; i < 2 * OCTETS; ++i) {
+            const int token = 8 * set + lane_id() % 4 * 2 + i % 2;
+            if (token < rows) shared.sums[threadIdx.x / 32][i / 2][token % 16][lane_id() / 4] = sums[set][i / 4][i % 4];
+        }
     }
 }
 
@@ -175,12 +190,12 @@ INLINE void multiply_part(const StreamedParams& p, Shared& shared) {
             const int token = 16 * strip + own_token;
             if (strip > 0 && 16 * strip >= p.rows) break;
             if (strip > 0 || tile > first) __syncthreads();
-            share_sums(shared, sums[strip], p.rows - 16 * strip);
+            share_sums(shared, sums, strip, p.rows);
             __syncthreads();
             if (!has_row || token >= p.rows) continue;
             float2 product = {};
             UNROLL for (int warp = 0; warp < WARPS; ++warp) {
-                const float2 part = shared.sums[warp][own_octet][own_token][threadIdx.x % 4];
+                const float2 part = reinterpret_cast<float2*>(shared.sums[warp][own_octet][own_token])[threadIdx.x % 4];
                 product.x += part.x, product.y += part.y;
             }
             const float2 total = {totals[strip].x + product.x, totals[strip].y + product.y};

@@ -18,6 +18,10 @@ const STRIP: usize = 16;
 const MULTIPROCESSORS: usize = 132;
 /// What every GPU gives a block.
 const MOST_SHARED_BYTES: usize = 83 << 10;
+/// What a block may take beside its normed rows, however wide they are.
+const LEAST_ROOM: usize = 32 << 10;
+/// In a tile.
+const MOST_OCTETS: usize = 4;
 
 /// Every block norms the rows for itself, which for more would take longer than a kernel of its own.
 pub fn most_normed_rows(inputs: usize) -> usize {
@@ -58,10 +62,15 @@ struct Occupancy {
     resident: usize,
     /// What a block aims to take.
     shared_bytes: usize,
-    /// In a tile.
-    most_octets: usize,
     /// The groups of x that a warp loads at once.
     held_groups: usize,
+}
+
+struct Tiling {
+    octets: usize,
+    /// Of each warp.
+    ring_bytes: usize,
+    shared_bytes: usize,
 }
 
 fn octets(part: &Part) -> usize {
@@ -71,24 +80,25 @@ fn octets(part: &Part) -> usize {
 impl Streamed {
     /// They decide the order of each sum, so they follow from the weights alone.
     fn warps(&self) -> usize {
-        let run = self.weights.parts().iter().map(|part| part.format.run()).max().expect("a matrix has a part");
-        let runs = self.matrix.inputs.div_ceil(run);
+        let runs = self.matrix.inputs.div_ceil(self.most_of_parts(|part| part.format.run()));
         (runs.clamp(4, 8)..=12).min_by_key(|&warps| runs.next_multiple_of(warps)).expect("there are choices")
     }
 
+    fn most_of_parts(&self, of_part: impl Fn(&Part) -> usize) -> usize {
+        self.weights.parts().iter().map(of_part).max().expect("a matrix has a part")
+    }
+
+    /// The best of those that were timed on an H100.
     fn occupancy(&self) -> Occupancy {
+        let usual = Occupancy { blocks: 2, resident: 2, shared_bytes: 54 << 10, held_groups: 6 };
         let is_long_norm = self.norm.is_some() && self.matrix.inputs > 384 * self.warps();
-        let resident = if self.warps() > 9 || is_long_norm { 2 } else { 3 };
-        let usual = Occupancy { blocks: 3, resident, shared_bytes: 54 << 10, most_octets: 4, held_groups: 6 };
         match (self.weights.is_quantised(), self.most_rows) {
-            (_, 17..) => Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 1, ..usual },
-            (false, _) => usual,
-            (true, 5..) => {
-                Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 8, ..usual }
-            }
-            (true, _) => {
-                Occupancy { blocks: 2, resident: 2, held_groups: if self.norm.is_some() { 4 } else { 8 }, ..usual }
-            }
+            (_, 17..) => Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 2 },
+            (_, 5..) => usual,
+            (true, _) if self.norm.is_some() => usual,
+            (true, _) => Occupancy { held_groups: 8, ..usual },
+            (false, _) if self.warps() > 9 || is_long_norm => Occupancy { blocks: 3, ..usual },
+            (false, _) => Occupancy { blocks: 3, resident: 3, ..usual },
         }
     }
 
@@ -102,40 +112,35 @@ impl Streamed {
         std::array::from_fn(|count| parts.iter().take(count).map(share).sum())
     }
 
+    fn tiling(&self, occupancy: &Occupancy) -> Tiling {
+        let (inputs, warps, strip) = (self.matrix.inputs, self.warps(), self.most_rows.min(STRIP));
+        let normed_row_bytes = (inputs.next_multiple_of(64) + 32) * size_of::<Half>() + Rms::shared_bytes(inputs);
+        let normed_bytes = self.norm.map_or(0, |_| self.most_rows * normed_row_bytes);
+        let other_bytes = |octets| normed_bytes + warps * octets * strip * OCTET * size_of::<f32>();
+        let stage_bytes = |part: &Part, octets| octets * part.format.bytes(OCTET, part.format.run());
+        // A thread ends each pair of sums, and a ring has at least two stages.
+        let fits = |&octets: &usize| {
+            let least_bytes = other_bytes(octets) + 2 * warps * self.most_of_parts(|part| stage_bytes(part, octets));
+            4 * octets * strip <= 32 * warps && least_bytes <= occupancy.shared_bytes.max(normed_bytes + LEAST_ROOM)
+        };
+        let parts = self.weights.parts();
+        let blocks = occupancy.blocks * MULTIPROCESSORS + 1 - parts.len();
+        let own_octets = parts.iter().map(octets).sum::<usize>().div_ceil(blocks);
+        let tiles = own_octets.div_ceil((1..=MOST_OCTETS).rev().find(fits).unwrap_or(1));
+        let octets = own_octets.div_ceil(tiles);
+        let room = occupancy.shared_bytes.saturating_sub(other_bytes(octets)) / warps;
+        let ring_bytes = self.most_of_parts(|part| {
+            let (bytes, stages) = (stage_bytes(part, octets), tiles * inputs.div_ceil(part.format.run() * warps));
+            (room / bytes).max(2).min(stages) * bytes
+        });
+        Tiling { octets, ring_bytes, shared_bytes: warps * ring_bytes + other_bytes(octets) }
+    }
+
     fn spec(&self, occupancy: &Occupancy) -> KernelSpec {
         let Self { matrix: Stacked { outputs, inputs, is_gated, .. }, x, norm, ending, out, most_rows, .. } = *self;
-        let (parts, warps, strip) = (self.weights.parts(), self.warps(), most_rows.min(STRIP));
-        let normed_row_bytes = (inputs.next_multiple_of(64) + 32) * size_of::<Half>() + Rms::shared_bytes(inputs);
-        let normed_bytes = norm.map_or(0, |_| most_rows * normed_row_bytes);
-        let record_bytes = |part: &Part| part.format.bytes(OCTET, part.format.run());
-        let largest_record = parts.iter().map(record_bytes).max().expect("a matrix has a part");
-        let sums_bytes = |octets| warps * octets * strip * OCTET * size_of::<f32>();
-        let room_for_rings = |total: usize, octets| total.saturating_sub(normed_bytes + sums_bytes(octets)) / warps;
-        let fits = |&octets: &usize| {
-            4 * octets * strip <= 32 * warps
-                && room_for_rings(
-                    occupancy
-                        .shared_bytes
-                        .max(normed_bytes + (32 << 10))
-                        .min(MOST_SHARED_BYTES.max(occupancy.shared_bytes)),
-                    octets,
-                ) >= 2 * octets * largest_record
-        };
-        let most_octets = (1..=occupancy.most_octets).rev().find(fits).unwrap_or(1);
-
-        let own_octets =
-            parts.iter().map(octets).sum::<usize>().div_ceil(occupancy.blocks * MULTIPROCESSORS + 1 - parts.len());
-        let tiles = own_octets.div_ceil(most_octets);
-        let octets = own_octets.div_ceil(tiles);
-        let ring_bytes_for = |part: &Part| {
-            let (stage_bytes, stages) =
-                (octets * record_bytes(part), tiles * inputs.div_ceil(part.format.run() * warps));
-            (room_for_rings(occupancy.shared_bytes, octets) / stage_bytes).max(2).min(stages) * stage_bytes
-        };
-        let ring_bytes = parts.iter().map(ring_bytes_for).max().expect("a matrix has a part");
+        let (Tiling { octets, ring_bytes, shared_bytes }, parts) = (self.tiling(occupancy), self.weights.parts());
         let listed = parts.iter().map(|part| format!("{{{}, {}, {}}}", part.format, part.first, part.outputs));
-        let shared_bytes = warps * ring_bytes + sums_bytes(octets) + normed_bytes;
-        KernelSpec::new(format!("streamed_{outputs}x{inputs}"), "linear/streamed.cu", 32 * warps, shared_bytes)
+        KernelSpec::new(format!("streamed_{outputs}x{inputs}"), "linear/streamed.cu", 32 * self.warps(), shared_bytes)
             .with_operand(self.matrix.activations)
             .define("PART_LIST", Vec::from_iter(listed).join(", "))
             .define("K", inputs)
