@@ -143,6 +143,11 @@ def test_neither_a_normalizer_nor_the_vocabulary_makes_a_control_token(folder):
             assert 2 not in ids and words.detokenize(ids) == "<|im_start|>" + unicodedata.normalize("NFKC", text)
 
 
+def nest(before, after):
+    """Fifty levels more."""
+    return "{% set x = " + before * 50 + "x" + after * 50 + " %}"
+
+
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}"
 BAD_TEMPLATES = {
     "syntax": ("a\n{% for %}", "at line 2", "syntax error"),
@@ -166,6 +171,16 @@ BAD_TEMPLATES = {
         + "{% endfor %}" * 2,
         "nested",
     ),
+    "nested in a row": ("{% set x = 1 %}" + nest("[", "]") * 1000 + "{{ x }}", "nested by more than 4096"),
+    "nested slices": ("{% set x = [1] %}" + nest("", "[:]") * 700 + "{{ x | list }}", "nested by more than 4096"),
+    "nested by a macro": (
+        "{% macro f(x) %}" + nest("[", "]") * 40 + "{{ f(x) }}{% endmacro %}{{ f(1) }}",
+        "recursion",
+    ),
+    "nested by a loop": (
+        "{% for x in [1] recursive %}" + nest("[", "]") * 10 + "{{ loop([x]) }}{% endfor %}",
+        "recursion",
+    ),
     "long sum": ("{{ messages" + "+a" * 60000 + " }}", "chain of more than 1024"),
     "many branches": ("{% if a %}" + "{%elif a%}" * 12000 + "{% endif %}", "chain of more than 1024"),
     "too long": ("x" * 200_000, "200000 bytes", "limit"),
@@ -180,6 +195,21 @@ def test_a_bad_template_is_named_and_spoils_nothing_else(folder, case):
         with refused(Status.BAD_FILE, "chat_template.jinja", *causes):
             words.tokenize([user("Hello")] * 100)
         assert time.process_time() - start < 3 and words.detokenize(words.tokenize("Hello")) == "Hello"
+
+
+@pytest.mark.parametrize(("before", "after"), [("[", "]"), ("(", ",)"), ("{1:", "} "), ("", "[:]"), ("", "|zip")])
+def test_the_deepest_values_fit_the_stack(folder, before, after):
+    start = "{% set x = [1] %}{% set y = [1] %}" + nest(before, after) * 80
+    uses = "{{ x | string | length > 0 }} {{ x == x }} {{ [x, x] | sort | length }} {{ {x: 1} | length }}"
+    with with_template(folder, start + uses) as words:
+        assert words.detokenize(words.tokenize([user("Hello")])) == "True True 2 1"
+
+
+def test_a_macro_can_follow_a_deep_schema(folder):
+    macro = "{% macro f(x) %}{% for k, v in x.items() %}{% set n = k | trim %}{{ n + f(v) }}{% endfor %}{% endmacro %}"
+    schema = json.loads('{"a":' * 50 + "{}" + "}" * 50)
+    with with_template(folder, macro + "{{ f(tools) }}") as words:
+        assert words.detokenize(words.tokenize([user("Hello")], variables={"tools": schema})) == "a" * 50
 
 
 def test_a_long_conversation_has_fuel_enough(folder):

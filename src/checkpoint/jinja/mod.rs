@@ -2,14 +2,12 @@
 
 mod clock;
 mod json;
+mod nesting;
 mod source;
 
 use crate::host::{Hazard, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
-
-/// Of macros and loops within each other. Each call of a macro counts about six.
-const DEEPEST: usize = 400;
 
 type Rendered = std::result::Result<String, Error>;
 
@@ -31,12 +29,12 @@ pub fn render(template: &str, variables: Value, fuel: u64) -> Result<Rendered> {
 
 fn run(template: &str, variables: Value, fuel: u64) -> Rendered {
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
-    let (source, mut jinja) = (source::prepare(template, &syntax)?, Environment::new());
+    let ((source, nesting), mut jinja) = (source::prepare(template, &syntax)?, Environment::new());
     jinja.set_syntax(syntax);
     jinja.set_auto_escape_callback(|_| AutoEscape::None);
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.set_fuel(Some(fuel));
-    jinja.set_recursion_limit(DEEPEST);
+    jinja.set_recursion_limit(nesting.recursion_limit()?);
     jinja.add_filter(source::SNAPSHOT, |state: &State, value: &Value| source::snapshot(state, value, 0));
     jinja.add_filter("tojson", json::dumps);
     // The crate's own take None for iterable, and neither a string nor a map for a sequence.

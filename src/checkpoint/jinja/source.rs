@@ -2,8 +2,10 @@
 //!
 //! The crate bounds nested brackets, blocks and calls. But it recurses without a bound along a chain of operators or of
 //! `elif`, and into a value that a loop has nested by way of a namespace. Either would overflow the stack.
+//! [`Nesting`] bounds the other ways to nest a value.
 
-use super::{Rendered, invalid, pairs};
+use super::nesting::Nesting;
+use super::{invalid, pairs};
 use minijinja::machinery::{Span, Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Tuple, ValueKind};
@@ -18,9 +20,10 @@ pub const SNAPSHOT: &str = "inlay_snapshot";
 
 /// With the line ends that Jinja2 reads, with [`snapshot`] before each assignment to a namespace, and without
 /// transformers' `generation` blocks, which only mark their contents.
-pub fn prepare(template: &str, syntax: &SyntaxConfig) -> Rendered {
+pub fn prepare(template: &str, syntax: &SyntaxConfig) -> Result<(String, Nesting), Error> {
     let source = template.replace("\r\n", "\n").replace('\r', "\n");
     let (mut prepared, mut done, mut tag, mut branches) = (String::new(), 0, Vec::new(), 0);
+    let mut nesting = Nesting::default();
     let mut replace = |start: u32, end: u32, text: &str| {
         prepared.extend([&source[done..start as usize], text]);
         done = end as usize;
@@ -31,6 +34,9 @@ pub fn prepare(template: &str, syntax: &SyntaxConfig) -> Rendered {
         if tag.len().max(branches) > LONGEST_CHAIN {
             let line = span.start_line;
             return Err(invalid(format!("line {line} has a chain of more than {LONGEST_CHAIN} words or branches")));
+        }
+        if matches!(token, Token::BlockEnd | Token::VariableEnd) {
+            nesting.count(&tag, matches!(token, Token::BlockEnd));
         }
         match (token, &tag[..]) {
             (Token::BlockStart | Token::VariableStart, _) => tag.clear(),
@@ -53,7 +59,7 @@ pub fn prepare(template: &str, syntax: &SyntaxConfig) -> Rendered {
             (token, _) => tag.push((token, span)),
         }
     }
-    Ok(prepared + &source[done..])
+    Ok((prepared + &source[done..], nesting))
 }
 
 /// A copy of bounded depth, which refers to nothing that can change.
