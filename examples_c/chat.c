@@ -1,4 +1,4 @@
-// Chats in a terminal until its input ends, on the GPU if there is one:  chat [--cpu] CHECKPOINT_FOLDER
+// Chats in a terminal until its input ends, on the GPU if there is one:  chat [--cpu] FOLDER_OR_GGUF
 #include "common.h"
 
 enum { MOST_MESSAGES = 1024 };
@@ -12,7 +12,7 @@ static lm_message message(const char* role, const char* content) {
 int main(int argc, char** argv) {
     use_utf8(&argc, &argv);
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
-    if (argc != 2 + cpu_only) return fprintf(stderr, "usage: chat [--cpu] CHECKPOINT_FOLDER\n"), 2;
+    if (argc != 2 + cpu_only) return fprintf(stderr, "usage: chat [--cpu] FOLDER_OR_GGUF\n"), 2;
 
     lm_model_config model_config;
     lm_model_config_init(&model_config, sizeof model_config);

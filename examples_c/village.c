@@ -1,7 +1,7 @@
 // 64 villagers answer a traveller at once, while no frame spends more than a budget of tokens on them. They all start
 // from the same description of the village, which is read only once.
 //
-//   village [--cpu] CHECKPOINT_FOLDER [TOKENS_A_FRAME]
+//   village [--cpu] FOLDER_OR_GGUF [TOKENS_A_FRAME]
 #include "common.h"
 
 enum { VILLAGERS = 64, LONGEST_REPLY = 24 };
@@ -34,7 +34,7 @@ int main(int argc, char** argv) {
     argc -= cpu_only, argv += cpu_only;
     const long budget = argc > 2 ? atol(argv[2]) : 96;
     if (argc < 2 || budget < 1) {
-        fprintf(stderr, "usage: village [--cpu] CHECKPOINT_FOLDER [TOKENS_A_FRAME]\n");
+        fprintf(stderr, "usage: village [--cpu] FOLDER_OR_GGUF [TOKENS_A_FRAME]\n");
         return 2;
     }
 

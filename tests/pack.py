@@ -15,7 +15,7 @@ CHECKPOINTS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 ]
 # The oracles that images with PyTorch and transformers tend to lack. They are plain Python.
-PACKAGES = ["diffusers", "importlib_metadata", "zipp"]
+PACKAGES = ["diffusers", "gguf", "importlib_metadata", "zipp"]
 
 
 def contents(library, kernels, checkpoints):

@@ -63,9 +63,9 @@ class LanguageModel(Owner):
             model: A Hugging Face folder or a GGUF file, or on the hub "owner/name" or "owner/name/file.gguf". One
                 without a tokenizer takes only ids.
             device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
-            precision: "int8" quantises plain matrices as they load. On the CPU, "f32" keeps the inputs of products exact
-                and "bf16" rounds them; by default those of quantised matrices are rounded to 8 bits. On CUDA "bf16"
-                or "f16", by default the checkpoint's.
+            precision: "int8" quantises plain matrices as they load. On the CPU, "f32" keeps the inputs of products
+                exact and "bf16" rounds them; by default those of quantised matrices are rounded to 8 bits. On CUDA
+                "bf16" or "f16", by default the checkpoint's.
             revision: The branch, tag or commit to fetch from the hub.
             max_context: The most tokens in a prompt and its reply. By default 8,192, or the checkpoint's limit.
             max_conversations: How many replies are drawn together. Each takes memory for `max_context` tokens.

@@ -12,7 +12,7 @@ from transformers import ModernBertForSequenceClassification, ModernBertForToken
 
 from inlay.mamba3 import Shape
 from tests.lm import checkpoints as language_models
-from tests.lm import fixed_model, talkers
+from tests.lm import fixed_model, gguf_files, talkers
 from tests.mbert import checkpoints
 from tests.oracles import mamba3 as mamba3_reference
 from tests.support import ROOT
@@ -133,6 +133,33 @@ def talker(folder):
         "repetition_penalty": 1.1,
     }
     talkers.edit(folder / "generation_config.json", eos_token_id=[0, 5], num_beams=1, **sampling)
+
+
+def _save_gguf(folder, architecture, tokenizer=None, **changes):
+    """With the tokenizer, and matrices of every type."""
+    source = talkers.save(folder / "source", architecture, "thinking", tokenizer, **changes)
+    config = language_models.config_of(architecture, vocab_size=talkers.VOCABULARY, **changes)
+    contents = gguf_files.random_contents(config, gguf_files.mixed, stacked=True, has_head=architecture == "qwen")
+    contents.keys |= gguf_files.tokenizer_keys(source, config.vocab_size, "qwen35")
+    contents.keys |= {"general.sampling.temp": 0.7, "general.sampling.top_k": 9}
+    shutil.rmtree(source)
+    return contents
+
+
+SMALL_ATTENTION = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+
+
+def qwen_gguf(folder):
+    sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "intermediate_size": 256}
+    layers = ["linear_attention", "full_attention"]
+    _save_gguf(folder, "qwen", **SMALL_ATTENTION, **sizes, layer_types=layers).write(folder / "model.gguf")
+
+
+def granite_gguf(folder):
+    """In two parts, with a SentencePiece tokenizer."""
+    sizes = {"mamba_n_heads": 4, "mamba_d_state": 8, "layer_types": ["mamba", "attention"]}
+    contents = _save_gguf(folder, "granite", talkers.sentence_piece_tokenizer(), **SMALL_ATTENTION, **sizes)
+    contents.write(folder / "model.gguf", split_max_tensors=len(contents.tensors) - 5)
 
 
 def flux_block(folder):

@@ -131,6 +131,10 @@ def lm_text(folder):
         chat.ask(0, messages[1:], max_new_tokens=3, stop="\n")
 
 
+def gguf(folder):
+    lm_text(min(folder.glob("*.gguf")))
+
+
 def lm_slot(folder):
     with tempfile.TemporaryDirectory() as model, Lab(fixed_model.save(Path(model)), slots=2, **CAPACITY) as lab:
         before = lab.pool.read()
@@ -221,9 +225,8 @@ def mutated_run(reader, folder, seed, count):
 
 
 def main(name, folder, seed=None, count=0):
-    reader = {reader.__name__: reader for reader in (modernbert, mamba3, resume, state, lm, lm_text, lm_slot, flux)}[
-        name
-    ]
+    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux)
+    reader = {reader.__name__: reader for reader in readers}[name]
     # The warning about texts that are cut would go to stderr.
     logging.disable()
     if reader is flux:

@@ -1,6 +1,7 @@
 """Every reader, under a memory cap, on seeded mutations and on files that would exhaust memory or stack."""
 
 import json
+import os
 import shutil
 import struct
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from inlay import Status
 from tests.checkpoint import originals
-from tests.checkpoint.mutations import Safetensors
+from tests.checkpoint.mutations import Safetensors, fields_of_gguf
 from tests.mbert.checkpoints import edit_json
 from tests.support import run
 from tests.watch import results_in
@@ -30,6 +31,8 @@ RUNS = {
     ("lm", "granite"): 200,
     ("lm", "mamba2"): 200,
     ("lm_text", "talker"): 400,
+    ("gguf", "qwen_gguf"): 200,
+    ("gguf", "granite_gguf"): 200,
     ("lm_slot", "saved_slot"): 300,
     ("flux", "flux_block"): 300,
 }
@@ -99,6 +102,30 @@ def test_json_that_would_not_fit_in_memory(copy_of, reader, original, name, coun
     path.write_bytes(file.join(text) if file else text.encode())
     source = {"state": "the saved state", "lm_slot": "the saved slot"}.get(reader, name)
     assert_refused(reader, path.parent, status, source, words)
+
+
+# Which field of what, and its value. The file is as long as that implies, but sparse.
+GGUF_COUNTS = {
+    "tensors": ("counts", 0, 2**40, "the count of tensors as 1099511627776"),
+    "keys": ("counts", 1, 2**63, "the count of keys"),
+    "name": ("general.architecture", 0, 2**33, "the length of a key"),
+    "text": ("general.architecture", 3, 2**33, "the length of a text in general.architecture"),
+    "list": ("tokenizer.ggml.tokens", 4, 2**33, "the length of tokenizer.ggml.tokens"),
+    "header": ("tokenizer.ggml.token_type", 4, 2**26, "a header beyond the limit"),
+    "axes": ("token_embd.weight", 2, 2**31, "token_embd.weight 2147483648 axes"),
+    "size": ("token_embd.weight", 4, 2**62, "a size of token_embd.weight"),
+    "offset": ("token_embd.weight", 6, 2**64 - 32, "is truncated"),
+}
+
+
+@pytest.mark.parametrize("case", GGUF_COUNTS)
+def test_an_absurd_count_in_a_gguf_file(copy_of, case):
+    path, (owner, index, value, words) = copy_of("qwen_gguf") / "model.gguf", GGUF_COUNTS[case]
+    content = path.read_bytes()
+    at, size = fields_of_gguf(content)[0][owner][index]
+    path.write_bytes(content[:at] + value.to_bytes(size, "little") + content[at + size :])
+    os.truncate(path, 1 << 36)
+    assert_refused("gguf", path.parent, Status.BAD_FILE, "model.gguf", words)
 
 
 def template(single, pair="AB", ids=(1,)):

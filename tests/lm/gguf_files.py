@@ -5,6 +5,8 @@ A `kind` is the name of the matrices' type, such as "Q4_K", or a function from a
 
 import functools
 import json
+import math
+import os
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,8 @@ import safetensors.torch
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
+from transformers.initialization import no_init_weights
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 BLOCK_KINDS = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
 KINDS = ["F32", "F16", "BF16", *BLOCK_KINDS]
@@ -240,7 +244,7 @@ class Contents:
     keys: dict
     tensors: dict
 
-    def write(self, path, alignment=None, **options):
+    def writer(self, path, alignment=None, **options):
         """Leaves out keys that are None. `options` are those of the GGUFWriter."""
         writer = gguf.GGUFWriter(path, self.keys["general.architecture"], **options)
         if alignment:
@@ -253,6 +257,10 @@ class Contents:
                 )
         for name, (data, kind) in self.tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
+        return writer
+
+    def write(self, path, **options):
+        writer = self.writer(path, **options)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -272,13 +280,13 @@ def _stored(config, weights, stacked):
             stored[name.replace(first, both)] = torch.cat([stored.pop(name), stored.pop(name.replace(first, second))])
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "llama3":
-        scaled, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["llama3"](config)
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
         stored["rope_freqs.weight"] = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
     return stored
 
 
 def _kind_of(kind, name, shape):
-    """Vectors and convolutions stay in F32. Rows that a block does not divide get a smaller one, as in llama-quantize."""
+    """Vectors and convolutions stay in F32. As in llama-quantize, rows that a block won't divide get a smaller."""
     if len(shape) == 1 or name.endswith(("norm.weight", "conv1d.weight", "ssm_a", "ssm_d")):
         return "F32"
     kind = kind(name) if callable(kind) else kind
@@ -382,6 +390,22 @@ def write_random(path, config, kind, **options):
     return random_contents(config, kind, **options).write(path)
 
 
+def write_hollow(path, config, kind):
+    """A sparse file of the right size, whose weights are all 0."""
+    writer = Contents(model_keys(config), {}).writer(path)
+    for name, weight in _stored(config, _shapes(config, False), False).items():
+        own_kind = Type[_kind_of(kind, name, weight.shape)]
+        shape = gguf.quant_shape_to_byte_shape(weight.shape, own_kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), own_kind)
+    data = sum(gguf.GGUFWriter.ggml_pad(tensor.nbytes, 32) for tensor in writer.tensors[0].values())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, gguf.GGUFWriter.ggml_pad(path.stat().st_size, 32) + data)
+    return path
+
+
 def weights_of(path, config, device="cpu"):
     """The file's weights in f32, under transformers' names and in its order, with those of any multi-token head."""
 
@@ -410,7 +434,7 @@ def weights_of(path, config, device="cpu"):
 def oracle(path, config, device="cpu"):
     """transformers' model in FP32, with the file's weights dequantised."""
     weights = weights_of(path, config, device)
-    with torch.device(device), transformers.initialization.no_init_weights():
+    with torch.device(device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.tie_weights()
     for name, weight in model.named_parameters():

@@ -16,7 +16,11 @@ OUTPUTS = ("logits", "token_logits", "hidden_states")
 
 
 def open_model(folder, backend=CPU, **fields):
-    device, precision = native.DEVICES[backend.engine_device], native.PRECISIONS[backend.precision]
+    """A backend whose precision is None gets the default."""
+    device, precision = (
+        native.DEVICES[backend.engine_device],
+        backend.precision and native.PRECISIONS[backend.precision],
+    )
     fields = {"folder": str(folder), "device": device, "precision": precision, "load_tokenizer": 0, **fields}
     return lib.lm_model_open(native.make(native.lm_model_config, **fields))
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import gguf
 import pytest
 
 PREFIX = Path(os.environ.get("INLAY_LLAMA_CPP", Path(__file__).parents[2] / "build/llama.cpp"))
@@ -28,3 +29,11 @@ def quantise(source, path, kind, *options):
 def tokenize(path, text):
     """Control tokens in the text are taken as such, and there is no start token."""
     return json.loads(run("llama-tokenize", "-m", path, "--stdin", "--ids", "--no-bos", "--no-escape", text=text))
+
+
+def results(path, text, folder, *options):
+    """The text's ids, and a row of logits for each."""
+    output = Path(folder) / "results.gguf"
+    run("llama-results", "-m", path, "-p", text, "-o", output, "-c", 512, "-t", 1, *options)
+    tensors = {tensor.name: tensor.data.copy() for tensor in gguf.GGUFReader(output).tensors}
+    return tensors["tokens"].tolist(), tensors["logits"].reshape(len(tensors["tokens"]), -1)

@@ -171,10 +171,10 @@ BAD_TEMPLATES = {
         + "{% endfor %}" * 2,
         "nested",
     ),
-    "nested in a row": ("{% set x = 1 %}" + nest("[", "]") * 1000 + "{{ x }}", "nested by more than 4096"),
-    "nested slices": ("{% set x = [1] %}" + nest("", "[:]") * 700 + "{{ x | list }}", "nested by more than 4096"),
+    "nested in a row": ("{% set x = 1 %}" + nest("[", "]") * 1000 + "{{ x }}", "nested by more than 2048"),
+    "nested slices": ("{% set x = [1] %}" + nest("", "[:]") * 700 + "{{ x | list }}", "nested by more than 2048"),
     "nested by a macro": (
-        "{% macro f(x) %}" + nest("[", "]") * 40 + "{{ f(x) }}{% endmacro %}{{ f(1) }}",
+        "{% macro f(x) %}" + nest("[", "]") * 20 + "{{ f(x) }}{% endmacro %}{{ f(1) }}",
         "recursion",
     ),
     "nested by a loop": (
@@ -197,9 +197,12 @@ def test_a_bad_template_is_named_and_spoils_nothing_else(folder, case):
         assert time.process_time() - start < 3 and words.detokenize(words.tokenize("Hello")) == "Hello"
 
 
-@pytest.mark.parametrize(("before", "after"), [("[", "]"), ("(", ",)"), ("{1:", "} "), ("", "[:]"), ("", "|zip")])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [("[", "]"), ("(", ",)"), ("{1:", "} "), ("", "[:]"), pytest.param("", "|zip", marks=pytest.mark.full)],
+)
 def test_the_deepest_values_fit_the_stack(folder, before, after):
-    start = "{% set x = [1] %}{% set y = [1] %}" + nest(before, after) * 80
+    start = "{% set x = [1] %}{% set y = [1] %}" + nest(before, after) * 39
     uses = "{{ x | string | length > 0 }} {{ x == x }} {{ [x, x] | sort | length }} {{ {x: 1} | length }}"
     with with_template(folder, start + uses) as words:
         assert words.detokenize(words.tokenize([user("Hello")])) == "True True 2 1"

@@ -8,8 +8,8 @@ use super::invalid;
 use minijinja::Error;
 use minijinja::machinery::{Span, Token};
 
-/// Of the signs that make one value. A worker's stack has 4 KiB for each.
-const MOST_SIGNS: usize = 4096;
+/// Of the signs that make one value. A worker's stack has 8 KiB for each.
+const MOST_SIGNS: usize = 2048;
 /// Of macros and loops within each other, as the crate counts them: a loop as one, and a call as this.
 const DEEPEST_RECURSION: usize = 400;
 const MACRO_CALL: usize = 6;
