@@ -38,12 +38,15 @@ def replay_us(enqueue: Callable[[int], None]) -> float:
     return wall_us(replay, REPLAYS)
 
 
-def decode_step(lab: Lab, call: Forward) -> Callable[[int], None]:
-    """It draws as Qwen's authors advise, and the next step takes what it drew."""
-    count = call.args.sequences
+def advised_sampling(lab: Lab, count: int) -> Buffer:
     fields = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5, "repetition_penalty": 1.0}
     each = b"".join(bytes(native.lm_sampling(seed=seed, reply_start=PAST, **fields)) for seed in range(count))
-    sampling = Buffer(lab.device, len(each), np.uint8, np.frombuffer(each, np.uint8))
+    return Buffer(lab.device, len(each), np.uint8, np.frombuffer(each, np.uint8))
+
+
+def decode_step(lab: Lab, call: Forward) -> Callable[[int], None]:
+    """It draws as Qwen's authors advise, and the next step takes what it drew."""
+    sampling = advised_sampling(lab, call.args.sequences)
     shared = ["slots", "slot_count", "slot_ids", "sequences", "logits", "token_ids", "status"]
     args = native.make(
         native.lm_sample_args, sampling=sampling.address, **{name: getattr(call.args, name) for name in shared}
@@ -52,6 +55,29 @@ def decode_step(lab: Lab, call: Forward) -> Callable[[int], None]:
     def step(stream: int) -> None:
         call.enqueue(stream)
         lib.lm_sample(lab.engine, args, stream)
+
+    return step
+
+
+def verify_step(lab: Lab, call: Forward, drafts: int = 3) -> Callable[[int], None]:
+    """The same with drafts, for which the lab needs a `max_window`. To time the longest commit, a mask makes them all
+    right. The last position has no draft to match, and draws from the whole vocabulary."""
+    count, window, words = call.args.sequences, drafts + 1, -(-lab.info.vocabulary_size // 32)
+    allowed = np.zeros((count, window, words), np.int32)
+    allowed[:, :-1, 0], allowed[:, -1] = 1, -1
+    buffers = {
+        "sampling": advised_sampling(lab, count),
+        "drafts": Buffer(lab.device, (count, drafts), np.int32, np.zeros((count, drafts))),
+        "allowed": Buffer(lab.device, allowed.shape, np.int32, allowed),
+        "emitted": Buffer(lab.device, (count, window), np.int32),
+        "counts": Buffer(lab.device, count, np.int32),
+    }
+    shared = ["slots", "slot_count", "slot_ids", "sequences", "token_ids", "status"]
+    fields = {name: getattr(call.args, name) for name in shared} | {name: it.address for name, it in buffers.items()}
+    args = native.make(native.lm_verify_args, window=window, **fields)
+
+    def step(stream: int) -> None:
+        lib.lm_verify(lab.engine, args, stream)
 
     return step
 

@@ -91,11 +91,12 @@ VALID = {
     "m3_trainer_update": "learning_rate=NULL status=NULL",
     # Language models
     "lm_(.*_size|precompile|create)": "max_context=-1",
-    "lm_(prefill|decode|sample|reset|copy)": "sequences=0 status=NULL",
+    "lm_(prefill|decode|sample|verify|reset|copy)": "sequences=0 status=NULL",
     "lm_(prefill|decode)": "logits=NULL token_logits=NULL hidden_states=NULL",
     "lm_(prefill|slot_saved_size)": "tokens=0",
     "lm_decode": "tokens=*",
     "lm_sample": "allowed=NULL",
+    "lm_verify": "allowed=NULL max_lengths=NULL end_count=0 token_logits=NULL hidden_states=NULL",
     "lm_slot_tokens": "token_ids=NULL capacity=max,half",
     "lm_slot_save": "size=max,half",
     "lm_model_open": "load_tokenizer=0",

@@ -316,7 +316,7 @@ def language_model(s, scratch):
     folder = str(fixed_model.save(Path(scratch) / "language"))
     model = loaded_model(s, "lm", s.make("lm_model_config", folder=folder, device=s.kind, load_tokenizer=0))
     info = s.fill("lm_model_get_info", model, struct="lm_model_info")
-    config = s.make("lm_config", model=model, max_context=64, **CAPACITY)
+    config = s.make("lm_config", model=model, max_context=64, max_window=4, **CAPACITY)
     engine, slot = s.engine("lm", config), s.call("lm_slot_size", config)
     # The first slot starts with a token, for the stand-in driver, whose prefill adds none.
     pool, row = s.values([1, *[0] * (SLOTS * slot // 4 - 1)]), 4 * SEQUENCES * info.vocabulary_size
@@ -331,6 +331,11 @@ def language_model(s, scratch):
     sampling = s.values(samplings([{}, {"temperature": 0.7, "top_k": 5, "repetition_penalty": 1.1}]), SAMPLING)
     drawn = buffers(s, logits=row, allowed=16, token_ids=8)
     s.call("lm_sample", engine, s.make("lm_sample_args", sampling=sampling, **named, **drawn), None)
+
+    windows = {"window": 2, "token_ids": s.values([1, 2]), "drafts": s.values([3, -1]), "sampling": sampling}
+    windows |= {"max_lengths": s.values([60, 60]), "end_ids": s.values([4, -1]), "end_count": 1}
+    windows |= buffers(s, allowed=32, emitted=16, counts=8, token_logits=2 * row, hidden_states=16 * info.hidden_size)
+    s.call("lm_verify", engine, s.make("lm_verify_args", **named, **windows), None)
 
     ids, saved = np.zeros(64, np.int32), np.zeros(s.call("lm_slot_saved_size", engine, 64), np.uint8)
     s.call("lm_slot_tokens", engine, pool, ids, ids.size, None)

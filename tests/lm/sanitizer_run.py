@@ -7,6 +7,7 @@ import numpy as np
 from tests.client import BAD_INDEX, BAD_OFFSET, GPU_MEMORY, NON_FINITE, Backend, Buffer, random_ids
 from tests.lm.labs import CONTEXT_FULL, Lab
 from tests.lm.slot_calls import BAD_SAMPLING, copy, load, reset, sample, save
+from tests.lm.verify_calls import Verifier
 
 # Without guard bytes, each allocation ends where the sanitizer should start to complain.
 Buffer.guard = 0
@@ -14,7 +15,7 @@ SLOTS, CONTEXT = 12, 203
 folder, path = sys.argv[1:]
 backend = Backend(GPU_MEMORY, "bf16", portable=path == "portable")
 
-with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT) as lab:
+with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT, max_window=5) as lab:
     vocabulary, last = lab.info.vocabulary_size, SLOTS - 1
     long, short = random_ids([CONTEXT - 3, 17], vocabulary)
     assert lab.prefill([long, [], short, [vocabulary], short], [last, 0, 1, 2, SLOTS]).status == BAD_INDEX
@@ -37,4 +38,15 @@ with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT)
     saved = save(lab, 2)
     load(lab, last, saved)
     assert copy(lab, [0], [last]) == 0 and save(lab, last) == saved
+
+    # A mask that allows one token makes every draft of it right. The last slot has room for three.
+    lab.set_length(last, CONTEXT - 3), reset(lab, [2])
+    verifier, allowed = Verifier(lab), np.zeros((SLOTS, 5, vocabulary), bool)
+    allowed[..., -1] = True
+    drafts, slots = [[vocabulary - 1] * 4] * (SLOTS - 2) + [[vocabulary], [vocabulary - 1] * 4], [0, -1, *range(2, SLOTS)]
+    options = {"allowed": allowed, "max_lengths": [CONTEXT] * SLOTS, "end_ids": [[3, 4]] * SLOTS}
+    verified = verifier.run([1] * SLOTS, drafts, slots, settings[:6] * 2, outputs=verifier.widths, **options)
+    assert verified.status == BAD_INDEX
+    assert list(map(len, verified.emitted)) == [0, 0, *[5] * (SLOTS - 4), 0, 3]
+    assert verifier.run([1], [[2, 3]], [2], settings[2:3]).status == 0
 print("done")

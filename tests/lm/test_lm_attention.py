@@ -102,7 +102,7 @@ def test_decode_where_its_keys_are_divided(folder_of, shape, backend):
         for limit in [*limits, len(ids) - 2]:
             fill(lab, ids[position : limit - 1], slot=1)
             position = limit + 2
-            for sequences in (1, 20, 160):
+            for sequences in (1, 70, 160):
                 lab.set_length(1, limit - 1)
                 for at in range(limit - 1, position):
                     results = lab.decode([ids[at]] * sequences, [-1] * (sequences - 1) + [1], outputs=["logits"])

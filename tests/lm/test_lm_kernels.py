@@ -15,7 +15,7 @@ from tests.lm.labs import open_model
 from tests.support import assert_no_warning_and_few_spills, every_capability, run, run_python, sanitize
 from tests.tensors import precompile
 
-SHARED = {"sample_score", "sample_choose", "reset_contexts", "copy_contexts"}
+SHARED = {"sample_score", "sample_choose", "reset_contexts", "copy_contexts", "accept_drafts", "commit_trace"}
 START = """
 import sys
 from tests.client import Backend
@@ -37,7 +37,7 @@ def test_every_kernel_compiles(tiny_lm, tmp_path, caplog, capability):
     """Between them, these two have every operation."""
     caplog.set_level(logging.INFO, "inlay")
     for architecture in ("qwen", "granite"):
-        compile_for(tiny_lm(architecture), tmp_path, capability, "bf16")
+        compile_for(tiny_lm(architecture), tmp_path, capability, "bf16", max_window=4)
     assert set(assert_no_warning_and_few_spills(caplog.messages)) > SHARED
 
 
@@ -48,7 +48,7 @@ def test_the_other_head_sizes_compile_in_f16(tmp_path, caplog, head_size, capabi
     sizes = {"head_dim": head_size, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     folder = checkpoints.save_tiny(tmp_path / "model", "qwen", **sizes)
     caplog.set_level(logging.INFO, "inlay")
-    compile_for(folder, tmp_path / "cache", capability, "f16", portable=portable)
+    compile_for(folder, tmp_path / "cache", capability, "f16", portable=portable, max_window=16)
     assert set(assert_no_warning_and_few_spills(caplog.messages)) > SHARED
 
 
