@@ -8,6 +8,7 @@
 //
 // Results are merged in a fixed order: a block's in shared memory, a cluster's by each block for a slice of the
 // channels, and the parts' by the last to arrive. A short sequence has one part, and never goes through the workspace.
+// With IN_TURN the grid is lower than the most parts, and a block takes several, with the same bits.
 #include "causal_attention/layer.cuh"
 #include "common/tma.cuh"
 
@@ -71,7 +72,7 @@ struct Unit {
 INLINE int count_parts(const Splits& splits, int keys) {
     constexpr int BUFFERED = CLUSTER * WARPS * STAGES * KEYS;
     if (keys <= 2 * BUFFERED) return 1;
-    return min(max(min(ceil_div(keys, BUFFERED), splits.usual_parts), ceil_div(keys, LONG_PART)), int(gridDim.y));
+    return min(max(min(ceil_div(keys, BUFFERED), splits.usual_parts), ceil_div(keys, LONG_PART)), splits.most_parts);
 }
 
 template <int COUNT, class Get>
@@ -223,7 +224,8 @@ struct OwnQuad {
           channel(4 * (blockIdx.x % CLUSTER * SLICE + u32(index) % SLICE)) {}
 };
 
-INLINE void merge_cluster(Memory& memory, Partial (&own)[OWN_QUADS]) {
+// `round` counts the block's parts.
+INLINE void merge_cluster(Memory& memory, int round, Partial (&own)[OWN_QUADS]) {
 #if CLUSTER > 1
     static_assert(OWN_QUADS == 1, "a thread for each quad of a slice");
     UNROLL for (int first = 0; first < HEADS * QUADS; first += THREADS) {
@@ -239,7 +241,7 @@ INLINE void merge_cluster(Memory& memory, Partial (&own)[OWN_QUADS]) {
     }
     const OwnQuad quad(0);
     if (quad.head >= HEADS) return;
-    memory.delivered.wait(0);
+    memory.delivered.wait(round % 2);
     own[0] = merge<CLUSTER>([&](int rank) {
         const float4* letter = memory.inbox[rank][quad.head];
         return Partial{letter[quad.index % SLICE], letter[SLICE].x, letter[SLICE].y};
@@ -260,7 +262,7 @@ INLINE u32 arrive_at(u32* counter) {
 }
 
 // Returns whether this block was the last of its slice to arrive, and so has the result. It leaves the counter zero.
-INLINE bool merge_parts(const Splits& splits, Memory& memory, int parts, Partial (&own)[OWN_QUADS]) {
+INLINE bool merge_parts(const Splits& splits, Memory& memory, int own_part, int parts, Partial (&own)[OWN_QUADS]) {
     constexpr int BATCH = 8;
     const auto letter_of = [&](int part, int head) {
         return reinterpret_cast<float4*>(splits.partials) +
@@ -269,7 +271,7 @@ INLINE bool merge_parts(const Splits& splits, Memory& memory, int parts, Partial
     UNROLL for (int turn = 0; turn < OWN_QUADS; ++turn) {
         const OwnQuad quad(turn);
         if (quad.head >= HEADS) break;
-        float4* letter = letter_of(blockIdx.y, quad.head);
+        float4* letter = letter_of(own_part, quad.head);
         letter[quad.index % SLICE] = own[turn].sum;
         if (quad.index % SLICE == 0) letter[SLICE] = make_float4(own[turn].peak, own[turn].total, 0, 0);
     }
@@ -296,24 +298,11 @@ INLINE bool merge_parts(const Splits& splits, Memory& memory, int parts, Partial
     return true;
 }
 
-// A third of the registers leaves room for a product to be resident too.
-KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits splits) {
-    // The shuffle keeps the compiler from working this address out again, slowly, wherever it is used.
-    const u32 address = __shfl_sync(FULL_WARP, shared_address(&shared_memory<Memory>()), 0);
-    Memory& memory = *static_cast<Memory*>(__cvta_shared_to_generic(address));
-    const Unit unit(p, splits);
-    const float frequency = int(threadIdx.x) < ROTATED / 2 ? __ldg(p.frequencies + threadIdx.x) : 0;
-    if (NORMED && threadIdx.x < 2 * HEAD_LANES)
-        prefetch_line((threadIdx.x % 2 ? p.k_norm : p.q_norm) + threadIdx.x / 2 * 8);
-    const Extent extent = load_extent(p.contexts, unit.sequence);
-    const int parts = extent.length == 0 ? 0 : count_parts(splits, extent.past + 1);
-    if (blockIdx.y >= parts) {
-        // This kernel must not end before the previous one, even if every sequence is skipped.
-        if (blockIdx.y == 0) wait_for_previous_kernel();
-        return;
-    }
-
-    const int warp = warp_id(), block = blockIdx.y * CLUSTER + blockIdx.x % CLUSTER, blocks = parts * CLUSTER;
+// The block's share of a part. Its first round also stages the token, with this thread's `frequency`.
+INLINE void attend_part(const CausalLayer& p, const Splits& splits, Memory& memory, const Unit& unit,
+                        const Extent& extent, float frequency, int round, int parts) {
+    const int part = blockIdx.y + round * gridDim.y;
+    const int warp = warp_id(), block = part * CLUSTER + blockIdx.x % CLUSTER, blocks = parts * CLUSTER;
     const int first_tile = extent.past / KEYS - block - warp * blocks, tile_step = WARPS * blocks;
     const Half* keys = track_of(p, extent.slot, unit.kv_head);
     const Half* values = track_of(p, extent.slot, p.kv_heads + unit.kv_head);
@@ -327,9 +316,10 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
         start_tile(stages[stage].k, keys, first_tile - stage * tile_step);
         start_tile(stages[stage].v, values, first_tile - stage * tile_step);
     }
-    if (int(threadIdx.x) < ROTATED / 2) memory.rotations[threadIdx.x] = rotation_at(extent.past, frequency);
+    if (round == 0 && int(threadIdx.x) < ROTATED / 2)
+        memory.rotations[threadIdx.x] = rotation_at(extent.past, frequency);
 #if CLUSTER > 1
-    if (threadIdx.x == 0) memory.delivered.init(1);
+    if (round == 0 && threadIdx.x == 0) memory.delivered.init(1);
     __syncwarp();
     if (threadIdx.x == 0) memory.delivered.arrive_expecting(sizeof(memory.inbox));
     __syncwarp();
@@ -337,7 +327,7 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
 #endif
     __syncthreads();
 
-    stage_token(p, memory, unit, extent, block == 0);
+    if (round == 0) stage_token(p, memory, unit, extent, block == 0);
     __syncthreads();
 
     WarpAttention attention;
@@ -363,8 +353,8 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
     __syncthreads();
 
     Partial own[OWN_QUADS];
-    merge_cluster(memory, own);
-    if (parts > 1 && !merge_parts(splits, memory, parts, own)) return;
+    merge_cluster(memory, round, own);
+    if (parts > 1 && !merge_parts(splits, memory, part, parts, own)) return;
     UNROLL for (int turn = 0; turn < OWN_QUADS; ++turn) {
         const OwnQuad quad(turn);
         if (quad.head >= unit.heads) break;
@@ -373,4 +363,34 @@ KERNEL(3)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits 
         *reinterpret_cast<uint2*>(result_of(p, unit.sequence, unit.first_head + quad.head) + quad.channel) =
             make_uint2(gated(v.x, v.y, gates.x), gated(v.z, v.w, gates.y));
     }
+}
+
+// A third of the registers leaves room for a product to be resident too. Rounds would then spill with the widest
+// heads, of whose clustered blocks only two fit in any case.
+constexpr int BLOCKS_PER_SM = IN_TURN && CLUSTER > 1 && HEAD == 256 ? 2 : 3;
+
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ CausalLayer p, const __grid_constant__ Splits splits) {
+    // The shuffle keeps the compiler from working this address out again, slowly, wherever it is used.
+    const u32 address = __shfl_sync(FULL_WARP, shared_address(&shared_memory<Memory>()), 0);
+    Memory& memory = *static_cast<Memory*>(__cvta_shared_to_generic(address));
+    const Unit unit(p, splits);
+    const float frequency = int(threadIdx.x) < ROTATED / 2 ? __ldg(p.frequencies + threadIdx.x) : 0;
+    if (NORMED && threadIdx.x < 2 * HEAD_LANES)
+        prefetch_line((threadIdx.x % 2 ? p.k_norm : p.q_norm) + threadIdx.x / 2 * 8);
+    const Extent extent = load_extent(p.contexts, unit.sequence);
+    const int parts = extent.length == 0 ? 0 : count_parts(splits, extent.past + 1);
+    if (blockIdx.y >= parts) {
+        // This kernel must not end before the previous one, even if every sequence is skipped.
+        if (blockIdx.y == 0) wait_for_previous_kernel();
+        return;
+    }
+#if IN_TURN
+    NO_UNROLL for (int round = 0; blockIdx.y + round * gridDim.y < parts; ++round) {
+        attend_part(p, splits, memory, unit, extent, frequency, round, parts);
+        // The next round fills the memory from which this one has merged.
+        __syncthreads();
+    }
+#else
+    attend_part(p, splits, memory, unit, extent, frequency, 0, parts);
+#endif
 }

@@ -65,8 +65,8 @@ KERNEL(1)(const __grid_constant__ Draws p, const __grid_constant__ Survey survey
     const Settings s = settings_of(p, blockIdx.x);
     const auto finish = [&](int token, u32 fault) {
         if (threadIdx.x > 0) return;
-        p.tokens[blockIdx.x] = p.positions && fault ? ~fault : token;
-        if (!p.positions) report(p.slots, fault);
+        p.tokens[blockIdx.x] = IN_WINDOWS && fault ? ~fault : token;
+        if (!IN_WINDOWS) report(p.slots, fault);
     };
     wait_for_previous_kernel();
     if (length < 0) return finish(-1, slot == PADDING ? 0 : STATUS_BAD_INDEX);

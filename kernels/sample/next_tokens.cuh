@@ -10,8 +10,8 @@ INLINE bool races_all(const Settings& s) { return s.temperature > 0 && s.top_k =
 INLINE bool filters(const Settings& s) { return s.temperature > 0 && !races_all(s); }
 
 // A row's slot, its settings, and how many tokens come before its draw: -1 if its slot is not to be read.
-INLINE int slot_of(const Draws& p, int row) { return p.positions ? p.positions[row].slot : p.slots.ids[row]; }
-INLINE Settings settings_of(const Draws& p, u32 row) { return p.settings[p.positions ? row / p.window : row]; }
+INLINE int slot_of(const Draws& p, int row) { return IN_WINDOWS ? p.positions[row].slot : p.slots.ids[row]; }
+INLINE Settings settings_of(const Draws& p, u32 row) { return p.settings[IN_WINDOWS ? row / p.window : row]; }
 INLINE int length_of(const Draws& p, int row, int slot) {
-    return p.positions && slot != PADDING ? p.positions[row].past + 1 : length_of(p.slots, slot);
+    return IN_WINDOWS && slot != PADDING ? p.positions[row].past + 1 : length_of(p.slots, slot);
 }

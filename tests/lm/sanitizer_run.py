@@ -43,7 +43,10 @@ with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT,
     lab.set_length(last, CONTEXT - 3), reset(lab, [2])
     verifier, allowed = Verifier(lab), np.zeros((SLOTS, 5, vocabulary), bool)
     allowed[..., -1] = True
-    drafts, slots = [[vocabulary - 1] * 4] * (SLOTS - 2) + [[vocabulary], [vocabulary - 1] * 4], [0, -1, *range(2, SLOTS)]
+    drafts, slots = (
+        [[vocabulary - 1] * 4] * (SLOTS - 2) + [[vocabulary], [vocabulary - 1] * 4],
+        [0, -1, *range(2, SLOTS)],
+    )
     options = {"allowed": allowed, "max_lengths": [CONTEXT] * SLOTS, "end_ids": [[3, 4]] * SLOTS}
     verified = verifier.run([1] * SLOTS, drafts, slots, settings[:6] * 2, outputs=verifier.widths, **options)
     assert verified.status == BAD_INDEX

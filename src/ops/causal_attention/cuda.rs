@@ -29,7 +29,7 @@ device_struct! {
 }
 
 device_struct! {
-    /// How a decode divides a sequence's keys into parts. The most that one may have is the grid's height.
+    /// How a decode divides a sequence's keys into parts.
     struct Splits {
         /// A result from each block.
         partials: Ptr<f32>,
@@ -37,6 +37,7 @@ device_struct! {
         counters: Ptr<u32>,
         /// So many fill the GPU if all sequences are alike. One gets more only where they would be long.
         usual_parts: i32,
+        most_parts: i32,
         /// Whether the new keys and values are still to be stored. In a verify the kernel before has done that.
         appends: i32,
     }
@@ -189,7 +190,8 @@ impl Division {
         heads_in_unit(layer) * (layer.attention.head_size / self.cluster + 4)
     }
 
-    fn kernel(self, kernels: &mut Kernels, layer: &Layer) -> Kernel {
+    /// With `in_turn`, it is for a grid that is lower than the most parts.
+    fn kernel(self, kernels: &mut Kernels, layer: &Layer, in_turn: bool) -> Kernel {
         let head_size = layer.attention.head_size;
         let (stages, warps) = self.stages_and_warps(head_size);
         let tiles = (warps * stages * 2 * 16 + 8) * head_size * size_of::<Half>();
@@ -199,7 +201,20 @@ impl Division {
         let shared_bytes = tiles + (gates + rotations + inbox).next_multiple_of(1024) + SHARED_SLACK;
         let name = if self.cluster > 1 { "causal_token_clustered" } else { "causal_token" };
         let spec = layer.spec(name, "causal_attention/token.cu", 32 * warps, shared_bytes).clustered(self.cluster);
-        kernels.add(spec.define("STAGES", stages).define("LONG_PART", LONG_PART).using::<Splits>())
+        let spec = spec.define("STAGES", stages).define("LONG_PART", LONG_PART).define("IN_TURN", in_turn);
+        kernels.add(spec.using::<Splits>())
+    }
+
+    /// The usual kernel, and the one whose blocks take several parts in turn, if a call of so many rows needs it.
+    fn kernels(self, kernels: &mut Kernels, layer: &Layer, most_rows: usize) -> [Kernel; 2] {
+        let rows = most_rows.min(MOST_ROWS);
+        let takes_turns = self.grid(layer, rows)[1] < self.parts(layer, rows).1;
+        [false, takes_turns].map(|in_turn| self.kernel(kernels, layer, in_turn))
+    }
+
+    fn grid(self, layer: &Layer, rows: usize) -> [usize; 2] {
+        let width = rows * units(layer) * self.cluster;
+        [width, (self.most_blocks / width.max(1)).clamp(1, self.parts(layer, rows).1)]
     }
 
     /// The usual number of parts and the most, in a call of so many rows. The context only drops parts that no
@@ -255,8 +270,8 @@ fn attend_rows(b: &mut Builder, layer: Layer, most_rows: usize, in_windows: bool
     let step = layer.step(b).reads_early(POOL).writes(partials).writes(admitted.counters);
     step.launch(move |kernels, gpu: &Gpu| {
         let append = in_windows.then(|| layer.append_kernel(kernels));
-        let plain = Division::PLAIN.kernel(kernels, &layer);
-        let clustered = gpu.has_hopper_path().then(|| Division::CLUSTERED.kernel(kernels, &layer));
+        let plain = Division::PLAIN.kernels(kernels, &layer, most_rows);
+        let clustered = gpu.has_hopper_path().then(|| Division::CLUSTERED.kernels(kernels, &layer, most_rows));
         move |frame, launcher| {
             let (rows, mut params) = (frame.tokens, layer.params(frame));
             if let Some(append) = append {
@@ -266,8 +281,8 @@ fn attend_rows(b: &mut Builder, layer: Layer, most_rows: usize, in_windows: bool
             }
             let clustered_blocks = planned_rows(rows) * units(&layer) * Division::CLUSTERED.cluster;
             let are_few = clustered_blocks <= Division::CLUSTERED.usual_blocks;
-            let (division, kernel) = match clustered {
-                Some(kernel) if are_few && launcher.allows_large_clusters() => (Division::CLUSTERED, kernel),
+            let (division, kernels) = match clustered {
+                Some(kernels) if are_few && launcher.allows_large_clusters() => (Division::CLUSTERED, kernels),
                 _ => (Division::PLAIN, plain),
             };
             let (usual_parts, most_parts) = division.parts(&layer, rows);
@@ -275,11 +290,13 @@ fn attend_rows(b: &mut Builder, layer: Layer, most_rows: usize, in_windows: bool
                 partials: frame.ptr(partials),
                 counters: frame.ptr(admitted.counters),
                 usual_parts: usual_parts as i32,
+                most_parts: most_parts as i32,
                 appends: (!in_windows).into(),
             };
-            let blocks = [rows * units(&layer) * division.cluster, most_parts];
+            let blocks = division.grid(&layer, rows);
+            let kernel = kernels[usize::from(blocks[1] < most_parts)];
             let threads = 32 * division.stages_and_warps(head_size).1;
-            // SAFETY: the frame's promise. There are partials for every grid of several parts. Such a grid is at most
+            // SAFETY: the frame's promise. There are partials for all parts. A grid with several is at most
             // half of `usual_blocks` wide for each row, or half of `most_blocks` for many, so there are counters too.
             unsafe { launcher.launch_with(kernel, blocks, threads, arguments!(&params, &splits)) }
         }

@@ -9,7 +9,7 @@ use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, St
 use crate::cuda::{Gpu, Kernel, KernelSpec, Kernels, Launcher};
 use crate::host::Result;
 use crate::ops::HalfType;
-use crate::ops::sequences::{View, blocks_ahead};
+use crate::ops::sequences::{State, View, blocks_ahead};
 use crate::ops::windows::TraceRows;
 use crate::program::{Argument, Builder};
 
@@ -78,6 +78,11 @@ impl Convolver {
     }
 }
 
+/// Whether the kernels for any pool and for a packed one take it as packed. A whole model's pool is known beforehand.
+fn packings(state: State) -> [bool; 2] {
+    state.of_model.map_or([false, true], |model| [model.pools.conv.is_packed != 0; 2])
+}
+
 /// The kernels of kernels/delta_rule/step.cu.
 pub struct Stepper {
     heads: usize,
@@ -90,7 +95,7 @@ pub struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer, is_traced: bool) -> Self {
+    pub fn new(kernels: &mut Kernels, gpu: &Gpu, layer: &Layer, state: State, is_traced: bool) -> Self {
         let Layer { formats, heads, key, value, window, .. } = *layer;
         let pending = layer.most_records() * layer.record_floats() * size_of::<f32>();
         let staged = pending + window * (4 * (2 * key + value) + 2 * value + 8) + 2 * value + 128;
@@ -106,7 +111,7 @@ impl Stepper {
                 .define("AHEAD", blocks_ahead(gpu, key * value))
                 .define("STORES_VALUES", ConvStores::Values as i32)
                 .define("STORES_ALL", ConvStores::All as i32);
-            [false, true].map(|packed| kernels.add(spec.clone().define("PACKED_POOL", packed).using::<StepParams>()))
+            packings(state).map(|packed| kernels.add(spec.clone().define("PACKED_POOL", packed).using::<StepParams>()))
         };
         let whole = step("gdn_step", 1, 1);
         let split = (gpu.has_hopper_path() && !layer.clamp_norm)
@@ -137,7 +142,7 @@ impl Stepper {
 pub fn window(b: &mut Builder, rule: DeltaRule, window: Option<Argument<Window>>) {
     let layer = rule.layer;
     rule.step(b).writes(window).launch(move |kernels, gpu| {
-        let stepper = Stepper::new(kernels, gpu, &layer, rule.trace.is_some());
+        let stepper = Stepper::new(kernels, gpu, &layer, rule.state, rule.trace.is_some());
         let convolver = rule.conv.filter(|_| rule.trace.is_none()).map(|_| Convolver::new(kernels, &layer, false));
         move |frame, launcher| {
             let step = rule.params(frame, window);

@@ -176,7 +176,7 @@ impl Builder {
             // SAFETY: a flush touches only the call's pools.
             move |params| params.iter().for_each(|params| unsafe { cpu::step_heads(&layer, params, Form::Window) }),
             move |kernels, gpu| {
-                let stepper = Stepper::new(kernels, gpu, &layer, false);
+                let stepper = Stepper::new(kernels, gpu, &layer, state, false);
                 move |params, launcher| {
                     // SAFETY: the same.
                     params.map_or(Ok(()), |params| unsafe { stepper.launch(launcher, &params, false) }.map(drop))

@@ -174,6 +174,7 @@ impl Builder {
         let most = most_rows * groups;
         let (scores, tops, leaders) = (self.value(most * GROUP), self.value(most), self.value(most));
         self.step().writes(draws).writes(windows).writes([scores, tops]).writes(leaders).launch(move |kernels, _| {
+            let spec = |name, file, bytes| spec(name, file, bytes).define("IN_WINDOWS", windows.is_some());
             let score = kernels.add(spec("sample_score", "sample/score.cu", 2 * THREADS / 32 * GROUP / 8));
             let open_groups = (THREADS + 2) * size_of::<i32>();
             let choose = kernels.add(spec("sample_choose", "sample/choose.cu", SHARED_BYTES + open_groups));
