@@ -134,7 +134,7 @@ def test_sizes_past_the_limits_are_refused(scene, tiny_lm):
     with refused(Status.INVALID_ARGUMENT, "config.max_window", "17"):
         lib.lm_workspace_size(native.make(native.lm_config, model=scene.lab.model, max_window=17))
     assert scene.run([FIRST], [[]], [0], [SAMPLED], fields={"drafts": None}).emitted == [scene.truth[:1]]
-    with Lab(tiny_lm("llama")) as plain, refused(Status.INVALID_ARGUMENT, "config.max_window is 1"):
+    with Lab(tiny_lm("qwen"), scene.lab.backend) as plain, refused(Status.INVALID_ARGUMENT, "max_window is 1"):
         Verifier(plain).run([FIRST], [[]], [0])
 
 
