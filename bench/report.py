@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from floors import floor_us
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
+PAGES = [ROOT / "docs/performance.md", ROOT / "docs/speculation.md", ROOT / "README.md"]
 Results = dict[str, dict[str, Any]]
 FAMILIES = {
     "lm-": ("Language models", "llama.cpp"),
@@ -112,6 +112,20 @@ def precision_table(rows: Results) -> str:
     return markdown([cells(row) for row in sorted(chosen, key=lambda row: -row["least_cosine"])])
 
 
+def drafts_table(rows: Results) -> str:
+    def cells(row: dict[str, Any]) -> dict[str, str]:
+        return {
+            "Hardware": row["hardware"],
+            "Drafts": str(row["drafts"]),
+            "Accepted": f"{row['accepted']} of {row['verified']}",
+            "Tokens a second": f"{1e6 * row['tokens'] / row['ours_us']:,.0f}",
+            "Without drafts": f"{1e6 * row['tokens'] / row['plain_us']:,.0f}",
+            "Speed-up": f"{row['plain_us'] / row['ours_us']:.2f}",
+        }
+
+    return markdown([cells(row) for row in rows.values()]) if rows else "No figures are recorded.\n"
+
+
 def markdown(lines: list[dict[str, str]]) -> str:
     titles = [title for title in lines[0] if any(line[title] for line in lines)]
     grid = [titles, ["---", *["--:"] * (len(titles) - 1)], *([line[title] for title in titles] for line in lines)]
@@ -122,7 +136,8 @@ def page(path: Path) -> str:
     """The page, with the table between <!-- FILE PREFIX --> and <!-- end --> made from the rows so named."""
 
     def fill(match: re.Match[str]) -> str:
-        results, special = read(match[2]), {"precisions": precision_table, "summary": summary_table}.get(match[3])
+        specials = {"precisions": precision_table, "summary": summary_table, "drafts": drafts_table}
+        results, special = read(match[2]), specials.get(match[3])
         rows = {name: row for name, row in results.items() if name.startswith(match[3])}
         return f"{match[1]}\n{special(results) if special else table(rows)}<!-- end -->"
 

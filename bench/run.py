@@ -20,13 +20,15 @@ SUITES = {
     "m3-train": ("mamba3_training_rows", "rows"),
     "lm": ("lm_rows", "rows"),
     "fastest": ("fastest_peers", "rows"),
+    "drafts": ("lm_drafts", "gpu_rows"),
     "cpu": ("mbert_text", "cpu_rows"),
+    "cpu-drafts": ("lm_drafts", "cpu_rows"),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all but cpu")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all but the CPU's")
     parser.add_argument(
         "--results", type=Path, default=Path(__file__).with_name("results"), help="the folder to update"
     )
@@ -37,14 +39,15 @@ def main() -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     torch.set_grad_enabled(False)
-    for suite in options.suites or [name for name in SUITES if name != "cpu"]:
+    for suite in options.suites or [name for name in SUITES if not name.startswith("cpu")]:
         torch.manual_seed(0)
-        if suite == "cpu":
+        if suite.startswith("cpu"):
             name, hardware = "cpu", f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
         else:
             hardware = torch.cuda.get_device_name()
             name = "h100" if "H100" in hardware else hardware.lower().replace(" ", "-")
         name += "-fastest" if suite == "fastest" else ""
+        name = "drafts" if suite.endswith("drafts") else name
         path, (module, function) = options.results / f"{name}.json", SUITES[suite]
         for key, row in getattr(importlib.import_module(module), function)(not options.no_peer):
             print(key, row, flush=True)

@@ -563,6 +563,9 @@ typedef struct lm_turn {
   int32_t ignore_end_tokens;
   // 0 reads the whole prompt afresh, so that not even its rounding depends on earlier turns. Default: 1.
   int32_t reuse;
+  // The most drafts that a step verifies, below the config's `max_window`. They come from the multi-token head if
+  // that is loaded, and else from the text so far. They change no token. Default: -1, for `max_window` - 1.
+  int64_t drafts;
 } lm_turn;
 
 typedef struct lm_config {
@@ -640,10 +643,40 @@ typedef struct lm_reply {
   // The length of the prompt, and how much of that did not have to be read again.
   int64_t prompt_tokens;
   int64_t reused_tokens;
+  // How many drafts were verified, and how many of `token_ids` were among those.
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
   // An `lm_end`: 0 while the reply goes on.
   int32_t end;
   int32_t reserved;
 } lm_reply;
+
+// Pointers are to dense memory of the engine's device that lasts until the work is done. Those that
+// `lm_verify_args` has too can be the same.
+typedef struct lm_draft_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`. Each slot goes on as it would have without this call.
+  void *slots;
+  int64_t slot_count;
+  // `[sequences]`. -1 is padding.
+  const int32_t *slot_ids;
+  // At most `max_sequences`. With `window`, it may make at most 64 rows.
+  int64_t sequences;
+  // One more than the drafts of each sequence: from 2 to `max_window`.
+  int64_t window;
+  // `[sequences]`: each one's last drawn token, which is not in its slot yet. With -1 it gets no drafts.
+  const int32_t *token_ids;
+  // Receives `[sequences][window - 1]`, with -1 where there is no guess, or no room in the slot.
+  int32_t *drafts;
+  // Only for the head. Receives `[sequences][window - 1][vocabulary_size]`, NaN where it has not run; or NULL.
+  float *logits;
+  // One word that gains `inlay_fault` bits, or NULL. A sequence with a bad slot or id, or with a slot that another
+  // names too, gets no drafts.
+  uint32_t *status;
+  // 1 takes the likeliest tokens of the multi-token head, which must be loaded. 0 takes what followed the longest
+  // earlier match of the text's last 2 to 32 tokens, or the latest of those. Default: -1, for the head if it is loaded.
+  int64_t from_head;
+} lm_draft_args;
 
 // All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
 // workspace, and must last until the work is done.
@@ -679,7 +712,8 @@ typedef struct lm_forward_args {
 
 typedef struct lm_model_config {
   uint64_t struct_size;
-  // A Hugging Face folder of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. No default.
+  // A Hugging Face folder or a GGUF file of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. Any part of a split
+  // GGUF file stands for all. No default.
   const char *folder;
   // An `inlay_device_kind`. No default.
   int32_t device;
@@ -688,13 +722,19 @@ typedef struct lm_model_config {
   // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
   // `lm_model_load`, else the primary one.
   void *context;
-  // An `inlay_precision`: F32 on the CPU; F16 or BF16 on CUDA, where the default is F16 for a checkpoint in
-  // F16, and else BF16.
+  // An `inlay_precision`: quantised matrices stay as the file has them in each, and INT8 quantises the others to
+  // Q8_0 as they load. On the CPU, F32 keeps a product's input exact and BF16 rounds it. INT8 and the default
+  // round it to 8 bits where the matrix is quantised. On CUDA, F16 or BF16 is the type of the activations and
+  // of plain matrices. INT8 and the default take F16 if the embedding table is stored in that, and else BF16.
   int32_t precision;
-  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. Default: 1.
+  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
+  // tokenizer opens either way. Default: 1.
   int32_t load_tokenizer;
   // The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
   int64_t max_threads;
+  // 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
+  // there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
+  int64_t multi_token_head;
 } lm_model_config;
 
 typedef struct lm_model_info {
@@ -705,12 +745,15 @@ typedef struct lm_model_info {
   int32_t hidden_size;
   // The most that `max_context` can be.
   int32_t max_positions;
-  // The `inlay_precision` in use.
+  // The `inlay_precision` in use. The CPU's default gives INT8 if any matrix is quantised, and else F32.
   int32_t precision;
   // How many of the ids the tokenizer has, or 0 without one.
   int32_t tokenizer_size;
   // 1 if a prompt can be messages.
   int32_t has_chat_template;
+  // 1 if the model loads one.
+  int32_t has_multi_token_head;
+  int32_t reserved;
 } lm_model_info;
 
 // How one sequence's token is drawn. The order is: repetition penalty, presence penalty, the call's mask, temperature,
@@ -1793,8 +1836,8 @@ int32_t lm_chat_begin(struct lm_chat *chat,
                       const struct lm_turn *turn);
 
 // Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-// and the rest for prompts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while the step
-// before is still running. On CUDA it only enqueues, but cannot be captured.
+// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
+// the step before is still running. On CUDA it only enqueues, but cannot be captured.
 int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
 
 // Fills `reply`, whose sizeof is `struct_size`, with what the finished steps have drawn. Never waits. It fails if the
@@ -1820,6 +1863,12 @@ size_t lm_chat_save(struct lm_chat *chat, int32_t conversation, void *bytes, siz
 // Gives a conversation the work in `size` bytes from `lm_chat_save` or `lm_slot_save`, for its next turn to reuse. It
 // fails and changes nothing where `lm_slot_load` would, or if the last reply has not ended. Waits for the stream.
 int32_t lm_chat_load(struct lm_chat *chat, int32_t conversation, const void *bytes, size_t size, void *stream);
+
+void lm_draft_args_init(struct lm_draft_args *args, size_t struct_size);
+
+// Guesses each sequence's next tokens. On CUDA it only enqueues, so with `lm_verify` it makes a graph that feeds
+// itself.
+int32_t lm_draft(struct lm_engine *engine, const struct lm_draft_args *args, void *stream);
 
 void lm_config_init(struct lm_config *config, size_t struct_size);
 

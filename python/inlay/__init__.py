@@ -1,6 +1,6 @@
 """Inlay runs modern models inside this process. This package is a thin client of the C library."""
 
-from ._conversations import Reply
+from ._conversations import DraftCounts, Reply
 from ._device import Gpu, gpus
 from ._doctor import Diagnosis, diagnose
 from ._encoder import Encoder
@@ -11,6 +11,7 @@ from ._reranker import Reranker
 __version__: str = lib.inlay_version().decode()
 __all__ = [
     "Diagnosis",
+    "DraftCounts",
     "Encoder",
     "Gpu",
     "InlayError",

@@ -32,9 +32,8 @@ def _run_convert(options: argparse.Namespace) -> None:
 
 
 def _run_chat(options: argparse.Namespace) -> None:
-    with LanguageModel(
-        options.model, options.device, options.precision, max_context=options.max_context, max_conversations=1
-    ) as model:
+    settings = {"max_context": options.max_context, "max_conversations": 1, "drafts": options.drafts}
+    with LanguageModel(options.model, options.device, options.precision, **settings) as model:
         turn = {name: getattr(options, name) for name in ("max_new_tokens", "temperature", "seed")}
         _terminal.talk(model, options.system, options.variables, turn)
 
@@ -93,6 +92,7 @@ def main() -> None:
     command.add_argument("--max-new-tokens", type=int, metavar="TOKENS")
     command.add_argument("--temperature", type=float, help="0 is greedy; by default as the checkpoint says")
     command.add_argument("--seed", type=int)
+    command.add_argument("--drafts", type=int, default=0, metavar="N", help="guessed tokens to verify in each step")
 
     options = parser.parse_args()
     try:

@@ -3,6 +3,7 @@
 import ctypes
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from . import _native as native
 from ._device import Device
@@ -10,6 +11,11 @@ from ._native import InlayError, lib
 
 _END_NAMES = {number: name for name, number in native.ENDS.items()}
 _NO_BUDGET = 2**63 - 1
+
+
+class DraftCounts(NamedTuple):
+    verified: int = 0
+    accepted: int = 0
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Reply:
     """Why it ended: "token", "stop_string", "limit" or "context_full"."""
     prompt_tokens: int
     reused_tokens: int
+    drafts: DraftCounts = field(default=DraftCounts(), compare=False)
 
 
 @dataclass(eq=False)
@@ -30,6 +37,7 @@ class Request:
     pieces: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     text_bytes: int = 0
+    drafts: DraftCounts = field(default_factory=DraftCounts)
     outcome: Reply | InlayError | None = None
     # The garbage collector may drop a generator in the middle of another call, so that only sets this.
     is_abandoned: bool = False
@@ -42,6 +50,7 @@ class Conversations:
         self._free = deque(range(count))
         self._running: dict[int, Request] = {}
         self.waiting: deque[Request] = deque()
+        self.drafts = DraftCounts()
 
     def advance(self) -> None:
         """Takes one step. The caller holds the model's lock.
@@ -90,6 +99,11 @@ class Conversations:
             request.pieces.append(piece.decode())
             request.text_bytes = reply.text_bytes
         request.ids += ctypes.cast(reply.token_ids, ctypes.POINTER(ctypes.c_int32))[seen : reply.token_count]
+        before, request.drafts = request.drafts, DraftCounts(reply.drafted_tokens, reply.accepted_tokens)
+        self.drafts = DraftCounts(
+            self.drafts.verified + request.drafts.verified - before.verified,
+            self.drafts.accepted + request.drafts.accepted - before.accepted,
+        )
         if reply.end:
             text, end = "".join(request.pieces), _END_NAMES[reply.end]
-            request.outcome = Reply(text, request.ids, end, reply.prompt_tokens, reply.reused_tokens)
+            request.outcome = Reply(text, request.ids, end, reply.prompt_tokens, reply.reused_tokens, request.drafts)

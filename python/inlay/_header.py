@@ -285,6 +285,7 @@ class lm_turn(Structure):
         ("allowed", c_void_p),
         ("ignore_end_tokens", c_int32),
         ("reuse", c_int32),
+        ("drafts", c_int64),
     )
 
 
@@ -336,8 +337,26 @@ class lm_reply(Structure):
         ("token_count", c_int64),
         ("prompt_tokens", c_int64),
         ("reused_tokens", c_int64),
+        ("drafted_tokens", c_int64),
+        ("accepted_tokens", c_int64),
         ("end", c_int32),
         ("reserved", c_int32),
+    )
+
+
+class lm_draft_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("window", c_int64),
+        ("token_ids", c_void_p),
+        ("drafts", c_void_p),
+        ("logits", c_void_p),
+        ("status", c_void_p),
+        ("from_head", c_int64),
     )
 
 
@@ -368,6 +387,7 @@ class lm_model_config(Structure):
         ("precision", c_int32),
         ("load_tokenizer", c_int32),
         ("max_threads", c_int64),
+        ("multi_token_head", c_int64),
     )
 
 
@@ -380,6 +400,8 @@ class lm_model_info(Structure):
         ("precision", c_int32),
         ("tokenizer_size", c_int32),
         ("has_chat_template", c_int32),
+        ("has_multi_token_head", c_int32),
+        ("reserved", c_int32),
     )
 
 
@@ -982,6 +1004,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "lm_chat_cancel": [c_int32, c_void_p, c_int32],
     "lm_chat_save": [c_size_t, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
     "lm_chat_load": [c_int32, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
+    "lm_draft_args_init": [None, POINTER(lm_draft_args), c_size_t],
+    "lm_draft": [c_int32, c_void_p, POINTER(lm_draft_args), c_void_p],
     "lm_config_init": [None, POINTER(lm_config), c_size_t],
     "lm_forward_args_init": [None, POINTER(lm_forward_args), c_size_t],
     "lm_prefill": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import _native as native
 from . import _prompts as prompts
-from ._conversations import Conversations, Reply, Request
+from ._conversations import Conversations, DraftCounts, Reply, Request
 from ._device import Device, create_runtime
 from ._hub import checkpoint_folder
 from ._inputs import in_order
@@ -22,6 +22,8 @@ from ._prompts import Messages
 from ._text_engine import Floats
 
 _USUAL_CONTEXT = 8192
+# How many drafts any model has room for, and how many one can have.
+_USUAL_DRAFTS, _MOST_DRAFTS = 7, 15
 # Enough to fill a GPU. On the CPU, more only delays a Ctrl-C.
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 
@@ -42,6 +44,7 @@ class LanguageModel(Owner):
         allowed_ids: The only tokens that may be drawn.
         ignore_end_tokens: Goes on past the model's end tokens.
         reuse: False reads the whole prompt, even if an earlier call has read the start of it.
+        drafts: How many guessed tokens each step may verify, which changes only the speed. By default the model's.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class LanguageModel(Owner):
         max_threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         load_tokenizer: bool = True,
+        drafts: int = 0,
     ) -> None:
         """Loads a checkpoint. Threads may share the result, and their replies are then drawn together.
 
@@ -72,8 +76,13 @@ class LanguageModel(Owner):
             max_threads: The most threads for loading and CPU work.
             cache_dir: The folder for compiled kernels.
             load_tokenizer: False leaves the tokenizer unread, so that the model takes only ids.
+            drafts: The default of that option, up to 15. Above 0, Qwen3.5's multi-token head is loaded and makes the
+                drafts, if the checkpoint has one. Otherwise they come from the text so far.
         """
         super().__init__()
+        if not 0 <= drafts <= _MOST_DRAFTS:
+            raise ValueError(f"drafts is {drafts}; it must be from 0 to {_MOST_DRAFTS}")
+        self._drafts = drafts
         with ExitStack() as cleanup:
             self._device = memory = Device(device, cleanup)
             folder = checkpoint_folder(model, revision)
@@ -85,6 +94,7 @@ class LanguageModel(Owner):
                 precision=native.number("precision", precision, native.PRECISIONS),
                 folder=folder,
                 load_tokenizer=load_tokenizer and may_have_tokenizer,
+                multi_token_head=-1 if drafts else 0,
                 max_threads=max_threads,
             )
             self._model = lib.lm_model_open(model_config)
@@ -96,6 +106,7 @@ class LanguageModel(Owner):
                 runtime=create_runtime(cache_dir, cleanup),
                 max_tokens=_STEP_TOKENS[device.partition(":")[0]],
                 max_sequences=max_conversations,
+                max_window=1 + max(drafts, _USUAL_DRAFTS),
                 max_context=min(self._info.max_positions, _USUAL_CONTEXT) if max_context in (None, -1) else max_context,
                 max_threads=max_threads,
             )
@@ -121,6 +132,16 @@ class LanguageModel(Owner):
     @property
     def has_chat_template(self) -> bool:
         return bool(self._info.has_chat_template)
+
+    @property
+    def has_multi_token_head(self) -> bool:
+        """Whether one is loaded."""
+        return bool(self._info.has_multi_token_head)
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        """How many drafts all replies so far have verified, and how many of those they have accepted."""
+        return self._conversations.drafts
 
     @property
     def end_tokens(self) -> list[int]:
@@ -216,8 +237,16 @@ class LanguageModel(Owner):
     def _request(
         self, prompt: native.lm_prompt, max_new_tokens: int | None, temperature: float | None, options: dict[str, Any]
     ) -> Request:
-        turn = prompts.turn(self.vocabulary_size, max_new_tokens=max_new_tokens, temperature=temperature, **options)
-        return Request(prompt, turn)
+        return Request(prompt, self._turn(max_new_tokens=max_new_tokens, temperature=temperature, **options))
+
+    def _turn(self, drafts: int | None = None, **options: Any) -> native.lm_turn:
+        drafts, most = self._drafts if drafts is None else drafts, self._config.max_window - 1
+        if drafts > most:
+            raise ValueError(
+                f"drafts is {drafts}, but this model has room for {most}; pass fewer, or open it with "
+                f"LanguageModel(drafts={min(drafts, _MOST_DRAFTS)})"
+            )
+        return prompts.turn(self.vocabulary_size, drafts=drafts, **options)
 
     def _advance(self) -> None:
         with self._lock:
@@ -246,7 +275,7 @@ class LanguageModel(Owner):
             )
 
     def _batch(self, name: str, all_prompts: list[native.lm_prompt], options: dict[str, Any]) -> list[Reply]:
-        turn, replies = prompts.turn(self.vocabulary_size, **options), []
+        turn, replies = self._turn(**options), []
         requests = [Request(prompt, native.lm_turn.from_buffer_copy(turn)) for prompt in all_prompts]
         for index, request in enumerate(requests):
             request.turn.seed = turn.seed + index

@@ -23,6 +23,7 @@ class LogitsEngine(ExitStack):
         self.context, self._device, self._vocabulary_size = context, device, vocabulary_size
         config = native.lm_config.from_buffer_copy(config)
         config.max_tokens, config.max_sequences, config.max_context = _TOKENS, 1, context
+        config.max_window = 1
         with ExitStack() as cleanup:
 
             def allocate(size: int) -> int:

@@ -84,9 +84,10 @@ def turn(
     allowed_ids: Iterable[int] | None = None,
     ignore_end_tokens: bool = False,
     reuse: bool = True,
+    drafts: int | None = None,
 ) -> native.lm_turn:
     numbers = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-    numbers |= {"min_p": min_p, "repetition_penalty": repetition_penalty}
+    numbers |= {"min_p": min_p, "repetition_penalty": repetition_penalty, "drafts": drafts}
     for name, value in numbers.items():
         # The library would take -1 for its default.
         if value is not None and value < 0:

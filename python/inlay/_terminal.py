@@ -23,7 +23,7 @@ def talk(model: LanguageModel, system: str | None, variables: Mapping[str, Any] 
         raise ValueError("the checkpoint has no chat template; leave out --system and --variables")
     history = [{"role": "system", "content": system}] if system else []
     for line in filter(str.strip, _lines()):
-        asked, pieces = [*history, {"role": "user", "content": line}], []
+        asked, pieces, before = [*history, {"role": "user", "content": line}], [], model.draft_counts
         reply = (
             model.chat(asked, variables=variables, **turn) if model.has_chat_template else model.generate(line, **turn)
         )
@@ -41,4 +41,6 @@ def talk(model: LanguageModel, system: str | None, variables: Mapping[str, Any] 
         finally:
             reply.close()
         print()
+        if verified := model.draft_counts.verified - before.verified:
+            print(f"({model.draft_counts.accepted - before.accepted} of {verified} drafts accepted)", file=sys.stderr)
         history = [*asked, {"role": "assistant", "content": "".join(pieces)}]

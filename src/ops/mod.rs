@@ -9,6 +9,7 @@ pub mod causal_attention;
 pub mod contexts;
 pub mod conv;
 pub mod delta_rule;
+pub mod drafts;
 pub mod embed;
 pub mod linear;
 pub mod loss;

@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Polled:
     end: str
     prompt_tokens: int
     reused_tokens: int
+    drafted_tokens: int = field(compare=False)
+    accepted_tokens: int = field(compare=False)
 
     @classmethod
     def of(cls, reply):
@@ -36,7 +38,8 @@ class Polled:
             return raw[:-1].decode()
 
         ids = ctypes.cast(reply.token_ids, ctypes.POINTER(ctypes.c_int32))[: reply.token_count]
-        return cls(text("piece"), text("text"), ids, END_NAMES[reply.end], reply.prompt_tokens, reply.reused_tokens)
+        counts = reply.prompt_tokens, reply.reused_tokens, reply.drafted_tokens, reply.accepted_tokens
+        return cls(text("piece"), text("text"), ids, END_NAMES[reply.end], *counts)
 
 
 def prompt_of(given, **fields):
@@ -51,9 +54,9 @@ def prompt_of(given, **fields):
 class Words(ExitStack):
     """A model that is only opened."""
 
-    def __init__(self, folder, backend=CPU, load_tokenizer=1):
+    def __init__(self, folder, backend=CPU, load_tokenizer=1, **fields):
         super().__init__()
-        self.model = open_model(folder, backend, load_tokenizer=load_tokenizer)
+        self.model = open_model(folder, backend, load_tokenizer=load_tokenizer, **fields)
         self.callback(lib.lm_model_destroy, self.model)
         self.info = native.get_info(native.lm_model_info, lib.lm_model_get_info, self.model)
 
@@ -84,10 +87,10 @@ class Words(ExitStack):
 class Chat(Words):
     """Its memory starts as NaN. `config` has fields of lm_config."""
 
-    def __init__(self, folder, backend=CPU, load_tokenizer=1, **config):
+    def __init__(self, folder, backend=CPU, load_tokenizer=1, multi_token_head=0, **config):
         ExitStack.__init__(self)
         with ExitStack() as cleanup:
-            words = cleanup.enter_context(Words(folder, backend, load_tokenizer))
+            words = cleanup.enter_context(Words(folder, backend, load_tokenizer, multi_token_head=multi_token_head))
             self.model, self.info = words.model, words.info
             self.device, size = Device(backend.engine_device, cleanup), lib.lm_model_weights_size(self.model)
             self.stream = self.device.create_stream()

@@ -73,11 +73,11 @@ class Forward:
 class Lab(ExitStack):
     """A loaded model, one engine, and a pool of empty slots that are otherwise NaN. `config` is for lm_config."""
 
-    def __init__(self, folder, backend=CPU, *, slots=4, load_tokenizer=0, cache_dir=None, **config):
+    def __init__(self, folder, backend=CPU, *, slots=4, load_tokenizer=0, multi_token_head=0, cache_dir=None, **config):
         super().__init__()
         with ExitStack() as cleanup:
             self.backend, self.device, self.slots = backend, Device(backend.engine_device, cleanup), slots
-            self.model = open_model(folder, backend, load_tokenizer=load_tokenizer)
+            self.model = open_model(folder, backend, load_tokenizer=load_tokenizer, multi_token_head=multi_token_head)
             cleanup.callback(lambda: lib.lm_model_destroy(self.model))
             self.info = native.get_info(native.lm_model_info, lib.lm_model_get_info, self.model)
             self.weights = Buffer(self.device, lib.lm_model_weights_size(self.model))

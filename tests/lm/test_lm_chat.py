@@ -73,7 +73,9 @@ def test_characters_share_the_work_on_a_prompt(talker, architecture, device, ass
             chat.begin(number, prompt, max_new_tokens=3, **ENDLESS)
         tokens, replies = sum(chat.drain(20)), [chat.poll(number) for number in range(4)]
         lore = len(chat.tokenize([LORE], add_generation_prompt=False))
-        assert replies[0].reused_tokens == 0 and all(reply.reused_tokens >= lore for reply in replies[1:])
+        # On CUDA, a scan pauses for others only between its chunks.
+        shared = lore if device == CPU or architecture == "llama" else lore // 32 * 32
+        assert replies[0].reused_tokens == 0 and all(reply.reused_tokens >= shared > 0 for reply in replies[1:])
         assert tokens == sum(reply.prompt_tokens - reply.reused_tokens + 2 for reply in replies)
 
         # For one who comes later, a spare conversation holds the recurrent states.

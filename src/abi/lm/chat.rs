@@ -7,7 +7,7 @@ use crate::abi::convert::{Growable, check_struct, flag, read_struct, write_struc
 use crate::abi::guard::{destroy, guard};
 use crate::abi::handles;
 use crate::host::{Result, in_range, try_collect};
-use crate::jobs::lm::{Chat, Model, Reply, Rules, mask_words};
+use crate::jobs::lm::{Chat, Reply, Rules, mask_words};
 use crate::ops::sample;
 use std::ffi::{c_char, c_void};
 use std::sync::Mutex;
@@ -45,6 +45,9 @@ c_struct! {
         ignore_end_tokens: i32,
         /// 0 reads the whole prompt afresh, so that not even its rounding depends on earlier turns. Default: 1.
         reuse: i32 = 1,
+        /// The most drafts that a step verifies, below the config's `max_window`. They come from the multi-token head if
+        /// that is loaded, and else from the text so far. They change no token. Default: -1, for `max_window` - 1.
+        drafts: i64 = -1,
     }
 }
 
@@ -64,6 +67,9 @@ c_struct! {
         /// The length of the prompt, and how much of that did not have to be read again.
         prompt_tokens: i64,
         reused_tokens: i64,
+        /// How many drafts were verified, and how many of `token_ids` were among those.
+        drafted_tokens: i64,
+        accepted_tokens: i64,
         /// An `lm_end`: 0 while the reply goes on.
         end: i32,
         reserved: i32,
@@ -76,7 +82,8 @@ fn on_chat<T>(failure: T, chat: *mut lm_chat, body: impl FnOnce(&mut Chat) -> Re
     guard(failure, || handles::exclusively(chat, |chat| body(&mut *chat.lock().map_err(|_| broken())?)))
 }
 
-unsafe fn rules(turn: &lm_turn, model: &Model) -> Result<Rules> {
+unsafe fn rules(turn: &lm_turn, chat: &Chat) -> Result<Rules> {
+    let model = chat.model();
     let (defaults, or) = (&model.generation, |given: f32, default| if given == -1.0 { default } else { given });
     let sampling = sample::Settings {
         seed: turn.seed,
@@ -107,6 +114,10 @@ unsafe fn rules(turn: &lm_turn, model: &Model) -> Result<Rules> {
         },
         ignores_end_tokens: flag(named!(turn.ignore_end_tokens))?,
         reuses: flag(named!(turn.reuse))?,
+        drafts: match turn.drafts {
+            -1 => chat.most_drafts(),
+            given => in_range("turn.drafts, which config.max_window bounds,", given, 0, chat.most_drafts())?,
+        },
     })
 }
 
@@ -141,6 +152,8 @@ unsafe fn report<'a>(
         token_count: reply.ids.len() as i64,
         prompt_tokens: reply.prompt_tokens as i64,
         reused_tokens: reply.reused_tokens as i64,
+        drafted_tokens: reply.drafted_tokens as i64,
+        accepted_tokens: reply.accepted_tokens as i64,
         end: reply.end as i32,
         ..lm_reply::DEFAULT
     };
@@ -193,14 +206,14 @@ pub unsafe extern "C" fn lm_chat_begin(
     // SAFETY: the calling rules.
     on_chat(-1, chat, |chat| unsafe {
         let turn = if turn.is_null() { lm_turn::DEFAULT } else { read_struct("turn", turn)? };
-        let (index, rules, stops) = (chat.index(conversation)?, rules(&turn, chat.model())?, stops(&turn)?);
+        let (index, rules, stops) = (chat.index(conversation)?, rules(&turn, chat)?, stops(&turn)?);
         with_prompt(prompt, |prompt| chat.begin(index, prompt, rules, stops)).map(|()| 0)
     })
 }
 
 /// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-/// and the rest for prompts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while the step
-/// before is still running. On CUDA it only enqueues, but cannot be captured.
+/// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
+/// the step before is still running. On CUDA it only enqueues, but cannot be captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn lm_chat_step(chat: *mut lm_chat, budget: i64, stream: *mut c_void) -> i64 {
     on_chat(-1, chat, |chat| Ok(chat.step(in_range("budget", budget, 0, i64::MAX as usize)?, stream.into())? as i64))
@@ -258,7 +271,7 @@ pub unsafe extern "C" fn lm_chat_save(
 ) -> usize {
     on_chat(0, chat, |chat| {
         let (index, capacity) = (chat.index(conversation)?, byte_count("capacity", capacity as u64)?);
-        let size = chat.saved_size(index)?;
+        let size = chat.saved_size(index, stream.into())?;
         match optional_buffer(named!(bytes), capacity.min(size), 1)? {
             // SAFETY: the calling rules.
             Some(bytes) => chat.save(index, unsafe { bytes.as_mut_slice() }, stream.into()),

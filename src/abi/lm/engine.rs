@@ -87,8 +87,9 @@ pub fn settings(config: &lm_config) -> Result<Settings> {
     let sequences = in_range("config.max_sequences", config.max_sequences, 1, MOST_SEQUENCES)?;
     let window = in_range("config.max_window", config.max_window, 1, LONGEST_WINDOW)?;
     let verified = windows::most_rows(Capacity { tokens, sequences }, window);
-    let capacity = Capacity { tokens: tokens.max(sequences).max(verified), sequences };
-    Ok(Settings { placement: placement!(config on model), model, capacity, context, window })
+    let step_tokens = tokens.max(sequences);
+    let capacity = Capacity { tokens: step_tokens.max(verified), sequences };
+    Ok(Settings { placement: placement!(config on model), model, capacity, step_tokens, context, window })
 }
 
 /// The fields of any call's arguments that name its sequences.

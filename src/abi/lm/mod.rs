@@ -1,6 +1,7 @@
 //! `lm_`: language models.
 
 mod chat;
+mod draft;
 mod engine;
 mod model;
 mod sample;

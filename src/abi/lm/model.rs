@@ -3,7 +3,7 @@
 use crate::abi::convert::{self, flag, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
-use crate::host::Precision;
+use crate::host::{Precision, in_range};
 use crate::jobs::lm::Model;
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
@@ -35,6 +35,9 @@ c_struct! {
         load_tokenizer: i32 = 1,
         /// The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
         max_threads: i64 = 16,
+        /// 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
+        /// there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
+        multi_token_head: i64,
     }
 }
 
@@ -52,6 +55,9 @@ c_struct! {
         tokenizer_size: i32,
         /// 1 if a prompt can be messages.
         has_chat_template: i32,
+        /// 1 if the model loads one.
+        has_multi_token_head: i32,
+        reserved: i32,
     }
 }
 
@@ -69,7 +75,17 @@ pub unsafe extern "C" fn lm_model_open(config: *const lm_model_config) -> *mut l
         let target = convert::target(config.device, config.device_index, config.context)?;
         let residence = convert::residence(target, config.max_threads, "lm_model_load")?;
         let precision = convert::precision(named!(config.precision), &[Precision::Int8])?;
-        Ok(handles::insert(Model::open(folder.as_ref(), residence, precision, flag(named!(config.load_tokenizer))?)?))
+        let with_head = match config.multi_token_head {
+            -1 => None,
+            given => Some(in_range("config.multi_token_head, unless -1,", given, 0, 1)? == 1),
+        };
+        Ok(handles::insert(Model::open(
+            folder.as_ref(),
+            residence,
+            precision,
+            flag(named!(config.load_tokenizer))?,
+            with_head,
+        )?))
     })
 }
 
@@ -90,6 +106,8 @@ pub unsafe extern "C" fn lm_model_get_info(
             precision: model.precision_in_use() as i32,
             tokenizer_size: model.text.as_ref().map_or(0, |_| model.drawable() as i32),
             has_chat_template: model.text.as_ref().is_some_and(|text| text.has_template()).into(),
+            has_multi_token_head: model.has_head.into(),
+            reserved: 0,
         };
         // SAFETY: the calling rules.
         unsafe { write_struct("info", info, struct_size, &value) }

@@ -14,6 +14,8 @@ pub struct Settings {
     pub placement: Placement,
     /// It has at least a token for each sequence, and for each row of a verify.
     pub capacity: Capacity,
+    /// The most in a step of a chat, whatever a verify needs.
+    pub step_tokens: usize,
     /// The most tokens in a slot.
     pub context: usize,
     /// The longest in a verify. At 1 there is none.

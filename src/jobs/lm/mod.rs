@@ -1,6 +1,7 @@
 //! What the handles of a language model do around its program.
 
 mod chat;
+mod drafting;
 mod engine;
 mod kernel_limits;
 mod model;
@@ -12,6 +13,7 @@ mod text;
 mod verify;
 
 pub use chat::{Chat, Reply, Rules, mask_words};
+pub use drafting::Draft;
 pub use engine::{Batch, Engine, Forward, Settings};
 pub use model::Model;
 pub use prompt::Prompt;

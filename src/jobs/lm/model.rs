@@ -32,6 +32,9 @@ pub struct Model {
     /// Of the checkpoint's tensors and constants, and of whether loading rounds them to 8 bits. So it is the same on
     /// every device. Loading sets it.
     pub digest: OnceLock<u128>,
+    /// Whether it loads the checkpoint's multi-token head. That has a digest of its own.
+    pub has_head: bool,
+    pub head_digest: OnceLock<u128>,
 }
 
 fn choose_arithmetic(checkpoint: &Checkpoint, is_for_cuda: bool, precision: Precision) -> Result<Arithmetic> {
@@ -71,8 +74,15 @@ fn end_tokens(text: &Option<Text>) -> &[u32] {
 }
 
 impl Model {
-    /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(path: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+    /// Reads and checks everything but the weights' values. Needs no GPU. Unless `with_head` says, any multi-token head
+    /// is taken.
+    pub fn open(
+        path: &Path,
+        residence: Arc<Residence>,
+        precision: Precision,
+        with_tokenizer: bool,
+        with_head: Option<bool>,
+    ) -> Result<Self> {
         let is_for_cuda = !matches!(residence.target, Target::Cpu);
         ensure!(
             !is_for_cuda || precision != Precision::F32,
@@ -83,6 +93,14 @@ impl Model {
         let read = if Gguf::is_named_by(path) { read_gguf } else { read_folder };
         let (checkpoint, text, generation) = read(path, check, with_tokenizer)?;
         let checkpoint = Arc::new(checkpoint);
+        let has_head = with_head.unwrap_or_else(|| checkpoint.has_multi_token_head());
+        ensure!(
+            !has_head || checkpoint.has_multi_token_head(),
+            Unsupported,
+            "config.multi_token_head is 1, but {} has no multi-token head of Qwen3.5 (the tensors mtp.*); set it to 0, \
+             and draft by lookup",
+            path.display()
+        );
         let arithmetic = choose_arithmetic(&checkpoint, is_for_cuda, precision)?;
         let mut model = Self {
             generation,
@@ -92,6 +110,8 @@ impl Model {
             arithmetic,
             weights_size: 0,
             digest: OnceLock::new(),
+            has_head,
+            head_digest: OnceLock::new(),
             checkpoint,
             residence,
         };
@@ -111,7 +131,8 @@ impl Model {
     }
 
     pub fn slot_layout(&self, context: usize) -> SlotLayout {
-        self.architecture.slot_layout(context, self.precision.bytes())
+        let layout = self.architecture.slot_layout(context, self.precision.bytes());
+        if self.has_head { layout.with_multi_token_head(self.architecture.width) } else { layout }
     }
 
     pub(super) fn description(&self, capacity: Capacity, context: usize) -> Decoder {
@@ -138,7 +159,11 @@ impl Model {
         unsafe {
             self.residence.load(weights, stream, |loader| {
                 program.load(loader)?;
-                let digest = self.digest_tensors(loader)?;
+                if self.has_head {
+                    let digest = self.digest_tensors(self.checkpoint.head_tensors(), loader)?;
+                    self.head_digest.get_or_init(|| digest);
+                }
+                let digest = self.digest_tensors(self.checkpoint.used_tensors(), loader)?;
                 let constants = xxh3_128(bytemuck::cast_slice(&self.architecture.constants()));
                 let is_rounded = self.arithmetic.quantises && self.checkpoint.has_plain_matrices();
                 self.digest.get_or_init(|| digest ^ constants ^ if is_rounded { xxh3_128(b"Q8_0") } else { 0 });
@@ -147,12 +172,12 @@ impl Model {
         }
     }
 
-    fn digest_tensors(&self, loader: &Loader) -> Result<u128> {
+    fn digest_tensors(&self, names: impl Iterator<Item = String>, loader: &Loader) -> Result<u128> {
         let (tensors, sum) =
             (&self.checkpoint.tensors, |parts: Vec<u128>| parts.into_iter().fold(0, u128::wrapping_add));
         let of_tensor = |name: &String| {
             loader.each(&Vec::from_iter(tensors.digest_pieces(name)?), |&piece| tensors.digest(name, piece)).map(sum)
         };
-        loader.each(&Vec::from_iter(self.checkpoint.used_tensors()), of_tensor).map(sum)
+        loader.each(&Vec::from_iter(names), of_tensor).map(sum)
     }
 }

@@ -12,6 +12,7 @@ use crate::ops::contexts::{HEADER_BYTES, SlotLayout};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 const SOURCE: &str = "the saved slot";
 
@@ -52,6 +53,9 @@ struct SavedSlot {
     tokens: usize,
     /// Of the cache and the convolution states.
     float: Float,
+    /// The digest of the multi-token head, if the model had loaded one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    head: Option<String>,
 }
 
 impl Format for SavedSlot {
@@ -61,7 +65,7 @@ impl Format for SavedSlot {
     fn dtype(&self, tensor: &str) -> Dtype {
         match (tensor, self.float) {
             ("token_ids", _) => Dtype::I32,
-            ("states", _) | (_, Float::F32) => Dtype::F32,
+            ("states" | "hidden_state", _) | (_, Float::F32) => Dtype::F32,
             (_, Float::F16) => Dtype::F16,
             (_, Float::Bf16) => Dtype::BF16,
         }
@@ -77,19 +81,29 @@ struct Part {
 }
 
 /// An empty slot has no states.
-fn parts(layout: &SlotLayout, tokens: usize) -> [Part; 4] {
-    let &SlotLayout { state_values, conv_values, attention_layers, kv_heads, head_size, value_bytes, .. } = layout;
+fn parts(layout: &SlotLayout, tokens: usize) -> Vec<Part> {
+    let &SlotLayout { state_values, conv_values, hidden_values, kv_heads, head_size, value_bytes, .. } = layout;
+    let attention_layers = layout.attention_layers - usize::from(hidden_values > 0);
     let layers = if tokens > 0 { layout.recurrent_layers } else { 0 };
-    let tracks = if tokens > 0 { attention_layers * 2 * kv_heads } else { 0 };
     let part = |name, shape: &[usize], starts, run_bytes| Part { name, shape: shape.to_vec(), starts, run_bytes };
     let (states, convs) = (0..layers).map(|layer| (layout.state(layer), layout.conv(layer))).unzip();
-    let tracks = (0..tracks).map(|track| layout.cache(0) + track * layout.track_bytes()).collect();
-    [
+    let cache = |name, layers: Range<usize>, positions: usize| {
+        let tracks = if positions > 0 { layers.len() * 2 * kv_heads } else { 0 };
+        let starts = (0..tracks).map(|track| layout.cache(layers.start) + track * layout.track_bytes()).collect();
+        part(name, &[layers.len(), 2, kv_heads, positions, head_size], starts, positions * head_size * value_bytes)
+    };
+    let mut parts = vec![
         part("token_ids", &[tokens], vec![HEADER_BYTES], tokens * size_of::<i32>()),
         part("states", &[layers, state_values], states, state_values * size_of::<f32>()),
         part("conv", &[layers, conv_values], convs, conv_values * value_bytes),
-        part("cache", &[attention_layers, 2, kv_heads, tokens, head_size], tracks, tokens * head_size * value_bytes),
-    ]
+        cache("cache", 0..attention_layers, tokens),
+    ];
+    if hidden_values > 0 && tokens > 0 {
+        let bytes = hidden_values * size_of::<f32>();
+        parts.push(part("hidden_state", &[hidden_values], vec![layout.hidden_state()], bytes));
+        parts.push(cache("head_cache", attention_layers..attention_layers + 1, tokens - 1));
+    }
+    parts
 }
 
 fn contents(parts: &[Part]) -> Vec<(String, Vec<usize>)> {
@@ -111,7 +125,8 @@ impl Engine {
             Some(HalfType::Bf16) => Float::Bf16,
         };
         let digest = model.digest.get().expect("an engine's model is loaded");
-        SavedSlot { weights: format!("{digest:032x}"), tokens, float }
+        let head = model.head_digest.get().map(|digest| format!("{digest:032x}"));
+        SavedSlot { weights: format!("{digest:032x}"), tokens, float, head }
     }
 
     fn device_of(&self, slot: Buffer<u8>, stream: Stream) -> Result<&Device> {
@@ -174,12 +189,18 @@ impl Engine {
     pub unsafe fn load_slot(&self, slot: Buffer<u8>, bytes: &[u8], stream: Stream) -> Result {
         let (device, context) = (self.device_of(slot, stream)?, self.settings.context);
         let saved = Opened::<SavedSlot>::new(Names { source: SOURCE, writer: "lm_slot_save" }, bytes)?;
-        let SavedSlot { weights, tokens, float } = &saved.label.content;
+        let SavedSlot { weights, tokens, float, head } = &saved.label.content;
         let own = self.label(*tokens);
         ensure!(
             *weights == own.weights,
             BadFile,
             "{SOURCE} was made by other weights, so it means nothing to these; prefill its tokens again"
+        );
+        ensure!(
+            own.head.is_none() || *head == own.head,
+            BadFile,
+            "{SOURCE} was made without this model's multi-token head, whose cache it lacks; prefill its tokens again, or \
+             open the model with multi_token_head set to 0"
         );
         ensure!(
             *tokens <= context,

@@ -155,6 +155,7 @@ impl Architecture {
             recurrent_layers: self.attends.len() - attention_layers,
             state_values: recurrent.map_or(0, |mixer| mixer.heads * mixer.key_size * mixer.head_size),
             conv_values: recurrent.map_or(0, |mixer| (mixer.conv_width - 1) * mixer.channels()),
+            hidden_values: 0,
             attention_layers,
             kv_heads: attention.map_or(0, |mixer| mixer.kv_heads),
             head_size: attention.map_or(0, |mixer| mixer.head_size),

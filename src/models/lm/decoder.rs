@@ -3,6 +3,7 @@
 use super::architecture::{Architecture, Mlp, Recurrence};
 use super::checkpoint::{Checkpoint, has_no_effect};
 use super::mixers::Mixer;
+use super::multi_token::{self, DRAFTING};
 use crate::host::Result;
 use crate::ops::contexts::{Admitted, ContextCopy, SlotLayout, SlotList};
 use crate::ops::linear::{Arithmetic, Stacked};
@@ -21,6 +22,18 @@ pub enum Verb {
     Sample,
     Reset,
     Copy,
+    Draft(Source),
+}
+
+/// Of drafts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Lookup,
+    Head,
+}
+
+pub(super) fn is(verb: Verb) -> impl Fn(&Call) -> bool + Copy {
+    move |call| *call.argument(VERB) == verb
 }
 
 pub const VERB: Argument<Verb> = Argument::new("verb");
@@ -44,24 +57,40 @@ pub struct Decoder {
     pub window: usize,
 }
 
+/// What a multi-token head shares with the model, and takes from its pass.
+pub(super) struct Trunk {
+    pub table: Stacked,
+    pub head: Stacked,
+    pub last_norm: Rms,
+    pub admitted: Admitted,
+    pub h: Tensor,
+}
+
 impl Description for Decoder {
     fn capacity(&self) -> Capacity {
         self.capacity
     }
 
     fn describe(&self, b: &mut Builder) -> Result {
-        let is = |verb| move |call: &Call| *call.argument(VERB) == verb;
+        let (all, has_head) = (Modules::new(&self.checkpoint.tensors, ""), self.layout.hidden_values > 0);
         b.start_early();
-        b.when(is(Verb::Forward), |b| self.forward(b))?;
+        let trunk = b.when(is(Verb::Forward), |b| self.forward(b, &all))?;
+        if has_head {
+            let runs = |call: &Call| matches!(call.argument(VERB), Verb::Forward | Verb::Draft(Source::Head));
+            b.when(runs, |b| self.multi_token_head(b, trunk, &all.under("mtp")))?;
+        }
+        if self.window > 1 {
+            b.when(is(Verb::Draft(Source::Lookup)), |b| b.look_up_drafts(DRAFTING));
+        }
         b.when(is(Verb::Sample), |b| b.draw_next_tokens(DRAWS, self.vocabulary()));
         b.when(is(Verb::Reset), |b| b.reset_contexts(RESET));
         b.when(is(Verb::Copy), |b| b.copy_contexts(COPY));
-        Ok(())
+        all.check_all_are_used(|name| has_no_effect(name) && !(has_head && name.starts_with(multi_token::PREFIX)))
     }
 }
 
 impl Decoder {
-    fn model(&self) -> &Architecture {
+    pub(super) fn model(&self) -> &Architecture {
         &self.checkpoint.architecture
     }
 
@@ -70,9 +99,8 @@ impl Decoder {
     }
 
     /// The stream holds x over the residual multiplier, so that the layers can add to it as they are.
-    fn forward(&self, b: &mut Builder) -> Result {
+    fn forward(&self, b: &mut Builder, all: &Modules) -> Result<Trunk> {
         let (model, arithmetic) = (self.model(), self.arithmetic);
-        let all = Modules::new(&self.checkpoint.tensors, "");
         let (body, shape) = (all.under(model.names.body), [model.vocabulary, model.width]);
         let table = b.stack(vec![body.get(model.names.embedding, &shape, false)?], arithmetic);
 
@@ -85,20 +113,22 @@ impl Decoder {
         }
         let is_tied = model.may_tie && !self.checkpoint.tensors.contains("lm_head.weight");
         let head = if is_tied { table } else { b.stack(vec![all.get("lm_head", &shape, false)?], arithmetic) };
-        self.results(b, (admitted, trace), h, head, &body)?;
-        all.check_all_are_used(has_no_effect)
+        let last_norm = self.norm(b, &body, model.names.last_norm, 1.0)?;
+        let trunk = Trunk { table, head, last_norm, admitted, h };
+        self.results(b, &trunk, trace, &body).map(|()| trunk)
     }
 
-    fn layer(
+    /// The so-manieth among those that attend, or among the others.
+    pub(super) fn mixer(
         &self,
         b: &mut Builder,
         (admitted, trace): (Admitted, Option<Trace>),
         h: Tensor,
-        index: usize,
+        (attends, rank): (bool, usize),
         w: &Modules,
-    ) -> Result {
-        let (model, attends) = (self.model(), self.model().attends[index]);
-        let mixer = Mixer {
+    ) -> Result<Mixer<'_>> {
+        let model = self.model();
+        Ok(Mixer {
             model,
             operand: self.arithmetic.activations,
             arithmetic: self.arithmetic,
@@ -106,9 +136,15 @@ impl Decoder {
             trace,
             h,
             norm: self.norm(b, w, model.names.mixer_norm, 1.0)?,
-            rank: model.attends[..index].iter().filter(|&&other| other == attends).count(),
+            rank,
             w: w.under(if attends { "self_attn" } else { model.names.recurrent }),
-        };
+        })
+    }
+
+    fn layer(&self, b: &mut Builder, call: (Admitted, Option<Trace>), h: Tensor, index: usize, w: &Modules) -> Result {
+        let (model, attends) = (self.model(), self.model().attends[index]);
+        let rank = model.attends[..index].iter().filter(|&&other| other == attends).count();
+        let mixer = self.mixer(b, call, h, (attends, rank), w)?;
         match (&model.attention, &model.recurrent) {
             (Some(attention), _) if attends => mixer.attention(b, attention)?,
             (_, Some(sizes)) => match sizes.kind {
@@ -119,8 +155,11 @@ impl Decoder {
             },
             _ => unreachable!("an architecture has the mixers of its layers"),
         }
+        self.mlp(b, h, w)
+    }
 
-        let Some(Mlp { width, is_fused }) = model.mlp else { return Ok(()) };
+    pub(super) fn mlp(&self, b: &mut Builder, h: Tensor, w: &Modules) -> Result {
+        let Some(Mlp { width, is_fused }) = self.model().mlp else { return Ok(()) };
         let matrix = |name, outputs, inputs| w.get(name, &[outputs, inputs], false);
         let (up, down) = match is_fused {
             true => (vec![matrix("shared_mlp.input_linear", 2 * width, h.width)?], "shared_mlp.output_linear"),
@@ -137,16 +176,8 @@ impl Decoder {
     }
 
     /// Those that the call has buffers for, and the end of a verify.
-    fn results(
-        &self,
-        b: &mut Builder,
-        (admitted, trace): (Admitted, Option<Trace>),
-        h: Tensor,
-        head: Stacked,
-        body: &Modules,
-    ) -> Result {
-        let model = self.model();
-        let plain = self.norm(b, body, model.names.last_norm, 1.0)?;
+    fn results(&self, b: &mut Builder, trunk: &Trunk, trace: Option<Trace>, body: &Modules) -> Result {
+        let (model, &Trunk { head, last_norm: plain, admitted, h, .. }) = (self.model(), trunk);
         let scaled = self.norm(b, body, model.names.last_norm, model.multipliers.logits)?;
         let hidden_states = Tensor::dense(HIDDEN_STATES.cast(), Per::Token, h.width, Operand::F32);
         b.when(|call| call.has(HIDDEN_STATES), |b| b.rms_rows(h, plain, hidden_states));
@@ -175,7 +206,7 @@ impl Decoder {
     }
 
     /// A norm of the stream, times `factor`.
-    fn norm(&self, b: &mut Builder, w: &Modules, name: &str, factor: f32) -> Result<Rms> {
+    pub(super) fn norm(&self, b: &mut Builder, w: &Modules, name: &str, factor: f32) -> Result<Rms> {
         let (model, offset) = (self.model(), self.model().gain_offset);
         let gain = b.vector(w.get(name, &[model.width], false)?, move |weight| (offset + weight) * factor);
         Ok(Rms { gain, epsilon: model.epsilon / model.multipliers.residual.powi(2) })

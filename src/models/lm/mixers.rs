@@ -45,6 +45,13 @@ impl Recurrent {
 
 impl Mixer<'_> {
     pub fn attention(&self, b: &mut Builder, sizes: &Attention) -> Result {
+        let (qkv, attention) = self.before_attention(b, sizes)?;
+        let attended = b.attend_causally(self.admitted, qkv, attention);
+        self.add(b, attended, "o_proj")
+    }
+
+    /// The rows of q, k and v, and what is to be done with them.
+    pub fn before_attention(&self, b: &mut Builder, sizes: &Attention) -> Result<(Tensor, CausalAttention)> {
         let Attention { heads, kv_heads, head_size, scale, is_gated, .. } = *sizes;
         let (queries, keys) = (heads * head_size * if is_gated { 2 } else { 1 }, kv_heads * head_size);
         let qkv = self.project(b, &[("q_proj", queries), ("k_proj", keys), ("v_proj", keys)])?;
@@ -59,8 +66,7 @@ impl Mixer<'_> {
         };
         let attention =
             CausalAttention { heads, kv_heads, head_size, scale, rope, norms, gated: is_gated, layer: self.rank };
-        let attended = b.attend_causally(self.admitted, qkv, attention);
-        self.add(b, attended, "o_proj")
+        Ok((qkv, attention))
     }
 
     pub fn delta_rule(&self, b: &mut Builder, sizes: &Recurrent) -> Result {
@@ -135,7 +141,7 @@ impl Mixer<'_> {
         Ok(b.linear(self.h, matrix).after_norm(self.norm).project())
     }
 
-    fn add(&self, b: &mut Builder, mixed: Tensor, name: &str) -> Result {
+    pub fn add(&self, b: &mut Builder, mixed: Tensor, name: &str) -> Result {
         let matrix = b.stack(vec![self.w.get(name, &[self.h.width, mixed.width], false)?], self.arithmetic);
         b.linear(mixed, matrix).add_to(self.h);
         Ok(())

@@ -22,10 +22,11 @@ struct Layer<'a> {
     gains: [&'a [f32]; 2],
 }
 
-pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Tensor) {
+/// Without `out`, it only appends.
+pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Option<Tensor>) {
     b.step().reads(admitted).reads(qkv).writes(POOL).writes(out).compute(move |frame: &Frame| {
         let CausalAttention { heads, kv_heads, head_size, rope, norms, gated, .. } = attention;
-        let (query_size, results) = (if gated { 2 * head_size } else { head_size }, frame.ptr(out.values));
+        let query_size = if gated { 2 * head_size } else { head_size };
         // SAFETY: the frame's promise. A task writes its own position of the cache, or its own head of the result, and
         // none reads the cache until all have written it.
         unsafe {
@@ -43,6 +44,7 @@ pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
                 let key = &rows[index * qkv.stride + heads * query_size + head * head_size..];
                 layer.append(index, head, &key[..head_size], &key[kv_heads * head_size..][..head_size]);
             });
+            let Some(results) = out.map(|out| frame.ptr(out.values)) else { return };
             // A task has some of a KV head's queries, token after token: those of a typical sequence, if that leaves a
             // task for each thread.
             let (group, threads) = (heads / kv_heads, rayon::current_num_threads());

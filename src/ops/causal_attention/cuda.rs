@@ -121,6 +121,17 @@ impl Layer {
 const SHARED_SLACK: usize = 2048;
 const APPEND_THREADS: usize = 128;
 
+pub fn append(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention) {
+    // The kernel leaves the queries there.
+    let out = b.tensor(qkv.per, attention.heads * attention.head_size, qkv.element);
+    let layer = Layer { admitted, qkv, attention, out };
+    layer.step(b).launch(move |kernels, _| {
+        let kernel = layer.append_kernel(kernels);
+        // SAFETY: it is that kernel.
+        move |frame, launcher| unsafe { layer.append(kernel, frame, launcher) }
+    });
+}
+
 pub fn chunks(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Tensor) {
     let layer = Layer { admitted, qkv, attention, out };
     let CausalAttention { kv_heads, head_size, .. } = attention;

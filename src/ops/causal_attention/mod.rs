@@ -48,11 +48,20 @@ pub struct CausalAttention {
 }
 
 impl Builder {
+    /// Only appends the keys and values, as [`Self::attend_causally`] would.
+    pub fn append_causally(&mut self, admitted: Admitted, qkv: Tensor, attention: CausalAttention) {
+        if self.is_cpu() {
+            cpu::attend(self, admitted, qkv, attention, None);
+        } else {
+            cuda::append(self, admitted, qkv, attention);
+        }
+    }
+
     /// A row of `qkv` has q, then k, then v. The keys and values are appended to the cache.
     pub fn attend_causally(&mut self, admitted: Admitted, qkv: Tensor, attention: CausalAttention) -> Tensor {
         let out = self.tensor(Per::Token, attention.heads * attention.head_size, qkv.element);
         if self.is_cpu() {
-            cpu::attend(self, admitted, qkv, attention, out);
+            cpu::attend(self, admitted, qkv, attention, Some(out));
         } else {
             self.token_or_chunks(
                 |b| cuda::token(b, admitted, qkv, attention, out),

@@ -29,6 +29,21 @@ device_struct! {
 }
 
 impl Builder {
+    /// Room for what an admission finds.
+    pub(in crate::ops) fn unfilled_contexts(&mut self, layout: SlotLayout, window: usize) -> Admitted {
+        let (tokens, sequences) = (self.capacity.tokens, self.capacity.sequences);
+        Admitted {
+            layout,
+            window,
+            extents: self.value(sequences),
+            positions: self.value(windows::most_rows(self.capacity, window)),
+            owners: self.value(tokens),
+            slot_ids: self.value(sequences),
+            has_state: self.value(sequences),
+            counters: self.value(tokens.min(MOST_ROWS) * ROW_COUNTERS),
+        }
+    }
+
     /// Appends each sequence's ids to its slot. One with a bad offset, slot or id, with a slot that another names too,
     /// or with no room left, is reported and skipped. The owners of rows are left to [`Builder::look_up`].
     ///
@@ -40,17 +55,7 @@ impl Builder {
         vocabulary: usize,
         window: usize,
     ) -> Admitted {
-        let (tokens, sequences) = (self.capacity.tokens, self.capacity.sequences);
-        let admitted = Admitted {
-            layout,
-            window,
-            extents: self.value(sequences),
-            positions: self.value(windows::most_rows(self.capacity, window)),
-            owners: self.value(tokens),
-            slot_ids: self.value(sequences),
-            has_state: self.value(sequences),
-            counters: self.value(tokens.min(MOST_ROWS) * ROW_COUNTERS),
-        };
+        let admitted = self.unfilled_contexts(layout, window);
         let params = move |frame: &Frame| Admission {
             slots: match frame.optional(WINDOWS) {
                 Some(windows) => Slots { status: windows.status, ..*frame.argument(SEQUENCES) },

@@ -6,8 +6,9 @@ use crate::host::ALIGNMENT;
 /// its tokens follow the header, as i32.
 pub const HEADER_BYTES: usize = ALIGNMENT;
 
-/// After the ids come each recurrent layer's state and convolution state, and then the KV cache. That is made of tracks,
-/// each with one head's keys or values for every position. Whatever lies past the slot's length is garbage.
+/// After the ids come each recurrent layer's state and convolution state, any hidden state, and then the KV cache. That
+/// is made of tracks, each with one head's keys or values for every position. Whatever lies past the slot's length is
+/// garbage.
 #[derive(Clone, Copy, Default)]
 pub struct SlotLayout {
     /// The most tokens in a slot.
@@ -17,6 +18,9 @@ pub struct SlotLayout {
     pub state_values: usize,
     /// Of one layer: `[columns][channels]`.
     pub conv_values: usize,
+    /// Of the last token's hidden state, in f32, which only a multi-token head needs. That is then the last of the
+    /// attention layers, and holds one position less.
+    pub hidden_values: usize,
     pub attention_layers: usize,
     pub kv_heads: usize,
     /// The values of one position in a track.
@@ -41,6 +45,10 @@ impl SlotLayout {
         self.state(layer) + self.recurrent_bytes()[0]
     }
 
+    pub fn hidden_state(&self) -> usize {
+        self.state(self.recurrent_layers)
+    }
+
     /// From one track to the next. A track has room up to a multiple of 128 positions, so that tiles can be read whole.
     pub fn track_bytes(&self) -> usize {
         self.context.next_multiple_of(128) * self.head_size * self.value_bytes
@@ -48,7 +56,8 @@ impl SlotLayout {
 
     /// The offset of the so-manieth attention layer's cache: a track of keys for each head, then one of values for each.
     pub fn cache(&self, layer: usize) -> usize {
-        self.state(self.recurrent_layers) + layer * 2 * self.kv_heads * self.track_bytes()
+        let hidden_bytes = (self.hidden_values * size_of::<f32>()).next_multiple_of(ALIGNMENT);
+        self.hidden_state() + hidden_bytes + layer * 2 * self.kv_heads * self.track_bytes()
     }
 
     pub fn bytes(&self) -> usize {

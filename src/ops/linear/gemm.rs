@@ -242,6 +242,11 @@ impl Tiling {
         (launch + rounds * (round + steps * step), rounds * at_once / across * self.tile[0] * self.stacked())
     }
 
+    /// Whether each sum goes through `k` from its start to its end. All such tilings of one path give the same bits.
+    pub(super) fn sums_in_order(&self) -> bool {
+        self.mainloop != Mainloop::Skinny && self.cluster == self.stacked()
+    }
+
     fn is_hopper(&self) -> bool {
         !matches!(self.mainloop, Mainloop::Skinny | Mainloop::Portable)
     }

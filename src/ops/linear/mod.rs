@@ -150,6 +150,13 @@ impl Linear<'_, Tensor, Stacked, Rms> {
 }
 
 impl Linear<'_, Tensor, Stacked> {
+    /// The result as a new residual stream.
+    pub fn start_stream(self) -> Tensor {
+        let h = self.b.tensor(self.input.per, self.weights.outputs, Operand::F32);
+        self.weights.multiply(self.b, self.input, None, Ending::Store, h);
+        h
+    }
+
     pub fn add_to(self, h: Tensor) {
         self.weights.multiply(self.b, self.input, None, Ending::Add, h);
     }

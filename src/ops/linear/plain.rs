@@ -26,6 +26,13 @@ device_struct! {
     }
 }
 
+/// Whether a row's bits may depend on how many rows the call has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sums {
+    Quickest,
+    InOrder,
+}
+
 pub struct Plain {
     linear: Linear,
     /// The width of the result.
@@ -54,6 +61,7 @@ impl Plain {
         (linear, is_gated): (Linear, bool),
         precision: Precision,
         max_rows: usize,
+        sums: Sums,
     ) -> Self {
         let operand = Operand::of(precision);
         let (k, stride) = (operand.elements(linear.inputs), operand.elements(padded(linear.inputs)));
@@ -65,6 +73,7 @@ impl Plain {
             candidates.iter_mut().for_each(|tiling| *tiling = tiling.with_epilogue_buffers(PANELS_BYTES));
         }
         candidates.retain(|tiling| !is_gated || tiling.strip_width().is_multiple_of(64));
+        candidates.retain(|tiling| sums == Sums::Quickest || tiling.sums_in_order());
         // Nothing else would hide its stores.
         candidates.retain(|tiling| tiling.mainloop != Mainloop::HopperTogether || tiling.epilogue_bytes > 0);
 

@@ -2,7 +2,7 @@
 //! that layer's gradients.
 
 use super::few_rows::{FEW_ROWS, FewRowProduct};
-use super::plain::Plain;
+use super::plain::{Plain, Sums};
 use super::product::{Linear, Product, Role};
 use crate::cuda::Real;
 use crate::ops::Per;
@@ -115,7 +115,7 @@ impl Builder {
         if !setup.trains && !self.is_cpu() {
             let [x, weight] = operands;
             return self.step().reads_early(weight).reads(x).reads(added).writes(out).launch(move |kernels, gpu| {
-                let plain = Plain::new(kernels, gpu, (linear, false), setup.precision, most_rows);
+                let plain = Plain::new(kernels, gpu, (linear, false), setup.precision, most_rows, Sums::Quickest);
                 // SAFETY: the values have the linear layer's sizes for the call's rows, and no step writes the weight.
                 move |frame, launcher| unsafe { plain.launch(launcher, &product(frame)) }
             });

@@ -1,6 +1,6 @@
 //! A decoder's product of many rows, through the shared one. Quantised weights are first widened into the workspace.
 
-use super::plain::Plain;
+use super::plain::{Plain, Sums};
 use super::product::{Linear, Product, Role};
 use super::records::OCTET;
 use super::stacked::{Ending, Stacked};
@@ -70,7 +70,14 @@ fn product(b: &mut Builder, matrix: Stacked, weights: Value<Half>, x: Tensor, en
     let (Stacked { outputs, inputs, .. }, most_rows) = (matrix, x.per.most_rows(b.capacity));
     let linear = Linear { outputs, inputs, stride: out.stride, wide: out.element == Operand::F32 };
     b.step().reads(x).reads_early(weights).writes(out).launch(move |kernels, gpu| {
-        let plain = Plain::new(kernels, gpu, (linear, matrix.is_gated), matrix.activations.precision(), most_rows);
+        let plain = Plain::new(
+            kernels,
+            gpu,
+            (linear, matrix.is_gated),
+            matrix.activations.precision(),
+            most_rows,
+            Sums::InOrder,
+        );
         move |frame, launcher| {
             let (operands, out) = ([frame.ptr(x.values).cast(), frame.ptr(weights).cast()], frame.ptr(out.values));
             let added = if ending == Ending::Add { out.cast() } else { Ptr::default() };

@@ -35,6 +35,34 @@ pub struct Rules {
     pub ignores_end_tokens: bool,
     /// Whether earlier work may stand in for the start of the prompt.
     pub reuses: bool,
+    /// The most that a step may verify.
+    pub drafts: usize,
+}
+
+impl Rules {
+    fn allows(&self, token: i32) -> bool {
+        self.allowed.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
+    }
+
+    /// How a reply ends if `token` is its so-manieth, when the context has room for so many.
+    fn end_at(
+        &self,
+        token: i32,
+        [count, room]: [usize; 2],
+        transcript: Option<&mut Transcript>,
+        model: &Model,
+    ) -> Result<End> {
+        if !self.ignores_end_tokens && model.generation.end_tokens.contains(&token) {
+            return Ok(End::Token);
+        }
+        let bytes = || model.text.as_ref().map(|text| text.bytes(token, false)).unwrap_or_default();
+        Ok(match count {
+            _ if transcript.map_or(Ok(false), |transcript| transcript.push(&bytes()))? => End::StopString,
+            _ if count == self.max_new_tokens => End::Limit,
+            _ if count == room => End::ContextFull,
+            _ => End::NotYet,
+        })
+    }
 }
 
 pub struct Turn {
@@ -45,6 +73,8 @@ pub struct Turn {
     pub stem: usize,
     pub rules: Rules,
     pub phase: Phase,
+    /// Guesses at what follows the token of [`Phase::Talking`]. None of them would end the reply.
+    pub drafts: Vec<i32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,6 +102,8 @@ pub struct Reply {
     pub transcript: Transcript,
     pub prompt_tokens: usize,
     pub reused_tokens: usize,
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     pub end: End,
     /// Takes the place of an end.
     pub failure: Option<Error>,
@@ -79,7 +111,8 @@ pub struct Reply {
 
 #[derive(Default)]
 pub struct Conversation {
-    /// The tokens in its slot, once all that is enqueued has run. With none, the slot may hold anything.
+    /// The tokens in its slot, once all that is enqueued has run, but for drafts that are being verified. With none, the
+    /// slot may hold anything.
     pub held: Vec<i32>,
     /// After how many of them the recurrent states were copied aside, or 0.
     pub kept: usize,
@@ -93,15 +126,29 @@ impl Conversation {
         self.turn.as_ref().map(|turn| turn.phase)
     }
 
-    /// Takes what the device has drawn.
-    pub fn receive(&mut self, token: i32, ticket: u64, model: &Model, context: usize) {
-        match self.judge(token, model, context) {
-            Ok(End::NotYet) => {
-                self.turn.iter_mut().for_each(|turn| (turn.phase, turn.ticket) = (Phase::Talking(token), ticket))
+    /// Takes the tokens that the device has drawn, and its drafts of the next.
+    pub fn receive(&mut self, tokens: &[i32], drafts: &[i32], ticket: u64, model: &Model, context: usize) {
+        self.reply.accepted_tokens += tokens.len() - 1;
+        for &token in tokens {
+            match self.judge(token, model, context) {
+                Ok(End::NotYet) => (),
+                Ok(end) => return self.end(end),
+                Err(failure) => return self.fail(failure),
             }
-            Ok(end) => self.end(end),
-            Err(failure) => self.fail(failure),
         }
+        let (reply, turn) = (&self.reply, self.turn.as_mut().expect("a turn awaits the tokens"));
+        (turn.phase, turn.ticket) = (Phase::Talking(tokens[tokens.len() - 1]), ticket);
+
+        // An accepted draft goes into the slot, but a reply's last token must not: no recurrent state could go back.
+        let (rules, room, mut rehearsal) = (&turn.rules, context - reply.prompt_tokens, reply.transcript.rehearsal());
+        let goes_on = |&(&token, count): &(&i32, usize)| {
+            (token as usize) < model.drawable()
+                && rules.allows(token)
+                && matches!(rules.end_at(token, [count, room], rehearsal.as_mut(), model), Ok(End::NotYet))
+        };
+        let numbered = drafts.iter().take(rules.drafts).zip(reply.ids.len() + 1..);
+        turn.drafts.clear();
+        turn.drafts.extend(numbered.take_while(goes_on).map(|(token, _)| token));
     }
 
     fn judge(&mut self, token: i32, model: &Model, context: usize) -> Result<End> {
@@ -117,16 +164,7 @@ impl Conversation {
             self.held.len()
         );
         reply.ids.push(token);
-        if !rules.ignores_end_tokens && model.generation.end_tokens.contains(&token) {
-            return Ok(End::Token);
-        }
-        let bytes = model.text.as_ref().map(|text| text.bytes(token, false)).unwrap_or_default();
-        Ok(match reply.ids.len() {
-            _ if reply.transcript.push(&bytes)? => End::StopString,
-            count if count == rules.max_new_tokens => End::Limit,
-            count if reply.prompt_tokens + count == context => End::ContextFull,
-            _ => End::NotYet,
-        })
+        rules.end_at(token, [reply.ids.len(), context - reply.prompt_tokens], Some(&mut reply.transcript), model)
     }
 
     pub fn end(&mut self, end: End) {

@@ -19,6 +19,7 @@ use crate::host::{
 };
 use conversation::{Conversation, End, Phase, Turn};
 use memory::Memory;
+use plan::Plan;
 use transcript::Transcript;
 
 pub struct Chat {
@@ -30,8 +31,8 @@ pub struct Chat {
     /// For the tokenizer and the template.
     worker: Threads,
     conversations: Vec<Conversation>,
-    /// Each row's conversation, in the step whose tokens have not been handed out.
-    under_way: Option<Vec<usize>>,
+    /// The step whose tokens have not been handed out.
+    under_way: Option<Plan>,
     /// The last one that a turn or a token has taken, as its place in a queue.
     ticket: u64,
 }
@@ -79,6 +80,10 @@ impl Chat {
 
     pub fn model(&self) -> &Model {
         &self.engine.settings.model
+    }
+
+    pub fn most_drafts(&self) -> usize {
+        self.engine.settings.window - 1
     }
 
     /// Checks the number of a conversation, as every other method expects.
@@ -136,7 +141,8 @@ impl Chat {
 
         self.ticket += 1;
         let stem = length.saturating_sub(generation_prompt.max(1));
-        conversation.turn = Some(Turn { ticket: self.ticket, prompt: ids, stem, rules, phase: Phase::Queued });
+        let (ticket, drafts) = (self.ticket, Vec::new());
+        conversation.turn = Some(Turn { ticket, prompt: ids, stem, rules, phase: Phase::Queued, drafts });
         conversation.reply = reply;
         Ok(())
     }
@@ -164,7 +170,7 @@ impl Chat {
         }
     }
 
-    /// Never waits: a token that is under way is dropped when it comes.
+    /// Never waits: tokens that are under way are dropped when they come.
     pub fn cancel(&mut self, index: usize) {
         if self.conversations[index].turn.is_some() {
             self.conversations[index].end(End::Cancelled);

@@ -2,9 +2,13 @@
 //!
 //! A KV cache can be cut back to any length. Recurrent states cannot, so they are copied aside at each prompt's stem,
 //! and a slot of such a model is of use only as it is now or as it was then.
+//!
+//! A conversation's bits must not depend on the others, and [`Cuts`] has what that takes.
 
 use super::conversation::{Conversation, Phase, Turn};
-use std::ops::Range;
+use crate::ops::sequences::CHUNK;
+use crate::ops::windows::MOST_ROWS;
+use std::ops::{Range, RangeInclusive};
 
 /// Fewer tokens are not worth the copy of another's slot, or the wait for it.
 const LEAST_SHARED: usize = 16;
@@ -35,6 +39,30 @@ pub struct Row {
     pub tokens: Range<usize>,
     /// Whether the turn goes on from the logits after them.
     pub is_last: bool,
+    /// How many of its turn's drafts follow them.
+    pub drafts: usize,
+}
+
+/// How prompts can be cut up and packed without changing any bit.
+pub struct Cuts {
+    is_recurrent: bool,
+    /// A piece that ends for another's sake has a multiple of so many tokens.
+    chunk: usize,
+    /// Those that a prefill may have.
+    rows: RangeInclusive<usize>,
+}
+
+impl Cuts {
+    /// On CUDA, a scan's rounding follows its chunks. Products round in one way up to [`MOST_ROWS`], and in another
+    /// above, so the budget chooses between them, and not what there is to read.
+    pub fn new(is_recurrent: bool, is_cuda: bool, budget: usize) -> Self {
+        let rows = match (is_cuda, budget > 2 * MOST_ROWS) {
+            (false, _) => 0..=budget,
+            (true, false) => 0..=MOST_ROWS,
+            (true, true) => MOST_ROWS + 1..=budget,
+        };
+        Self { is_recurrent, chunk: if is_recurrent && is_cuda { CHUNK } else { 1 }, rows }
+    }
 }
 
 /// In the order in which they run.
@@ -43,12 +71,17 @@ pub struct Plan {
     pub before: Vec<Move>,
     pub decode: Vec<Row>,
     pub prefill: Vec<Row>,
+    /// With any that belong to no sequence.
+    pub prefill_rows: usize,
     pub after: Vec<Move>,
+    /// How many drafts are then made for each row.
+    pub next_drafts: usize,
 }
 
 struct Planner<'a> {
     all: &'a mut [Conversation],
     is_recurrent: bool,
+    chunk: usize,
     plan: Plan,
 }
 
@@ -59,25 +92,33 @@ fn common(a: &[i32], b: &[i32]) -> usize {
 impl Plan {
     /// Leaves the conversations as they will be once the plan has run. None may be drawing.
     ///
-    /// Replies come first, but prompts are owed half of the budget.
-    pub fn make(all: &mut [Conversation], is_recurrent: bool, budget: usize) -> Self {
-        let mut planner = Planner { all, is_recurrent, plan: Self::default() };
+    /// Replies come first, but prompts are owed half of the budget. Drafts get what is left.
+    pub fn make(all: &mut [Conversation], Cuts { is_recurrent, chunk, rows }: Cuts, budget: usize) -> Self {
+        let mut planner = Planner { all, is_recurrent, chunk, plan: Self::default() };
         for index in planner.queue(|phase| matches!(phase, Phase::Queued | Phase::Following { .. })) {
             planner.start(index);
         }
-        let readers = planner.queue(|phase| phase == Phase::Reading);
+        let mut readers = planner.queue(|phase| phase == Phase::Reading);
+        readers.truncate(MOST_ROWS);
         let talkers = planner.queue(|phase| matches!(phase, Phase::Talking(_)));
         let unread: usize =
             readers.iter().map(|&index| planner.next_pause(index) - planner.all[index].held.len()).sum();
         let talking = talkers.len().min(budget - unread.min(budget / 2));
         talkers[..talking].iter().for_each(|&index| planner.talk(index));
-        let mut left = budget - talking;
+        let (readable, mut read) = ((budget - talking).min(*rows.end()), 0);
         for index in readers {
-            if left > 0 {
-                left -= planner.read(index, left);
+            if read < readable {
+                read += planner.read(index, readable - read);
             }
         }
+        planner.plan.prefill_rows = read.max(*rows.start());
+        planner.share_drafts(budget - talking - read);
         planner.plan
+    }
+
+    /// The positions that each reply has in the step's call.
+    pub fn window(&self) -> usize {
+        1 + self.decode.iter().map(|row| row.drafts).max().unwrap_or(0)
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &Row> {
@@ -117,6 +158,13 @@ impl Planner<'_> {
         self.all[index].phase() == Some(Phase::Reading) && self.all[index].held.len() < length
     }
 
+    /// The last place up to `length` at which a reader can pause for another's sake.
+    fn pause_within(&self, index: usize, length: usize) -> usize {
+        let (read, stem) = (self.all[index].held.len(), self.turn(index).stem);
+        let origin = if length >= stem { read.max(stem) } else { read };
+        length - length.saturating_sub(origin) % self.chunk
+    }
+
     /// Gives a queued turn the best start that there is, unless another conversation is on its way to a better one.
     fn start(&mut self, index: usize) {
         let Turn { prompt, stem, rules, phase, .. } = self.turn(index);
@@ -131,6 +179,7 @@ impl Planner<'_> {
 
         let prospects =
             others().filter_map(|other| Some((common(&self.all[other].turn.as_ref()?.prompt, wanted), other)));
+        let prospects = prospects.map(|(shared, other)| (self.pause_within(other, shared), other));
         let best = prospects.filter(|&(shared, other)| self.has_yet_to_read(other, shared)).max();
         match best.filter(|&(shared, _)| shared >= length + LEAST_SHARED) {
             Some((shared, leader)) => self.enter(index, Phase::Following { leader, shared }),
@@ -175,8 +224,14 @@ impl Planner<'_> {
 
     /// Returns how many tokens it took.
     fn read(&mut self, index: usize, budget: usize) -> usize {
-        let start = self.all[index].held.len();
-        let end = self.next_pause(index).min(start + budget);
+        let (start, pause) = (self.all[index].held.len(), self.next_pause(index));
+        let end = match budget / self.chunk * self.chunk {
+            _ if start + budget >= pause => pause,
+            // However small the budget is, some prompt goes on.
+            0 if self.plan.prefill.is_empty() => start + budget,
+            0 => return 0,
+            whole_chunks => start + whole_chunks,
+        };
         let is_last = end == self.turn(index).prompt.len();
         let Conversation { held, turn, .. } = &mut self.all[index];
         held.extend(turn.iter().flat_map(|turn| &turn.prompt[start..end]));
@@ -185,7 +240,7 @@ impl Planner<'_> {
         }
         let keep = self.keep_at_stem(index);
         self.plan.after.extend(keep);
-        self.plan.prefill.push(Row { conversation: index, tokens: start..end, is_last });
+        self.plan.prefill.push(Row { conversation: index, tokens: start..end, is_last, drafts: 0 });
         end - start
     }
 
@@ -194,6 +249,22 @@ impl Planner<'_> {
         self.enter(index, Phase::Drawing);
         let held = &mut self.all[index].held;
         held.push(token);
-        self.plan.decode.push(Row { conversation: index, tokens: held.len() - 1..held.len(), is_last: true });
+        let tokens = held.len() - 1..held.len();
+        self.plan.decode.push(Row { conversation: index, tokens, is_last: true, drafts: 0 });
+    }
+
+    /// Every reply has the same window, whose rows count whether or not it has drafts for them.
+    fn share_drafts(&mut self, budget: usize) {
+        let room = |replies: usize| (MOST_ROWS / replies.max(1)).saturating_sub(1);
+        let replies = self.plan.decode.len();
+        let each = room(replies).min(budget / replies.max(1));
+        for row in &mut self.plan.decode {
+            let Conversation { turn, reply, .. } = &mut self.all[row.conversation];
+            row.drafts = turn.as_ref().map_or(0, |turn| turn.drafts.len().min(each));
+            reply.drafted_tokens += row.drafts;
+        }
+        let drawing = self.plan.rows().filter(|row| row.is_last);
+        let wanted = drawing.map(|row| self.turn(row.conversation).rules.drafts).max().unwrap_or(0);
+        self.plan.next_drafts = wanted.min(room(self.plan.rows().count()));
     }
 }

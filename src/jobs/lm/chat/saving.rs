@@ -14,17 +14,18 @@ impl Chat {
         if *kept > 0 { *kept } else { held.len() }
     }
 
-    pub fn saved_size(&mut self, index: usize) -> Result<usize> {
+    /// A step that is under way may yet add drafts to the slot of a cancelled turn.
+    pub fn saved_size(&mut self, index: usize, stream: Stream) -> Result<usize> {
         self.check_idle(index)?;
+        self.device.check_can_wait(stream)?;
+        self.finish_step()?;
         Ok(self.engine.saved_size(self.saved_tokens(index)))
     }
 
     /// The conversation goes on from what was saved, as a loaded one will.
     pub fn save(&mut self, index: usize, bytes: &mut [u8], stream: Stream) -> Result<usize> {
-        let (size, capacity) = (self.saved_size(index)?, bytes.len());
+        let (size, capacity) = (self.saved_size(index, stream)?, bytes.len());
         ensure!(capacity >= size, InvalidArgument, "capacity is {capacity} bytes, but the conversation has {size}");
-        self.device.check_can_wait(stream)?;
-        self.finish_step()?;
         let length = self.saved_tokens(index);
         self.cut_back(index, length, stream).inspect_err(|_| self.conversations[index].forget())?;
         self.conversations[index].held.truncate(length);

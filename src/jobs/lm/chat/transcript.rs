@@ -1,11 +1,12 @@
 //! A reply's bytes on their way to the host: as whole characters, and never a part of a stop string.
 
 use crate::host::Result;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct Transcript {
     /// None is empty.
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     drops_first_space: bool,
     /// The start of a character.
     unfinished: Vec<u8>,
@@ -24,7 +25,18 @@ fn append(text: &mut String, more: &str) -> Result {
 
 impl Transcript {
     pub fn new(stops: Vec<String>, drops_first_space: bool) -> Self {
-        Self { stops, drops_first_space, ..Self::default() }
+        Self { stops: stops.into(), drops_first_space, ..Self::default() }
+    }
+
+    /// One that the same further bytes would stop, if any can.
+    pub fn rehearsal(&self) -> Option<Self> {
+        (!self.stops.is_empty()).then(|| Self {
+            stops: self.stops.clone(),
+            drops_first_space: self.drops_first_space,
+            unfinished: self.unfinished.clone(),
+            doubtful: self.doubtful.clone(),
+            ..Self::default()
+        })
     }
 
     /// Returns whether a stop string has ended the text. Of several, that is the one which was complete first.
