@@ -3,14 +3,16 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import inlay
 from inlay import Status
-from tests.client import CPU, SIMULATED
+from tests.client import CPU, CUDA, SIMULATED, random_ids
 from tests.lm import checkpoints, talkers
 from tests.lm.chats import Chat
+from tests.lm.labs import Lab
 from tests.lm.multi_token import add_head
 from tests.lm.talkers import TOKENS, user
 from tests.mbert.checkpoints import published_or_skip
@@ -176,3 +178,18 @@ def test_smollm_gives_the_same_text_with_drafts_and_in_a_batch(device):
         together = model.chat_batch(asked, seed=0, drafts=4, **turn)
         alone = ["".join(model.chat(one, seed=seed, reuse=False, **turn)) for seed, one in enumerate(asked)]
         assert [reply.text for reply in together] == alone and model.draft_counts.accepted > 10
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("portable", [False, True])
+def test_every_prefill_of_more_than_64_rows_gives_a_row_the_same_bits(tmp_path, portable):
+    """A chat relies on that. The MLP is so wide that these counts of rows take different tiles."""
+    folder = checkpoints.save_tiny(tmp_path, "llama", hidden_size=384, intermediate_size=4096, num_hidden_layers=1)
+    counts, [ids] = (65, 300, 700) if SIMULATED else (65, 130, 300, 700, 2048, 6000), random_ids([6000], 301)
+    with Lab(folder, replace(CUDA, portable=portable), max_tokens=6000, max_context=6000) as lab:
+        first = lab.prefill([ids[:65]], outputs=["hidden_states"]).hidden_states
+        for count in counts:
+            lab.empty_slots()
+            rows = lab.prefill([ids[65:count], ids[:65]], outputs=["hidden_states"]).hidden_states
+            assert (rows[-65:] == first).all()
