@@ -1,6 +1,12 @@
 //! Element-wise functions, written without branches or library calls so that loops over them vectorise.
 
 const LANES: usize = 16;
+/// Adding this leaves the nearest integer in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+pub const EXP2_TAYLOR: [f32; 7] =
+    [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
+pub const GELU_LOG2_TAIL: [f32; 7] =
+    [2.903_834_8e-5, -7.322_861e-4, 7.953_66e-3, -5.320_491e-2, -0.458_935, -1.151_144_9, -0.999_999_1];
 
 /// Runs `work` compiled for the widest vectors that this CPU has. Mark the closure `#[inline(always)]`.
 #[inline(always)]
@@ -16,22 +22,16 @@ fn polynomial<const N: usize>(highest_first: [f32; N], x: f32) -> f32 {
 /// 2ˣ within 3e-7 of itself, for x up to 126. Below −100 it is zero, which keeps slow subnormals out of later sums.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    const TAYLOR: [f32; 7] =
-        [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0];
     let bounded = x.clamp(-100.0, 126.0);
     let shifted = bounded + ROUNDER;
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
-    if x < -100.0 { 0.0 } else { power * polynomial(TAYLOR, bounded - (shifted - ROUNDER)) }
+    if x < -100.0 { 0.0 } else { power * polynomial(EXP2_TAYLOR, bounded - (shifted - ROUNDER)) }
 }
 
 /// The erf form, as in kernels/common/math.cuh.
 #[inline(always)]
 pub fn gelu(x: f32) -> f32 {
-    const LOG2_TAIL: [f32; 7] =
-        [2.903_834_8e-5, -7.322_861e-4, 7.953_66e-3, -5.320_491e-2, -0.458_935, -1.151_144_9, -0.999_999_1];
-    x.max(0.0) - x.abs() * exp2(polynomial(LOG2_TAIL, x.abs().min(6.0)))
+    x.max(0.0) - x.abs() * exp2(polynomial(GELU_LOG2_TAIL, x.abs().min(6.0)))
 }
 
 #[inline(always)]
@@ -42,14 +42,13 @@ pub fn silu(x: f32) -> f32 {
 /// Within 2e-7 of the sine and the cosine, for an angle up to 2²⁴.
 #[inline(always)]
 fn sin_cos(angle: f32) -> (f32, f32) {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f64 = 6_755_399_441_055_744.0;
+    const WIDE_ROUNDER: f64 = 6_755_399_441_055_744.0;
     const SINE: [f32; 5] = [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
     const COSINE: [f32; 5] = [1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0];
     let quarters = f64::from(angle) * std::f64::consts::FRAC_2_PI;
-    let shifted = quarters + ROUNDER;
+    let shifted = quarters + WIDE_ROUNDER;
     let (quadrant, x) =
-        (shifted.to_bits() as u32, ((quarters - (shifted - ROUNDER)) * std::f64::consts::FRAC_PI_2) as f32);
+        (shifted.to_bits() as u32, ((quarters - (shifted - WIDE_ROUNDER)) * std::f64::consts::FRAC_PI_2) as f32);
     let (sin, cos) = (x * polynomial(SINE, x * x), polynomial(COSINE, x * x));
     let (sin, cos) = if quadrant & 1 == 0 { (sin, cos) } else { (cos, -sin) };
     if quadrant & 2 == 0 { (sin, cos) } else { (-sin, -cos) }

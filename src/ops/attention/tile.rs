@@ -5,7 +5,7 @@
 
 use crate::ops::linear::packed::floats::{F32, FloatProduct, TILE_ROWS};
 use crate::ops::linear::packed::layout::{LINE, PANEL};
-use crate::ops::math::{exp2, vectorised};
+use crate::ops::simd::math::{exp2, largest, sub};
 use crate::ops::simd::{Factors, Isa, Kernel, Scratch, Vectors, prefetch};
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
@@ -13,7 +13,7 @@ use std::slice::from_raw_parts_mut;
 pub const MOST_QUERIES: usize = 96;
 pub const LARGEST_HEAD: usize = 256;
 /// The keys whose scores are held at once.
-const BLOCK: usize = 64;
+const BLOCK: usize = 128;
 
 /// One head's keys and values, each of `size` channels.
 #[derive(Clone, Copy)]
@@ -31,8 +31,10 @@ pub struct Head<'a> {
 #[derive(Clone, Copy)]
 #[repr(align(64))]
 struct Softmax {
+    /// Lane i has the weights of the keys that are i modulo the lanes.
     totals: [f32; PANEL],
-    peak: f32,
+    /// The largest score, in every lane.
+    peak: [f32; PANEL],
     keys: [usize; 2],
 }
 
@@ -48,7 +50,7 @@ impl Head<'_> {
         assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD);
         let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
         let mut scratch = Scratch::<{ (2 * MOST_QUERIES + 3 * BLOCK) * LARGEST_HEAD }>::new();
-        let mut states = [Softmax { totals: [0.0; PANEL], peak: f32::MIN, keys: [0; 2] }; MOST_QUERIES];
+        let mut states = [Softmax { totals: [0.0; PANEL], peak: [f32::MIN; PANEL], keys: [0; 2] }; MOST_QUERIES];
         let states = &mut states[..count];
         // SAFETY: the scratch has room for the queries, their sums, and three blocks. The first two are cleared here.
         let (queries, sums, room) = unsafe {
@@ -99,7 +101,7 @@ impl Head<'_> {
                 }
                 stride = width;
             }
-            isa.run(Transpose { rows: rows[0], stride, needed, width, panels: room });
+            isa.run(Transpose { rows: rows[0], values: rows[1], stride, needed, width, panels: room });
         }
         Block { isa, first, keys: room, values: rows[1], stride, size, width }
     }
@@ -152,16 +154,8 @@ impl Block {
                 adds: false,
             };
             isa.run(scoring.of::<F32>());
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (row, (state, sums)) in states.iter_mut().zip(sums.chunks_mut(width)).enumerate() {
-                        let (keys, skipped) = (state.within(&block), panels.start * PANEL);
-                        let scores = from_raw_parts_mut(scores.add(row * BLOCK + skipped).cast(), panels.len());
-                        state.weigh(scores, [keys.start, keys.end].map(|key| key as i32 - skipped as i32), sums);
-                    }
-                },
-            );
+            let columns = panels.start * PANEL..panels.end * PANEL;
+            isa.run(Weigh { states, block: block.clone(), scores, columns, sums, width });
             let mut add = |rows: Range<usize>, keys: Range<usize>| {
                 let mixing = FloatProduct {
                     x: scores.add(rows.start * BLOCK + keys.start),
@@ -172,7 +166,7 @@ impl Block {
                     panels: width / PANEL,
                     panel_stride: LINE,
                     line_stride: stride * size_of::<f32>(),
-                    ahead: BLOCK * stride * size_of::<f32>(),
+                    ahead: 0,
                     sums: sums[rows.start * width..].as_mut_ptr(),
                     sums_stride: width,
                     adds: true,
@@ -194,33 +188,61 @@ impl Softmax {
         let [start, end] = self.keys.map(|key| key.max(block.start).min(block.end) - block.start);
         start..end
     }
+}
 
-    /// Turns the scores from `start` to `end` into weights and the others into zeros, and rescales the earlier sums.
+/// Turns the scores that each query sees into weights and its others into zeros, and rescales its earlier sums.
+struct Weigh<'a> {
+    states: &'a mut [Softmax],
+    block: Range<usize>,
+    /// `[queries][BLOCK]`, of which `columns` are filled in.
+    scores: *mut f32,
+    columns: Range<usize>,
+    sums: &'a mut [f32],
+    width: usize,
+}
+
+impl Kernel for Weigh<'_> {
+    const FACTORS: Factors = Factors::Floats;
+
     #[inline(always)]
-    fn weigh(&mut self, scores: &mut [[f32; PANEL]], [start, end]: [i32; 2], sums: &mut [f32]) {
-        // Floats have the order of these integers, whose maximum vectorises. The function is its own inverse.
-        let ordered = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
-        let mut peaks = [ordered(self.peak.to_bits() as i32); PANEL];
-        for (panel, scores) in scores.iter_mut().enumerate() {
-            for (lane, (score, peak)) in scores.iter_mut().zip(&mut peaks).enumerate() {
-                let key = (panel * PANEL + lane) as i32;
-                *score = if (start <= key) & (key < end) { *score } else { f32::NEG_INFINITY };
-                *peak = ordered(score.to_bits() as i32).max(*peak);
+    unsafe fn run<V: Vectors>(self) {
+        let Self { states, block, scores, columns, sums, width } = self;
+        let (scores, vectors) = (scores.wrapping_add(columns.start), columns.len() / V::LANES);
+        let mut kept = [[0.0; PANEL]; TILE_ROWS];
+        // SAFETY: the caller's promise, for whole vectors within the columns, the sums and the states.
+        unsafe {
+            // Each stage is a loop of its own, so that the queries' long chains of instructions overlap.
+            for (row, state) in states.iter().enumerate() {
+                let seen = state.within(&(block.start + columns.start..block.start + columns.end));
+                let scores = from_raw_parts_mut(scores.add(row * BLOCK), columns.len());
+                scores[..seen.start].fill(f32::NEG_INFINITY);
+                scores[seen.end..].fill(f32::NEG_INFINITY);
+            }
+            for (row, (state, kept)) in states.iter_mut().zip(&mut kept).enumerate() {
+                let before = V::load(state.peak.as_ptr());
+                let mut peak = before;
+                for vector in 0..vectors {
+                    peak = V::max(peak, V::load(scores.add(row * BLOCK + vector * V::LANES)));
+                }
+                peak = largest::<V>(peak);
+                V::store(state.peak.as_mut_ptr(), peak);
+                V::store(kept.as_mut_ptr(), sub::<V>(before, peak));
+            }
+            for (row, (state, kept)) in states.iter_mut().zip(&kept).enumerate() {
+                let (peak, kept) = (V::load(state.peak.as_ptr()), exp2::<V>(V::load(kept.as_ptr())));
+                let mut totals = V::mul(V::load(state.totals.as_ptr()), kept);
+                for vector in 0..vectors {
+                    let at = scores.add(row * BLOCK + vector * V::LANES);
+                    let weights = exp2::<V>(sub::<V>(V::load(at), peak));
+                    V::store(at, weights);
+                    totals = V::add(totals, weights);
+                }
+                V::store(state.totals.as_mut_ptr(), totals);
+                for sums in sums[row * width..][..width].chunks_exact_mut(V::LANES) {
+                    V::store(sums.as_mut_ptr(), V::mul(V::load(sums.as_ptr()), kept));
+                }
             }
         }
-        let peak = f32::from_bits(ordered(peaks.into_iter().fold(i32::MIN, i32::max)) as u32);
-        let kept = exp2(self.peak - peak);
-        let mut totals = self.totals.map(|total| total * kept);
-        for scores in scores {
-            for (score, total) in scores.iter_mut().zip(&mut totals) {
-                *score = exp2(*score - peak);
-                *total += *score;
-            }
-        }
-        for sums in sums.as_chunks_mut::<PANEL>().0 {
-            *sums = sums.map(|sum| sum * kept);
-        }
-        (self.peak, self.totals) = (peak, totals);
     }
 }
 
@@ -228,6 +250,8 @@ impl Softmax {
 struct Transpose {
     /// `[needed.end][width]`
     rows: *const f32,
+    /// Of the same shape. They are needed next, so they are prefetched.
+    values: *const f32,
     stride: usize,
     needed: Range<usize>,
     width: usize,
@@ -240,16 +264,19 @@ impl Kernel for Transpose {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
     unsafe fn run<V: Vectors>(self) {
-        let Self { rows, stride, needed, width, panels } = self;
+        let Self { rows, values, stride, needed, width, panels } = self;
         for first in (needed.start - needed.start % PANEL..needed.end.next_multiple_of(PANEL)).step_by(V::LANES) {
             for channel in (0..width).step_by(V::LANES) {
                 // SAFETY: the caller's promise, for a square within the rows and the panels.
                 unsafe {
                     let mut square = [V::splat(0.0); PANEL];
                     for lane in 0..V::LANES {
-                        let row = rows.add((first + lane).min(needed.end - 1) * stride + channel);
-                        prefetch(row.wrapping_add(BLOCK * stride).cast());
-                        square[lane] = V::load(row);
+                        let at = (first + lane).min(needed.end - 1) * stride + channel;
+                        if channel.is_multiple_of(PANEL) {
+                            prefetch(rows.wrapping_add(at + 2 * PANEL * stride).cast());
+                            prefetch(values.add(at).cast());
+                        }
+                        square[lane] = V::load(rows.add(at));
                     }
                     // Each round rotates the bits of an element's row and column by one.
                     for _ in 0..V::LANES.ilog2() {

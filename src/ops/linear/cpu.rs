@@ -2,8 +2,9 @@
 
 use super::lent::{HEAD, HeadNorms, LentMatrix};
 use super::matrix::{Matrix, strided_product};
+use super::packed::Finish;
 use super::packed::layout::Format;
-use super::packing::{self, Finish};
+use super::packing;
 use crate::host::Precision;
 use crate::ops::math::{add_to, gelu_tanh, inverse_rms, vectorised};
 use crate::ops::norm::{self, LayerNorm};

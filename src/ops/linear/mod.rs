@@ -43,7 +43,7 @@ use super::{Activation, Operand, Per, Tensor};
 use crate::program::{Builder, Later, Value};
 use crate::weights::Affine;
 use lent::{HeadNorms, Joined, LentMatrix, Qkv, SideBySide};
-use packing::Finish;
+use packed::Finish;
 use stacked::Ending;
 
 /// input·weightsᵀ + bias, after `norm` if it is given one.

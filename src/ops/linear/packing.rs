@@ -1,23 +1,14 @@
 //! A checkpoint's matrices on the CPU: loading them into panels, and the step that multiplies by them.
 
 use super::packed::layout::{Format, PANEL, pack_groups};
-use super::packed::{MOST_PARTS, Packed, Part, Product, room_bytes};
+use super::packed::{Finish, MOST_PARTS, Packed, Part, Product, room_bytes};
 use crate::checkpoint::GROUP;
 use crate::host::{Precision, Result};
 use crate::ops::simd::Isa;
-use crate::ops::{Activation, HalfType, Tensor};
+use crate::ops::{HalfType, Tensor};
 use crate::program::{Builder, Value};
 use crate::weights::{Affine, pieces};
 use std::ops::Range;
-
-/// What a product does with its sums.
-#[derive(Clone, Copy)]
-pub enum Finish {
-    Store,
-    Add,
-    /// Stores this of the first half of them, times the second half.
-    Gate(Activation),
-}
 
 /// Quantised weights stay so, and `plain` gives the format of the others. If the matrix `is_gated`, it is one tensor or
 /// two of one size.
@@ -90,14 +81,13 @@ pub fn multiply(b: &mut Builder, x: Tensor, (matrix, bias): (Packed, Value<f32>)
                 isa,
                 matrix: &matrix,
                 bias: frame.get(bias).as_slice(),
-                gate: if let Finish::Gate(activation) = finish { Some(activation) } else { None },
+                finish,
                 rows: x.rows(frame),
                 x: x.slice(frame),
                 x_stride: x.stride,
                 room: frame.get(room),
                 out: frame.get(out.values.cast()),
                 out_stride: out.stride,
-                adds: matches!(finish, Finish::Add),
             };
             product.compute()
         }

@@ -1,7 +1,8 @@
 //! A decoder's products on the CPU. Weights keep the type that they have in the file, unless the products are in bf16.
 
+use super::packed::Finish;
 use super::packed::layout::Format;
-use super::packing::{self, Finish};
+use super::packing;
 use super::stacked::{Ending, Stacked};
 use crate::host::Precision;
 use crate::ops::norm::Rms;

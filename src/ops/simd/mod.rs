@@ -3,6 +3,7 @@
 //! Whatever takes [`Vectors`] must be inlined into its kernel's `run`, since only that is compiled for the set. So it
 //! is `#[inline(always)]`, and has loops where other code would have closures.
 
+pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod plain;
@@ -80,11 +81,11 @@ impl Isa {
         // SAFETY: the caller's promise, and `all` found the level on this CPU.
         unsafe {
             match self.0 {
-                Level::Plain => plain::run(kernel),
+                Level::Plain => plain::Plain::run(kernel),
                 #[cfg(target_arch = "x86_64")]
                 level => x86::run(level, kernel),
                 #[cfg(target_arch = "aarch64")]
-                Level::Neon => neon::run(kernel),
+                Level::Neon => neon::Neon::run(kernel),
             }
         }
     }
@@ -102,6 +103,9 @@ pub trait Vectors {
     type Floats: Copy;
     type Words: Copy;
 
+    /// Runs a kernel in a function that is compiled for these instructions.
+    unsafe fn run<K: Kernel>(kernel: K);
+
     unsafe fn splat(value: f32) -> Self::Floats;
     unsafe fn splat_word(word: u32) -> Self::Words;
     unsafe fn load_words(from: *const u8) -> Self::Words;
@@ -110,9 +114,16 @@ pub trait Vectors {
     unsafe fn store(to: *mut f32, values: Self::Floats);
     /// The same bits.
     unsafe fn as_floats(words: Self::Words) -> Self::Floats;
+    unsafe fn as_words(floats: Self::Floats) -> Self::Words;
     /// From i32.
     unsafe fn convert(words: Self::Words) -> Self::Floats;
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    unsafe fn div(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// A NaN in `b` stays, and one in `a` may not.
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The same.
+    unsafe fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// a·b + c
     unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     unsafe fn and(words: Self::Words, mask: u32) -> Self::Words;
@@ -138,6 +149,16 @@ pub trait Vectors {
         // SAFETY: the caller's promise.
         unsafe { Self::as_floats(Self::load_words(from.cast())) }
     }
+}
+
+/// Runs one kernel from another without inlining it. In one large function, the compiler spills registers.
+///
+/// # Safety
+/// As for [`Kernel::run`].
+#[inline(always)]
+pub unsafe fn run_apart<V: Vectors, K: Kernel>(kernel: K) {
+    // SAFETY: the caller's promise.
+    unsafe { std::hint::black_box(V::run::<K> as unsafe fn(K))(kernel) }
 }
 
 /// Asks for a line to be in the second-level cache. Any address will do.

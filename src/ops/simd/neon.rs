@@ -10,13 +10,6 @@ pub fn levels() -> [(Level, bool); 1] {
     [(Level::Neon, is_aarch64_feature_detected!("dotprod"))]
 }
 
-/// # Safety
-/// As for [`Kernel::run`].
-#[target_feature(enable = "dotprod")]
-pub unsafe fn run(kernel: impl Kernel) {
-    kernel.run::<Neon>()
-}
-
 #[inline]
 #[target_feature(enable = "dotprod")]
 unsafe fn dot(mut sums: int32x4_t, a: uint32x4_t, b: int32x4_t) -> int32x4_t {
@@ -24,13 +17,18 @@ unsafe fn dot(mut sums: int32x4_t, a: uint32x4_t, b: int32x4_t) -> int32x4_t {
     sums
 }
 
-struct Neon;
+pub struct Neon;
 
 impl Vectors for Neon {
     const LANES: usize = 4;
     const KEPT: usize = 24;
     type Floats = float32x4_t;
     type Words = uint32x4_t;
+
+    #[target_feature(enable = "dotprod")]
+    unsafe fn run<K: Kernel>(kernel: K) {
+        kernel.run::<Self>()
+    }
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self::Floats {
@@ -71,6 +69,11 @@ impl Vectors for Neon {
     }
 
     #[inline(always)]
+    unsafe fn as_words(floats: Self::Floats) -> Self::Words {
+        vreinterpretq_u32_f32(floats)
+    }
+
+    #[inline(always)]
     unsafe fn convert(words: Self::Words) -> Self::Floats {
         vcvtq_f32_s32(vreinterpretq_s32_u32(words))
     }
@@ -78,6 +81,26 @@ impl Vectors for Neon {
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         vmulq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        vaddq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn div(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        vdivq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        vmaxq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        vminq_f32(a, b)
     }
 
     #[inline(always)]

@@ -4,21 +4,19 @@ use super::{Kernel, Vectors};
 use half::f16;
 use std::array::from_fn;
 
-/// # Safety
-/// As for [`Kernel::run`].
-#[inline(never)]
-pub unsafe fn run(kernel: impl Kernel) {
-    // SAFETY: the caller's promise.
-    unsafe { kernel.run::<Plain>() }
-}
-
-struct Plain;
+pub struct Plain;
 
 impl Vectors for Plain {
     const LANES: usize = 4;
     const KEPT: usize = 12;
     type Floats = [f32; 4];
     type Words = [u32; 4];
+
+    #[inline(never)]
+    unsafe fn run<K: Kernel>(kernel: K) {
+        // SAFETY: the caller's promise.
+        unsafe { kernel.run::<Self>() }
+    }
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self::Floats {
@@ -60,6 +58,11 @@ impl Vectors for Plain {
     }
 
     #[inline(always)]
+    unsafe fn as_words(floats: Self::Floats) -> Self::Words {
+        floats.map(f32::to_bits)
+    }
+
+    #[inline(always)]
     unsafe fn convert(words: Self::Words) -> Self::Floats {
         words.map(|word| word as i32 as f32)
     }
@@ -67,6 +70,26 @@ impl Vectors for Plain {
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn div(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| a[lane] / b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
+    unsafe fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] })
     }
 
     #[inline(always)]

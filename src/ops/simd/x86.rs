@@ -18,17 +18,12 @@ pub fn levels() -> [(Level, bool); 4] {
 /// As for [`Kernel::run`], on a CPU of that level, which is at least AVX2.
 #[inline(always)]
 pub unsafe fn run<K: Kernel>(level: Level, kernel: K) {
-    match K::FACTORS {
-        Factors::Floats if level >= Level::Avx512 => with_avx512(kernel),
-        Factors::Bytes if level >= Level::Avx512Vnni => with_vnni(kernel),
-        Factors::Pairs if level >= Level::Avx512Bf16 => with_bf16(kernel),
-        _ => with_avx2(kernel),
-    }
-}
-
-#[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn with_avx2(kernel: impl Kernel) {
-    kernel.run::<Avx2>()
+    let least = match K::FACTORS {
+        Factors::Floats => Level::Avx512,
+        Factors::Bytes => Level::Avx512Vnni,
+        Factors::Pairs => Level::Avx512Bf16,
+    };
+    if level >= least { Avx512::run(kernel) } else { Avx2::run(kernel) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
@@ -53,6 +48,11 @@ impl Vectors for Avx2 {
     const KEPT: usize = 12;
     type Floats = __m256;
     type Words = __m256i;
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn run<K: Kernel>(kernel: K) {
+        kernel.run::<Self>()
+    }
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self::Floats {
@@ -90,6 +90,11 @@ impl Vectors for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn as_words(floats: Self::Floats) -> Self::Words {
+        _mm256_castps_si256(floats)
+    }
+
+    #[inline(always)]
     unsafe fn convert(words: Self::Words) -> Self::Floats {
         _mm256_cvtepi32_ps(words)
     }
@@ -97,6 +102,26 @@ impl Vectors for Avx2 {
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         _mm256_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm256_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn div(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm256_div_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm256_max_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm256_min_ps(a, b)
     }
 
     #[inline(always)]
@@ -162,6 +187,15 @@ impl Vectors for Avx512 {
     type Words = __m512i;
 
     #[inline(always)]
+    unsafe fn run<K: Kernel>(kernel: K) {
+        match K::FACTORS {
+            Factors::Floats => with_avx512(kernel),
+            Factors::Bytes => with_vnni(kernel),
+            Factors::Pairs => with_bf16(kernel),
+        }
+    }
+
+    #[inline(always)]
     unsafe fn splat(value: f32) -> Self::Floats {
         _mm512_set1_ps(value)
     }
@@ -197,6 +231,11 @@ impl Vectors for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn as_words(floats: Self::Floats) -> Self::Words {
+        _mm512_castps_si512(floats)
+    }
+
+    #[inline(always)]
     unsafe fn convert(words: Self::Words) -> Self::Floats {
         _mm512_cvtepi32_ps(words)
     }
@@ -204,6 +243,26 @@ impl Vectors for Avx512 {
     #[inline(always)]
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats {
         _mm512_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn div(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm512_div_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm512_max_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        _mm512_min_ps(a, b)
     }
 
     #[inline(always)]

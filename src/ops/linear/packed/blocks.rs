@@ -51,7 +51,7 @@ impl<V: Vectors, const BITS: usize, const K: bool> Unpacked<V, BITS, K> {
         let (panel, lane) = (start.add(column / PANEL * places.bytes), column % PANEL);
         if V::LANES == PANEL || lane == 0 {
             let share = BITS * LINE + LINE / 2 + if K { LINE / SUPER_GROUPS } else { 0 };
-            for line in 0..=BITS {
+            for line in 0..BITS + 1 {
                 prefetch(panel.wrapping_add(ahead * places.bytes + group * share + line * LINE));
             }
         }
@@ -92,20 +92,19 @@ impl<V: Vectors, const BITS: usize, const K: bool> Unpacked<V, BITS, K> {
         self
     }
 
-    /// The weights must be centred.
+    /// `sum` plus the group's product. The weights must be centred.
     #[inline(always)]
-    unsafe fn add_product(&self, x: &ByteGroup, sums: *mut f32) {
+    unsafe fn add_product(&self, x: &ByteGroup, mut sum: V::Floats) -> V::Floats {
         let first = V::convert(V::dot_bytes(&self.words[0], Self::ZERO, &x.integers[0], x.offsets[0]));
         let second = V::convert(V::dot_bytes(&self.words[1], Self::ZERO, &x.integers[1], x.offsets[1]));
         let (first, step) = (V::mul(first, V::splat(x.steps[0])), V::splat(x.steps[1]));
-        let mut sum = match Self::HAS_TWO_SCALES {
-            true => V::mul_add(V::mul(second, step), self.scales[1], V::mul_add(first, self.scales[0], V::load(sums))),
-            false => V::mul_add(V::mul_add(second, step, first), self.scales[0], V::load(sums)),
-        };
         if Self::HAS_MIN {
             sum = V::mul_add(self.floor, V::splat(x.sum), sum);
         }
-        V::store(sums, sum);
+        match Self::HAS_TWO_SCALES {
+            true => V::mul_add(V::mul(second, step), self.scales[1], V::mul_add(first, self.scales[0], sum)),
+            false => V::mul_add(V::mul_add(second, step, first), self.scales[0], sum),
+        }
     }
 }
 
@@ -160,10 +159,11 @@ impl ByteProduct {
             };
             for row in 0..rows {
                 let (values, sums) = (&*x, sums.add(row * sums_stride));
-                first.add_product(values, sums);
+                let sum = first.add_product(values, V::load(sums));
                 if let Some(second) = &second {
-                    second.add_product(values, sums.add(V::LANES));
+                    V::store(sums.add(V::LANES), second.add_product(values, V::load(sums.add(V::LANES))));
                 }
+                V::store(sums, sum);
                 x = x.add(1);
             }
         }

@@ -3,11 +3,14 @@
 #![expect(unsafe_op_in_unsafe_fn, reason = "it is all one kernel, under the rule of `Kernel::run`")]
 
 use super::layout::PANEL;
-use crate::ops::simd::{Factors, Kernel, Vectors, prefetch};
+use crate::ops::simd::{Factors, Kernel, Vectors, prefetch, run_apart};
 use std::marker::PhantomData;
 
 /// The most rows whose sums are in registers at once.
 pub const TILE_ROWS: usize = 6;
+
+/// The lines between one burst of prefetches and the next. Among the multiplications, they would upset their order.
+const BURST: usize = 16;
 
 /// How a line of weights meets the words of x.
 pub trait Element {
@@ -70,7 +73,7 @@ pub struct FloatProduct {
     pub panels: usize,
     pub panel_stride: usize,
     pub line_stride: usize,
-    /// From each line to one that will be needed soon, and may still be in memory.
+    /// From each line to one that will be needed soon, and may still be in memory. With zero, nothing is prefetched.
     pub ahead: usize,
     /// `[rows][panels · PANEL]`
     pub sums: *mut f32,
@@ -96,7 +99,7 @@ impl<E: Element> Kernel for Typed<'_, E> {
         while column < columns {
             column += match (columns - column) / V::LANES {
                 4.. if 4 * self.0.rows.min(TILE_ROWS) <= V::KEPT => self.columns::<V, 4>(column),
-                1 if V::LANES == PANEL => self.columns::<V, 1>(column),
+                1 if const { V::LANES == PANEL } => self.columns::<V, 1>(column),
                 _ => self.columns::<V, 2>(column),
             };
         }
@@ -110,8 +113,10 @@ impl<E: Element> Typed<'_, E> {
         let mut row = 0;
         while row < self.0.rows {
             row += match self.0.rows - row {
-                TILE_ROWS.. if TILE_ROWS * ACROSS <= V::KEPT => self.tile::<V, TILE_ROWS, ACROSS>(row, column),
-                4.. if 4 * ACROSS <= V::KEPT => self.tile::<V, 4, ACROSS>(row, column),
+                TILE_ROWS.. if const { TILE_ROWS * ACROSS <= V::KEPT } => {
+                    self.tile::<V, TILE_ROWS, ACROSS>(row, column)
+                }
+                4.. if const { 4 * ACROSS <= V::KEPT } => self.tile::<V, 4, ACROSS>(row, column),
                 3.. => self.tile::<V, 3, ACROSS>(row, column),
                 2 => self.tile::<V, 2, ACROSS>(row, column),
                 _ => self.tile::<V, 1, ACROSS>(row, column),
@@ -122,12 +127,31 @@ impl<E: Element> Typed<'_, E> {
 
     /// Returns `ROWS`.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
     unsafe fn tile<V: Vectors, const ROWS: usize, const ACROSS: usize>(&self, row: usize, column: usize) -> usize {
-        let FloatProduct { x_stride, steps, panel_stride, line_stride, ahead, sums_stride, adds, .. } = *self.0;
-        let (mut x, out) = (self.0.x.add(row * x_stride), self.0.sums.add(row * sums_stride + column));
+        run_apart::<V, _>(Tile::<E, ROWS, ACROSS> { product: self.0, row, column, element: PhantomData });
+        ROWS
+    }
+}
+
+/// The part of a product whose sums are in registers.
+struct Tile<'a, E, const ROWS: usize, const ACROSS: usize> {
+    product: &'a FloatProduct,
+    row: usize,
+    column: usize,
+    element: PhantomData<E>,
+}
+
+impl<E: Element, const ROWS: usize, const ACROSS: usize> Kernel for Tile<'_, E, ROWS, ACROSS> {
+    const FACTORS: Factors = E::FACTORS;
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
+    unsafe fn run<V: Vectors>(self) {
+        let Self { product, row, column, .. } = self;
+        let FloatProduct { x_stride, steps, panel_stride, line_stride, ahead, sums_stride, adds, .. } = *product;
+        let (mut x, out) = (product.x.add(row * x_stride), product.sums.add(row * sums_stride + column));
         let mut sums = [[V::splat(0.0); ACROSS]; ROWS];
-        let mut line = self.0.weights.add(column / PANEL * panel_stride + column % PANEL * E::LANE_BYTES);
+        let mut line = product.weights.add(column / PANEL * panel_stride + column % PANEL * E::LANE_BYTES);
         let mut offsets = [0; ACROSS];
         for across in 0..ACROSS {
             let lane = across * V::LANES;
@@ -136,29 +160,40 @@ impl<E: Element> Typed<'_, E> {
                 sums[row][across] = V::load(out.add(row * sums_stride + lane));
             }
         }
-        for _ in 0..steps / E::STEPS {
-            for across in (0..ACROSS).step_by(PANEL / V::LANES) {
-                prefetch(line.wrapping_add(ahead).wrapping_add(offsets[across]));
+        // The tiles of rows take turns to prefetch.
+        let (mut lines, turns, mut wait) = (steps / E::STEPS, product.rows.div_ceil(TILE_ROWS), row / TILE_ROWS);
+        while lines > 0 {
+            let count = if ahead == 0 { lines } else { lines.min(BURST) };
+            if ahead > 0 && wait == 0 {
+                for index in 0..count {
+                    for across in (0..ACROSS).step_by(PANEL / V::LANES) {
+                        prefetch(line.wrapping_add(ahead + index * line_stride + offsets[across]));
+                    }
+                }
             }
-            for step in 0..E::STEPS {
-                Self::step::<V, ROWS, ACROSS>(&mut sums, (x.add(step), x_stride), (line, &offsets), step);
+            (lines, wait) = (lines - count, wait.checked_sub(1).unwrap_or(turns - 1));
+            for _ in 0..count {
+                for step in 0..E::STEPS {
+                    Self::step::<V>(&mut sums, (x.add(step), x_stride), (line, &offsets), step);
+                }
+                (x, line) = (x.add(E::STEPS), line.wrapping_add(line_stride));
             }
-            (x, line) = (x.add(E::STEPS), line.wrapping_add(line_stride));
         }
         if !steps.is_multiple_of(E::STEPS) {
-            Self::step::<V, ROWS, ACROSS>(&mut sums, (x, x_stride), (line, &offsets), 0);
+            Self::step::<V>(&mut sums, (x, x_stride), (line, &offsets), 0);
         }
         for row in 0..ROWS {
             for across in 0..ACROSS {
                 V::store(out.add(row * sums_stride + across * V::LANES), sums[row][across]);
             }
         }
-        ROWS
     }
+}
 
+impl<E: Element, const ROWS: usize, const ACROSS: usize> Tile<'_, E, ROWS, ACROSS> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
-    unsafe fn step<V: Vectors, const ROWS: usize, const ACROSS: usize>(
+    unsafe fn step<V: Vectors>(
         sums: &mut [[V::Floats; ACROSS]; ROWS],
         (x, x_stride): (*const f32, usize),
         (line, offsets): (*const u8, &[usize; ACROSS]),

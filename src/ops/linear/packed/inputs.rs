@@ -1,6 +1,7 @@
 //! A product's input, rounded for the kernels that take fewer bits. Each row is rounded by itself.
 
 use crate::checkpoint::GROUP;
+use crate::ops::math::ROUNDER;
 
 const HALF: usize = GROUP / 2;
 
@@ -18,22 +19,26 @@ pub struct ByteGroup {
 impl ByteGroup {
     /// A value that is not finite gives such a step.
     #[inline(always)]
-    pub fn set(&mut self, values: &[f32; GROUP]) {
-        // Adding this leaves the nearest integer in the low bits.
-        const ROUNDER: f32 = 12_582_912.0;
+    pub fn new(values: &[f32; GROUP]) -> Self {
         const LEAST: f32 = 1e-30;
-        self.sum = 0.0;
+        let mut group = Self { integers: [[0; HALF]; 2], steps: [0.0; 2], offsets: [0; 2], sum: 0.0 };
         for (half, values) in values.as_chunks::<HALF>().0.iter().enumerate() {
             let largest = values.iter().fold(LEAST.to_bits(), |largest, value| largest.max(value.abs().to_bits()));
             let (step, factor) = (f32::from_bits(largest) / 127.0, 127.0 / f32::from_bits(largest));
-            let mut sum = 0;
-            for (integer, value) in self.integers[half].iter_mut().zip(values) {
-                *integer = (value * factor + ROUNDER).to_bits() as i8;
-                sum += i32::from(*integer);
+            let mut rounded = [0; HALF];
+            for (rounded, value) in rounded.iter_mut().zip(values) {
+                *rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
             }
-            (self.steps[half], self.offsets[half]) = (step, -128 * sum);
-            self.sum += step * sum as f32;
+            // Otherwise the compiler makes scalars of all three loops.
+            let rounded = std::hint::black_box(&rounded);
+            for (integer, &rounded) in group.integers[half].iter_mut().zip(rounded) {
+                *integer = rounded as i8;
+            }
+            let sum = rounded.iter().fold(0, |sum: i32, &rounded| sum.wrapping_add(rounded));
+            (group.steps[half], group.offsets[half]) = (step, sum.wrapping_mul(-128));
+            group.sum += step * sum as f32;
         }
+        group
     }
 }
 

@@ -4,6 +4,7 @@
 //! is allocated.
 
 mod blocks;
+mod finish;
 pub mod floats;
 mod inputs;
 pub mod layout;
@@ -11,6 +12,7 @@ mod product;
 #[cfg(test)]
 mod tests;
 
+pub use finish::Finish;
 pub use product::{Product, room_bytes};
 
 use crate::host::{Buffer, Precision};

@@ -1,21 +1,21 @@
-//! Cutting a product into tasks, and what becomes of their sums.
+//! Cutting a product into tasks, and choosing their kernels.
 
 use super::blocks::{BlockPanels, ByteProduct, Widen};
+use super::finish::{Finish, Results};
 use super::floats::{Bf16, Element, F16, F32, FloatProduct, Pairs};
 use super::inputs::{ByteGroup, round_to_pairs};
 use super::layout::{Format, LINE, PANEL};
 use super::{Packed, Part};
 use crate::checkpoint::GROUP;
 use crate::host::{Buffer, Precision};
-use crate::ops::Activation;
-use crate::ops::math::{add_to, gelu, silu, vectorised};
+use crate::ops::math::{add_to, vectorised};
 use crate::ops::simd::{Isa, Scratch};
 use rayon::prelude::*;
 use std::ops::Range;
 
 /// The rows and the outputs of a task.
 const ROWS: usize = 96;
-const STRIP: usize = 4 * PANEL;
+pub(super) const STRIP: usize = 4 * PANEL;
 /// The rows that are rounded at once, so few that they are still in a cache when they are multiplied.
 const BAND: usize = 8 * ROWS;
 /// The lines of each panel that all a task's rows take before the next ones.
@@ -37,29 +37,27 @@ pub fn room_bytes(matrix: &Packed, rows: usize) -> usize {
     rows.min(BAND) * row
 }
 
-/// out = x·matrixᵀ + bias, or out plus that.
+/// x·matrixᵀ + bias
 #[derive(Clone, Copy)]
 pub struct Product<'a> {
     pub isa: Isa,
     pub matrix: &'a Packed,
     /// It may be empty.
     pub bias: &'a [f32],
-    /// The result is then this of the first part, times the second.
-    pub gate: Option<Activation>,
+    pub finish: Finish,
     pub rows: usize,
     pub x: &'a [f32],
     pub x_stride: usize,
     pub room: Buffer<u8>,
     pub out: Buffer<f32>,
     pub out_stride: usize,
-    pub adds: bool,
 }
 
 impl Product<'_> {
     /// # Safety
     /// The matrix must be loaded. `room` and `out` must be aligned host memory that nothing else touches.
     pub unsafe fn compute(&self) {
-        let parts = || self.matrix.parts().take(if self.gate.is_some() { 1 } else { usize::MAX });
+        let parts = || self.matrix.parts().take(if self.is_gated() { 1 } else { usize::MAX });
         let strips: usize = parts().map(|part| part.outputs.div_ceil(STRIP)).sum();
         let least_tasks = (LEAST_SHARED / (self.rows.clamp(1, ROWS) * STRIP * self.matrix.inputs)).max(1);
         for band in runs(0..self.rows, BAND) {
@@ -80,6 +78,10 @@ impl Product<'_> {
                 }
             });
         }
+    }
+
+    fn is_gated(&self) -> bool {
+        matches!(self.finish, Finish::Gate(_))
     }
 
     fn rounds(&self, part: &Part) -> bool {
@@ -113,8 +115,8 @@ impl Product<'_> {
                 let (groups, tile) = (values.as_chunks().0, self.tile_of(row));
                 let out = self.rounded::<ByteGroup>(&tile, groups.len());
                 for (index, values) in groups.iter().enumerate() {
-                    // SAFETY: the caller's promise, for a place among the tile's. Any bytes are a group.
-                    unsafe { &mut *out.add(index * tile.len() + row - tile.start) }.set(values);
+                    // SAFETY: the caller's promise, for a place among the tile's.
+                    unsafe { out.add(index * tile.len() + row - tile.start).write(ByteGroup::new(values)) };
                 }
             },
         )
@@ -126,32 +128,22 @@ impl Product<'_> {
     /// As for `compute`, with the rows rounded.
     unsafe fn task(&self, rows: Range<usize>, part: &Part, first: usize, column: usize) {
         let mut scratch = Scratch::<{ 2 * ROWS * STRIP }>::new();
-        let (sums, width) = (scratch.start(), STRIP.min(part.outputs - column));
-        let (values, second) = (sums.wrapping_add(ROWS * STRIP), self.gate.and(self.matrix.parts[1].as_ref()));
-        let bias = |first: usize| self.bias.get(first + column..).unwrap_or_default();
+        let start = scratch.start();
+        let (sums, width) = ([start, start.wrapping_add(ROWS * STRIP)], STRIP.min(part.outputs - column));
+        let second = self.matrix.parts[1].as_ref().filter(|_| self.is_gated());
+        let out =
+            self.out.part(rows.start * self.out_stride + first + column, (rows.len() - 1) * self.out_stride + width);
         // SAFETY: the caller's promise. Each half of the scratch holds a strip, and is written before it is read.
         unsafe {
-            self.multiply(&rows, part, column, sums);
-            second.inspect(|second| self.multiply(&rows, second, column, values));
-            vectorised(
-                #[inline(always)]
-                || {
-                    for (index, row) in rows.enumerate() {
-                        let out = self.out.part(row * self.out_stride + first + column, width).as_mut_slice();
-                        let sums = std::slice::from_raw_parts_mut(sums.add(index * STRIP), width);
-                        add_to(sums, bias(first));
-                        match self.gate {
-                            Some(activation) => {
-                                let values = std::slice::from_raw_parts_mut(values.add(index * STRIP), width);
-                                add_to(values, bias(part.outputs));
-                                gate(out, activation, sums, values);
-                            }
-                            None if self.adds => add_to(out, sums),
-                            None => out.copy_from_slice(sums),
-                        }
-                    }
-                },
-            )
+            for (index, part) in std::iter::once(part).chain(second).enumerate() {
+                self.multiply(&rows, part, column, sums[index]);
+                for row in 0..if self.bias.is_empty() { 0 } else { rows.len() } {
+                    let bias = &self.bias[first + index * part.outputs + column..];
+                    add_to(std::slice::from_raw_parts_mut(sums[index].add(row * STRIP), width), bias);
+                }
+            }
+            let (finish, out, out_stride) = (self.finish, out.address as *mut f32, self.out_stride);
+            self.isa.run(Results { finish, sums, rows: rows.len(), width, out, out_stride });
         }
     }
 
@@ -234,20 +226,4 @@ impl Product<'_> {
 fn runs(all: Range<usize>, each: usize) -> impl Iterator<Item = Range<usize>> {
     let end = all.end;
     all.step_by(each).map(move |first| first..end.min(first + each))
-}
-
-#[inline(always)]
-fn gate(out: &mut [f32], activation: Activation, gates: &[f32], values: &[f32]) {
-    #[inline(always)]
-    fn each(out: &mut [f32], gates: &[f32], values: &[f32], activate: impl Fn(f32) -> f32) {
-        for ((out, &gate), value) in out.iter_mut().zip(gates).zip(values) {
-            *out = activate(gate) * value;
-        }
-    }
-    // Choosing outside the loop lets each one vectorise.
-    match activation {
-        Activation::Gelu => each(out, gates, values, gelu),
-        Activation::Silu => each(out, gates, values, silu),
-        _ => each(out, gates, values, |x| activation.apply(x)),
-    }
 }

@@ -1,7 +1,7 @@
 //! Seeded products in every format and on every instruction set of this CPU, against sums in f64.
 
 use super::layout::{Format, PANEL, pack_groups};
-use super::{Packed, Part, Product, room_bytes};
+use super::{Finish, Packed, Part, Product, room_bytes};
 use crate::checkpoint::{Blocks, GROUP, Group};
 use crate::host::{Buffer, Precision};
 use crate::ops::Activation;
@@ -75,7 +75,7 @@ impl Case {
         let unit = |format| if let Format::Blocks(blocks) = format { Blocks::values(blocks) } else { 1 };
         let inputs = unit(format) * (1 + random.below(768 / unit(format)));
         let others = Vec::from_iter(formats().into_iter().filter(|&other| inputs.is_multiple_of(unit(other))));
-        let gate = [None, None, None, Some(Activation::Silu), Some(Activation::Gelu)][random.below(5)];
+        let gate = [Activation::Silu, Activation::Gelu, Activation::GeluTanh].get(random.below(6)).copied();
         let mut parts = vec![(format, 1 + random.below(140))];
         for _ in 0..if gate.is_some() { 1 } else { random.below(4) } {
             parts.push((others[random.below(others.len())], gate.map_or(1 + random.below(40), |_| parts[0].1)));
@@ -99,14 +99,13 @@ impl Case {
             isa,
             matrix: &self.matrix,
             bias: &self.bias,
-            gate: self.gate,
+            finish: self.gate.map_or(if added.is_some() { Finish::Add } else { Finish::Store }, Finish::Gate),
             rows: rows.len(),
             x: &x,
             x_stride: self.matrix.inputs + 3,
             room: buffer(&mut room).bytes(),
             out: buffer(&mut out),
             out_stride: width + 3,
-            adds: added.is_some(),
         };
         // SAFETY: the buffers are this function's own vectors, and the case holds the panels.
         unsafe { product.compute() };
