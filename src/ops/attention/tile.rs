@@ -6,7 +6,7 @@
 use crate::ops::linear::packed::floats::{F32, FloatProduct, TILE_ROWS};
 use crate::ops::linear::packed::layout::{LINE, PANEL};
 use crate::ops::simd::math::{exp2, largest, sub};
-use crate::ops::simd::{Factors, Isa, Kernel, Scratch, Vectors, prefetch};
+use crate::ops::simd::{Factors, Isa, Kernel, Vectors, on_stack, prefetch};
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
@@ -49,42 +49,42 @@ impl Head<'_> {
     ) {
         assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD);
         let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
-        let mut scratch = Scratch::<{ (2 * MOST_QUERIES + 3 * BLOCK) * LARGEST_HEAD }>::new();
         let mut states = [Softmax { totals: [0.0; PANEL], peak: [f32::MIN; PANEL], keys: [0; 2] }; MOST_QUERIES];
-        let states = &mut states[..count];
-        // SAFETY: the scratch has room for the queries, their sums, and three blocks. The first two are cleared here.
-        let (queries, sums, room) = unsafe {
-            let start = scratch.start();
-            start.write_bytes(0, 2 * count * width);
-            let (queries, sums) = from_raw_parts_mut(start, 2 * count * width).split_at_mut(count * width);
-            (queries, sums, start.add(2 * count * width))
-        };
-        for (index, (state, row)) in states.iter_mut().zip(queries.chunks_mut(width)).enumerate() {
-            let keys = query(index, &mut row[..size]);
-            row.iter_mut().for_each(|value| *value *= self.scale * std::f32::consts::LOG2_E);
-            state.keys = [keys.start, keys.end];
-        }
-        let seen = union(states, 0..usize::MAX);
-        for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
-            // SAFETY: the room is that of three blocks.
-            let block = unsafe { self.block(isa, first, union(states, first..first + BLOCK), room) };
-            let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
-            for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
-                // SAFETY: the block has every key of its range that these queries see.
-                unsafe { block.attend(states, queries, sums) };
+        let (states, blocks) = (&mut states[..count], if size < width { 3 } else { 1 });
+        on_stack((2 * count + blocks * BLOCK) * width + TILE_ROWS * BLOCK, |start| {
+            // SAFETY: the room holds the queries, their sums, some scores and the blocks. The first two are cleared here.
+            let ((queries, sums), scores) = unsafe {
+                start.write_bytes(0, 2 * count * width);
+                (from_raw_parts_mut(start, 2 * count * width).split_at_mut(count * width), start.add(2 * count * width))
+            };
+            for (index, (state, row)) in states.iter_mut().zip(queries.chunks_mut(width)).enumerate() {
+                let keys = query(index, &mut row[..size]);
+                row.iter_mut().for_each(|value| *value *= self.scale * std::f32::consts::LOG2_E);
+                state.keys = [keys.start, keys.end];
             }
-        }
-        for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
-            let factor = state.totals.iter().sum::<f32>().recip();
-            sums.iter_mut().for_each(|sum| *sum *= factor);
-            result(index, &mut sums[..size]);
-        }
+            let seen = union(states, 0..usize::MAX);
+            for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
+                let needed = union(states, first..first + BLOCK);
+                // SAFETY: the rest of the room is for the blocks.
+                let block = unsafe { self.block(isa, first, needed, scores.add(TILE_ROWS * BLOCK)) };
+                let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
+                for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
+                    // SAFETY: the block has every key of its range that these queries see.
+                    unsafe { block.attend(states, queries, scores, sums) };
+                }
+            }
+            for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
+                let factor = state.totals.iter().sum::<f32>().recip();
+                sums.iter_mut().for_each(|sum| *sum *= factor);
+                result(index, &mut sums[..size]);
+            }
+        })
     }
 
     /// The block from position `first`, of which the keys at `needed` from there are filled in.
     ///
     /// # Safety
-    /// `room` must hold three blocks of padded rows, for as long as the result lives.
+    /// `room` must hold a block of padded rows, or three if they need padding, for as long as the result lives.
     unsafe fn block(&self, isa: Isa, first: usize, needed: Range<usize>, room: *mut f32) -> Block {
         let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
         let span = first * self.stride..(first + needed.end.max(1) - 1) * self.stride + size;
@@ -127,16 +127,15 @@ struct Block {
 
 impl Block {
     /// # Safety
-    /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those.
-    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], sums: &mut [f32]) {
+    /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those, and `scores` has
+    /// room for a block for each.
+    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], scores: *mut f32, sums: &mut [f32]) {
         let (Self { isa, width, stride, .. }, block) = (*self, self.first..self.first + BLOCK);
         let seen = union(states, block.clone());
         if seen.is_empty() {
             return;
         }
-        let (panels, mut scratch) =
-            (seen.start / PANEL..seen.end.div_ceil(PANEL), Scratch::<{ TILE_ROWS * BLOCK }>::new());
-        let scores = scratch.start();
+        let panels = seen.start / PANEL..seen.end.div_ceil(PANEL);
         // SAFETY: the caller's promise. The scores of the panels that hold `seen` are written, and no others are read.
         unsafe {
             let scoring = FloatProduct {
@@ -266,16 +265,18 @@ impl Kernel for Transpose {
     unsafe fn run<V: Vectors>(self) {
         let Self { rows, values, stride, needed, width, panels } = self;
         for first in (needed.start - needed.start % PANEL..needed.end.next_multiple_of(PANEL)).step_by(V::LANES) {
+            for row in first..first + V::LANES {
+                for channel in (0..width).step_by(PANEL) {
+                    prefetch(rows.wrapping_add((row + 2 * PANEL) * stride + channel).cast());
+                    prefetch(values.wrapping_add(row * stride + channel).cast());
+                }
+            }
             for channel in (0..width).step_by(V::LANES) {
                 // SAFETY: the caller's promise, for a square within the rows and the panels.
                 unsafe {
                     let mut square = [V::splat(0.0); PANEL];
                     for lane in 0..V::LANES {
                         let at = (first + lane).min(needed.end - 1) * stride + channel;
-                        if channel.is_multiple_of(PANEL) {
-                            prefetch(rows.wrapping_add(at + 2 * PANEL * stride).cast());
-                            prefetch(values.add(at).cast());
-                        }
                         square[lane] = V::load(rows.add(at));
                     }
                     // Each round rotates the bits of an element's row and column by one.

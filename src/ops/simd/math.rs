@@ -20,6 +20,11 @@ pub unsafe fn sub<V: Vectors>(a: V::Floats, b: V::Floats) -> V::Floats {
     V::mul_add(b, V::splat(-1.0), a)
 }
 
+#[inline(always)]
+pub unsafe fn abs<V: Vectors>(x: V::Floats) -> V::Floats {
+    V::as_floats(V::and(V::as_words(x), u32::MAX >> 1))
+}
+
 /// For x up to 127. From −127 down it is zero.
 #[inline(always)]
 pub unsafe fn exp2<V: Vectors>(x: V::Floats) -> V::Floats {
@@ -31,7 +36,7 @@ pub unsafe fn exp2<V: Vectors>(x: V::Floats) -> V::Floats {
 
 #[inline(always)]
 pub unsafe fn gelu<V: Vectors>(x: V::Floats) -> V::Floats {
-    let size = V::as_floats(V::and(V::as_words(x), u32::MAX >> 1));
+    let size = abs::<V>(x);
     let tail = exp2::<V>(polynomial::<V>(GELU_LOG2_TAIL, V::min(V::splat(6.0), size)));
     sub::<V>(V::max(V::splat(0.0), x), V::mul(size, tail))
 }
@@ -50,4 +55,16 @@ pub unsafe fn largest<V: Vectors>(mut x: V::Floats) -> V::Floats {
         x = V::max(low, high);
     }
     x
+}
+
+/// Lane i is the sum of vector i's lanes, or the largest of them. Only as many vectors as there are lanes count.
+#[inline(always)]
+pub unsafe fn reduce_each<V: Vectors, const SUMS: bool>(mut vectors: [V::Floats; 16]) -> V::Floats {
+    for count in [8, 4, 2, 1] {
+        for index in 0..if count < V::LANES { count } else { 0 } {
+            let [low, high] = V::zip(vectors[index], vectors[index + count]);
+            vectors[index] = if SUMS { V::add(low, high) } else { V::max(low, high) };
+        }
+    }
+    vectors[0]
 }

@@ -10,6 +10,8 @@ mod plain;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::mem::MaybeUninit;
+
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(Level);
@@ -112,6 +114,8 @@ pub trait Vectors {
     unsafe fn load_f16(from: *const u8) -> Self::Floats;
     unsafe fn load_i8(from: *const u8) -> Self::Floats;
     unsafe fn store(to: *mut f32, values: Self::Floats);
+    /// The low byte of each word.
+    unsafe fn store_bytes(to: *mut i8, words: Self::Words);
     /// The same bits.
     unsafe fn as_floats(words: Self::Words) -> Self::Floats;
     unsafe fn as_words(floats: Self::Floats) -> Self::Words;
@@ -173,19 +177,24 @@ pub fn prefetch(address: *const u8) {
     }
 }
 
-/// Room on the stack that starts at a cache line, and is not cleared.
-#[repr(align(64))]
-pub struct Scratch<const FLOATS: usize>(std::mem::MaybeUninit<[f32; FLOATS]>);
-
-impl<const FLOATS: usize> Scratch<FLOATS> {
-    #[inline(always)]
-    pub fn new() -> Self {
-        Self(std::mem::MaybeUninit::uninit())
+/// Gives `work` room for so many floats, at most 5·2¹⁵, which starts at a cache line and is not cleared.
+#[inline(always)]
+pub fn on_stack(floats: usize, mut work: impl FnMut(*mut f32)) {
+    #[repr(align(64))]
+    struct Aligned<T>(T);
+    #[inline(never)]
+    fn with<const FLOATS: usize>(floats: usize, work: &mut dyn FnMut(*mut f32)) {
+        assert!(floats <= FLOATS);
+        work(MaybeUninit::<Aligned<[f32; FLOATS]>>::uninit().as_mut_ptr().cast())
     }
-
-    pub fn start(&mut self) -> *mut f32 {
-        self.0.as_mut_ptr().cast()
-    }
+    // A function touches every page of its frame, so a small need gets a small one.
+    let sized = match floats {
+        0..=1024 => with::<1024>,
+        1025..=12_288 => with::<12_288>,
+        12_289..=32_768 => with::<32_768>,
+        _ => with::<163_840>,
+    };
+    sized(floats, &mut work)
 }
 
 /// The so-manieth four of `x`.

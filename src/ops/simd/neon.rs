@@ -64,6 +64,13 @@ impl Vectors for Neon {
     }
 
     #[inline(always)]
+    unsafe fn store_bytes(to: *mut i8, words: Self::Words) {
+        let halves = vmovn_u32(words);
+        to.cast::<u32>()
+            .write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves)))))
+    }
+
+    #[inline(always)]
     unsafe fn as_floats(words: Self::Words) -> Self::Floats {
         vreinterpretq_f32_u32(words)
     }

@@ -53,6 +53,12 @@ impl Vectors for Plain {
     }
 
     #[inline(always)]
+    unsafe fn store_bytes(to: *mut i8, words: Self::Words) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<[i8; 4]>().write(words.map(|word| word as i8)) }
+    }
+
+    #[inline(always)]
     unsafe fn as_floats(words: Self::Words) -> Self::Floats {
         words.map(f32::from_bits)
     }

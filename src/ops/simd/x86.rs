@@ -85,6 +85,13 @@ impl Vectors for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn store_bytes(to: *mut i8, words: Self::Words) {
+        let bytes = Self::and(words, 255);
+        let halves = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+        to.cast::<i64>().write_unaligned(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)))
+    }
+
+    #[inline(always)]
     unsafe fn as_floats(words: Self::Words) -> Self::Floats {
         _mm256_castsi256_ps(words)
     }
@@ -223,6 +230,11 @@ impl Vectors for Avx512 {
     #[inline(always)]
     unsafe fn store(to: *mut f32, values: Self::Floats) {
         _mm512_storeu_ps(to, values)
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(to: *mut i8, words: Self::Words) {
+        _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(words))
     }
 
     #[inline(always)]

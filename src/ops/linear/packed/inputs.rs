@@ -2,6 +2,8 @@
 
 use crate::checkpoint::GROUP;
 use crate::ops::math::ROUNDER;
+use crate::ops::simd::math::{abs, reduce_each};
+use crate::ops::simd::{Factors, Kernel, Vectors};
 
 const HALF: usize = GROUP / 2;
 
@@ -16,30 +18,67 @@ pub struct ByteGroup {
     pub sum: f32,
 }
 
-impl ByteGroup {
-    /// A value that is not finite gives such a step.
+/// A value that is not finite gives its half a step of NaN.
+pub struct RoundToBytes<'a> {
+    /// Whole groups.
+    pub values: &'a [f32],
+    pub out: *mut ByteGroup,
+    /// From one group to the next.
+    pub stride: usize,
+}
+
+impl Kernel for RoundToBytes<'_> {
+    const FACTORS: Factors = Factors::Floats;
+
+    /// It takes as many halves at a time as there are lanes. Past the end, it does the last group again.
     #[inline(always)]
-    pub fn new(values: &[f32; GROUP]) -> Self {
+    #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
+    unsafe fn run<V: Vectors>(self) {
         const LEAST: f32 = 1e-30;
-        let mut group = Self { integers: [[0; HALF]; 2], steps: [0.0; 2], offsets: [0; 2], sum: 0.0 };
-        for (half, values) in values.as_chunks::<HALF>().0.iter().enumerate() {
-            let largest = values.iter().fold(LEAST.to_bits(), |largest, value| largest.max(value.abs().to_bits()));
-            let (step, factor) = (f32::from_bits(largest) / 127.0, 127.0 / f32::from_bits(largest));
-            let mut rounded = [0; HALF];
-            for (rounded, value) in rounded.iter_mut().zip(values) {
-                *rounded = (value * factor + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+        let (groups, values) = (self.values.len() / GROUP, self.values.as_ptr());
+        for first in (0..groups).step_by(V::LANES / 2) {
+            let [mut factors, mut steps, mut sums] = [[0.0; 16]; 3];
+            // SAFETY: the caller's promise, for groups of the values and their places. A vector fits in each array.
+            unsafe {
+                let mut each = [V::splat(LEAST); 16];
+                for half in 0..V::LANES {
+                    let values = values.add((first + half / 2).min(groups - 1) * GROUP + half % 2 * HALF);
+                    for at in (0..HALF).step_by(V::LANES) {
+                        each[half] = V::max(each[half], abs::<V>(V::load(values.add(at))));
+                    }
+                }
+                let largest = reduce_each::<V, false>(each);
+                V::store(factors.as_mut_ptr(), V::div(V::splat(127.0), largest));
+                each = [V::splat(0.0); 16];
+                for half in 0..V::LANES {
+                    let group = (first + half / 2).min(groups - 1);
+                    let values = values.add(group * GROUP + half % 2 * HALF);
+                    let integers = (&raw mut (*self.out.add(group * self.stride)).integers[half % 2]).cast::<i8>();
+                    for at in (0..HALF).step_by(V::LANES) {
+                        let shifted =
+                            V::add(V::mul(V::load(values.add(at)), V::splat(factors[half])), V::splat(ROUNDER));
+                        V::store_bytes(integers.add(at), V::as_words(shifted));
+                        each[half] = V::add(each[half], V::add(shifted, V::splat(-ROUNDER)));
+                    }
+                }
+                let sum = reduce_each::<V, true>(each);
+                V::store(sums.as_mut_ptr(), sum);
+                // The sum, unlike the largest, keeps a NaN.
+                V::store(steps.as_mut_ptr(), V::mul_add(sum, V::splat(0.0), V::div(largest, V::splat(127.0))));
+                for index in 0..(groups - first).min(V::LANES / 2) {
+                    let (out, low, high) = (self.out.add((first + index) * self.stride), 2 * index, 2 * index + 1);
+                    (*out).steps = [steps[low], steps[high]];
+                    (*out).offsets = [offset(sums[low]), offset(sums[high])];
+                    (*out).sum = steps[low] * sums[low] + steps[high] * sums[high];
+                }
             }
-            // Otherwise the compiler makes scalars of all three loops.
-            let rounded = std::hint::black_box(&rounded);
-            for (integer, &rounded) in group.integers[half].iter_mut().zip(rounded) {
-                *integer = rounded as i8;
-            }
-            let sum = rounded.iter().fold(0, |sum: i32, &rounded| sum.wrapping_add(rounded));
-            (group.steps[half], group.offsets[half]) = (step, sum.wrapping_mul(-128));
-            group.sum += step * sum as f32;
         }
-        group
     }
+}
+
+#[inline(always)]
+fn offset(sum: f32) -> i32 {
+    (ROUNDER - 128.0 * sum).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
 /// To the nearest bf16, ties to even. `out` has an even length, and ends in a zero if `values` has not.

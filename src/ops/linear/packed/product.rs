@@ -3,13 +3,13 @@
 use super::blocks::{BlockPanels, ByteProduct, Widen};
 use super::finish::{Finish, Results};
 use super::floats::{Bf16, Element, F16, F32, FloatProduct, Pairs};
-use super::inputs::{ByteGroup, round_to_pairs};
+use super::inputs::{ByteGroup, RoundToBytes, round_to_pairs};
 use super::layout::{Format, LINE, PANEL};
 use super::{Packed, Part};
 use crate::checkpoint::GROUP;
 use crate::host::{Buffer, Precision};
 use crate::ops::math::{add_to, vectorised};
-use crate::ops::simd::{Isa, Scratch};
+use crate::ops::simd::{Isa, on_stack};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -103,23 +103,19 @@ impl Product<'_> {
     /// As for `compute`.
     unsafe fn round(&self, row: usize) {
         let values = &self.x[row * self.x_stride..][..self.matrix.inputs];
-        vectorised(
-            #[inline(always)]
-            || {
-                if self.matrix.rounding == Precision::Bf16 {
-                    let width = values.len().next_multiple_of(2);
-                    // SAFETY: the caller's promise.
-                    let out = unsafe { std::slice::from_raw_parts_mut(self.rounded(&(row..row + 1), width), width) };
-                    return round_to_pairs(out, values);
-                }
-                let (groups, tile) = (values.as_chunks().0, self.tile_of(row));
-                let out = self.rounded::<ByteGroup>(&tile, groups.len());
-                for (index, values) in groups.iter().enumerate() {
-                    // SAFETY: the caller's promise, for a place among the tile's.
-                    unsafe { out.add(index * tile.len() + row - tile.start).write(ByteGroup::new(values)) };
-                }
-            },
-        )
+        if self.matrix.rounding == Precision::Bf16 {
+            let width = values.len().next_multiple_of(2);
+            // SAFETY: the caller's promise.
+            let out = unsafe { std::slice::from_raw_parts_mut(self.rounded(&(row..row + 1), width), width) };
+            return vectorised(
+                #[inline(always)]
+                || round_to_pairs(out, values),
+            );
+        }
+        let tile = self.tile_of(row);
+        let out = self.rounded::<ByteGroup>(&tile, values.len() / GROUP).wrapping_add(row - tile.start);
+        // SAFETY: the caller's promise, for this row's places among the tile's.
+        unsafe { self.isa.run(RoundToBytes { values, out, stride: tile.len() }) }
     }
 
     /// The strip from `column` of a part, whose outputs start at `first`.
@@ -127,14 +123,13 @@ impl Product<'_> {
     /// # Safety
     /// As for `compute`, with the rows rounded.
     unsafe fn task(&self, rows: Range<usize>, part: &Part, first: usize, column: usize) {
-        let mut scratch = Scratch::<{ 2 * ROWS * STRIP }>::new();
-        let start = scratch.start();
-        let (sums, width) = ([start, start.wrapping_add(ROWS * STRIP)], STRIP.min(part.outputs - column));
+        let width = STRIP.min(part.outputs - column);
         let second = self.matrix.parts[1].as_ref().filter(|_| self.is_gated());
         let out =
             self.out.part(rows.start * self.out_stride + first + column, (rows.len() - 1) * self.out_stride + width);
-        // SAFETY: the caller's promise. Each half of the scratch holds a strip, and is written before it is read.
-        unsafe {
+        // SAFETY: the caller's promise. Each half of the room holds a strip, and is written before it is read.
+        on_stack(2 * rows.len() * STRIP, |room| unsafe {
+            let sums = [room, room.add(rows.len() * STRIP)];
             for (index, part) in std::iter::once(part).chain(second).enumerate() {
                 self.multiply(&rows, part, column, sums[index]);
                 for row in 0..if self.bias.is_empty() { 0 } else { rows.len() } {
@@ -144,11 +139,11 @@ impl Product<'_> {
             }
             let (finish, out, out_stride) = (self.finish, out.address as *mut f32, self.out_stride);
             self.isa.run(Results { finish, sums, rows: rows.len(), width, out, out_stride });
-        }
+        })
     }
 
     /// # Safety
-    /// As for `task`. `sums` must have room for `[ROWS][STRIP]`.
+    /// As for `task`. `sums` must have room for `[rows][STRIP]`.
     unsafe fn multiply(&self, rows: &Range<usize>, part: &Part, column: usize, sums: *mut f32) {
         let (inputs, panels) = (self.matrix.inputs, STRIP.min(part.outputs - column).div_ceil(PANEL));
         let panel_stride = part.format.panel_bytes(inputs);
@@ -207,19 +202,16 @@ impl Product<'_> {
 
     /// # Safety
     /// As for both kernels.
-    #[inline(never)]
     unsafe fn widened(&self, whole: FloatProduct, weights: BlockPanels) {
-        let mut scratch = Scratch::<{ WIDENED_GROUPS * GROUP * STRIP }>::new();
-        let out = scratch.start();
-        for groups in runs(0..whole.steps / GROUP, WIDENED_GROUPS) {
-            let (first, steps) = (groups.start * GROUP, groups.len() * GROUP);
-            // SAFETY: the caller's promise, and the scratch holds those groups of a strip.
-            unsafe {
+        // SAFETY: the caller's promise, and the room holds some groups of a strip.
+        on_stack(WIDENED_GROUPS * GROUP * STRIP, |out| unsafe {
+            for groups in runs(0..whole.steps / GROUP, WIDENED_GROUPS) {
+                let (first, steps) = (groups.start * GROUP, groups.len() * GROUP);
                 self.isa.run(Widen { weights, groups, out });
                 let (x, weights, panel_stride) = (whole.x.add(first), out.cast(), steps * LINE);
                 self.isa.run(FloatProduct { x, weights, panel_stride, steps, adds: first > 0, ..whole }.of::<F32>());
             }
-        }
+        })
     }
 }
 
