@@ -1,4 +1,4 @@
-"""Whole language models in bf16, on random weights in published shapes. Times are by wall clock, as the peer's are."""
+"""Whole language models on random weights in published shapes, in bf16 or Q4_K_M. Times are by wall clock."""
 
 import tempfile
 import time
@@ -14,12 +14,20 @@ from inlay._native import lib
 from tests.client import Backend, Buffer, random_ids
 from tests.lm import published
 from tests.lm.labs import Forward, Lab, open_model
+from tests.lm.verify_calls import Verifier
 from timing import REPLAYS, REST_SECONDS, Row, Rows, checked_error, current_stream, wall_us
 
 PAST, PROMPT, CHECKED = 512, 2048, 4
 HOPPER, PORTABLE = Backend("cuda", "bf16"), Backend("cuda", "bf16", portable=True)
-# For each shape, the sequences in a decode, and the tokens in a prefill.
-SIZES = {"135m": ([1, 64], [PROMPT]), "0.8b": ([1, 3], [PROMPT]), "4b": ([1, 16, 64], [PROMPT, 1777])}
+DRAFTS = 3
+# For each checkpoint, its kinds of call, with their sequences or a prefill's tokens.
+CALLS = {
+    "135m": ["decode-1", "decode-64", "prefill-2048"],
+    "0.8b": ["decode-1", "decode-3", "prefill-2048"],
+    "4b": ["decode-1", "verify-1", "decode-16", "decode-64", "prefill-2048", "prefill-1777"],
+    "q4-0.8b": ["decode-1", "prefill-2048"],
+    "q4-4b": ["decode-1", "verify-1", "decode-16", "decode-64", "prefill-2048"],
+}
 
 
 def replay_us(enqueue: Callable[[int], None]) -> float:
@@ -59,7 +67,7 @@ def decode_step(lab: Lab, call: Forward) -> Callable[[int], None]:
     return step
 
 
-def verify_step(lab: Lab, call: Forward, drafts: int = 3) -> Callable[[int], None]:
+def verify_step(lab: Lab, call: Forward, drafts: int = DRAFTS) -> Callable[[int], None]:
     """The same with drafts, for which the lab needs a `max_window`. To time the longest commit, a mask makes them all
     right. The last position has no draft to match, and draws from the whole vocabulary."""
     count, window, words = call.args.sequences, drafts + 1, -(-lab.info.vocabulary_size // 32)
@@ -95,6 +103,20 @@ def decode(lab: Lab, ids: np.ndarray, count: int) -> tuple[float, np.ndarray]:
     return us, np.stack(logits)
 
 
+def verify(lab: Lab, ids: np.ndarray) -> tuple[float, np.ndarray]:
+    """The same for one sequence with drafts."""
+    lab.set_length(0, 0)
+    lab.prefill([ids[: PAST - CHECKED]], [0], outputs=[])
+    window, allowed = ids[PAST - CHECKED : PAST + 1], np.zeros((1, CHECKED, lab.info.vocabulary_size), bool)
+    allowed[0, range(CHECKED), window[1:]] = True
+    checked = Verifier(lab).run(window[:1], [window[1:-1]], [0], outputs=["token_logits"], allowed=allowed)
+    call = Forward(lab, [ids[PAST]], [0], outputs=[])
+    us = replay_us(verify_step(lab, call))
+    if checked.status or call.results().status:
+        raise ArithmeticError("a timed step had a fault")
+    return us, checked.token_logits[0]
+
+
 def prefill(lab: Lab, ids: np.ndarray) -> tuple[float, np.ndarray]:
     call = Forward(lab, ids, [0], [0, len(ids)], outputs=["logits"])
     reset = native.make(
@@ -108,57 +130,54 @@ def prefill(lab: Lab, ids: np.ndarray) -> tuple[float, np.ndarray]:
     return replay_us(prompt), call.results().logits
 
 
-def load_us(folder: Path, lab: Lab) -> float:
+def load_us(checkpoint: Path, lab: Lab) -> float:
     """From a warm file, with the opening."""
     start = time.perf_counter()
-    model = open_model(folder, HOPPER)
+    model = open_model(checkpoint, HOPPER)
     lib.lm_model_load(model, lab.weights.address, lab.weights.size, None)
     lib.lm_model_destroy(model)
     return round(1e6 * (time.perf_counter() - start))
 
 
-def shape_rows(folder: Path, shape: str) -> dict[str, Row]:
-    (counts, lengths), model, [ids] = SIZES[shape], published.save(folder, shape), random_ids([PROMPT], 49152)
-    weights, layers = model.num_parameters(), model.num_parameters(exclude_embeddings=True)
-    oracles = {f"decode-{count}": published.last_logits(model, ids[:PAST], CHECKED) for count in counts}
-    oracles |= {f"prefill-{length}": published.last_logits(model, ids[:length], 1) for length in lengths}
+def checkpoint_rows(folder: Path, name: str) -> dict[str, Row]:
+    shape, [ids] = name.removeprefix("q4-"), random_ids([PROMPT], 49152)
+    save, checkpoint = (published.save, folder) if name == shape else (published.save_q4, folder / "model.gguf")
+    model, calls = save(checkpoint, shape), [(call.split("-")[0], int(call.split("-")[1])) for call in CALLS[name]]
+    file_bytes = sum(file.stat().st_size for file in folder.iterdir())
+    layer_weights = model.num_parameters(exclude_embeddings=True)
+    cases = [(ids[:size], 1) if kind == "prefill" else (ids[:PAST], CHECKED) for kind, size in calls]
+    oracles = published.last_logits_of_each(model, cases)
     del model
     torch.cuda.empty_cache()
-    rows: dict[str, Row] = {name: {} for name in oracles}
+    rows: dict[str, Row] = {call: {} for call in CALLS[name]}
+    slots = max(size for kind, size in calls if kind == "decode")
+    capacities = {"max_tokens": PROMPT, "max_sequences": slots, "max_context": PROMPT, "max_window": DRAFTS + 1}
     for path in (HOPPER, PORTABLE):
-        with Lab(
-            folder, path, slots=max(counts), max_tokens=PROMPT, max_sequences=max(counts), max_context=PROMPT
-        ) as lab:
+        with Lab(checkpoint, path, slots=slots, **capacities) as lab:
             slot_bytes = lib.lm_slot_size(native.make(native.lm_config, model=lab.model, max_context=PAST))
-            for name, (theirs, expected) in oracles.items():
-                kind, size = name.split("-")[0], int(name.split("-")[1])
-                us, logits = decode(lab, ids, size) if kind == "decode" else prefill(lab, ids[:size])
+            for row, (kind, size), (theirs, expected) in zip(rows.values(), calls, oracles, strict=True):
+                if kind == "prefill":
+                    us, logits = prefill(lab, ids[:size])
+                    floor = 2 * size * layer_weights / OPERATIONS_PER_US
+                else:
+                    us, logits = decode(lab, ids, size) if kind == "decode" else verify(lab, ids)
+                    floor = (file_bytes + size * slot_bytes) / BYTES_PER_US
                 peer_error = checked_error(torch.tensor(theirs), torch.tensor(expected), 1.0)
                 # The errors of so few tokens scatter.
                 error = checked_error(torch.tensor(logits), torch.tensor(expected), 2 * peer_error)
                 if path == PORTABLE:
-                    rows[name] |= {"portable_us": us, "portable_error": error}
-                    continue
-                # A decode reads the weights and each slot once. A prefill multiplies by the layers' weights.
-                floor = (
-                    (2 * weights + size * slot_bytes) / BYTES_PER_US
-                    if kind == "decode"
-                    else 2 * size * layers / OPERATIONS_PER_US
-                )
-                rows[name] |= {
-                    "tokens": size,
-                    "ours_us": us,
-                    "error": error,
-                    "peer_error": peer_error,
-                    "floor_us": round(floor),
-                }
+                    row |= {"portable_us": us, "portable_error": error}
+                else:
+                    row |= {"tokens": DRAFTS + 1 if kind == "verify" else size, "ours_us": us, "error": error}
+                    row |= {"peer_error": peer_error, "floor_us": round(floor)}
             if path == HOPPER:
-                rows["decode-1"] |= {"load_us": load_us(folder, lab), "weights_bytes": lab.weights.size}
+                sizes = {"weights_bytes": lab.weights.size, "file_bytes": file_bytes}
+                rows["decode-1"] |= {"load_us": load_us(checkpoint, lab), **sizes}
     return rows
 
 
 def rows(with_peer: bool) -> Rows:
     """The peer's times are always recorded ones."""
-    for shape in SIZES:
+    for name in CALLS:
         with tempfile.TemporaryDirectory() as folder:
-            yield from ((f"lm-{shape}-{name}", row) for name, row in shape_rows(Path(folder), shape).items())
+            yield from ((f"lm-{name}-{call}", row) for call, row in checkpoint_rows(Path(folder), name).items())

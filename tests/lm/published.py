@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from tests.lm import gguf_files
 from tests.lm.checkpoints import config_of, randomise
 
 
@@ -88,12 +89,28 @@ def save(folder, shape, **changes):
     return model
 
 
+def save_q4(path, shape, **changes):
+    """As a GGUF file in Q4_K_M's types. Returns the model, in FP32 with the dequantised weights."""
+    architecture, fields = SHAPES[shape]
+    config = config_of(architecture, **fields | changes)
+    return gguf_files.oracle(gguf_files.write_random(path, config, gguf_files.q4_k_m(config)), config, "cuda")
+
+
 @torch.no_grad()
-def last_logits(model, ids, count):
-    """Those of the last tokens, in the model's 16 bits and in FP32. Its buffers, such as RoPE's, keep their types."""
-    tokens, results, half = torch.as_tensor(ids, device="cuda")[None], [], model.dtype
+def last_logits_of_each(model, cases):
+    """For each case of ids and a count, those of the last tokens in 16 bits and in FP32. It leaves the model in 16
+    bits: its own, or else bf16. Its buffers, such as RoPE's, keep their types."""
+    results, half = [], torch.bfloat16 if model.dtype == torch.float32 else model.dtype
     for dtype in (torch.float32, half):
         for weight in model.parameters():
             weight.data = weight.data.to(dtype)
-        results.append(model(tokens, use_cache=False, logits_to_keep=count).logits[0].float().cpu().numpy())
-    return results[::-1]
+        outputs = (
+            model(torch.as_tensor(ids, device="cuda")[None], use_cache=False, logits_to_keep=count)
+            for ids, count in cases
+        )
+        results.append([output.logits[0].float().cpu().numpy() for output in outputs])
+    return list(zip(*results[::-1], strict=True))
+
+
+def last_logits(model, ids, count):
+    return last_logits_of_each(model, [(ids, count)])[0]

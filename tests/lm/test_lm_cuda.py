@@ -31,25 +31,29 @@ def assert_as_close_as_transformers(ours, theirs, expected):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("shape", published.SHAPES)
-def test_published_shapes(folder, shape):
-    """Four layers have every kernel of the whole. The two widest heads would take 4 and 5 GB."""
+@pytest.mark.parametrize("name", [*published.SHAPES, "q4-135m", "q4-0.8b", "q4-9b", "q4-h-350m"])
+def test_published_shapes(folder, name):
+    """Four layers have every kernel of the whole. The two widest heads would take 4 and 5 GB. In Q4_K_M, 0.8B's head
+    and 9B's MLP are widened in several panels."""
+    shape = name.removeprefix("q4-")
+    save, checkpoint = (published.save, folder) if name == shape else (published.save_q4, folder / "model.gguf")
     changes = {"vocab_size": 32000} if shape in ("9b", "27b") else {}
-    model, [ids] = published.save(folder, shape, num_hidden_layers=4, **changes), random_ids([330], 32000)
+    model, [ids] = save(checkpoint, shape, num_hidden_layers=4, **changes), random_ids([330], 32000)
     theirs, expected = published.last_logits(model, ids, 2 * DECODED)
     del model
-    for path in PATHS if shape in ALSO_PORTABLE else PATHS[:1]:
-        with Lab(folder, path, slots=20, max_tokens=320, max_sequences=20, max_context=330) as lab:
-            for slot in range(20):
+    for path in PATHS if name in ALSO_PORTABLE else PATHS[:1]:
+        with Lab(checkpoint, path, slots=24, max_tokens=320, max_sequences=24, max_context=330) as lab:
+            for slot in range(24):
                 lab.prefill([ids[: -2 * DECODED]], [slot], outputs=[])
-            tail = lab.prefill([ids[-2 * DECODED : -DECODED]] * 20, outputs=["token_logits"]).token_logits
+            tail = lab.prefill([ids[-2 * DECODED : -DECODED]] * 24, outputs=["token_logits"]).token_logits
             assert_as_close_as_transformers(tail[-DECODED:], theirs[:DECODED], expected[:DECODED])
-            # One sequence, as many as are streamed with a norm and without, and more.
-            for slots in (range(1), range(1, 5), range(5, 20)):
-                rows = [
-                    lab.decode([token] * len(slots), slots, outputs=["logits"]).logits[-1] for token in ids[-DECODED:]
-                ]
-                assert_as_close_as_transformers(np.stack(rows), theirs[DECODED:], expected[DECODED:])
+            # A batch for each instance of the streamed product.
+            results = [
+                np.stack([lab.decode([at] * len(slots), slots, outputs=["logits"]).logits[-1] for at in ids[-DECODED:]])
+                for slots in (range(1), range(1, 6), range(6, 24))
+            ]
+            assert_as_close_as_transformers(results[0], theirs[DECODED:], expected[DECODED:])
+            assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
 @pytest.mark.full
