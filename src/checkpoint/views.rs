@@ -6,6 +6,8 @@ use crate::host::Result;
 use std::ops::Range;
 use std::sync::Arc;
 
+type Reshape = fn(&[usize]) -> Vec<usize>;
+
 pub struct View {
     pub name: String,
     /// The stored tensor. Several views may share one.
@@ -20,7 +22,7 @@ pub struct View {
 pub struct Layout {
     pub rows: Option<Rows>,
     /// Must keep the number of values, and with `rows` the outermost size.
-    pub reshape: Option<fn(&[usize]) -> Vec<usize>>,
+    pub reshape: Option<Reshape>,
 }
 
 /// Some of the `stored` indices of the outermost axis, in any order.

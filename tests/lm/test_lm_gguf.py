@@ -13,9 +13,13 @@ from tests.client import CPU, CUDA, random_ids, relative_error
 from tests.lm import checkpoints, gguf_files, published, slot_calls
 from tests.lm.chats import Words
 from tests.lm.checkpoints import config_of, logits_of
+from tests.lm.draft_calls import draft
 from tests.lm.gguf_files import KINDS, WIDE
 from tests.lm.labs import Lab
+from tests.lm.multi_token import Head, add_head
 from tests.lm.test_lm_accuracy import OTHER_CONFIGS, assert_close
+from tests.lm.test_lm_drafts import TOLERANCES as HEAD_TOLERANCES
+from tests.lm.test_lm_drafts import WITH_HEAD
 from tests.support import refused
 
 (IDS,) = random_ids([110], 301)
@@ -58,6 +62,16 @@ def test_a_converted_folder_is_the_same_model(tiny_lm, tmp_path, architecture, d
     folder = tiny_lm(architecture)
     path = gguf_files.convert(folder, tmp_path / "a.gguf")
     assert_close(logits(path, device), logits_of(checkpoints.oracle(folder), IDS), architecture, device)
+
+
+def test_a_files_multi_token_head_is_the_folders(tmp_path, device):
+    folder = add_head(checkpoints.save_tiny(tmp_path / "folder", "qwen"))
+    head, held = Head(folder), list(map(int, IDS[:20]))
+    with Lab(gguf_files.convert(folder, tmp_path / "a.gguf"), device, **WITH_HEAD) as lab:
+        lab.prefill([held])
+        [drafts], [rows], status = draft(lab, [7], 3, [0], with_logits=True)
+    expected = head.logits(held, head.hidden_states(held), [7, *drafts[:-1]])
+    assert status == 0 and max(map(relative_error, rows, expected)) < HEAD_TOLERANCES[device.precision]
 
 
 # GGUF has no key for limits on the time step.

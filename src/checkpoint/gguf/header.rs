@@ -113,7 +113,9 @@ impl Reader {
         let kind = Kind::of(id).ok_or_else(|| self.damaged(format_args!("has values of type {id} in {key}")))?;
         let start = self.position;
         match kind.bytes() {
-            Some(size) => drop(self.take(size * count.unwrap_or(1))?),
+            Some(size) => {
+                self.take(size * count.unwrap_or(1))?;
+            }
             None => {
                 for _ in 0..count.unwrap_or(1) {
                     let length = self.count(format_args!("the length of a text in {key}"), LARGEST_HEADER)?;
