@@ -10,10 +10,10 @@ from tests.oracles.search import published
 from timing import Rows
 
 PASSAGE = (
-    "The harbour opens at six in the morning, when the pilot boats go out to meet the first ships. Fishing boats unload "
-    "at the north quay, and ferries leave from the south quay every half hour. Visitors may walk along the old wall as "
-    "far as the lighthouse, but the gate is locked during storms. The market sells fish, bread and cheese until noon. "
-    "In winter the last ferry leaves at eight, and the harbour master closes the office an hour later."
+    "The harbour opens at six in the morning, when the pilot boats go out to meet the first ships. Fishing boats "
+    "unload at the north quay, and ferries leave from the south quay every half hour. Visitors may walk along the old "
+    "wall as far as the lighthouse, but the gate is locked during storms. The market sells fish, bread and cheese "
+    "until noon. In winter the last ferry leaves at eight, and the harbour master closes the office an hour later."
 )
 MESSAGES = [{"role": "user", "content": f"Repeat this text word for word:\n\n{PASSAGE}"}]
 DRAFTS, TOKENS = (3, 7), 96

@@ -91,15 +91,16 @@ VALID = {
     "m3_trainer_update": "learning_rate=NULL status=NULL",
     # Language models
     "lm_(.*_size|precompile|create)": "max_context=-1",
-    "lm_(prefill|decode|sample|verify|reset|copy)": "sequences=0 status=NULL",
+    "lm_(prefill|decode|sample|draft|verify|reset|copy)": "sequences=0 status=NULL",
     "lm_(prefill|decode)": "logits=NULL token_logits=NULL hidden_states=NULL",
     "lm_(prefill|slot_saved_size)": "tokens=0",
     "lm_decode": "tokens=*",
     "lm_sample": "allowed=NULL",
+    "lm_draft": "from_head=0",
     "lm_verify": "allowed=NULL max_lengths=NULL end_count=0 token_logits=NULL hidden_states=NULL",
     "lm_slot_tokens": "token_ids=NULL capacity=max,half",
     "lm_slot_save": "size=max,half",
-    "lm_model_open": "load_tokenizer=0",
+    "lm_model_open": "load_tokenizer=0 multi_token_head=-1",
     "lm_(tokenize|chat_begin)": """
         *_count=0 text_bytes=0,-1 variables=NULL add_generation_prompt=0 add_special_tokens=0 parse_control_tokens=0
     """,
@@ -109,7 +110,7 @@ VALID = {
     "lm_chat_.*": "conversation=0",
     "lm_chat_begin": """
         turn=NULL max_new_tokens=0,-1,max seed=* temperature=0,-1 top_k=0,-1,max top_p=-1 min_p=0,-1 allowed=NULL
-        reuse=0 repetition_penalty=-1 presence_penalty=0,-1 ignore_end_tokens=0
+        reuse=0 repetition_penalty=-1 presence_penalty=0,-1 ignore_end_tokens=0 drafts=0,-1
     """,
     "lm_chat_step": "budget=0,max",
     "lm_chat_save": "bytes=NULL",

@@ -335,6 +335,8 @@ def language_model(s, scratch):
     windows = {"window": 2, "token_ids": s.values([1, 2]), "drafts": s.values([3, -1]), "sampling": sampling}
     windows |= {"max_lengths": s.values([60, 60]), "end_ids": s.values([4, -1]), "end_count": 1}
     windows |= buffers(s, allowed=32, emitted=16, counts=8, token_logits=2 * row, hidden_states=16 * info.hidden_size)
+    drafting = {name: windows[name] for name in ("window", "token_ids", "drafts")}
+    s.call("lm_draft", engine, s.make("lm_draft_args", **named, **drafting), None)
     s.call("lm_verify", engine, s.make("lm_verify_args", **named, **windows), None)
 
     ids, saved = np.zeros(64, np.int32), np.zeros(s.call("lm_slot_saved_size", engine, 64), np.uint8)
@@ -358,11 +360,11 @@ def conversations(s, folder):
     s.call("lm_model_end_tokens", model, ids, 64)
     s.call("lm_model_get_sampling", model, native.lm_sampling())
 
-    config = s.make("lm_config", model=model, max_context=64, **CAPACITY)
+    config = s.make("lm_config", model=model, max_context=64, max_window=2, **CAPACITY)
     size, allowed = s.call("lm_chat_memory_size", config), np.full(16, -1, np.int32)
     # The stand-in driver runs no kernel, so what the memory holds must pass for a drawn token.
     chat = s.create("lm_chat_create", config, s.memory(size, 0), size)
-    turn = {"max_new_tokens": 2, "seed": 1, "temperature": 0.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1}
+    turn = {"max_new_tokens": 2, "seed": 1, "temperature": 0.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1, "drafts": 1}
     turn |= {"repetition_penalty": 1.1, "presence_penalty": 1, "ignore_end_tokens": 1, "allowed": allowed.ctypes.data}
     turn = s.make("lm_turn", stop=(ctypes.c_char_p * 1)(b"never"), stop_count=1, **turn)
     s.call("lm_chat_begin", chat, 1, asked, turn, undo=lambda _: [lib.lm_chat_cancel(chat, one) for one in (0, 1)])

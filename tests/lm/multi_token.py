@@ -12,7 +12,7 @@ LAYER = "mtp.layers.0."
 
 
 def add_head(folder, seed=1, is_faithful=False):
-    """Gives a tiny Qwen a head. A faithful one often guesses right, because it copies a model whose layers do little."""
+    """Gives a tiny Qwen a head. A faithful one often guesses right: it copies a model whose layers do little."""
     path, rng = folder / "model.safetensors", torch.Generator().manual_seed(seed)
     tensors = load_file(path)
     [last_norm] = [name for name in tensors if name in ("model.norm.weight", "model.language_model.norm.weight")]
@@ -79,7 +79,7 @@ class Head:
         return self.model.base_model(torch.tensor(ids)[None], use_cache=False).last_hidden_state[0].double().numpy()
 
     def logits(self, held, hidden, guesses):
-        """A row after each of the guesses, of which the first is the drawn token. `hidden` has one for each held token."""
+        """A row after each of the guesses, of which the first is the drawn token. `hidden` is the held tokens'."""
         next_tokens, rows = list(held[1:]), []
         for token in guesses:
             next_tokens.append(token)

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 
 from tests.client import BAD_INDEX, BAD_OFFSET, GPU_MEMORY, NON_FINITE, Backend, Buffer, random_ids
+from tests.lm.draft_calls import draft
 from tests.lm.labs import CONTEXT_FULL, Lab
 from tests.lm.slot_calls import BAD_SAMPLING, copy, load, reset, sample, save
 from tests.lm.verify_calls import Verifier
@@ -15,7 +16,9 @@ SLOTS, CONTEXT = 12, 203
 folder, path = sys.argv[1:]
 backend = Backend(GPU_MEMORY, "bf16", portable=path == "portable")
 
-with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT, max_window=5) as lab:
+with Lab(
+    folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT, max_window=5, multi_token_head=-1
+) as lab:
     vocabulary, last = lab.info.vocabulary_size, SLOTS - 1
     long, short = random_ids([CONTEXT - 3, 17], vocabulary)
     assert lab.prefill([long, [], short, [vocabulary], short], [last, 0, 1, 2, SLOTS]).status == BAD_INDEX
@@ -39,8 +42,14 @@ with Lab(folder, backend, slots=SLOTS, max_sequences=SLOTS, max_context=CONTEXT,
     load(lab, last, saved)
     assert copy(lab, [0], [last]) == 0 and save(lab, last) == saved
 
+    # The last slot gets room for two drafts.
+    reset(lab, [last, 2]), lab.prefill([[7] * (CONTEXT - 3)], [last], outputs=[])
+    for from_head in range(1 + lab.info.has_multi_token_head):
+        tokens, slots = [7, 7, 7, vocabulary, -1, 7, 7], [last, 0, 2, 1, 3, -1, SLOTS]
+        drafts, _, status = draft(lab, tokens, 4, slots, with_logits=from_head, from_head=from_head)
+        assert status == BAD_INDEX and [row.count(-1) for row in drafts] == [2, *[4] * 6]
+
     # A mask that allows one token makes every draft of it right. The last slot has room for three.
-    lab.set_length(last, CONTEXT - 3), reset(lab, [2])
     verifier, allowed = Verifier(lab), np.zeros((SLOTS, 5, vocabulary), bool)
     allowed[..., -1] = True
     drafts, slots = (

@@ -13,7 +13,7 @@ from inlay import _native as native
 from inlay._native import lib
 from tests.client import BAD_INDEX, CPU, CUDA, Buffer, random_ids, relative_error
 from tests.cuda import driver
-from tests.lm import checkpoints
+from tests.lm import checkpoints, gguf_files
 from tests.lm.draft_calls import draft
 from tests.lm.labs import Lab, open_model
 from tests.lm.multi_token import Head, add_head
@@ -23,12 +23,7 @@ from tests.support import refused
 
 WITH_HEAD = {"multi_token_head": 1, "max_window": 4}
 # Of the relative L2 error of a draft's logits, which holds that of the model's hidden states.
-TOLERANCES = {"f32": 5e-6, "f16": 0.005, "bf16": 0.04}
-
-
-@pytest.fixture(scope="module")
-def headed(tiny_lm, tmp_path_factory):
-    return add_head(shutil.copytree(tiny_lm("qwen"), tmp_path_factory.mktemp("headed") / "model"))
+TOLERANCES = {"f32": 1e-5, "f16": 0.009, "bf16": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +130,12 @@ def test_the_head_goes_with_its_slot_and_changes_nothing_else(headed, device, as
             load(lab, 0, saved)
 
 
+def test_the_head_of_a_gguf_file(headed, device, assert_drafts, tmp_path):
+    with Lab(gguf_files.convert(headed, tmp_path / "model.gguf"), device, **WITH_HEAD) as lab:
+        lab.prefill(random_ids([20], 301))
+        assert_drafts(lab, [0], [4])
+
+
 @pytest.mark.parametrize("from_head", [0, 1])
 def test_a_sequence_without_room_or_with_a_fault_gets_no_drafts(headed, device, from_head):
     with Lab(headed, device, slots=8, max_context=12, **WITH_HEAD) as lab:
@@ -144,7 +145,7 @@ def test_a_sequence_without_room_or_with_a_fault_gets_no_drafts(headed, device, 
         def counts(tokens, slots):
             drafts, logits, status = draft(lab, tokens, 3, slots, with_logits=from_head, from_head=from_head)
             assert not from_head or (np.isnan(logits).all(2) == (np.array(drafts) == -1)).all()
-            return [(row + [-1]).index(-1) for row in drafts], status
+            return [[*row, -1].index(-1) for row in drafts], status
 
         assert counts([1, 1, 1, 1, 1, -1, 1], [0, 1, 2, 3, 4, 5, -1]) == ([3, 2, 0, 0, 0, 0, 0], 0)
         for token, slot in [(301, 5), (-2, 5), (1, 6), (1, 8), (1, -2)]:

@@ -25,7 +25,7 @@ Lab(sys.argv[1], Backend("cuda", "bf16"), max_tokens=40, max_sequences=2, max_co
 
 
 def compile_for(folder, cache, capability, precision, **config):
-    model = open_model(folder, Backend("cuda", precision))
+    model = open_model(folder, Backend("cuda", precision), multi_token_head=-1)
     try:
         precompile("lm", native.lm_config, cache, capability, model=model, **config)
     finally:
@@ -33,12 +33,12 @@ def compile_for(folder, cache, capability, precision, **config):
 
 
 @every_capability
-def test_every_kernel_compiles(tiny_lm, tmp_path, caplog, capability):
+def test_every_kernel_compiles(tiny_lm, headed, tmp_path, caplog, capability):
     """Between them, these two have every operation."""
     caplog.set_level(logging.INFO, "inlay")
-    for architecture in ("qwen", "granite"):
-        compile_for(tiny_lm(architecture), tmp_path, capability, "bf16", max_window=4)
-    assert set(assert_no_warning_and_few_spills(caplog.messages)) > SHARED
+    for folder in (headed, tiny_lm("granite")):
+        compile_for(folder, tmp_path, capability, "bf16", max_window=4)
+    assert set(assert_no_warning_and_few_spills(caplog.messages)) > {*SHARED, "look_up_drafts", "choose_draft"}
 
 
 @pytest.mark.full
@@ -74,8 +74,9 @@ def test_an_engine_starts_from_a_filled_cache_and_compiles_nothing(programs, tin
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("path", ["native", "portable"])
 @pytest.mark.parametrize("name", ["qwen", "granite"])
-def test_compute_sanitizer_is_clean(tiny_lm, name, path, tool):
+def test_compute_sanitizer_is_clean(tiny_lm, headed, name, path, tool):
     """In CUDA 13.0, racecheck can lose a barrier of 256 threads while half of them meet at another, even in a kernel
     that does nothing else. `ssd_scan` does that with heads of 64, so tests/ops checks its races with heads of 32."""
     except_kernel = "ssd_scan" if tool == "racecheck" else None
-    sanitize(tool, Path(__file__).with_name("sanitizer_run.py"), tiny_lm(name), path, except_kernel=except_kernel)
+    folder = headed if name == "qwen" else tiny_lm(name)
+    sanitize(tool, Path(__file__).with_name("sanitizer_run.py"), folder, path, except_kernel=except_kernel)
