@@ -1,13 +1,14 @@
 """Whatever its drafts, windows and neighbours, a sequence has the bits that plain decoding gives it alone."""
 
 import itertools
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
-from tests.client import BACKENDS, CPU
-from tests.lm import checkpoints
+from tests.client import BACKENDS, CPU, Backend
+from tests.lm import checkpoints, gguf_files, published
 from tests.lm.labs import Lab
 from tests.lm.slot_calls import copy, save
 from tests.lm.verify_calls import MOST_ROWS, Verifier
@@ -141,8 +142,22 @@ def converse(folder, backend, lengths, *, speakers, steps, seed=0):
         verifier.check_guards()
 
 
+SHORT = [(0, 24), (7, 24), (29, 20), (1, 20), (12, 20)]
+
+
 def test_a_few_steps(tiny_lm, architecture, backend):
-    converse(tiny_lm(architecture), backend, [(0, 24), (7, 24), (29, 20), (1, 20), (12, 20)], speakers=10, steps=25)
+    converse(tiny_lm(architecture), backend, SHORT, speakers=10, steps=25)
+
+
+def test_quantised_weights(tmp_path, device):
+    """In its default precision, the CPU quantises the products' inputs too."""
+    config = checkpoints.config_of("qwen", **gguf_files.WIDE["qwen"])
+    path = gguf_files.write_random(tmp_path / "a.gguf", config, gguf_files.mixed)
+    converse(path, replace(device, precision=None), SHORT, speakers=10, steps=25)
+
+
+def test_the_cpu_in_bf16(tiny_lm):
+    converse(tiny_lm("granite"), replace(CPU, precision="bf16"), SHORT, speakers=10, steps=25)
 
 
 @pytest.mark.full
@@ -165,3 +180,13 @@ def test_wide_heads(tmp_path, name, backend):
     """Qwen's are the published ones, and Mamba-2's take two blocks each."""
     lengths = [(0, 40), (120, 30), (60 if backend == CPU else 1525, 30)]
     converse(checkpoints.save_tiny(tmp_path, name, **WIDE[name]), backend, lengths, speakers=6, steps=30, seed=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize("shape", ["135m", "0.8b", "4b", "h-350m"])
+def test_published_shapes(tmp_path, shape):
+    """The plans of the products and of attention depend on the shape."""
+    published.save(tmp_path, shape, num_hidden_layers=4, vocab_size=32000)
+    converse(tmp_path, Backend("cuda", "bf16"), [*SHORT, (1525, 30)], speakers=MOST_ROWS, steps=100, seed=3)
+    shutil.rmtree(tmp_path)
