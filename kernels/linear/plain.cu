@@ -1,8 +1,9 @@
 // out = x·wᵀ + added, for any N and K. The weights are taken as they lie, so a lane has two adjacent columns of every
 // eight. The rows of `out` and `added` are OUT_STRIDE apart. Only an f32 result (WIDE) has an `added`, which may be
-// null, or `out`. With STAGED_PANELS, the result leaves through so many buffers for each warp.
+// null, or `out`. With STAGED_PANELS, the result leaves through so many buffers for each warp. TMA then adds it to
+// `out` once it is summed. Other kernels start their sums from `added`, unless ADDS_LAST asks for the same bits.
 //
-// With GATED, the 16-bit result is silu(gate)·value, for the order of rows in src/ops/linear/stacked.rs.
+// With GATED, the 16-bit result is silu(gate)·value, for the order of rows in src/ops/linear/stacked_parts.rs.
 #include "common/math.cuh"
 #include "linear/gemm.cuh"
 
@@ -97,19 +98,25 @@ struct Plain {
 
     INLINE void begin(const PlainParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
         UNROLL for (int i = 0; i < WIDTH / 2; ++i) sums[i] = 0;
+        if (!ADDS_LAST) take_added(p, strip, sums, [](float& sum, float added) { sum = added; });
+    }
+
+    template <class Take>
+    static INLINE void take_added(const PlainParams& p, Strip strip, float (&sums)[WIDTH / 2], Take take) {
         if (!WIDE || !p.added || adds_in_place(p)) return;
         each_pair(strip, sums, [&](i64 place, int count, float* pair) {
             if (PAIRED && count > 0) {
                 const float2 added = __ldcg(reinterpret_cast<const float2*>(p.added + place));
-                pair[0] = added.x, pair[1] = added.y;
+                take(pair[0], added.x), take(pair[1], added.y);
             }
             UNROLL for (int i = 0; i < 2 && !PAIRED; ++i) {
-                if (i < count) pair[i] = __ldcg(p.added + place + i);
+                if (i < count) take(pair[i], __ldcg(p.added + place + i));
             }
         });
     }
 
     INLINE void finish(const PlainParams& p, Strip strip, float (&sums)[WIDTH / 2]) {
+        if (ADDS_LAST) take_added(p, strip, sums, [](float& sum, float added) { sum += added; });
         if constexpr (GATED) {
             float gated[WIDTH / 4];
             UNROLL for (int i = 0; i < WIDTH / 4; ++i) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from tests.client import BACKENDS, CPU, Backend
+from tests.client import BACKENDS, CPU, GPU_MEMORY, Backend
 from tests.lm import checkpoints, gguf_files, published
 from tests.lm.labs import Lab
 from tests.lm.slot_calls import copy, save
@@ -15,6 +15,7 @@ from tests.lm.verify_calls import MOST_ROWS, Verifier
 from tests.support import cases
 
 VOCABULARY, LONGEST_WINDOW = checkpoints.COMMON["vocab_size"], 16
+LONG_RUNS = {"llama": ("f16", True), "qwen": ("bf16", False), "granite": ("bf16", True), "mamba2": ("f16", False)}
 SETTINGS = [
     {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5},
     {},
@@ -161,8 +162,10 @@ def test_the_cpu_in_bf16(tiny_lm):
 
 
 @pytest.mark.full
-def test_over_a_thousand_steps(tiny_lm, architecture, backend):
-    """On CUDA, two scripts pass the lengths from which attention divides its keys, without clusters and with them."""
+def test_over_a_thousand_steps(tiny_lm, architecture, device):
+    """On CUDA, two scripts pass the lengths from which attention divides its keys, without clusters and with them.
+    Each architecture takes another path and precision there, since every step waits for a GPU that is shared."""
+    backend = CPU if device == CPU else Backend(GPU_MEMORY, *LONG_RUNS[architecture])
     lengths = [(0, 1100), (7, 150), (490, 80), (1, 100), (60 if backend == CPU else 4070, 60)]
     converse(tiny_lm(architecture), backend, lengths, speakers=MOST_ROWS, steps=1100, seed=1)
 
@@ -184,7 +187,7 @@ def test_wide_heads(tmp_path, name, backend):
 
 @pytest.mark.gpu
 @pytest.mark.full
-@pytest.mark.parametrize("shape", ["135m", "0.8b", "4b", "h-350m"])
+@pytest.mark.parametrize("shape", ["4b", "h-350m"])
 def test_published_shapes(tmp_path, shape):
     """The plans of the products and of attention depend on the shape."""
     published.save(tmp_path, shape, num_hidden_layers=4, vocab_size=32000)

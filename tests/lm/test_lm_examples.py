@@ -47,7 +47,9 @@ def test_64_villagers_talk_within_the_budget(talker, tmp_path, device, name):
     said = talk("village", tmp_path, device, talker(name), 80)
     busiest, shared, all_tokens = map(int, re.search(r"at most (\d+) tokens; (\d+) of (\d+) prompt", said).groups())
     assert len(set(re.findall(r"Frame \d+, the (\w+ \w+):", said))) == 64
-    assert busiest == 80 and shared > 0.7 * all_tokens
+    # On CUDA, recurrent layers read prompts in whole chunks, which may leave some of the budget.
+    assert busiest in (range(65, 81) if name == "qwen" and device != CPU else [80])
+    assert shared > 0.7 * all_tokens
 
 
 @pytest.mark.full

@@ -93,6 +93,7 @@ impl Plain {
                     .define("GATED", is_gated)
                     .define("WIDE", result_elements == 2)
                     .define("STAGED_PANELS", tiling.epilogue_bytes / PANELS_BYTES)
+                    .define("ADDS_LAST", sums == Sums::InOrder && gpu.has_hopper_path() && tiling.epilogue_bytes == 0)
                     .using::<PlainParams>()
             })
         };
