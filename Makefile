@@ -20,7 +20,7 @@ READY := $(if $(TOOLS),.venv/installed)
 C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
 	! -path include/inlay.h)
 
-.PHONY: all header abi demo chat plugin blender setup test test-full test-rust soak lint format bench clean
+.PHONY: all header abi demo chat plugin blender setup test test-full test-rust soak lint format bench bench-cpu clean
 
 # A program that links the library asks for it by its soname.
 all:
@@ -122,6 +122,13 @@ build/peers: $(READY)
 
 bench: all $(if $(INLAY_PEERS),,build/peers)
 	PYTHONPATH=.:python:$$PYTHONPATH $(TOOLS)python bench/run.py $(SUITES)
+
+# Without its dependencies, it has no telemetry.
+build/openvino: | $(READY)
+	$(TOOLS)pip install --quiet --no-compile --no-deps --target $@ openvino==2026.5.1
+
+bench-cpu: all build/openvino build/llama.cpp
+	PYTHONPATH=.:python:$$PYTHONPATH $(TOOLS)python bench/run.py $(or $(SUITES),cpu)
 
 clean:
 	rm -rf build target .venv

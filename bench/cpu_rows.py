@@ -24,6 +24,7 @@ OPENVINO = Path(__file__).parent.parent / "build/openvino"
 CORES = len(os.sched_getaffinity(0))
 LEAST_COSINE = 0.999
 PROMPT, STEPS, REPEATS = 512, 32, 3
+SIZES = {"max_tokens": PROMPT, "max_context": PROMPT + STEPS}
 Embed = Callable[[], np.ndarray]
 
 
@@ -113,22 +114,27 @@ def language_us(lab: Lab, ids: list[int]) -> dict[str, float]:
 
 def language_rows(scratch: Path, with_peer: bool) -> Rows:
     """The errors are those of one passage's logits, against transformers in FP32 with the same dequantised weights."""
-    folder = published(checkpoints.SMOLLM)
+    folder, [text] = published(checkpoints.SMOLLM), passages(1)
+    config = transformers.AutoConfig.from_pretrained(folder)
     plain = gguf_files.convert(folder, scratch / "F16.gguf", "F16", pre="smollm")
     for kind in ("Q8_0", "Q4_K_M"):
         path = llama_cpp.quantise(plain, scratch / f"{kind}.gguf", kind)
-        ids, theirs = llama_cpp.results(path, passages(1)[0], scratch)
-        oracle = gguf_files.oracle(path, transformers.AutoConfig.from_pretrained(folder))
-        expected = oracle(torch.tensor([ids])).logits[0]
-        peer_error = checked_error(torch.from_numpy(theirs), expected, 1.0)
-        sizes = {"max_tokens": PROMPT, "max_sequences": 1, "max_context": PROMPT + STEPS, "max_threads": CORES}
-        with Lab(path, Backend("cpu", "default"), slots=1, **sizes) as lab:
-            # The second half is decoded.
-            error = checked_error(torch.from_numpy(lab.feed(ids, [len(ids) // 2])), expected, peer_error)
-            times = language_us(lab, ids)
-        for verb, work in {"decode": (0, STEPS, PROMPT), "prefill": (PROMPT, 0, 0)}.items():
-            row: Row = {"tokens": work[0] or 1, "ours_us": times[verb], "error": error, "peer_error": peer_error}
-            yield f"cpu-lm-{verb}-{kind.lower()}", row | ({"peer_us": llama_us(path, *work)} if with_peer else {})
+        # From 32 rows on, this build leaves its own products, which round their inputs, for BLAS in f32.
+        ids, prompted = llama_cpp.results(path, text, scratch)
+        _, decoded = llama_cpp.results(path, text, scratch, "-ub", 16)
+        expected = gguf_files.oracle(path, config)(torch.tensor([ids])).logits[0]
+        errors = [checked_error(torch.from_numpy(logits), expected, 1.0) for logits in (decoded, prompted)]
+        decode: Row = {"tokens": 1, "peer_error": errors[0]}
+        prefill: Row = {"tokens": PROMPT, "peer_error": errors[1]}
+        if with_peer:
+            decode["peer_us"], prefill["peer_us"] = llama_us(path, 0, STEPS, PROMPT), llama_us(path, PROMPT, 0, 0)
+        for precision, suffix, most in [(None, "", errors[0]), ("f32", "-f32", 2e-5)]:
+            with Lab(path, Backend("cpu", precision), slots=1, max_sequences=1, max_threads=CORES, **SIZES) as lab:
+                # The second half is decoded.
+                error = checked_error(torch.from_numpy(lab.feed(ids, [len(ids) // 2])), expected, most)
+                times = language_us(lab, ids)
+            for verb, row in {"decode": decode, "prefill": prefill}.items():
+                yield f"cpu-lm-{verb}-{kind.lower()}{suffix}", row | {"ours_us": times[verb], "error": error}
 
 
 def rows(with_peer: bool) -> Rows:

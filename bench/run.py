@@ -21,7 +21,8 @@ SUITES = {
     "lm": ("lm_rows", "rows"),
     "fastest": ("fastest_peers", "rows"),
     "drafts": ("lm_drafts", "gpu_rows"),
-    "cpu": ("mbert_text", "cpu_rows"),
+    "cpu": ("cpu_rows", "rows"),
+    "cpu-text": ("mbert_text", "cpu_rows"),
     "cpu-drafts": ("lm_drafts", "cpu_rows"),
 }
 

@@ -121,9 +121,10 @@ typedef enum inlay_precision {
   INLAY_PRECISION_BF16 = 3,
   // F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
   INLAY_PRECISION_TF32 = 4,
-  // Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+  // Signed bytes, with one scale for each token and for each row of weights. On the CPU, with one for every 16
+  // inputs and every 32 weights.
   INLAY_PRECISION_INT8 = 5,
-  // The same in e4m3. Needs compute capability 8.9.
+  // CUDA's INT8 in e4m3. Needs compute capability 8.9.
   INLAY_PRECISION_FP8 = 6,
 } inlay_precision;
 
@@ -1357,7 +1358,7 @@ typedef struct mbert_model_config {
   // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
   // `mbert_model_load`, else the primary one.
   void *context;
-  // An `inlay_precision`: F32 on the CPU; any on CUDA, where the default is F16.
+  // An `inlay_precision`: F32, the default, BF16 or INT8 on the CPU; any on CUDA, where the default is F16.
   int32_t precision;
   // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
   int32_t load_tokenizer;

@@ -14,7 +14,7 @@ LIBDIR_TO_PREFIX = $(shell realpath -ms --relative-to="/$(LIBDIR)" /)
 configure = sed 's|@VERSION@|$(VERSION)|; s|@MAJOR@|$(MAJOR)|; s|@UP@|$(LIBDIR_TO_PREFIX)|' packaging/$(1).in \
 	> "$(2)/$(1)" && chmod 644 "$(2)/$(1)"
 
-.PHONY: install uninstall install-interface windows aarch64 debian-packages
+.PHONY: install uninstall install-interface windows aarch64 test-aarch64 debian-packages
 
 install: all install-interface
 	install -m 755 "$(LIBRARY)" "$$TO_LIB/libinlay.so.$(VERSION)"
@@ -44,12 +44,17 @@ windows:
 	gendef - build/windows/bin/inlay.dll > build/windows/lib/inlay.def
 	lld-link /machine:x64 /def:build/windows/lib/inlay.def /out:build/windows/lib/inlay.lib
 
-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
+aarch64 test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 aarch64:
 	-rustup --quiet target add aarch64-unknown-linux-gnu
 	cargo build --release --locked --target aarch64-unknown-linux-gnu
 	$(MAKE) install BUILD=0 DESTDIR= PREFIX=build/aarch64 LIBDIR=lib \
 		INLAY_LIBRARY=target/aarch64-unknown-linux-gnu/release/libinlay.so
+
+test-aarch64: export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER ?= qemu-aarch64 -L /usr/aarch64-linux-gnu
+test-aarch64:
+	-rustup --quiet target add aarch64-unknown-linux-gnu
+	cargo test --release --locked --target aarch64-unknown-linux-gnu --lib ops::
 
 # Needs root.
 debian-packages:

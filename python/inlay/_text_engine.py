@@ -41,7 +41,8 @@ class TextEngine(Owner):
         Args:
             model: A Hugging Face or sentence-transformers folder, or a name on the hub.
             device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
-            precision: "f32" on the CPU. On CUDA "f16" (the default), "bf16", "f32", "tf32", "int8" or "fp8".
+            precision: On the CPU "f32" (the default), "bf16" or "int8". On CUDA "f16" (the default), "bf16", "f32",
+                "tf32", "int8" or "fp8".
             revision: The branch, tag or commit to fetch from the hub.
             max_tokens: The most tokens in a batch. By default enough for the checkpoint's longest text.
             max_threads: The most threads for loading, CPU work and tokenising.

@@ -327,8 +327,8 @@ def test_a_file_that_shrinks_after_open_fails_the_load(folder):
 def test_devices_refuse_what_they_cannot_run(tiny, tmp_path):
     with refused(Status.UNSUPPORTED, "precision is F16", "F32"):
         open_model(tiny, Backend("cpu", "f16"))
-    with refused(Status.UNSUPPORTED, "precision is Int8", "F32"):
-        open_model(tiny, Backend("cpu", "int8"))
+    with refused(Status.UNSUPPORTED, "precision is Fp8", "F32, BF16 or INT8"):
+        open_model(tiny, Backend("cpu", "fp8"))
     with refused(Status.BAD_FILE, "is not a folder"):
         open_model(tiny / "config.json")
     odd = checkpoints.save_small(tmp_path, hidden_size=96, num_attention_heads=3)

@@ -150,3 +150,18 @@ def test_examples_on_aarch64(aarch64, tiny, tmp_path, name):
     assert_same_as_here(
         run("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, *arguments), name, tmp_path, *arguments
     )
+
+
+def test_the_products_in_neon():
+    """The Rust tests try every instruction set that their CPU has, and QEMU's has the dot product."""
+    require("cargo", "aarch64-linux-gnu-gcc", "qemu-aarch64")
+    make("test-aarch64", silent=False, timeout=3600)
+
+
+@pytest.mark.parametrize("cpu", ["Nehalem", "Haswell"])
+def test_ranking_on_a_cpu_with_fewer_instructions(tiny, tmp_path, cpu):
+    """One has no AVX at all, and the other AVX2."""
+    require("qemu-x86_64")
+    arguments = ["--cpu", tiny, *RANKING]
+    output = run("qemu-x86_64", "-cpu", cpu, build_c(EXAMPLES / "rank.c", tmp_path), *arguments, silent=False)
+    assert_same_as_here(output, "rank", tmp_path, *arguments)

@@ -83,8 +83,8 @@ fn attention(out: &mut [f32], stride: usize, qkv: &[f32], Heads { count, size, w
                 query.copy_from_slice(&qkv[3 * width * token + channel..][..size]);
                 token.saturating_sub(reach)..length.min(token + reach + 1)
             },
-            // SAFETY: it lies in `out`, and each task has its own head of its own tokens.
             |index, result| {
+                // SAFETY: it lies in `out`, and each task has its own head of its own tokens.
                 unsafe { out.part((first + index) * stride + channel, size).as_mut_slice() }.copy_from_slice(result)
             },
         );
