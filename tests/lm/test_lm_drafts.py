@@ -3,6 +3,7 @@
 import contextlib
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from tests.support import refused
 
 WITH_HEAD = {"multi_token_head": 1, "max_window": 4}
 # Of the relative L2 error of a draft's logits, which holds that of the model's hidden states.
-TOLERANCES = {"f32": 1e-5, "f16": 0.009, "bf16": 0.1}
+TOLERANCES = {"f32": 1e-5, "f16": 0.009, "bf16": 0.1, "int8": 0.2}
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +134,13 @@ def test_the_head_goes_with_its_slot_and_changes_nothing_else(headed, device, as
 def test_the_head_of_a_gguf_file(headed, device, assert_drafts, tmp_path):
     with Lab(gguf_files.convert(headed, tmp_path / "model.gguf"), device, **WITH_HEAD) as lab:
         lab.prefill(random_ids([20], 301))
+        assert_drafts(lab, [0], [4])
+
+
+def test_the_head_in_8_bits_stays_near_its_weights(headed, device, assert_drafts):
+    with Lab(headed, replace(device, precision="int8"), max_tokens=70, max_sequences=1, **WITH_HEAD) as lab:
+        lab.prefill(random_ids([70], 301))
+        lab.decode([3])
         assert_drafts(lab, [0], [4])
 
 
