@@ -2,9 +2,11 @@
 
 mod affine;
 mod modules;
+mod source;
 
 pub use affine::{Affine, AffineValues};
 pub use modules::Modules;
+pub use source::Source;
 
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
