@@ -121,9 +121,10 @@ typedef enum inlay_precision {
   INLAY_PRECISION_BF16 = 3,
   // F32, with the inputs of matrix products rounded to 10 bits of mantissa. Only on CUDA.
   INLAY_PRECISION_TF32 = 4,
-  // Signed bytes, with one scale for each token and for each row of weights. Only on CUDA.
+  // Signed bytes, with one scale for each token and for each row of weights. On the CPU, with one for every 16
+  // inputs and every 32 weights.
   INLAY_PRECISION_INT8 = 5,
-  // The same in e4m3. Needs compute capability 8.9.
+  // CUDA's INT8 in e4m3. Needs compute capability 8.9.
   INLAY_PRECISION_FP8 = 6,
 } inlay_precision;
 
@@ -201,6 +202,18 @@ typedef enum lm_end {
   // There is no reply: the conversation has had no turn since it was created or loaded.
   LM_END_NO_TURN = 6,
 } lm_end;
+
+// Which of a FLUX checkpoint's weights a model holds.
+typedef enum flux_parts {
+  FLUX_PARTS_ALL = 0,
+  // What a step needs once it has its modulations.
+  FLUX_PARTS_BLOCKS = 1,
+  // What makes the modulations, which is 27% of the weights.
+  FLUX_PARTS_MODULATIONS = 2,
+} flux_parts;
+
+// A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct flux_model flux_model;
 
 // Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
 typedef struct gdn_verify_engine gdn_verify_engine;
@@ -288,6 +301,60 @@ typedef struct inlay_runtime_config {
   // Passed to `log`.
   void *log_user;
 } inlay_runtime_config;
+
+typedef struct flux_model_config {
+  uint64_t struct_size;
+  // A safetensors or GGUF file, an index of shards, or diffusers' folder of the transformer or of its pipeline.
+  // No default.
+  const char *path;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `flux_model_load`, else the primary one.
+  void *context;
+  // An `inlay_precision`: BF16, F16, FP8, or on the CPU F32. FP8 quantises the matrices of blocks and modulations
+  // as they load, with a scale for each row. In the others, GGUF's quantised matrices stay so. The default is F32
+  // on the CPU. On CUDA it is FP8 if the file has the blocks in e4m3, and else BF16.
+  int32_t precision;
+  // A `flux_parts`. Default: all.
+  int32_t parts;
+  // `[lora_count]` safetensors files, which loading merges into the weights. Read during `flux_model_open`.
+  const char *const *lora_paths;
+  // `[lora_count]`, from -1000 to 1000. Default: NULL, for 1 each.
+  const float *lora_strengths;
+  // Up to 64. Default: 0.
+  int32_t lora_count;
+  // 1 passes over a LoRA's keys for the text encoders, which the host applies or does without. Default: 0, which
+  // refuses a file that has any.
+  int32_t skip_text_encoder_loras;
+  // The most threads that `flux_model_load` starts. With 1, it works on the caller's. Default: 16.
+  int64_t max_threads;
+} flux_model_config;
+
+typedef struct flux_model_info {
+  uint64_t struct_size;
+  // 128 for each head.
+  int32_t hidden_size;
+  int32_t mlp_size;
+  int32_t double_blocks;
+  int32_t single_blocks;
+  // The values of an image token as it enters: 64, or 128 for Canny and Depth, or 384 for Fill.
+  int32_t input_size;
+  // The same as it leaves.
+  int32_t output_size;
+  // The width of T5's output.
+  int32_t text_size;
+  // The width of CLIP's pooled vector.
+  int32_t pooled_size;
+  // 0 for schnell, which ignores the guidance value.
+  int32_t has_guidance;
+  // The `inlay_precision` in use.
+  int32_t precision;
+  // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
+  int64_t merged_matrices;
+} flux_model_info;
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
@@ -679,7 +746,8 @@ typedef struct lm_forward_args {
 
 typedef struct lm_model_config {
   uint64_t struct_size;
-  // A Hugging Face folder of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. No default.
+  // A Hugging Face folder or a GGUF file of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. Any part of a split
+  // GGUF file stands for all. No default.
   const char *folder;
   // An `inlay_device_kind`. No default.
   int32_t device;
@@ -688,10 +756,13 @@ typedef struct lm_model_config {
   // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
   // `lm_model_load`, else the primary one.
   void *context;
-  // An `inlay_precision`: F32 on the CPU; F16 or BF16 on CUDA, where the default is F16 for a checkpoint in
-  // F16, and else BF16.
+  // An `inlay_precision`: quantised matrices stay as the file has them in each, and INT8 quantises the others to
+  // Q8_0 as they load. On the CPU, F32 keeps a product's input exact and BF16 rounds it. INT8 and the default
+  // round it to 8 bits where the matrix is quantised. On CUDA, F16 or BF16 is the type of the activations and
+  // of plain matrices. INT8 and the default take F16 if the embedding table is stored in that, and else BF16.
   int32_t precision;
-  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. Default: 1.
+  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
+  // tokenizer opens either way. Default: 1.
   int32_t load_tokenizer;
   // The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
   int64_t max_threads;
@@ -705,7 +776,7 @@ typedef struct lm_model_info {
   int32_t hidden_size;
   // The most that `max_context` can be.
   int32_t max_positions;
-  // The `inlay_precision` in use.
+  // The `inlay_precision` in use. The CPU's default gives INT8 if any matrix is quantised, and else F32.
   int32_t precision;
   // How many of the ids the tokenizer has, or 0 without one.
   int32_t tokenizer_size;
@@ -1314,7 +1385,7 @@ typedef struct mbert_model_config {
   // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
   // `mbert_model_load`, else the primary one.
   void *context;
-  // An `inlay_precision`: F32 on the CPU; any on CUDA, where the default is F16.
+  // An `inlay_precision`: F32, the default, BF16 or INT8 on the CPU; any on CUDA, where the default is F16.
   int32_t precision;
   // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
   int32_t load_tokenizer;
@@ -1688,6 +1759,38 @@ int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 // KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
 // created.
 int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
+
+void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_model *flux_model_open(const struct flux_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_info *info, size_t struct_size);
+
+// For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
+// `flux_model_open` would refuse of that block.
+//
+// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
+// `.comfy_quant` tensor, under that name. `found` has `FLUX_FOUND_SIZE` bytes, and receives JSON with a NUL: a list
+// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
+// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
+int32_t flux_find_single_block(const char *header,
+                               int32_t index,
+                               char *found);
+
+// The bytes that `flux_model_load` needs, or 0 on failure.
+size_t flux_model_weights_size(const struct flux_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_model_destroy(struct flux_model *model);
 
 void gdn_args_init(struct gdn_args *args, size_t struct_size);
 

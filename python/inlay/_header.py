@@ -85,6 +85,9 @@ LM_END_LIMIT = 3
 LM_END_CONTEXT_FULL = 4
 LM_END_CANCELLED = 5
 LM_END_NO_TURN = 6
+FLUX_PARTS_ALL = 0
+FLUX_PARTS_BLOCKS = 1
+FLUX_PARTS_MODULATIONS = 2
 
 inlay_log_callback = CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 inlay_progress_callback = CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
@@ -118,6 +121,40 @@ class inlay_runtime_config(Structure):
         ("library_path", c_char_p),
         ("log", inlay_log_callback),
         ("log_user", c_void_p),
+    )
+
+
+class flux_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("path", c_char_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("precision", c_int32),
+        ("parts", c_int32),
+        ("lora_paths", POINTER(c_char_p)),
+        ("lora_strengths", c_void_p),
+        ("lora_count", c_int32),
+        ("skip_text_encoder_loras", c_int32),
+        ("max_threads", c_int64),
+    )
+
+
+class flux_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
+        ("mlp_size", c_int32),
+        ("double_blocks", c_int32),
+        ("single_blocks", c_int32),
+        ("input_size", c_int32),
+        ("output_size", c_int32),
+        ("text_size", c_int32),
+        ("pooled_size", c_int32),
+        ("has_guidance", c_int32),
+        ("precision", c_int32),
+        ("merged_matrices", c_int64),
     )
 
 
@@ -950,6 +987,13 @@ SIGNATURES: dict[str, list[Any]] = {
     "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
     "inlay_runtime_destroy": [c_int32, c_void_p],
     "inlay_diagnose": [c_int32, c_void_p, c_void_p, c_size_t],
+    "flux_model_config_init": [None, POINTER(flux_model_config), c_size_t],
+    "flux_model_open": [c_void_p, POINTER(flux_model_config)],
+    "flux_model_get_info": [c_int32, c_void_p, POINTER(flux_model_info), c_size_t],
+    "flux_find_single_block": [c_int32, c_char_p, c_int32, c_void_p],
+    "flux_model_weights_size": [c_size_t, c_void_p],
+    "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "flux_model_destroy": [c_int32, c_void_p],
     "gdn_args_init": [None, POINTER(gdn_args), c_size_t],
     "gdn_verify": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
     "gdn_commit": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],

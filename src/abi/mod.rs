@@ -14,6 +14,7 @@ mod pools;
 
 mod inlay;
 
+mod flux;
 mod gdn;
 mod lm;
 mod m3;

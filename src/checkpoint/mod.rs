@@ -9,6 +9,7 @@ mod generation;
 mod gguf;
 mod jinja;
 pub mod json_room;
+mod raw;
 mod replace;
 mod safetensors_file;
 pub mod sealed;

@@ -49,7 +49,8 @@ impl TensorFile {
         Ok(all)
     }
 
-    fn open_shards(folder: &Path, path: PathBuf) -> Result<Self> {
+    /// The shards in a folder that the index at `path` lists.
+    pub fn open_shards(folder: &Path, path: PathBuf) -> Result<Self> {
         let Index { weight_map } = read_json(&path)?;
         let files = Vec::from_iter(weight_map.values().collect::<BTreeSet<_>>());
         let (count, index) = (files.len(), path.display());

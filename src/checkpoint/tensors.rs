@@ -291,17 +291,17 @@ impl TensorFile {
         Ok(())
     }
 
-    fn read_from(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result {
+    pub(super) fn read_from(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result {
         let Shard { path, file } = &self.shards[tensor.shard];
         read_at(file, tensor.bytes.start + offset as u64, bytes).map_err(|cause| unreadable(path, cause))
     }
 
-    fn is_damaged(&self, tensor: &Tensor, fault: &str) -> Error {
+    pub(super) fn is_damaged(&self, tensor: &Tensor, fault: &str) -> Error {
         let path = self.shards[tensor.shard].path.display();
         error!(BadFile, "{} in {path} holds {fault}; the checkpoint is damaged", tensor.name)
     }
 
-    fn tensor(&self, name: &str) -> Result<&Tensor> {
+    pub(super) fn tensor(&self, name: &str) -> Result<&Tensor> {
         self.tensors.get(name).ok_or_else(|| {
             error!(
                 BadFile,

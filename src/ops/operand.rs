@@ -118,6 +118,7 @@ pub fn largest_magnitude(values: &[f32]) -> f32 {
 }
 
 /// To the nearest e4m3, ties to even.
+#[inline(always)]
 pub fn round_to_fp8(value: f32) -> u8 {
     let bits = value.abs().to_bits();
     let magnitude = match value.abs() < 1.0 / 64.0 {

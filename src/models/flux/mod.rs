@@ -1,5 +1,6 @@
 //! FLUX.1's transformer: the whole of it over loaded weights, and its blocks over the host's.
 
+pub mod checkpoint;
 mod single_stream;
 
 pub use single_stream::*;

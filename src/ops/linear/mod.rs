@@ -33,6 +33,7 @@ mod streamed;
 mod swiglu;
 mod tiled;
 
+pub use packed::RightFactor;
 pub(super) use stacked::Storage as StackedStorage;
 pub use stacked::{Arithmetic, Stacked};
 

@@ -7,10 +7,12 @@ mod blocks;
 pub mod floats;
 mod inputs;
 pub mod layout;
+mod low_rank;
 mod product;
 #[cfg(test)]
 mod tests;
 
+pub use low_rank::RightFactor;
 pub use product::{Product, room_bytes};
 
 use crate::host::{Buffer, Precision};

@@ -1,0 +1,3 @@
+//! The `flux_` exports: the whole of FLUX.1's transformer.
+
+mod model;

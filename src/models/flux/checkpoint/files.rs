@@ -1,0 +1,75 @@
+//! From a path to a transformer's tensors, and what diffusers' config beside them says.
+
+use crate::checkpoint::{Gguf, TensorFile, read_optional_json};
+use crate::host::Result;
+use crate::models::flux::Sizes;
+use crate::ops::linear::lent::HEAD;
+use serde_json::{Map, Value, json};
+use std::path::{Path, PathBuf};
+
+/// The start of the names that diffusers gives its weights' files.
+const STEM: &str = "diffusion_pytorch_model";
+
+pub fn open(path: &Path) -> Result<TensorFile> {
+    let path = if path.is_dir() { weights_in(path)? } else { path.into() };
+    if path.extension().is_some_and(|ending| ending == "json") {
+        return TensorFile::open_shards(&path.with_file_name(""), path);
+    }
+    if !Gguf::is_at(&path)? {
+        return TensorFile::open(path);
+    }
+    let Gguf { keys, tensors } = Gguf::open(&path)?;
+    let architecture = keys.text("general.architecture")?.unwrap_or("flux");
+    ensure!(
+        architecture == "flux",
+        Unsupported,
+        "general.architecture in {} is {architecture:?}; use a FLUX.1 transformer, whose is \"flux\"",
+        path.display()
+    );
+    Ok(tensors)
+}
+
+/// Of a transformer's folder, or of a whole pipeline's.
+fn weights_in(folder: &Path) -> Result<PathBuf> {
+    let names = [".safetensors", ".safetensors.index.json"].map(|ending| format!("{STEM}{ending}"));
+    let folders = [folder.to_owned(), folder.join("transformer")];
+    let mut paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+    paths.find(|path| path.symlink_metadata().is_ok()).ok_or_else(|| {
+        let (folder, [single, index]) = (folder.display(), &names);
+        error!(
+            BadFile,
+            "{folder} has neither {single} nor {index}; name a safetensors or GGUF file, or an index of shards"
+        )
+    })
+}
+
+/// The tensors give the sizes. The config has what they cannot show, such as RoPE's axes, or blocks that are missing.
+pub fn check_config_beside(weights: &Path, sizes: &Sizes) -> Result {
+    let path = weights.with_file_name("config.json");
+    let is_diffusers = weights.file_name().is_some_and(|name| name.to_string_lossy().starts_with(STEM));
+    let config: Option<Map<String, Value>> = if is_diffusers { read_optional_json(&path)? } else { None };
+    let expected = [
+        ("_class_name", json!("FluxTransformer2DModel")),
+        ("patch_size", json!(1)),
+        ("attention_head_dim", json!(HEAD)),
+        ("axes_dims_rope", json!([16, 56, 56])),
+        ("num_attention_heads", json!(sizes.hidden / HEAD)),
+        ("num_layers", json!(sizes.double_blocks)),
+        ("num_single_layers", json!(sizes.single_blocks)),
+        ("in_channels", json!(sizes.input)),
+        ("out_channels", json!(sizes.output)),
+        ("joint_attention_dim", json!(sizes.text)),
+        ("pooled_projection_dim", json!(sizes.pooled)),
+        ("guidance_embeds", json!(sizes.has_guidance)),
+    ];
+    for (field, wanted) in expected {
+        let value = config.as_ref().and_then(|config| config.get(field)).unwrap_or(&Value::Null);
+        ensure!(
+            value.is_null() || *value == wanted,
+            Unsupported,
+            "{field} in {} is {value}, but FLUX.1 with these tensors has {wanted}; use the files of one FLUX.1 transformer",
+            path.display()
+        );
+    }
+    Ok(())
+}
