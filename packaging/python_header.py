@@ -25,7 +25,8 @@ def _ctype(abi: Abi, declaration: str, is_field: bool = False) -> str:
         return f"{_ctype(abi, declaration[: array.start()], is_field)} * {array[1]}"
     match declaration.count("*"):
         case 0:
-            return "None" if base == "void" else base if f"callback {base}" in abi else _NUMBERS[base]
+            is_declared = f"callback {base}" in abi or f"struct {base}" in abi
+            return "None" if base == "void" else base if is_declared else _NUMBERS[base]
         case 1 if declaration.startswith("const char"):
             return "c_char_p"
         case 1 if f"struct {base}" in abi and not is_field:

@@ -62,6 +62,7 @@ struct alignas(1024) OperandTile {
 #define STRIP_32(d, i) STRIP_16(d, i), STRIP_16(d, i + 16)
 #define STRIP_64(d, i) STRIP_32(d, i), STRIP_32(d, i + 32)
 #define STRIP_96(d, i) STRIP_64(d, i), STRIP_32(d, i + 64)
+#define STRIP_112(d, i) STRIP_96(d, i), STRIP_16(d, i + 96)
 #define STRIP_128(d, i) STRIP_64(d, i), STRIP_64(d, i + 64)
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_32 NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -69,8 +70,8 @@ struct alignas(1024) OperandTile {
                           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_96 NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
                           ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_128 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-                           ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_112 NAMES_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_128 NAMES_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #if FP8 && !WIDENS
 #define WGMMA(width) "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"
 #define AS_THEY_LIE ", 1, 1;"
@@ -96,6 +97,7 @@ struct alignas(1024) OperandTile {
 DEFINE_WGMMA(64, 32, "%32, %33, %34")
 DEFINE_WGMMA(128, 64, "%64, %65, %66")
 DEFINE_WGMMA(192, 96, "%96, %97, %98")
+DEFINE_WGMMA(224, 112, "%112, %113, %114")
 DEFINE_WGMMA(256, 128, "%128, %129, %130")
 
 // d += a·b, with a [64][16] in registers and b [16][width] in shared memory.

@@ -23,6 +23,9 @@
 //
 // Only the Hopper product asks for each group. The portable one takes a whole tile from the place of its first.
 //
+// With STREAMS, the epilogue's parameters are `streams[2]` and `split`. If it is 2, the rows from `split` on belong to
+// the second stream, which has weights of its own. Only the portable product and the persistent ones have that.
+//
 // With ROUNDS, the operands are f32 as it is, and the product rounds them to TF32 as it loads them.
 //
 // With MIXED, only w has 8 bits, in rows that are padded to 128 bytes; `a` is f16, and K counts its values. With
@@ -53,6 +56,37 @@ INLINE int2 tile_place(const GemmParams& g, int tiles_m, int index) {
     if (!BANDED) return make_int2(tile / TILES_N, tile % TILES_N);
     const u32 first = tile / TILES_N / g.band * g.band, height = min(g.band, tiles_m - first);
     return make_int2(first + (tile - first * TILES_N) % height, (tile - first * TILES_N) / height);
+}
+
+// Where a tile lies among the rows, and the parameters of its stream.
+template <class Params>
+struct Owner {
+    int row, end;
+    const Params& params;
+};
+
+// Tiles of HEIGHT are counted as if so many rows lay between the streams, so that none has rows of both.
+template <int HEIGHT, class Params>
+INLINE int stream_gap(const Params& p) {
+#if STREAMS == 2
+    return HEIGHT - 1 - u32(p.split + HEIGHT - 1) % HEIGHT;
+#else
+    return 0;
+#endif
+}
+
+// For a `row` that counts the gap.
+template <int HEIGHT, class Params>
+INLINE auto owner_of(const GemmParams& g, const Params& p, int row) {
+    const auto owner = [](int row, int end, const auto& params) { return Owner<decltype(params)>{row, end, params}; };
+#if STREAMS == 2
+    const int gap = stream_gap<HEIGHT>(p), second = row >= p.split + gap;
+    return owner(second ? row - gap : row, second ? g.rows : p.split, p.streams[second]);
+#elif STREAMS
+    return owner(row, g.rows, p.streams[0]);
+#else
+    return owner(row, g.rows, p);
+#endif
 }
 
 // A map that rounds counts whole values.

@@ -40,14 +40,15 @@ INLINE uint4 as_operand(uint4 words) {
 template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {
     Stages& stages = shared_memory<Stages>();
-    const int2 place = tile_place(g, ceil_div(g.rows, TILE_M), blockIdx.x);
-    const int row = place.x * TILE_M, column = place.y * TILE_N;
+    const int2 place = tile_place(g, ceil_div(g.rows + stream_gap<TILE_M>(params), TILE_M), blockIdx.x);
+    const auto own = owner_of<TILE_M>(g, params, place.x * TILE_M);
+    const int row = own.row, column = place.y * TILE_N;
     const int warp = warp_id();
     const int warp_row = warp / (TILE_N / WARP_N) * WARP_M, warp_column = warp % (TILE_N / WARP_N) * WARP_N;
-    const auto strip = [&](int m) { return Strip{row + warp_row + 16 * m, column + warp_column, g.rows}; };
+    const auto strip = [&](int m) { return Strip{row + warp_row + 16 * m, column + warp_column, own.end}; };
     const Half* weights = g.w + i64(column) * ROW_STRIDE;
     if constexpr (HOST_WEIGHTS) {
-        const WeightRows source = Epilogue<WARP_N>::weight_rows(g, params, column);
+        const WeightRows source = Epilogue<WARP_N>::weight_rows(g, own.params, column);
         weights = source.matrix + i64(source.row) * ROW_STRIDE;
     }
     using CopyA = TileCopier<TILE_M, TILE_K>;
@@ -83,7 +84,7 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
     UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) copy(stage, stage);
     Epilogue<WARP_N> epilogue[STRIPS];
     float sums[STRIPS][WARP_N / 2];
-    UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(params, strip(m), sums[m]);
+    UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(own.params, strip(m), sums[m]);
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     UNROLL for (int piece = 0; piece < AHEAD; ++piece) load(0, piece);
@@ -116,5 +117,5 @@ INLINE void gemm(const GemmParams& g, const Params& params) {
         }
     }
 #endif
-    UNROLL for (int m = 0; m < STRIPS; ++m) settle(sums[m]), epilogue[m].finish(params, strip(m), sums[m]);
+    UNROLL for (int m = 0; m < STRIPS; ++m) settle(sums[m]), epilogue[m].finish(own.params, strip(m), sums[m]);
 }

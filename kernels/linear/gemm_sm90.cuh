@@ -11,6 +11,7 @@
 
 constexpr int BLOCKS_PER_SM = 1;
 constexpr int GROUPS = THREADS / 128 - 1, SHARERS = TAKE_TURNS ? 1 : GROUPS;
+constexpr int CLUSTER_M = TILE_M * CLUSTER;
 constexpr int STRIPS = TILE_M / 64 / SHARERS;
 // A tile of `a` holds as many values of each row as one of the weights.
 constexpr int A_TILE_K = MIXED ? 2 * TILE_K : TILE_K, K_TILES = ceil_div(K, A_TILE_K);
@@ -27,8 +28,8 @@ struct Pipeline {
 struct Schedule {
     int tiles_m, count;
 
-    INLINE Schedule(const GemmParams& g)
-        : tiles_m(ceil_div(g.rows, TILE_M * CLUSTER)),
+    INLINE Schedule(int rows)
+        : tiles_m(ceil_div(rows, CLUSTER_M)),
           count(ceil_div(tiles_m * TILES_N - blockIdx.x / CLUSTER, gridDim.x / CLUSTER)) {}
 
     // The first row and column.
@@ -40,13 +41,18 @@ struct Schedule {
 
 template <class Epilogue, class Params>
 INLINE void produce(const GemmParams& g, const Params& params, const Schedule& schedule, Pipeline& pipeline) {
-    const int slice = blockIdx.x % CLUSTER * (TILE_N / CLUSTER);
-    const auto load_weights = [&](u32 use, int column, int k_tile) {
+    // The host's weights come in groups of 32 rows, of which the last block may load fewer.
+    constexpr int SLICE = HOST_WEIGHTS ? ceil_div(TILE_N / CLUSTER, 32) * 32 : TILE_N / CLUSTER;
+    const int slice = blockIdx.x % CLUSTER * SLICE;
+    const auto load_weights = [&](u32 use, int2 corner, int k_tile) {
+        const int column = corner.y;
         Barrier& full = pipeline.ring.claim(use, sizeof(pipeline.a[0]) + sizeof(pipeline.w[0]));
         auto& rows = pipeline.w[use % STAGES].panels[0];
         if constexpr (HOST_WEIGHTS) {
-            UNROLL for (int row = 0; row < TILE_N / CLUSTER; row += 32) {
-                const WeightRows source = Epilogue::weight_rows(g, params, column + slice + row);
+            UNROLL for (int row = 0; row < SLICE; row += 32) {
+                if (SLICE * CLUSTER > TILE_N && slice + row >= TILE_N) break;
+                const auto& own = owner_of<CLUSTER_M>(g, params, corner.x).params;
+                const WeightRows source = Epilogue::weight_rows(g, own, column + slice + row);
                 load_lane_ordered_box<CLUSTER>(rows[slice + row], source.map, source.row, k_tile * TILE_K, full);
             }
         } else {
@@ -55,16 +61,17 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
     };
     constexpr int EARLY = STAGES < K_TILES ? STAGES : K_TILES;
     prefetch_map(g.a_map);
-    NO_UNROLL for (int k_tile = 0; k_tile < EARLY; ++k_tile) load_weights(k_tile, schedule.corner(g, 0).y, k_tile);
+    NO_UNROLL for (int k_tile = 0; k_tile < EARLY; ++k_tile) load_weights(k_tile, schedule.corner(g, 0), k_tile);
     wait_for_previous_kernel();
 
     u32 use = 0;
     NO_UNROLL for (int turn = 0; turn < schedule.count; ++turn) {
         const int2 corner = schedule.corner(g, turn);
+        const int row = owner_of<CLUSTER_M>(g, params, corner.x).row;
         NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
-            if (use >= EARLY) load_weights(use, corner.y, k_tile);
+            if (use >= EARLY) load_weights(use, corner, k_tile);
             UNROLL for (int k = 0; k < A_TILE_K; k += TILE_K) {
-                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, corner.x,
+                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, row,
                          map_column(k_tile * A_TILE_K + k), pipeline.ring.full[use % STAGES]);
             }
         }
@@ -126,10 +133,11 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
     wait_for_previous_kernel();
     for (int turn = TAKE_TURNS ? group : 0; turn < schedule.count; turn += GROUPS / SHARERS) {
         const int2 corner = schedule.corner(g, turn);
-        const int row = corner.x + own_rows + warp % 4 * 16, column = corner.y;
+        const auto own = owner_of<CLUSTER_M>(g, params, corner.x);
+        const int row = own.row + own_rows + warp % 4 * 16, column = corner.y;
         Epilogue<TILE_N> epilogue[STRIPS];
         float sums[STRIPS][TILE_N / 2];
-        UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(params, {row + 64 * m, column, g.rows}, sums[m]);
+        UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(own.params, {row + 64 * m, column, own.end}, sums[m]);
 
         UNROLL for (int m = 0; m < STRIPS; ++m) pin(sums[m]);
         start_products(pipeline, u32(turn) * K_TILES, own_rows, epilogue, sums, [&] {
@@ -141,7 +149,7 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
         pipeline.ring.release<CLUSTER>(u32(turn + 1) * K_TILES - 1);
 
         UNROLL for (int m = 0; m < STRIPS; ++m) {
-            settle(sums[m]), epilogue[m].finish(params, {row + 64 * m, column, g.rows}, sums[m]);
+            settle(sums[m]), epilogue[m].finish(own.params, {row + 64 * m, column, own.end}, sums[m]);
         }
     }
 }
@@ -149,7 +157,7 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
 template <template <int> class Epilogue, class Params>
 INLINE void gemm(const GemmParams& g, const Params& params) {
     Pipeline& pipeline = shared_memory<Pipeline>();
-    const Schedule schedule(g);
+    const Schedule schedule(g.rows + stream_gap<CLUSTER_M>(params));
     const int warp = warp_id();
     if (threadIdx.x == 0) pipeline.ring.init(4 * SHARERS * CLUSTER);
     __syncthreads();

@@ -1,13 +1,15 @@
 // [q | k | v | mlp] = h·W1ᵀ + b1, with the RMS norm and RoPE of q and k, and optionally the GELU of mlp.
 // In FP8, that may be rounded for the second product at once (linear/usual_factor.cuh).
 //
+// HIDDEN is the width of each of q, k and v. Either it or MLP may be zero.
+//
 // The norm needs a whole head in one strip. Strips of 128 columns have that as the weights lie. Of those of 192, the
 // first 2·HEADS each take one head of q or k, and half a head of v.
 #include "common/math.cuh"
 #include "linear/affine.cuh"
 #include "linear/usual_factor.cuh"
 
-constexpr int HEAD = 128, HEADS = HIDDEN / HEAD;
+constexpr int HEAD = 128, DIVISOR = HIDDEN ? HIDDEN : HEAD, HEADS = DIVISOR / HEAD;
 
 // (cos, sin) for four pairs.
 INLINE void load_rotations(const Linear1Params& p, i64 index, float (&rotations)[8]) {
@@ -23,18 +25,18 @@ struct Split : AffineStrip {
     static_assert(WIDTH == 128 || WIDTH == 192, "a head, or a head and a half");
 
     static INLINE int weight_row(int column) {
-        if (WIDTH == HEAD || column >= 3 * HIDDEN) return column;
+        if (WIDTH == HEAD || HIDDEN == 0 || column >= 3 * HIDDEN) return column;
         const int strip = u32(column) / WIDTH, offset = column - strip * WIDTH;
         return offset < HEAD ? strip * HEAD + offset : 2 * HIDDEN + strip * (WIDTH - HEAD) + offset - HEAD;
     }
 
     static INLINE WeightRows weight_rows(const GemmParams&, const Linear1Params& p, int column) {
-        const u32 row = weight_row(column), quarter = min(row / HIDDEN, 3u);
+        const u32 row = weight_row(column), quarter = HIDDEN ? min(row / DIVISOR, 3u) : 3;
         return {p.maps[quarter], p.weights[quarter], int(row - quarter * HIDDEN)};
     }
 
     INLINE void finish(const Linear1Params& p, Strip strip, float (&sums)[WIDTH / 2]) {
-        if (strip.column < 3 * HIDDEN) {
+        if (MLP == 0 || (HIDDEN > 0 && strip.column < 3 * HIDDEN)) {
             finish_heads(p, strip, sums);
         } else {
             finish_mlp(p, strip, sums);
@@ -128,6 +130,12 @@ struct Split : AffineStrip {
     }
 };
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Linear1Params p) {
+#if STREAMS
+using Given = Linear1Streams;
+#else
+using Given = Linear1Params;
+#endif
+
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Given p) {
     gemm<Split>(g, p);
 }

@@ -1,5 +1,6 @@
 // Completes the second product's FP8 operand, whose MLP columns the first product has written
 // (linear/usual_factor.cuh). A block takes one token. Its scale is NaN if the row holds an infinity or a NaN.
+// HIDDEN is the width of attention's columns, which may be zero.
 #include "common/block_row.cuh"
 #include "linear/usual_factor.cuh"
 
@@ -37,23 +38,29 @@ KERNEL(BLOCKS_PER_SM)(const JoinRoundedParams p) {
     const i64 token = blockIdx.x;
     const float* strip_largest = p.strip_largest + token * STRIPS;
     u8* operand = p.operand + token * (HIDDEN + MLP);
+#if HIDDEN
     BlockRow<HIDDEN> row;
     row.each([&](int channel, float (&v)[8]) { unpack(load_eight(p.attended + token * HIDDEN + channel), v); });
+#endif
     // Each warp holds those of all strips.
     float strips[ceil_div(STRIPS, 32)], own = 0;
     UNROLL for (int i = 0; i < ceil_div(STRIPS, 32); ++i) {
         strips[i] = __ldcg(strip_largest + min(32 * i + lane_id(), STRIPS - 1));
         own = larger_magnitude(own, strips[i]);
     }
+#if HIDDEN
     row.each([&](int, float (&v)[8]) { UNROLL for (int i = 0; i < 8; ++i) own = larger_magnitude(own, v[i]); });
+#endif
     const float largest = block_reduce(own, [](float a, float b) { return larger_magnitude(a, b); });
     const float factor = factor_for(largest);
 
     if (threadIdx.x == 0) p.token_scales[token] = fmaf(largest, 0.0f, 1 / factor);
+#if HIDDEN
     row.each([&](int channel, float (&v)[8]) {
         UNROLL for (int i = 0; i < 8; ++i) v[i] *= factor;
         *reinterpret_cast<uint2*>(operand + channel) = pack_fp8(v);
     });
+#endif
     bool differs = false;
     UNROLL for (int i = 0; i < ceil_div(STRIPS, 32); ++i) differs |= factor_for(strips[i]) != factor;
     if (__any_sync(FULL_WARP, differs)) rescale(operand + HIDDEN, strip_largest, factor);

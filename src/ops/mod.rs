@@ -10,6 +10,7 @@ pub mod contexts;
 pub mod conv;
 pub mod delta_rule;
 pub mod embed;
+pub mod latent;
 pub mod linear;
 pub mod loss;
 pub mod m3_scan;

@@ -1,3 +1,5 @@
 //! The `flux_` exports: the whole of FLUX.1's transformer.
 
+mod blocks;
+mod engine;
 mod model;

@@ -1,7 +1,9 @@
 //! FLUX.1's transformer: the whole of it over loaded weights, and its blocks over the host's.
 
+pub mod blocks;
 pub mod checkpoint;
 mod single_stream;
+pub mod transformer;
 
 pub use single_stream::*;
 
@@ -10,6 +12,7 @@ use crate::host::{Buffer, Precision, Result};
 use crate::program::Program;
 use crate::weights::Source;
 use std::sync::Arc;
+use transformer::Transformer;
 
 #[derive(Clone, Copy)]
 pub struct Sizes {
@@ -42,7 +45,17 @@ pub struct Model {
 
 impl Model {
     /// A recording that gives the size of the weights, and loads them.
-    pub fn program(&self, _target: Target, _weights: Option<Buffer<u8>>) -> Result<Program> {
-        Err(error!(Unsupported, "this build cannot run a whole FLUX model"))
+    pub fn program(&self, target: Target, weights: Option<Buffer<u8>>) -> Result<Program> {
+        let model = self.clone();
+        let least = Transformer { model, text_tokens: 1, image_tokens: 1, widen_fp8: false, attention_8bit: false };
+        Program::record(&least, target, weights)
     }
+}
+
+/// The noise level before the so-manieth of some steps. More image tokens keep it high for longer, and with none it
+/// falls evenly.
+pub fn sigma(step: usize, steps: usize, image_tokens: usize) -> f32 {
+    let shift = if image_tokens == 0 { 1.0 } else { (0.5 + 0.65 * (image_tokens as f64 - 256.0) / 3840.0).exp() };
+    let left = 1.0 - step as f64 / steps as f64;
+    (shift * left / (1.0 + (shift - 1.0) * left)) as f32
 }

@@ -1,10 +1,9 @@
 //! The shared attention of kernels/attention/attention.cuh: tile choice and launch.
 
-use super::Heads;
+use super::{Destination, Heads};
 use crate::cuda::{Gpu, Half, Kernel, KernelSpec, Kernels, Launcher, Ptr, TensorMap};
 use crate::host::{Buffer, Result};
 use crate::ops::linear::gemm::Rows;
-use crate::ops::linear::lent::SideBySide;
 use crate::ops::sequences::{Tile, WorkList};
 use crate::ops::{Operand, Quantised, Tensor};
 use crate::program::Builder;
@@ -160,7 +159,7 @@ impl Attention {
     }
 }
 
-pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, joined: SideBySide) {
+pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, joined: impl Destination) {
     b.step().reads(qkv).writes(joined.attended_places()).launch(move |kernels, gpu| {
         let attention = Attention::new(kernels, gpu, Rows::Large, heads, qkv.element);
         move |frame, launcher| {

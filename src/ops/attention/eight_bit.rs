@@ -1,8 +1,8 @@
 //! The 8-bit attention of kernels/attention/attention8.cuh.
 
+use super::Destination;
 use crate::cuda::{Half, KernelSpec, Ptr};
-use crate::ops::linear::heads_and_mlp::strips_across;
-use crate::ops::linear::lent::{HEAD, Qkv, SideBySide};
+use crate::ops::linear::lent::{HEAD, Qkv};
 use crate::ops::{HalfType, Quantised};
 use crate::program::{Builder, Capacity};
 
@@ -29,14 +29,14 @@ device_struct! {
 
 /// For heads of 128 channels. One kernel rounds q, k and v into tiles, of which each sequence takes whole ones. It runs
 /// beside the end of the product that makes them, whose count of strips tells it when they are all in memory.
-pub fn attend(b: &mut Builder, qkv: Qkv, heads: usize, joined: SideBySide) {
+pub fn attend(b: &mut Builder, qkv: Qkv, heads: usize, joined: impl Destination) {
     let Capacity { tokens, sequences } = b.capacity;
     let most_tiles = heads * ((tokens + sequences.min(tokens) * (TILE - 1)) / TILE);
     let [queries, keys] = [QUERY_TILE_BYTES, KEY_TILE_BYTES].map(|bytes| b.value::<u8>(most_tiles * bytes));
     qkv.is_watched.get_or_init(|| ());
     let step = b.step().reads(qkv.rows).reads(qkv.stored_strips).writes_early([queries, keys]);
     step.writes(joined.attended_places()).launch(move |kernels, gpu| {
-        let (hopper, strips) = (gpu.has_hopper_path(), strips_across(gpu, &qkv));
+        let (hopper, strips) = (gpu.has_hopper_path(), (qkv.strips)(gpu));
         let [quantise, attend] = specs(hopper, qkv.rows.half_type()).map(|spec| kernels.add(spec));
         move |frame, launcher| {
             let (length, out) = (frame.tokens / frame.sequences, joined.attended(frame));
@@ -48,7 +48,7 @@ pub fn attend(b: &mut Builder, qkv: Qkv, heads: usize, joined: SideBySide) {
                 out: frame.ptr(out.values.cast()),
                 ready: frame.ptr(qkv.stored_strips),
                 out_stride: out.stride as i64,
-                ready_at: (frame.tokens.div_ceil(16) * strips.of(frame)) as i32,
+                ready_at: strips(frame) as i32,
                 sequences: frame.sequences as i32,
                 length: length as i32,
                 heads: heads as i32,

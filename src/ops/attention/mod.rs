@@ -5,8 +5,9 @@ pub(super) mod cuda;
 mod eight_bit;
 pub(super) mod tile;
 
-use super::linear::lent::{Qkv, SideBySide};
-use crate::program::Builder;
+use super::Tensor;
+use super::linear::lent::Qkv;
+use crate::program::{Builder, Call};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
@@ -26,9 +27,18 @@ pub struct Rope {
     pub gain: f32,
 }
 
+/// Where attention's result goes.
+pub trait Destination: Copy + Send + Sync + 'static {
+    /// The CPU takes the first.
+    fn attended_places(&self) -> [Tensor; 2];
+
+    /// Which of those a call on CUDA uses.
+    fn attended(&self, call: &Call) -> Tensor;
+}
+
 /// For sequences of one length.
 impl Builder {
-    pub fn attention(&mut self, qkv: Qkv, heads: Heads, out: &SideBySide) {
+    pub fn attention(&mut self, qkv: Qkv, heads: Heads, out: &impl Destination) {
         match self.is_cpu() {
             true => cpu::attend_uniform(self, qkv.rows, heads, out.attended_places()[0]),
             false => cuda::attend_uniform(self, qkv.rows, heads, *out),
@@ -36,7 +46,7 @@ impl Builder {
     }
 
     /// The same with q, k and v rounded to 8 bits, which only CUDA does.
-    pub fn attention_8bit(&mut self, qkv: Qkv, heads: Heads, out: &SideBySide) {
+    pub fn attention_8bit(&mut self, qkv: Qkv, heads: Heads, out: &impl Destination) {
         if self.is_cpu() { self.attention(qkv, heads, out) } else { eight_bit::attend(self, qkv, heads.count, *out) }
     }
 }

@@ -14,7 +14,7 @@ use gemm::Parallelism;
 use rayon::prelude::*;
 
 /// How many rows of a lent matrix are widened at once.
-const PANEL: usize = 512;
+pub(super) const PANEL: usize = 512;
 
 /// out = x·weights + bias
 ///
@@ -138,7 +138,7 @@ pub fn heads_and_gelu(b: &mut Builder, x: Tensor, matrix: LentMatrix, norms: Hea
     });
 }
 
-fn normalise_and_rotate(head: &mut [f32], gain: &[f32], rotations: &[f32], epsilon: f32) {
+pub(super) fn normalise_and_rotate(head: &mut [f32], gain: &[f32], rotations: &[f32], epsilon: f32) {
     let factor = inverse_rms(head, epsilon);
     for ((pair, gain), rotation) in head.chunks_mut(2).zip(gain.chunks(2)).zip(rotations.chunks(2)) {
         let (a, b) = (pair[0] * factor * gain[0], pair[1] * factor * gain[1]);

@@ -6,26 +6,27 @@ use super::heads_and_mlp;
 use super::lent::{Affine, Joined, LentMatrix, Scaled, SideBySide};
 use crate::cuda::{Half, Ptr};
 use crate::ops::Tensor;
+use crate::ops::attention::Destination;
 use crate::program::{Builder, Call, Value};
 
 device_struct! {
-    struct JoinParams {
-        attended: Ptr<Half>,
-        mlp: Ptr<Half>,
-        operand: Ptr<Half>,
-        token_scales: Ptr<f32>,
-        attended_stride: i64,
-        mlp_stride: i64,
-        activate: i32,
+    pub(super) struct JoinParams {
+        pub attended: Ptr<Half>,
+        pub mlp: Ptr<Half>,
+        pub operand: Ptr<Half>,
+        pub token_scales: Ptr<f32>,
+        pub attended_stride: i64,
+        pub mlp_stride: i64,
+        pub activate: i32,
     }
 }
 
 device_struct! {
-    struct JoinRoundedParams {
-        attended: Ptr<Half>,
-        strip_largest: Ptr<f32>,
-        operand: Ptr<u8>,
-        token_scales: Ptr<f32>,
+    pub(super) struct JoinRoundedParams {
+        pub attended: Ptr<Half>,
+        pub strip_largest: Ptr<f32>,
+        pub operand: Ptr<u8>,
+        pub token_scales: Ptr<f32>,
     }
 }
 

@@ -233,6 +233,17 @@ impl Tiling {
         vec![together(192, 4), together(128, 5)]
     }
 
+    /// The same for two streams. The text's rows can leave few tiles in a last round, which wider ones avoid.
+    pub fn for_two_streams(gpu: &Gpu, shape: Shape) -> Vec<Self> {
+        let wider = Self::new(shape, Mainloop::HopperTogether, [128, 224, 64], 5, 384, 2);
+        Self::for_long_k(gpu, shape).into_iter().chain(gpu.has_hopper_path().then_some(wider)).collect()
+    }
+
+    /// The rows that the tiles of two streams cover, up to the end of the second.
+    pub fn covered(&self, [first, second]: [usize; 2]) -> usize {
+        if second == 0 { first } else { first.next_multiple_of(self.tile[0] * self.stacked()) + second }
+    }
+
     /// Proportional to the time on a GPU whose multiprocessors each work on one tile at a time. Also gives the most
     /// rows that cost the same.
     pub fn cost(&self, rows: usize, multiprocessors: usize) -> (usize, usize) {
@@ -397,12 +408,26 @@ impl Gemm {
         rows: usize,
         epilogue: &impl DeviceStruct,
     ) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_streams(launcher, a, w, [rows, 0], epilogue) }
+    }
+
+    /// The same for the rows of two streams, or of one and none.
+    pub unsafe fn launch_streams(
+        &self,
+        launcher: &mut Launcher,
+        a: Buffer<Half>,
+        w: Option<Buffer<Half>>,
+        streams: [usize; 2],
+        epilogue: &impl DeviceStruct,
+    ) -> Result {
+        let rows = streams[0] + streams[1];
         if rows == 0 {
             return Ok(());
         }
         let Tiling { shape: Shape { n, k, .. }, tile: [tile_m, ..], cluster, stride, .. } = self.tiling;
         let (a, w) = (a.part(0, rows * stride), w.map(|w| w.part(0, n * self.tiling.weight_stride())));
-        let [down, across] = self.tiling.grid(rows);
+        let [down, across] = self.tiling.grid(self.tiling.covered(streams));
         let bands = down.div_ceil((CACHED_BYTES / (tile_m * cluster * k * size_of::<Half>())).max(1));
         let mut clusters = down * across;
         let (mut a_map, w_map) = (TensorMap::default(), w.map(|w| self.weight_map(w)).transpose()?.unwrap_or_default());

@@ -1,38 +1,38 @@
 //! kernels/linear/heads_and_mlp.cu: the first product of a block over the host's weights, and the norm before it.
 
 use super::gemm::{Gemm, Rows, Tiling};
-use super::lent::{Affine, ByFormat, Format, HEAD, HeadNorms, LentMatrix, Qkv, Scaled, SideBySide};
+use super::lent::{Affine, CountInCall, Format, HEAD, HeadNorms, LentMatrix, Qkv, Scaled, SideBySide};
 use crate::cuda::{Gpu, Half, Ptr, TensorMap};
 use crate::host::Buffer;
 use crate::ops::{Tensor, norm};
 use crate::program::{Builder, Frame, Value};
 
 device_struct! {
-    struct Linear1Params {
+    pub(super) struct Linear1Params {
         /// The weights of q, k, v and the MLP, for TMA and as they lie.
-        maps: [TensorMap; 4],
-        weights: [Ptr<Half>; 4],
-        affine: Affine,
-        token_scales: Ptr<f32>,
-        gains: [Ptr<Half>; 2],
-        table: Ptr<u8>,
-        qkv: [Ptr<Half>; 3],
-        mlp: Ptr<Half>,
+        pub maps: [TensorMap; 4],
+        pub weights: [Ptr<Half>; 4],
+        pub affine: Affine,
+        pub token_scales: Ptr<f32>,
+        pub gains: [Ptr<Half>; 2],
+        pub table: Ptr<u8>,
+        pub qkv: [Ptr<Half>; 3],
+        pub mlp: Ptr<Half>,
         /// Null, or what takes the place of `mlp`: its columns of the second product's FP8 operand, and the largest
         /// magnitude in each strip of each token.
-        rounded_mlp: Ptr<u8>,
-        strip_largest: Ptr<f32>,
+        pub rounded_mlp: Ptr<u8>,
+        pub strip_largest: Ptr<f32>,
         /// Null, or the count of the strips of q, k and v that are in memory.
-        stored_strips: Ptr<i32>,
+        pub stored_strips: Ptr<i32>,
         /// Of q, k and v, as are the next two.
-        item_stride: i64,
-        head_stride: i64,
-        token_stride: i64,
-        mlp_stride: i64,
-        length: i32,
-        table_for_each_item: i32,
+        pub item_stride: i64,
+        pub head_stride: i64,
+        pub token_stride: i64,
+        pub mlp_stride: i64,
+        pub length: i32,
+        pub table_for_each_item: i32,
         /// Whether to apply GELU.
-        activate: i32,
+        pub activate: i32,
     }
 }
 
@@ -40,14 +40,16 @@ pub(super) fn tiling(gpu: &Gpu, format: Format) -> Tiling {
     Tiling::choose(gpu, Rows::Large, format.shape(128))
 }
 
-/// How many of the product's strips make a row of q, k and v.
-pub fn strips_across(gpu: &Gpu, qkv: &Qkv) -> ByFormat<usize> {
-    qkv.matrix.by_format(gpu, |format| qkv.rows.width / tiling(gpu, format).strip_width())
+/// How many of the product's strips hold q, k and v.
+pub(super) fn strips(gpu: &Gpu, matrix: LentMatrix) -> CountInCall {
+    let across = matrix.by_format(gpu, |format| 3 * matrix.block.hidden / tiling(gpu, format).strip_width());
+    Box::new(move |call| call.tokens.div_ceil(16) * across.of(call))
 }
 
 /// In the layouts that our attention and the second product take.
 pub(super) fn for_attention(b: &mut Builder, input: [Tensor; 2], norms: HeadNorms, qkv: &Qkv, joined: SideBySide) {
-    let (Qkv { rows, matrix, stored_strips, is_watched }, hidden) = (qkv.clone(), qkv.matrix.block.hidden);
+    let (Qkv { rows, stored_strips, is_watched, .. }, [matrix, _]) = (qkv.clone(), joined.matrices);
+    let hidden = matrix.block.hidden;
     let written = [rows.values, joined.rows.values, joined.strip_largest.cast(), stored_strips.cast()];
     record(b, input, (matrix, norms), (written, stored_strips), move |frame, length| Linear1Params {
         qkv: [0, 1, 2].map(|part| frame.ptr(rows.values.cast().skip(part * hidden))),

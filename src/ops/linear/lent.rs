@@ -3,8 +3,10 @@
 use super::gemm::Shape;
 use crate::cuda::{Gpu, Half, KernelSpec, Ptr};
 use crate::host::Buffer;
+use crate::ops::attention::Destination;
 use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Call, Later, Value};
+use std::sync::Arc;
 
 /// The channels of each head.
 pub const HEAD: usize = 128;
@@ -48,6 +50,19 @@ impl HostMatrix {
     fn value_bytes(&self) -> usize {
         if self.scales.is_some() { 1 } else { size_of::<Half>() }
     }
+
+    /// Its first three runs of so many `values` and the rest, as far as it has them.
+    pub(super) fn quarters(&self, values: usize) -> [Buffer<u8>; 4] {
+        let bytes = values * self.value_bytes();
+        match self.later_rows {
+            Some([key, value, mlp]) => [self.rows, key, value, mlp],
+            None => [0, 1, 2, 3].map(|quarter| {
+                let (start, end) = (quarter * bytes, if quarter < 3 { (quarter + 1) * bytes } else { usize::MAX });
+                let [start, end] = [start, end].map(|byte| byte.min(self.rows.len));
+                self.rows.part(start, end - start)
+            }),
+        }
+    }
 }
 
 device_struct! {
@@ -87,15 +102,7 @@ impl LentMatrix {
 
     /// Its first three runs of `hidden` rows and the rest, as far as it has them.
     pub(super) fn quarters(&self, given: &HostMatrix) -> [Buffer<u8>; 4] {
-        let bytes = self.block.hidden * self.shape[1] * given.value_bytes();
-        match given.later_rows {
-            Some([key, value, mlp]) => [given.rows, key, value, mlp],
-            None => [0, 1, 2, 3].map(|quarter| {
-                let (start, end) = (quarter * bytes, if quarter < 3 { (quarter + 1) * bytes } else { usize::MAX });
-                let [start, end] = [start, end].map(|byte| byte.min(given.rows.len));
-                given.rows.part(start, end - start)
-            }),
-        }
+        given.quarters(self.block.hidden * self.shape[1])
     }
 
     /// The bytes of one output's weights.
@@ -105,7 +112,7 @@ impl LentMatrix {
     }
 
     pub(super) fn format(self, gpu: &Gpu, fp8: bool) -> Format {
-        Format { matrix: self, fp8, widens: fp8 && (self.block.widen_fp8 || !gpu.has_fp8()) }
+        Format::new(gpu, self.block, self.shape, fp8)
     }
 
     pub(in crate::ops) fn by_format<T>(self, gpu: &Gpu, mut make: impl FnMut(Format) -> T) -> ByFormat<T> {
@@ -125,18 +132,23 @@ impl<T> ByFormat<T> {
 /// What the kernels for one format of a matrix are specialised to.
 #[derive(Clone, Copy)]
 pub struct Format {
-    matrix: LentMatrix,
+    block: Block,
+    shape: [usize; 2],
     pub fp8: bool,
     widens: bool,
 }
 
 impl Format {
+    pub(super) fn new(gpu: &Gpu, block: Block, shape: [usize; 2], fp8: bool) -> Self {
+        Self { block, shape, fp8, widens: fp8 && (block.widen_fp8 || !gpu.has_fp8()) }
+    }
+
     pub fn name(self, stage: &str) -> String {
         format!("flux_{stage}{}", if self.fp8 { "_fp8" } else { "" })
     }
 
     pub fn specialise(self, spec: KernelSpec) -> KernelSpec {
-        let block = self.matrix.block;
+        let block = self.block;
         spec.with_half(block.half)
             .define("FP8", u8::from(self.fp8))
             .define("WIDEN_FP8", u8::from(self.widens))
@@ -159,7 +171,7 @@ impl Format {
     }
 
     pub fn shape(self, least_width: usize) -> Shape {
-        let [n, k] = self.matrix.shape;
+        let [n, k] = self.shape;
         Shape { n, k: if self.fp8 { k / 2 } else { k }, least_width, host_weights: true }
     }
 }
@@ -181,12 +193,14 @@ pub struct HeadNorms {
     pub table: Value,
 }
 
+pub(in crate::ops) type CountInCall = Box<dyn Fn(&Call) -> usize + Send + Sync>;
+
 /// A row is all heads of q, then of k, then of v.
 #[derive(Clone)]
 pub struct Qkv {
     pub(in crate::ops) rows: Tensor,
-    /// The matrix that makes them.
-    pub(in crate::ops) matrix: LentMatrix,
+    /// How many strips the product that makes them stores in all.
+    pub(in crate::ops) strips: Arc<dyn Fn(&Gpu) -> CountInCall + Send + Sync>,
     /// How many strips of them are in memory. The product counts only if a later operation has set `is_watched`.
     pub(in crate::ops) stored_strips: Value<i32>,
     pub(in crate::ops) is_watched: Later<()>,
@@ -232,14 +246,15 @@ impl SideBySide {
     pub(super) fn mlp(&self) -> Tensor {
         self.rows.columns(self.apart.width..self.rows.width)
     }
+}
 
-    /// Where attention's result goes: in its columns, or apart.
-    pub(in crate::ops) fn attended_places(&self) -> [Tensor; 2] {
+impl Destination for SideBySide {
+    /// In its columns, or apart.
+    fn attended_places(&self) -> [Tensor; 2] {
         [self.rows.columns(0..self.apart.width), self.apart]
     }
 
-    /// Which of those a call on CUDA uses.
-    pub(in crate::ops) fn attended(&self, call: &Call) -> Tensor {
+    fn attended(&self, call: &Call) -> Tensor {
         self.attended_places()[usize::from(self.is_rounded(call))]
     }
 }

@@ -12,7 +12,7 @@ mod folded;
 mod folding;
 mod gated_residual;
 pub mod gemm;
-pub(super) mod heads_and_mlp;
+mod heads_and_mlp;
 pub mod lent;
 mod loaded;
 pub mod matrix;
@@ -30,6 +30,7 @@ mod stacked_cpu;
 mod stacked_cuda;
 mod stacked_parts;
 mod streamed;
+pub mod streams;
 mod swiglu;
 mod tiled;
 
@@ -41,11 +42,13 @@ use super::attention::{self, Heads, Rope};
 use super::norm::{self, LayerNorm, Rms};
 use super::residual::{Residual, Storage};
 use super::{Activation, Operand, Per, Tensor};
+use crate::cuda::Gpu;
 use crate::program::{Builder, Later, Value};
 use crate::weights::Affine;
 use lent::{HeadNorms, Joined, LentMatrix, Qkv, SideBySide};
 use packing::Finish;
 use stacked::Ending;
+use std::sync::Arc;
 
 /// input·weightsᵀ + bias, after `norm` if it is given one.
 #[must_use = "a product is recorded by the method that ends it"]
@@ -165,7 +168,8 @@ impl Linear<'_, Tensor, LentMatrix, Modulated> {
     pub fn heads_and_gelu(self, norms: HeadNorms, joined: &SideBySide) -> Qkv {
         let Self { b, input, weights, norm: Modulated(shift_scale) } = self;
         let rows = b.tensor(Per::Token, 3 * weights.block.hidden, joined.rows.element);
-        let qkv = Qkv { rows, matrix: weights, stored_strips: b.value(1), is_watched: Later::default() };
+        let strips = Arc::new(move |gpu: &Gpu| heads_and_mlp::strips(gpu, weights));
+        let qkv = Qkv { rows, strips, stored_strips: b.value(1), is_watched: Later::default() };
         if b.is_cpu() {
             let normed = b.tensor(Per::Token, input.width, Operand::F32);
             norm::cpu::modulated(b, input, shift_scale, weights.block.epsilon(), normed);

@@ -2,10 +2,11 @@
 
 use super::plain::Plain;
 use super::product::{Linear, Product, Role};
-use super::records::OCTET;
+use super::records::{Format, OCTET};
 use super::stacked::{Ending, Stacked};
-use super::stacked_parts::{Part, Weights};
+use super::stacked_parts::Weights;
 use crate::cuda::{Half, KernelSpec, Ptr};
+use crate::host::Buffer;
 use crate::ops::{Operand, Tensor};
 use crate::program::{Builder, Value};
 use std::ops::Range;
@@ -39,7 +40,8 @@ pub fn multiply(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tenso
             let rows = panel.start.max(part.first)..panel.end.min(part.first + part.outputs);
             if !rows.is_empty() {
                 let target = room.skip((rows.start - panel.start) * inputs);
-                dequantise(b, matrix, part, rows.start - part.first..rows.end - part.first, target);
+                let rows = rows.start - part.first..rows.end - part.first;
+                dequantise(b, (part.values, part.format), (inputs, matrix.activations), rows, target);
             }
         }
         let out = out.columns(panel.start / per_result..panel.end / per_result);
@@ -47,17 +49,23 @@ pub fn multiply(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tenso
     }
 }
 
-fn dequantise(b: &mut Builder, matrix: Stacked, part: Part, rows: Range<usize>, target: Value<Half>) {
-    let warps = (rows.end.div_ceil(OCTET) - rows.start / OCTET) * matrix.inputs.div_ceil(RUN);
+pub(super) fn dequantise(
+    b: &mut Builder,
+    (values, format): (Buffer<u8>, Format),
+    (inputs, widened): (usize, Operand),
+    rows: Range<usize>,
+    target: Value<Half>,
+) {
+    let warps = (rows.end.div_ceil(OCTET) - rows.start / OCTET) * inputs.div_ceil(RUN);
     let spec = KernelSpec::new("dequantise", "linear/dequantise.cu", 32 * WARPS, 0)
-        .with_operand(matrix.activations)
-        .define("WEIGHT_FORMAT", part.format)
-        .define("K", matrix.inputs)
+        .with_operand(widened)
+        .define("WEIGHT_FORMAT", format)
+        .define("K", inputs)
         .using::<DequantiseParams>();
     b.step().writes(target).launch(move |kernels, _| {
         let kernel = kernels.add(spec);
         move |frame, launcher| {
-            let (weights, out) = (part.values.into(), frame.ptr(target));
+            let (weights, out) = (values.into(), frame.ptr(target));
             let params = DequantiseParams { weights, out, first: rows.start as i32, end: rows.end as i32 };
             // SAFETY: the rows are the part's, and the target has room for them.
             unsafe { launcher.launch(kernel, warps.div_ceil(WARPS), arguments!(&params)) }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+pub mod schedule;
 
 use super::linear::lent::LentMatrix;
 use super::{Operand, Per, Tensor};

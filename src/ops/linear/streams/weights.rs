@@ -1,0 +1,193 @@
+//! A stream's matrices: their forms, how they are loaded, and where a call finds them.
+
+use crate::checkpoint::{Blocks, GROUP};
+use crate::cuda::Half;
+use crate::host::{Buffer, Result, try_collect, try_zeroed};
+use crate::ops::linear::lent::{Block, HostMatrix};
+use crate::ops::linear::records::{self, OCTET};
+use crate::ops::linear::tiled;
+use crate::ops::{Operand, widen_fp8};
+use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
+use crate::weights::{Source, pieces};
+use std::sync::{Arc, LazyLock};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Plain,
+    /// With one scale, or one for each row.
+    Fp8,
+    /// As the file has them on the CPU, and in records on CUDA.
+    Quantised(Blocks),
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    /// The so-manieth that a call gives.
+    Lent(Argument<Vec<HostMatrix>>, usize),
+    Loaded(HostMatrix),
+    /// A quantised matrix in 16 bits, and its bias.
+    Widened(Value<Half>, Option<Buffer<Half>>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    /// `[outputs, inputs]`
+    pub(super) shape: [usize; 2],
+    pub(super) block: Block,
+    /// Of plain weights, biases and norm scales: the block's 16-bit type, or on the CPU also f32.
+    pub(super) plain: Operand,
+    pub(super) form: Form,
+    place: Place,
+}
+
+impl Memory for Matrix {
+    fn homes(&self) -> Vec<Home> {
+        match self.place {
+            Place::Lent(given, _) => given.homes(),
+            Place::Loaded(_) => Vec::new(),
+            Place::Widened(room, _) => room.homes(),
+        }
+    }
+}
+
+impl Matrix {
+    pub fn lent(
+        (given, index): (Argument<Vec<HostMatrix>>, usize),
+        shape: [usize; 2],
+        (block, plain): (Block, Operand),
+        form: Form,
+    ) -> Self {
+        Self { shape, block, plain, form, place: Place::Lent(given, index) }
+    }
+
+    pub(super) fn of(&self, frame: &Frame) -> HostMatrix {
+        match self.place {
+            Place::Lent(given, index) => frame.argument(given)[index],
+            Place::Loaded(matrix) => matrix,
+            Place::Widened(room, bias) => {
+                HostMatrix { rows: frame.get(room).bytes(), later_rows: None, scales: None, bias }
+            }
+        }
+    }
+
+    /// For CUDA's products, which take no records.
+    pub(super) fn widened(self, b: &mut Builder) -> Self {
+        let (Form::Quantised(blocks), Place::Loaded(loaded)) = (self.form, self.place) else { return self };
+        let ([outputs, inputs], format) = (self.shape, records::Format(Some(blocks)));
+        let room = b.value(outputs * inputs);
+        tiled::dequantise(b, (loaded.rows, format), (inputs, self.plain), 0..outputs, room);
+        Self { form: Form::Plain, place: Place::Widened(room, loaded.bias), ..self }
+    }
+
+    /// One output's weights in f32.
+    ///
+    /// # Safety
+    /// `given` must be this matrix, in host memory that nothing writes.
+    pub(super) unsafe fn read_row(&self, given: &HostMatrix, output: usize, row: &mut [f32]) {
+        static FP8: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| widen_fp8(byte as u8)));
+        let (bytes, hidden) = (row_bytes(self.form, self.plain, self.shape[1]), self.block.hidden);
+        let (part, first) = match given.later_rows {
+            Some(later) if output >= hidden => (later[(output / hidden).min(3) - 1], (output / hidden).min(3) * hidden),
+            _ => (given.rows, 0),
+        };
+        let stored = part.part((output - first) * bytes, bytes);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (self.form, given.scales) {
+                (Form::Quantised(blocks), _) => {
+                    for (index, group) in row.chunks_mut(GROUP).enumerate() {
+                        group.copy_from_slice(&blocks.group(stored.as_slice(), index).widen(blocks));
+                    }
+                }
+                (_, Some(scales)) => {
+                    let (scale, values) = (scales.as_slice()[output % scales.len], &*FP8);
+                    row.iter_mut()
+                        .zip(stored.as_slice())
+                        .for_each(|(to, &byte)| *to = values[usize::from(byte)] * scale);
+                }
+                (_, None) => self.read_plain(stored, 0, row),
+            }
+        }
+    }
+
+    /// The values from `first` on, of the type that plain weights have.
+    ///
+    /// # Safety
+    /// They must be aligned host memory that nothing writes.
+    pub(super) unsafe fn read_plain(&self, stored: Buffer<u8>, first: usize, values: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.plain {
+                Operand::Half(half) => half.widen(values, stored.cast().part(first, values.len()).as_slice()),
+                _ => values.copy_from_slice(stored.cast().part(first, values.len()).as_slice()),
+            }
+        }
+    }
+}
+
+/// As a file has them.
+fn row_bytes(form: Form, plain: Operand, inputs: usize) -> usize {
+    match form {
+        Form::Plain => inputs * plain.bytes(),
+        Form::Fp8 => inputs,
+        Form::Quantised(blocks) => inputs / blocks.values() * blocks.bytes(),
+    }
+}
+
+/// Whole octets of a file's rows.
+fn as_records(blocks: Blocks, block: Block, inputs: usize, stored: &[u8]) -> Result<Vec<u8>> {
+    let (format, each) = (records::Format(Some(blocks)), inputs / blocks.values() * blocks.bytes());
+    let (mut bytes, octet) = (try_zeroed(format.bytes(stored.len() / each, inputs))?, format.bytes(OCTET, inputs));
+    for (row, stored) in stored.chunks(each).enumerate() {
+        let groups = try_collect((0..inputs / GROUP).map(|index| blocks.group(stored, index)))?;
+        records::pack_row(blocks, block.half, &groups, row % OCTET, &mut bytes[row / OCTET * octet..][..octet]);
+    }
+    Ok(bytes)
+}
+
+impl Builder {
+    pub fn load_vector(&mut self, source: &Arc<dyn Source>, name: String, len: usize, plain: Operand) -> Buffer<u8> {
+        let (source, target) = (source.clone(), self.weight(len * plain.bytes()));
+        self.load(move |loader| loader.write(target, &plain.round_checked(&name, &source.vector(&name)?)?));
+        target
+    }
+
+    /// A module's weights and bias.
+    pub fn load_matrix(
+        &mut self,
+        (source, name): (&Arc<dyn Source>, &str),
+        shape @ [outputs, inputs]: [usize; 2],
+        (block, plain): (Block, Operand),
+        form: Form,
+    ) -> Matrix {
+        let in_records = match form {
+            Form::Quantised(blocks) if !self.is_cpu() => Some(blocks),
+            _ => None,
+        };
+        let bytes = move |rows: usize| match in_records {
+            Some(_) => records::Format(in_records).bytes(rows, inputs),
+            None => rows * row_bytes(form, plain, inputs),
+        };
+        let (rows, scales) = (self.weight(bytes(outputs)), (form == Form::Fp8).then(|| self.weight(outputs)));
+        let bias = self.load_vector(source, format!("{name}.bias"), outputs, plain).cast();
+        let (source, name) = (source.clone(), name.to_owned());
+        self.load(move |loader| {
+            pieces(0..outputs, inputs, OCTET).try_for_each(|piece| {
+                let target = rows.part(bytes(piece.start), bytes(piece.len()));
+                let stored = match (form, scales, in_records) {
+                    (Form::Plain, ..) => plain.round_checked(&name, &source.rows(&name, piece)?)?,
+                    (_, Some(scales), _) => {
+                        let (stored, factors) = source.fp8_rows(&name, piece.clone())?;
+                        loader.write(scales.part(piece.start, piece.len()), &factors)?;
+                        stored
+                    }
+                    (.., Some(blocks)) => as_records(blocks, block, inputs, &source.block_rows(&name, piece)?)?,
+                    (.., None) => source.block_rows(&name, piece)?,
+                };
+                loader.write(target, &stored)
+            })
+        });
+        let place = Place::Loaded(HostMatrix { rows, later_rows: None, scales, bias: Some(bias) });
+        Matrix { shape, block, plain, form, place }
+    }
+}
