@@ -14,6 +14,7 @@ SUITES = {
     "mbert": ("mbert_rows", "rows"),
     "mbert-text": ("mbert_text", "gpu_rows"),
     "flux": ("flux_rows", "rows"),
+    "flux-step": ("flux_step_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),
     "m3": ("mamba3_rows", "rows"),

@@ -212,6 +212,13 @@ typedef enum flux_parts {
   FLUX_PARTS_MODULATIONS = 2,
 } flux_parts;
 
+// Runs double-stream and single-stream blocks. It holds no weights, so one serves a whole model. One call at a
+// time.
+typedef struct flux_blocks flux_blocks;
+
+// Runs a FLUX.1 transformer within fixed capacities. One call at a time.
+typedef struct flux_engine flux_engine;
+
 // A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
 typedef struct flux_model flux_model;
 
@@ -301,6 +308,192 @@ typedef struct inlay_runtime_config {
   // Passed to `log`.
   void *log_user;
 } inlay_runtime_config;
+
+typedef struct flux_blocks_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one item of a batch, text and image; up to 1,048,576. Default: 4,608.
+  int64_t max_tokens;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default), F16, or on the CPU F32: the type of weights that are not FP8, of
+  // biases and of norm scales.
+  int32_t precision;
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // Up to 64. The hidden size is 128 times this. Default: 24.
+  int32_t heads;
+  // A multiple of 128, up to 32,768. Default: 12,288.
+  int32_t mlp_size;
+  // 1 computes attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
+  int64_t attention_8bit;
+} flux_blocks_config;
+
+// A linear layer that the host lends for one call. In one call, all are in FP8 or none is.
+typedef struct flux_linear {
+  // `[outputs][inputs]`, as PyTorch stores it.
+  const void *weight;
+  // NULL, or for a layer that makes q, k and v, the rows of k and of v apart. `weight` then has only those of q.
+  const void *key_weight;
+  const void *value_weight;
+  // With those two, the rest of a single-stream block's `linear1`.
+  const void *mlp_weight;
+  // Read only in FP8: one, or `[outputs]`.
+  const float *scale;
+  // `[outputs]`
+  const void *bias;
+  // An `ssb_weight_format`.
+  int64_t format;
+} flux_linear;
+
+// The text's or the image's part of a double-stream block.
+typedef struct flux_stream {
+  // At least 1.
+  int64_t length;
+  // `[batch][length][hidden]`: bf16 on CUDA, and f32 on the CPU.
+  const void *x;
+  // Receives the same. It may be `x`, and must overlap nothing else.
+  void *out;
+  // `[batch][6][hidden]`: shift, scale and gate for attention, and then for the MLP.
+  const float *modulation;
+  // `[128]`, as is `key_norm`.
+  const void *query_norm;
+  const void *key_norm;
+  // `[3 * hidden][hidden]`
+  struct flux_linear qkv;
+  // `[hidden][hidden]`
+  struct flux_linear projection;
+  // `[mlp_size][hidden]`
+  struct flux_linear mlp_in;
+  // `[hidden][mlp_size]`
+  struct flux_linear mlp_out;
+} flux_stream;
+
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
+// the work is done. The two lengths together are at most `max_tokens`.
+typedef struct flux_double_args {
+  uint64_t struct_size;
+  // Up to 65,536. The items run one after another. Default: 1.
+  int64_t batch;
+  // `[tokens][64][2]`, or with `positions_per_item` `[batch][tokens][64][2]`: the cosine and sine by which each
+  // adjacent pair of a head's channels rotates. The text's tokens come first.
+  const float *positions;
+  // 1 or 0. Default: 0.
+  int64_t positions_per_item;
+  struct flux_stream text;
+  struct flux_stream image;
+} flux_double_args;
+
+// Fields are as those of `flux_double_args` and `flux_stream`.
+typedef struct flux_single_args {
+  uint64_t struct_size;
+  int64_t batch;
+  int64_t length;
+  const void *x;
+  void *out;
+  // `[batch][3][hidden]`: shift, scale and gate.
+  const float *modulation;
+  const float *positions;
+  int64_t positions_per_item;
+  const void *query_norm;
+  const void *key_norm;
+  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
+  struct flux_linear linear1;
+  // `[hidden][hidden + mlp_size]`
+  struct flux_linear linear2;
+} flux_single_args;
+
+typedef struct flux_config {
+  uint64_t struct_size;
+  // Gives the device, the context and the precision. No default.
+  const struct flux_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens of an image and its reference together, up to 1,048,576. A token is 2 x 2 pixels of a
+  // latent, or 16 x 16 of a picture. Default: 4,096.
+  int64_t max_image_tokens;
+  // Up to 1,048,576. Default: 512.
+  int64_t max_text_tokens;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // 1 computes attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
+  int32_t attention_8bit;
+} flux_config;
+
+// Pointers are to memory of the model's device, aligned to 16, except `sigmas`.
+typedef struct flux_modulate_args {
+  uint64_t struct_size;
+  // Up to 10,000. Default: 1.
+  int64_t steps;
+  // `[steps]` in host memory, read during the call: each step's noise level, from 0 to 1.
+  const float *sigmas;
+  // `[pooled_size]`: CLIP's pooled vector.
+  const float *pooled;
+  // NULL, or `[steps][hidden_size]`: the host's own sum of the three embeddings, before SiLU. `sigmas`,
+  // `pooled` and `guidance` are then not read.
+  const float *vec;
+  // Receives `flux_engine_modulations_size` bytes for each step. They suit any engine on the same checkpoint
+  // and LoRAs, on either device.
+  float *out;
+  // From -1,000 to 1,000. A model without guidance ignores it. Default: 3.5.
+  double guidance;
+} flux_modulate_args;
+
+// Pointers are to dense memory of the model's device, aligned to 16, unless a field says otherwise. A latent has
+// `output_size / 4` channels, which is 16.
+typedef struct flux_step_args {
+  uint64_t struct_size;
+  // Of the latent: even, and an eighth of the picture's.
+  int64_t height;
+  int64_t width;
+  // From 1 to `max_text_tokens`.
+  int64_t text_length;
+  // `[channels][height][width]`
+  const float *latent;
+  // `[(input_size - output_size) / 4][height][width]`, for the models that have such channels. Fill's are the
+  // masked image's latent and then the mask's 64.
+  const float *condition;
+  // NULL, or Kontext's reference image: `[channels][reference_height][reference_width]`.
+  const float *reference;
+  int64_t reference_height;
+  int64_t reference_width;
+  // `[text_length][text_size]`: T5's output.
+  const float *text;
+  // What `flux_engine_modulate` has made for this step, or for all `steps` of `flux_engine_sample`.
+  const float *modulations;
+  // NULL, or a host array with a pointer for each double-stream block. Each is NULL, or a ControlNet's residual
+  // to add after that block: `[height * width / 4][hidden_size]`, bf16 on CUDA and f32 on the CPU.
+  const void *const *double_residuals;
+  // The same for the single-stream blocks.
+  const void *const *single_residuals;
+  // Receives a latent. It may be `latent` or `base`, and must overlap nothing else.
+  float *out;
+  // Only for `flux_engine_step`: a latent, or NULL for zeros.
+  const float *base;
+  // Only for `flux_engine_step`. Default: 1.
+  double factor;
+  // Only for `flux_engine_sample`. Up to 10,000.
+  int64_t steps;
+  // Only for `flux_engine_sample`. `[steps + 1]` in host memory, read during the call.
+  const float *sigmas;
+} flux_step_args;
 
 typedef struct flux_model_config {
   uint64_t struct_size;
@@ -1759,6 +1952,71 @@ int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 // KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
 // created.
 int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
+
+void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_size);
+
+void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
+
+void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
+
+// Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
+
+// The same for a single-stream block.
+int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
+
+// The bytes that `flux_blocks_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
+
+// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_blocks *flux_blocks_create(const struct flux_blocks_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_blocks_destroy(struct flux_blocks *blocks);
+
+void flux_config_init(struct flux_config *config, size_t struct_size);
+
+void flux_modulate_args_init(struct flux_modulate_args *args, size_t struct_size);
+
+void flux_step_args_init(struct flux_step_args *args, size_t struct_size);
+
+// Writes the `steps + 1` noise levels of FLUX's schedule, from 1 down to 0, to host memory. `image_tokens` shifts
+// them, and leaves out any reference. For schnell, whose levels are evenly spaced, pass 0.
+int32_t flux_schedule(int64_t steps, int64_t image_tokens, float *sigmas);
+
+// Computes every block's shifts, scales and gates for some steps.
+int32_t flux_engine_modulate(struct flux_engine *engine, const struct flux_modulate_args *args, void *stream);
+
+// Runs the whole transformer once: `out = base + factor * velocity`. On CUDA it only enqueues, so it can be
+// captured in a graph.
+int32_t flux_engine_step(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
+
+// Runs `steps` Euler steps from `latent` into `out`: each adds the velocity times the change in sigma.
+int32_t flux_engine_sample(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
+
+// The bytes that `flux_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_engine_workspace_size(const struct flux_config *config);
+
+// The bytes of one step's modulations, or 0 for a bad config. Needs no GPU.
+size_t flux_engine_modulations_size(const struct flux_config *config);
+
+// Puts the kernels that `flux_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t flux_engine_precompile(const struct flux_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_engine *flux_engine_create(const struct flux_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_engine_destroy(struct flux_engine *engine);
 
 void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
 

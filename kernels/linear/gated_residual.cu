@@ -35,7 +35,8 @@ struct Residual : AffineStrip {
         UNROLL for (int half = 0; half < 2; ++half) {
             if (!strip.has_row(half)) continue;
             const int own = lane_id() % 4 * 8;
-            const i64 row = i64(row_of(p, strip.row(half))) * N + own, item = i64(item_of(p, strip.row(half))) * N + own;
+            const i64 row = i64(row_of(p, strip.row(half))) * N + own,
+                      item = i64(item_of(p, strip.row(half))) * N + own;
             uint4 x[WIDTH / 32];
             UNROLL for (int group = 0; group < WIDTH / 32; ++group) x[group] =
                 p.x ? load_eight(p.x + row + column(group)) : uint4{};
@@ -54,6 +55,4 @@ struct Residual : AffineStrip {
     }
 };
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Given p) {
-    gemm<Residual>(g, p);
-}
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Given p) { gemm<Residual>(g, p); }

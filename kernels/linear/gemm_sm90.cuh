@@ -71,8 +71,8 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
         NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
             if (use >= EARLY) load_weights(use, corner, k_tile);
             UNROLL for (int k = 0; k < A_TILE_K; k += TILE_K) {
-                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, row,
-                         map_column(k_tile * A_TILE_K + k), pipeline.ring.full[use % STAGES]);
+                load_box(pipeline.a[use % STAGES].panels[k / TILE_K], g.a_map, row, map_column(k_tile * A_TILE_K + k),
+                         pipeline.ring.full[use % STAGES]);
             }
         }
     }

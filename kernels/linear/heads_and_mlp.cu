@@ -136,6 +136,4 @@ using Given = Linear1Streams;
 using Given = Linear1Params;
 #endif
 
-KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Given p) {
-    gemm<Split>(g, p);
-}
+KERNEL(BLOCKS_PER_SM)(const __grid_constant__ GemmParams g, const __grid_constant__ Given p) { gemm<Split>(g, p); }

@@ -8,7 +8,9 @@ constexpr bool READS_EARLY = false;
 INLINE const Half* row_of(const Given& p, int token) {
     return token < p.split ? p.x[0] + i64(token) * HIDDEN : p.x[1] + i64(token - p.split) * HIDDEN;
 }
-INLINE const float* terms_of(const Given& p, int token) { return token < p.split ? p.shift_scale[0] : p.shift_scale[1]; }
+INLINE const float* terms_of(const Given& p, int token) {
+    return token < p.split ? p.shift_scale[0] : p.shift_scale[1];
+}
 #else
 using Given = NormaliseParams;
 constexpr bool READS_EARLY = true;

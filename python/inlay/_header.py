@@ -124,6 +124,130 @@ class inlay_runtime_config(Structure):
     )
 
 
+class flux_blocks_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("precision", c_int32),
+        ("widen_fp8", c_int32),
+        ("heads", c_int32),
+        ("mlp_size", c_int32),
+        ("attention_8bit", c_int64),
+    )
+
+
+class flux_linear(Structure):
+    _fields_ = (
+        ("weight", c_void_p),
+        ("key_weight", c_void_p),
+        ("value_weight", c_void_p),
+        ("mlp_weight", c_void_p),
+        ("scale", c_void_p),
+        ("bias", c_void_p),
+        ("format", c_int64),
+    )
+
+
+class flux_stream(Structure):
+    _fields_ = (
+        ("length", c_int64),
+        ("x", c_void_p),
+        ("out", c_void_p),
+        ("modulation", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("qkv", flux_linear),
+        ("projection", flux_linear),
+        ("mlp_in", flux_linear),
+        ("mlp_out", flux_linear),
+    )
+
+
+class flux_double_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("positions", c_void_p),
+        ("positions_per_item", c_int64),
+        ("text", flux_stream),
+        ("image", flux_stream),
+    )
+
+
+class flux_single_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("length", c_int64),
+        ("x", c_void_p),
+        ("out", c_void_p),
+        ("modulation", c_void_p),
+        ("positions", c_void_p),
+        ("positions_per_item", c_int64),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("linear1", flux_linear),
+        ("linear2", flux_linear),
+    )
+
+
+class flux_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_image_tokens", c_int64),
+        ("max_text_tokens", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("widen_fp8", c_int32),
+        ("attention_8bit", c_int32),
+    )
+
+
+class flux_modulate_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("steps", c_int64),
+        ("sigmas", c_void_p),
+        ("pooled", c_void_p),
+        ("vec", c_void_p),
+        ("out", c_void_p),
+        ("guidance", c_double),
+    )
+
+
+class flux_step_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("height", c_int64),
+        ("width", c_int64),
+        ("text_length", c_int64),
+        ("latent", c_void_p),
+        ("condition", c_void_p),
+        ("reference", c_void_p),
+        ("reference_height", c_int64),
+        ("reference_width", c_int64),
+        ("text", c_void_p),
+        ("modulations", c_void_p),
+        ("double_residuals", POINTER(c_void_p)),
+        ("single_residuals", POINTER(c_void_p)),
+        ("out", c_void_p),
+        ("base", c_void_p),
+        ("factor", c_double),
+        ("steps", c_int64),
+        ("sigmas", c_void_p),
+    )
+
+
 class flux_model_config(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -987,6 +1111,27 @@ SIGNATURES: dict[str, list[Any]] = {
     "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
     "inlay_runtime_destroy": [c_int32, c_void_p],
     "inlay_diagnose": [c_int32, c_void_p, c_void_p, c_size_t],
+    "flux_blocks_config_init": [None, POINTER(flux_blocks_config), c_size_t],
+    "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
+    "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
+    "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
+    "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
+    "flux_blocks_workspace_size": [c_size_t, POINTER(flux_blocks_config)],
+    "flux_blocks_precompile": [c_int32, POINTER(flux_blocks_config), c_int32],
+    "flux_blocks_create": [c_void_p, POINTER(flux_blocks_config), c_void_p, c_size_t],
+    "flux_blocks_destroy": [c_int32, c_void_p],
+    "flux_config_init": [None, POINTER(flux_config), c_size_t],
+    "flux_modulate_args_init": [None, POINTER(flux_modulate_args), c_size_t],
+    "flux_step_args_init": [None, POINTER(flux_step_args), c_size_t],
+    "flux_schedule": [c_int32, c_int64, c_int64, c_void_p],
+    "flux_engine_modulate": [c_int32, c_void_p, POINTER(flux_modulate_args), c_void_p],
+    "flux_engine_step": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
+    "flux_engine_sample": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
+    "flux_engine_workspace_size": [c_size_t, POINTER(flux_config)],
+    "flux_engine_modulations_size": [c_size_t, POINTER(flux_config)],
+    "flux_engine_precompile": [c_int32, POINTER(flux_config), c_int32],
+    "flux_engine_create": [c_void_p, POINTER(flux_config), c_void_p, c_size_t],
+    "flux_engine_destroy": [c_int32, c_void_p],
     "flux_model_config_init": [None, POINTER(flux_model_config), c_size_t],
     "flux_model_open": [c_void_p, POINTER(flux_model_config)],
     "flux_model_get_info": [c_int32, c_void_p, POINTER(flux_model_info), c_size_t],

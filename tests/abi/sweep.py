@@ -84,7 +84,8 @@ class Sweep(ExitStack):
         kind = getattr(native, name)
         if f"{name}_init" not in self.outcomes:
             self.call(f"{name}_init", kind(), ctypes.sizeof(kind))
-        inner = {field: ctypes.addressof(it) for field, it in fields.items() if isinstance(it, ctypes.Structure)}
+        pointers = {field for field, its_kind in kind._fields_ if its_kind is c_void_p}
+        inner = {f: ctypes.addressof(it) for f, it in fields.items() if isinstance(it, ctypes.Structure) and f in pointers}
         struct = native.make(kind, **fields | inner)
         self.structs[ctypes.addressof(struct)] = struct
         return struct
@@ -175,8 +176,14 @@ class Sweep(ExitStack):
         """The cell, then the fields of a struct of `make` that it leads to. Of a host array, the first entry."""
         yield path, cell
         struct = self.structs.get(cell.value) if isinstance(cell, c_void_p) else None
-        for field, kind in struct._fields_ if struct else ():
+        yield from self._fields(path, struct) if struct else ()
+
+    def _fields(self, path, struct):
+        for field, kind in struct._fields_:
             address = ctypes.addressof(struct) + getattr(type(struct), field).offset
+            if issubclass(kind, ctypes.Structure):
+                yield from self._fields(f"{path}.{field}", kind.from_address(address))
+                continue
             if issubclass(kind, ctypes.Array):
                 yield f"{path}.{field}[0]", _at(address, kind._type_)
                 continue

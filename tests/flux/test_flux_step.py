@@ -1,17 +1,18 @@
 """flux_engine_: whole steps and sampling loops, against diffusers in FP32."""
 
 import functools
-import json
 import logging
 import math
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
+from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
 from inlay import Status
@@ -19,9 +20,10 @@ from inlay import _native as native
 from inlay._native import lib
 from tests import tensors
 from tests.client import CPU, GPU_MEMORY, Backend
+from tests.flux import tiny_model
 from tests.flux.steps import GPU_BACKENDS, Transformer, open_model, schedule
 from tests.oracles import flux_model as oracle
-from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, cases, refused, run, sanitize
+from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, cases, every_capability, refused, run, sanitize
 from tests.tensors import behind_a_slow_kernel, error, same_bits
 
 GIB = 1 << 30
@@ -142,17 +144,19 @@ def test_sizes_beyond_the_capacity_are_refused_by_name(saved):
 
 @pytest.fixture(scope="module")
 def real_size(tmp_path_factory):
-    """FLUX.1-dev's tensors, in a sparse file of zeros."""
-    with torch.device("meta"):
-        model = FluxTransformer2DModel(guidance_embeds=True)
-    header, end = {}, 0
-    for name, tensor in model.state_dict().items():
-        start, end = end, end + 2 * math.prod(tensor.shape)
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
-    text, path = json.dumps(header).encode(), tmp_path_factory.mktemp("real") / "flux.safetensors"
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+    """FLUX.1-dev's tensors in a sparse GGUF file of zeros, whose blocks have Q4_K matrices."""
+    path, size = tmp_path_factory.mktemp("real") / "flux.gguf", 0
+    writer = gguf.GGUFWriter(path, "flux")
+    for name, shape in tiny_model.shapes(3072, 12288, doubles=19, singles=38, text=4096, pooled=768).items():
+        kind = gguf.GGMLQuantizationType["F32" if len(shape) == 1 else "Q4_K" if "blocks." in name else "BF16"]
+        values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size += (count := math.prod(shape) // values * block_bytes)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), count, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + writer.data_alignment + size)
     yield path
     path.unlink()
 
@@ -166,18 +170,14 @@ def step_bytes(path, precision):
         return lib.flux_model_weights_size(model) + engine
 
 
-def test_a_step_in_fp8_fits_in_11_gib(real_size):
+def test_a_step_fits_in_11_gib_in_fp8_and_in_8_with_q4_k(real_size):
     assert 8 * GIB < step_bytes(real_size, "fp8") <= 11 * GIB
+    assert 4 * GIB < step_bytes(real_size, "bf16") <= 8 * GIB
 
 
-@pytest.mark.parametrize(
-    ("capability", "precision"),
-    [
-        pytest.param(capability, precision, marks=[pytest.mark.full])
-        for capability in (80, 86, 89, 90, 100, 120, 121)
-        for precision in ("bf16", "fp8")
-    ],
-)
+@pytest.mark.full
+@every_capability
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_every_kernel_compiles(real_size, tmp_path, caplog, capability, precision):
     caplog.set_level(logging.INFO, "inlay")
     with ExitStack() as cleanup:

@@ -76,11 +76,6 @@ impl Description for Transformer {
 
     fn describe(&self, b: &mut Builder) -> Result {
         self.model.sizes.check()?;
-        ensure!(
-            b.is_cpu() || self.model.precision != Precision::F32,
-            Unsupported,
-            "config.precision is F32, which only the CPU has; choose BF16, F16 or FP8"
-        );
         if self.model.has_modulations {
             b.when(|call| !call.has(OUT), |b| self.modulate(b));
         }
