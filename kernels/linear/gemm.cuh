@@ -65,6 +65,11 @@ struct Owner {
     const Params& params;
 };
 
+template <class Params>
+INLINE Owner<Params> owner(int row, int end, const Params& params) {
+    return {row, end, params};
+}
+
 // Tiles of HEIGHT are counted as if so many rows lay between the streams, so that none has rows of both.
 template <int HEIGHT, class Params>
 INLINE int stream_gap(const Params& p) {
@@ -78,7 +83,6 @@ INLINE int stream_gap(const Params& p) {
 // For a `row` that counts the gap.
 template <int HEIGHT, class Params>
 INLINE auto owner_of(const GemmParams& g, const Params& p, int row) {
-    const auto owner = [](int row, int end, const auto& params) { return Owner<decltype(params)>{row, end, params}; };
 #if STREAMS == 2
     const int gap = stream_gap<HEIGHT>(p), second = row >= p.split + gap;
     return owner(second ? row - gap : row, second ? g.rows : p.split, p.streams[second]);
