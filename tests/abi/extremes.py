@@ -23,6 +23,8 @@ VALID = {
     "inlay_free": "memory=NULL",
     "inlay_copy_.*": "size=0 stream=NULL",
     "inlay_stream_(wait|destroy)": "stream=NULL",
+    # FLUX's files
+    "flux_model_open": "lora_count=0 lora_strengths=NULL",
     # ModernBERT
     "mbert_model_open": "load_tokenizer=0",
     "mbert_model_label|m3_model_get_tensor": "index=0",

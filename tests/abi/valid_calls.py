@@ -4,6 +4,7 @@ Usage: valid_calls.py DEVICE present|absent CLASSIFIER_FOLDER SCRATCH_FOLDER
 """
 
 import ctypes
+import json
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from inlay._native import lib
 from tests.abi.header import EXPORTS
 from tests.abi.sweep import Sweep
 from tests.client import text_args
+from tests.flux import tiny_model
+from tests.flux.opened import host_floats
 from tests.lm import fixed_model
 from tests.lm.slot_calls import SAMPLING, samplings
 from tests.watch import finish
@@ -123,6 +126,16 @@ def flux(s):
     fields |= buffers(s, fp8_scratch=s.call("ssb_engine_fp8_scratch_size", config))
     s.call("ssb_engine_forward", engine, s.make("ssb_forward_args", batch=2, length=3, **fields), None)
     s.call("ssb_engine_destroy", engine)
+
+
+def flux_model(s, scratch):
+    path, lora = tiny_model.save(Path(scratch) / "flux"), tiny_model.save_lora(Path(scratch) / "lora")
+    loras = {"lora_paths": (ctypes.c_char_p * 1)(bytes(lora)), "lora_strengths": host_floats([0.5])}
+    model = loaded_model(s, "flux", s.make("flux_model_config", path=str(path), device=s.kind, lora_count=1, **loras))
+    s.fill("flux_model_get_info", model, struct="flux_model_info")
+    s.call("flux_model_destroy", model)
+    header = json.dumps({name: {"dtype": "F16", "shape": shape} for name, shape in tiny_model.shapes().items()})
+    s.call("flux_find_single_block", header.encode(), 0, np.zeros(native.FLUX_FOUND_SIZE, np.uint8))
 
 
 def flux_dll(s):
@@ -375,7 +388,7 @@ def main(device, presence, folder, scratch):
     plain = [platform, flux, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
     with Sweep(device, presence == "present") as s:
         with_files = [(modernbert, folder), (mamba3, scratch), (language_model, scratch), (conversations, folder)]
-        for family, *paths in [*zip(plain), *with_files]:
+        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch)]:
             family(s, *paths)
             s.free_memory()
     finish(outcomes=s.outcomes, counts=s.counts, faults=s.faults)

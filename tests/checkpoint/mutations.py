@@ -1,4 +1,4 @@
-"""Seeded damage to a file: to its bytes, to the values of its JSON, and to a safetensors file's header and tensors."""
+"""Seeded damage to a file: to its bytes, its JSON's values, and the header and tensors of safetensors or GGUF."""
 
 import hashlib
 import json
@@ -144,6 +144,61 @@ def of_safetensors(rng, content):
     return file.join(header), f"header: {what}"
 
 
+def fields_of_gguf(content):
+    """The offset and the size of each number and text in a header, by what it belongs to, and where the header ends."""
+    fields, at = {}, 8
+
+    def take(owner, size):
+        nonlocal at
+        fields.setdefault(owner, []).append((at, size))
+        at += size
+        return content[at - size : at]
+
+    def number(owner, size=8):
+        return int.from_bytes(take(owner, size), "little")
+
+    def name():
+        length = int.from_bytes(content[at : at + 8], "little")
+        owner = content[at + 8 : at + 8 + length].decode()
+        take(owner, number(owner))
+        return owner
+
+    def value(owner, kind):
+        if kind == 9:
+            inner = number(owner, 4)
+            for _ in range(number(owner)):
+                value(owner, inner)
+        else:
+            take(owner, number(owner) if kind == 8 else [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8][kind])
+
+    tensors, keys = number("counts"), number("counts")
+    for _ in range(keys):
+        key = name()
+        value(key, number(key, 4))
+    for _ in range(tensors):
+        tensor = name()
+        for size in [*[8] * number(tensor, 4), 4, 8]:
+            number(tensor, size)
+    return fields, at
+
+
+def of_gguf(rng, content):
+    """Mostly changes one field in place, since a shift would spoil all that follows it."""
+    (fields, end), kind = fields_of_gguf(content), rng.choice(["bytes", "data", *["field"] * 6])
+    if kind == "bytes":
+        return of_bytes(rng, content, rng.choice([24, end, None]))
+    if kind == "data":
+        at, new = rng.randrange(end, len(content) - 4) & ~1, rng.choice([b"\x00\x7c", b"\xff\x7b", rng.randbytes(4)])
+        return content[:at] + new + content[at + len(new) :], f"{new} at byte {at}"
+    owner = rng.choice([owner for owner in fields if not owner.startswith("blk.") or rng.random() < 0.3])
+    at, size = rng.choice(rng.choice([fields[owner], fields[owner][-1:]]))
+    old = int.from_bytes(content[at : at + size], "little")
+    numbers = [old + 1, old - 1, old * 2, old // 2, old ^ 1 << rng.randrange(8 * size or 1), rng.randrange(42)]
+    numbers += [int(rng.choice(_NUMBERS)), int.from_bytes(struct.pack("<f", rng.choice(_FLOATS)), "little")]
+    new = (rng.choice(numbers) % 256**size).to_bytes(size, "little")
+    return content[:at] + new + content[at + size :], f"{owner}: {new!a:.60} at byte {at}"
+
+
 def of_template(rng, text):
     """Replaces a word, a number or a whole tag by another of the template's, or by an extreme."""
     found = list(re.finditer(rng.choice([r"\w+", r"\d+", r"{%.*?%}", r"{{.*?}}", r'"[^"]*"']), text))
@@ -158,6 +213,8 @@ def mutate(rng, name, content):
     """The damaged content of the file with this name, and what was done to it."""
     if name.endswith(".safetensors"):
         return of_safetensors(rng, content)
+    if name.endswith(".gguf"):
+        return of_gguf(rng, content)
     if rng.random() < 0.2:
         return of_bytes(rng, content)
     text, what = of_template(rng, content.decode()) if name.endswith(".jinja") else of_json(rng, content)

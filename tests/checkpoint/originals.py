@@ -11,8 +11,10 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from transformers import ModernBertForSequenceClassification, ModernBertForTokenClassification
 
 from inlay.mamba3 import Shape
+from tests.flux import tiny_model
 from tests.lm import checkpoints as language_models
 from tests.lm import fixed_model, talkers
+from tests.lm.gguf_files import Contents, encode
 from tests.mbert import checkpoints
 from tests.oracles import mamba3 as mamba3_reference
 from tests.support import ROOT
@@ -146,3 +148,23 @@ def flux_block(folder):
     tensors["proj_out.comfy_quant"] = torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
     notes = {"format": "pt", "_quantization_metadata": json.dumps({"layers": {f"{block}norm.linear": settings}})}
     save_file({block + name: tensor for name, tensor in tensors.items()}, folder / "model.safetensors", notes)
+
+
+def flux_fp8(folder):
+    """A whole transformer with scales and a layer's format, and a LoRA."""
+    tensors = {name: torch.tensor(values).to(torch.float8_e4m3fn) for name, values in tiny_model.tensors().items()}
+    tensors["double_blocks.0.img_attn.proj.weight_scale"] = torch.full((128, 1), 0.5)
+    tensors["single_blocks.0.linear1.scale_weight"] = torch.tensor(0.5)
+    notes = {"_quantization_metadata": json.dumps({"layers": {"img_in": {"format": "float8_e4m3fn"}}})}
+    save_file(tensors, folder / "model.safetensors", notes)
+    tiny_model.save_lora(folder / "lora.safetensors")
+
+
+def flux_gguf(folder):
+    kinds = {1: "F32", 2: "Q4_0"}
+    tensors = {
+        name: encode(values, kinds[values.ndim] if "blocks." in name else "F16")
+        for name, values in tiny_model.tensors().items()
+    }
+    Contents({"general.architecture": "flux"}, tensors).write(folder / "model.gguf")
+    tiny_model.save_lora(folder / "lora.safetensors")

@@ -23,6 +23,7 @@ from inlay._device import Device
 from inlay._native import lib, make
 from tests.checkpoint.mutations import mutate
 from tests.client import Host
+from tests.flux.opened import Opened
 from tests.lm import fixed_model, slot_calls
 from tests.lm.chats import Chat
 from tests.lm.labs import Lab
@@ -143,7 +144,7 @@ def lm_slot(folder):
 
 
 def flux(folder):
-    """This reader is in Python, and refuses with Python's errors."""
+    """It refuses with Python's errors."""
     import torch
 
     from inlay import flux
@@ -159,6 +160,17 @@ def flux(folder):
         if ";" not in str(error):
             raise
         raise InlayError(str(error), Status.BAD_FILE) from error
+
+
+def flux_model(folder):
+    """A folder's checkpoint, with its LoRA."""
+    path = next((path for path in folder.glob("model.*")), folder)
+    for precision in ("bf16", "fp8"):
+        with Opened(path, [(folder / "lora.safetensors", 0.5)], precision=precision, max_threads=1) as host:
+            host.load()
+    with Opened(path, max_threads=1) as host:
+        text, pooled = np.ones((2, host.info.text_size)), np.ones(host.info.pooled_size)
+        host.start().sample(np.ones((16, 2, 2)), text, pooled, [1, 0], 3.5)
 
 
 def attempt(reader, folder, what):
@@ -221,9 +233,8 @@ def mutated_run(reader, folder, seed, count):
 
 
 def main(name, folder, seed=None, count=0):
-    reader = {reader.__name__: reader for reader in (modernbert, mamba3, resume, state, lm, lm_text, lm_slot, flux)}[
-        name
-    ]
+    readers = modernbert, mamba3, resume, state, lm, lm_text, lm_slot, flux, flux_model
+    reader = {reader.__name__: reader for reader in readers}[name]
     # The warning about texts that are cut would go to stderr.
     logging.disable()
     if reader is flux:

@@ -32,6 +32,8 @@ RUNS = {
     ("lm_text", "talker"): 400,
     ("lm_slot", "saved_slot"): 300,
     ("flux", "flux_block"): 300,
+    ("flux_model", "flux_fp8"): 80,
+    ("flux_model", "flux_gguf"): 80,
 }
 
 

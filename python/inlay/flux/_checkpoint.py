@@ -1,137 +1,85 @@
-"""A block's weights from the checkpoints of Black Forest Labs, ComfyUI and diffusers."""
+"""A block's weights from the checkpoints of Black Forest Labs, ComfyUI and diffusers.
 
+The library knows their names and forms. It says which tensors make up the block, and this stacks them.
+"""
+
+import ctypes
 import json
 import os
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import _native as native
 from .._torch import aligned
 from ._weights import FP8, Linear, Weights
 
-_PREFIXES = ["", "model.diffusion_model.", "diffusion_model.", "transformer."]
-# The modules of each field of Weights, by the name of the list of blocks.
-_SCHEMES = {
-    "single_blocks": [["modulation.lin"], ["linear1"], ["linear2"], ["norm.query_norm"], ["norm.key_norm"]],
-    "single_transformer_blocks": [
-        ["norm.linear"],
-        ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
-        ["proj_out"],
-        ["attn.norm_q"],
-        ["attn.norm_k"],
-    ],
+# As safetensors names them.
+_DTYPES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    FP8: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
 }
-# What a linear may have beside its weight and bias. The scales of inputs are not needed, since each token gets its own.
-_LINEAR_PARTS = ["weight", "bias", "scale_weight", "weight_scale", "scale_input", "input_scale", "comfy_quant"]
-_STORED = {torch.float32, torch.float16, torch.bfloat16, FP8, torch.float8_e5m2}
 
 
-def _object(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} is not a JSON object; download the checkpoint again")
-    return value
-
-
-def _parse(name: str, text: str | bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    return _object(name, value)
-
-
+@dataclass
 class _Reader:
-    def __init__(
-        self,
-        names: Collection[str],
-        get: Callable[[str], torch.Tensor],
-        metadata: Mapping[str, str],
-        device: torch.device | str | None,
-        dtype: torch.dtype,
-    ) -> None:
-        self.names, self.get, self.device, self.dtype = names, get, device, dtype
-        formats = _parse("_quantization_metadata", metadata.get("_quantization_metadata", "{}"))
-        self.layers = _object("layers in _quantization_metadata", formats.get("layers", {}))
+    # Each tensor's type and shape.
+    header: Mapping[str, Mapping[str, object]]
+    get: Callable[[str], torch.Tensor]
+    metadata: Mapping[str, str]
+    device: torch.device | str | None
+    dtype: torch.dtype
 
     def weights(self, index: int) -> Weights:
-        for prefix in _PREFIXES:
-            for blocks, fields in _SCHEMES.items():
-                block = f"{blocks}.{index}."
-                if any(name.startswith(prefix + block) for name in self.names):
-                    self.refuse_unknown(index, prefix + block, fields)
-                    linears = (self.linear(prefix, [block + part for part in parts]) for parts in fields[:3])
-                    norms = (self.tensor(prefix + block + name, "scale", "weight") for [name] in fields[3:])
-                    modulation, linear1, linear2 = linears
-                    return Weights(modulation, linear1, linear2, *(norm.to(self.dtype) for norm in norms))
-        raise KeyError(f"the checkpoint has neither single_blocks.{index} nor single_transformer_blocks.{index}")
+        modulation, linear1, linear2, [query_norm], [key_norm] = self.find(index)
+        norms = (self.tensor(norm["weight"]).to(self.dtype) for norm in (query_norm, key_norm))
+        return Weights(self.linear(modulation), self.linear(linear1), self.linear(linear2), *norms)
 
-    def refuse_unknown(self, index: int, block: str, fields: list[list[str]]) -> None:
-        """A scale of another scheme, or an adapter under any prefix, would change what the block computes."""
-        known = {f"{block}{module}.{part}" for modules in fields[:3] for module in modules for part in _LINEAR_PARTS}
-        known |= {self.find(block + module, "scale", "weight") or "" for [module] in fields[3:]}
-        for part in ("weight", "bias"):
-            fused, apart = f"{block}attn.to_qkv.{part}", [f"{block}attn.to_{name}.{part}" for name in "qkv"]
-            if all(name in self.names for name in [fused, *apart]):
-                thirds = zip(self.get(fused).float().chunk(3), apart, strict=False)
-                known |= {fused} if all(torch.equal(rows, self.get(name).float()) for rows, name in thirds) else set()
-        of_the_block = re.compile(rf"single_(transformer_)?blocks[._]{index}[._]")
-        if unknown := sorted(name for name in self.names if name not in known and of_the_block.search(name)):
-            raise ValueError(
-                f"the checkpoint has {unknown[0]}, which would not be applied; merge any adapter, and use 16-bit "
-                "weights or FP8 ones with a scale for each matrix or row"
-            )
-        for module in (block + module for modules in fields[:3] for module in modules):
-            if f"{module}.scale_weight" in self.names and f"{module}.weight_scale" in self.names:
-                raise ValueError(f"{module} has both scale_weight and weight_scale; use a checkpoint with one of them")
+    def find(self, index: int) -> Any:
+        if index not in range(1 << 16):
+            raise KeyError(f"there is no block {index}; give a number from 0 on")
+        formats = {
+            name: self.get(name) for name in self.header if name.endswith(".comfy_quant") and f".{index}." in name
+        }
+        notes = {
+            name: bytes(text.flatten().tolist()).decode(errors="replace")
+            for name, text in formats.items()
+            if text.dtype == torch.uint8
+        }
+        header = json.dumps({**self.header, "__metadata__": {**self.metadata, **notes}})
+        found = ctypes.create_string_buffer(native.FLUX_FOUND_SIZE)
+        try:
+            native.lib.flux_find_single_block(header.encode(), index, found)
+        except native.InlayError as error:
+            if error.status not in (native.Status.BAD_FILE, native.Status.UNSUPPORTED):
+                raise
+            raise (KeyError if "has no tensor" in str(error) else ValueError)(str(error)) from None
+        return json.loads(found.value)
 
-    def find(self, module: str, *spellings: str) -> str | None:
-        return next((name for name in (f"{module}.{last}" for last in spellings) if name in self.names), None)
+    def tensor(self, name: str) -> torch.Tensor:
+        return aligned(self.get(name).detach().to(self.device))
 
-    def tensor(self, module: str, *spellings: str) -> torch.Tensor:
-        name = self.find(module, *spellings)
-        if name is None:
-            raise KeyError(f"the checkpoint has no {module}.{spellings[0]}; if it is sharded, give its whole folder")
-        tensor = self.get(name).detach()
-        if tensor.dtype not in _STORED:
-            raise ValueError(f"{name} is {tensor.dtype}, which is not supported; use a 16-bit or FP8 checkpoint")
-        return aligned(tensor.to(self.device))
+    def part(self, found: Mapping[str, Any], place: int) -> Linear:
+        """As stored, with a scale."""
+        for name, copy in zip((found["weight"], found["bias"]), found["copies"] or (), strict=False):
+            if not torch.equal(self.get(copy).chunk(3)[place].float(), self.get(name).float()):
+                raise ValueError(f"{copy} differs from {name}; save the model without fused projections")
+        weight, bias = self.tensor(found["weight"]), self.tensor(found["bias"])
+        scale = self.tensor(found["scale"]).float() if found["scale"] else torch.ones(1, device=weight.device)
+        return Linear(weight, bias.to(self.dtype), scale.reshape(-1))
 
-    def part(self, prefix: str, module: str) -> tuple[Linear, bool]:
-        """A linear as stored, with a scale, and whether it may be multiplied in FP8."""
-        settings = self.layers.get(module) or self.layers.get(prefix + module) or {}
-        settings = _object(f"{module} in _quantization_metadata", settings)
-        if own := self.find(prefix + module, "comfy_quant"):
-            text = self.get(own)
-            settings = _parse(own, bytes(text.flatten().tolist()) if text.dtype == torch.uint8 else b"")
-        if (form := settings.get("format", "float8_e4m3fn")) not in ("float8_e4m3fn", "float8_e5m2"):
-            raise ValueError(
-                f"{module} has the format {form!r}, which is not supported; use a 16-bit or FP8 checkpoint"
-            )
-        weight, bias = self.tensor(prefix + module, "weight"), self.tensor(prefix + module, "bias")
-        scale = torch.ones(1, device=weight.device)
-        if self.find(prefix + module, "scale_weight", "weight_scale"):
-            scale = self.tensor(prefix + module, "scale_weight", "weight_scale").float().reshape(-1)
-        if weight.ndim != 2 or len(scale) not in (1, len(weight)):
-            found = f"{len(scale)} scales for a weight of {list(weight.shape)}"
-            raise ValueError(f"{module} has {found}; it must have one, or one for each row of a matrix")
-        if bias.shape != weight.shape[:1]:
-            found = f"a bias of {list(bias.shape)} for a weight of {list(weight.shape)}"
-            raise ValueError(f"{module} has {found}; it must have one value for each row")
-        marker = prefix + "scaled_fp8"
-        widened = settings.get("full_precision_matrix_mult") or (marker in self.names and self.get(marker).numel() == 2)
-        return Linear(weight, bias.to(self.dtype), scale), weight.dtype == FP8 and not widened
-
-    def linear(self, prefix: str, modules: list[str]) -> Linear:
+    def linear(self, found: list[Mapping[str, Any]]) -> Linear:
         """Stacked matrices keep their own scales, as scales of rows, so nothing is quantised twice."""
-        parts, in_fp8 = zip(*(self.part(prefix, module) for module in modules), strict=True)
-        if len(widths := {part.weight.shape[1] for part in parts}) > 1:
-            raise ValueError(f"{', '.join(modules)} have {sorted(widths)} columns; use tensors of one checkpoint")
+        parts = [self.part(names, place) for place, names in enumerate(found)]
         bias = torch.cat([part.bias for part in parts])
-        if not all(in_fp8):
+        if not all(names["fp8"] for names in found):
             return Linear(torch.cat([part.dequantised().to(self.dtype) for part in parts]), bias)
         if len(parts) == 1:
             return parts[0]
@@ -150,7 +98,12 @@ def from_state_dict(
 
     `metadata` is that of the safetensors file, which may give each layer's format.
     """
-    return _Reader(tensors.keys(), tensors.__getitem__, metadata or {}, device, dtype).weights(index)
+    header = {
+        name: {"dtype": _DTYPES.get(tensor.dtype, str(tensor.dtype)), "shape": tensor.shape}
+        for name, tensor in tensors.items()
+        if isinstance(tensor, torch.Tensor)
+    }
+    return _Reader(header, tensors.__getitem__, metadata or {}, device, dtype).weights(index)
 
 
 def load(
@@ -177,5 +130,9 @@ def load(
             metadata |= file.metadata() or {}
         if not files:
             raise FileNotFoundError(f"{path} holds no tensors; give a safetensors file or the transformer's folder")
+        slices = {name: file.get_slice(name) for name, file in files.items()}
+        header = {name: {"dtype": part.get_dtype(), "shape": part.get_shape()} for name, part in slices.items()}
         # A clone, because the tensor maps the file, and the process would die if that were then overwritten.
-        return _Reader(files, lambda name: files[name].get_tensor(name).clone(), metadata, device, dtype).weights(index)
+        return _Reader(header, lambda name: files[name].get_tensor(name).clone(), metadata, device, dtype).weights(
+            index
+        )

@@ -10,6 +10,7 @@ use crate::models::flux::checkpoint::{Lora, find_single_block};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
+const LAST_BLOCK: usize = 65535;
 const MOST_LORAS: usize = 64;
 const LARGEST_STRENGTH: f32 = 1000.0;
 
@@ -171,7 +172,7 @@ pub unsafe extern "C" fn flux_find_single_block(header: *const c_char, index: i3
         let header =
             header.ok_or_else(|| error!(InvalidArgument, "header is NULL; pass the JSON that lists the tensors"))?;
         let found = buffer::<u8>(named!(found), FLUX_FOUND_SIZE, 1)?;
-        let text = find_single_block(header, in_range("index", index, 0, i32::MAX as usize)?)? + "\0";
+        let text = find_single_block(header, in_range("index", index, 0, LAST_BLOCK)?)? + "\0";
         // SAFETY: the calling rules. The header is no longer read.
         unsafe { found.part(0, text.len()).as_mut_slice() }.copy_from_slice(text.as_bytes());
         Ok(())
