@@ -341,6 +341,8 @@ def test_unknown_quantisations_and_other_models_are_refused(model, tmp_path):
     stored, _ = scaled(bfl_state(model))
     with refused(Status.UNSUPPORTED, "has the format 'nvfp4'"):
         Opened(saved(stored, tmp_path, files.layer_formats(stored, format="nvfp4")))
+    with refused(Status.UNSUPPORTED, f"{LINEAR} has the format 'mxfp8'"):
+        Opened(saved(stored, tmp_path, {"_quantization_metadata": json.dumps({"layers": {LINEAR: "mxfp8"}})}))
     for architecture, kind, words in [("flux", "Q4_1", "img_in.weight"), ("sd3", "F16", '"sd3"')]:
         contents = Contents({"general.architecture": architecture}, {"img_in.weight": encode(np.ones((2, 32)), kind)})
         with refused(Status.UNSUPPORTED, words):

@@ -20,7 +20,24 @@ struct Format {
 #[derive(Default, Deserialize)]
 struct Formats {
     #[serde(default)]
-    layers: HashMap<String, Format>,
+    layers: HashMap<String, Layer>,
+}
+
+/// Some files give only the name of a layer's format.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Layer {
+    Name(String),
+    Settings(Option<Format>),
+}
+
+impl Layer {
+    fn format(&self) -> Option<Format> {
+        match self {
+            Self::Name(name) => Some(Format { format: Some(name.clone()), ..Format::default() }),
+            Self::Settings(settings) => settings.clone(),
+        }
+    }
 }
 
 /// The tensors of one part of a module.
@@ -140,7 +157,11 @@ impl<'a> Finder<'a> {
         let (own, path, layers) = (format!("{module}{OWN_FORMAT}"), &self.listing.path, &self.formats.layers);
         let settings: Format = match self.has(&own) {
             true => parse(&format!("{own} in {path}"), self.listing.notes.get(&own).map_or("", String::as_str))?,
-            false => layers.get(&module[self.prefix.len()..]).or(layers.get(module)).cloned().unwrap_or_default(),
+            false => layers
+                .get(&module[self.prefix.len()..])
+                .or(layers.get(module))
+                .and_then(Layer::format)
+                .unwrap_or_default(),
         };
         match settings.format.as_deref() {
             None | Some("float8_e4m3fn" | "float8_e5m2") => Ok(settings),
