@@ -135,7 +135,7 @@ def flux_model(s, scratch):
     s.fill("flux_model_get_info", model, struct="flux_model_info")
     s.call("flux_model_destroy", model)
     header = json.dumps({name: {"dtype": "F16", "shape": shape} for name, shape in tiny_model.shapes().items()})
-    s.call("flux_find_single_block", header.encode(), 0, np.zeros(native.FLUX_FOUND_SIZE, np.uint8))
+    s.call("flux_find_single_block", header.encode(), 0, np.zeros(8192, np.uint8))
 
 
 def flux_dll(s):

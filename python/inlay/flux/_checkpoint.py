@@ -18,6 +18,8 @@ from .. import _native as native
 from .._torch import aligned
 from ._weights import FP8, Linear, Weights
 
+# What flux_find_single_block asks for.
+_FOUND_BYTES = 8192
 # As safetensors names them.
 _DTYPES = {
     torch.float32: "F32",
@@ -54,7 +56,7 @@ class _Reader:
             if text.dtype == torch.uint8
         }
         header = json.dumps({**self.header, "__metadata__": {**self.metadata, **notes}})
-        found = ctypes.create_string_buffer(native.FLUX_FOUND_SIZE)
+        found = ctypes.create_string_buffer(_FOUND_BYTES)
         try:
             native.lib.flux_find_single_block(header.encode(), index, found)
         except native.InlayError as error:

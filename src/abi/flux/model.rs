@@ -15,7 +15,7 @@ const MOST_LORAS: usize = 64;
 const LARGEST_STRENGTH: f32 = 1000.0;
 
 /// The bytes that `flux_find_single_block` may write.
-pub const FLUX_FOUND_SIZE: usize = 8192;
+const FOUND_BYTES: usize = 8192;
 
 handle! {
     /// A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
@@ -161,7 +161,7 @@ model_exports! {
 /// `flux_model_open` would refuse of that block.
 ///
 /// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
-/// `.comfy_quant` tensor, under that name. `found` has `FLUX_FOUND_SIZE` bytes, and receives JSON with a NUL: a list
+/// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
 /// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
 /// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
 #[unsafe(no_mangle)]
@@ -171,7 +171,7 @@ pub unsafe extern "C" fn flux_find_single_block(header: *const c_char, index: i3
         let header = unsafe { optional_text(named!(header)) }?;
         let header =
             header.ok_or_else(|| error!(InvalidArgument, "header is NULL; pass the JSON that lists the tensors"))?;
-        let found = buffer::<u8>(named!(found), FLUX_FOUND_SIZE, 1)?;
+        let found = buffer::<u8>(named!(found), FOUND_BYTES, 1)?;
         let text = find_single_block(header, in_range("index", index, 0, LAST_BLOCK)?)? + "\0";
         // SAFETY: the calling rules. The header is no longer read.
         unsafe { found.part(0, text.len()).as_mut_slice() }.copy_from_slice(text.as_bytes());
