@@ -2031,7 +2031,7 @@ int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_in
 // `flux_model_open` would refuse of that block.
 //
 // `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
-// `.comfy_quant` tensor, under that name. `found` has `FLUX_FOUND_SIZE` bytes, and receives JSON with a NUL: a list
+// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
 // of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
 // `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
 int32_t flux_find_single_block(const char *header,
