@@ -164,23 +164,28 @@ def xlabs_lora(model):
     return spelt(adapters, "", ("down.weight", "up.weight"))
 
 
+def _from_kohya(keys):
+    """By diffusers' converter, around what it gets wrong or can do only at the real width."""
+    keys, split = dict(keys), {}
+    for key in [name.removesuffix(".alpha") for name in keys if re.search(r"(final_layer.*|linear1)\.alpha", name)]:
+        # It ignores the final layer's alphas.
+        down, up = keys[f"{key}.lora_down.weight"], f"{key}.lora_up.weight"
+        keys[up] = keys[up] * keys.pop(f"{key}.alpha") / len(down)
+        if block := re.search(r"(\d+)_linear1", key):
+            ups, _ = keys.pop(up).split([HIDDEN] * 3 + [4 * HIDDEN]), keys.pop(f"{key}.lora_down.weight")
+            parts = {part: (down, rows) for part, rows in zip(_SINGLE["linear1"].split(), ups, strict=True)}
+            split |= spelt(parts, f"single_transformer_blocks.{block[1]}.", PEFT_ENDINGS)
+    # It leaves the prefix off the layers outside the blocks, which loading would then drop.
+    state = FluxLoraLoaderMixin.lora_state_dict(keys) | split
+    return {f"transformer.{name.removeprefix('transformer.')}": tensor for name, tensor in state.items()}
+
+
 def adapted(model, *loras):
-    """A copy into which diffusers has loaded each (file or tensors, strength)."""
+    """A copy into which diffusers has loaded each source at its strength. A source is a file, or kohya's tensors."""
     model = copy.deepcopy(model)
     for index, (source, _) in enumerate(loras):
-        source, split = (dict(source), {}) if isinstance(source, dict) else (str(source), {})
-        # diffusers can split linear1 only at the real width.
-        for block in range(len(model.single_transformer_blocks)) if isinstance(source, dict) else ():
-            key = f"lora_unet_single_blocks_{block}_linear1"
-            if f"{key}.alpha" in source:
-                down, up, alpha = (
-                    source.pop(f"{key}.{last}") for last in ("lora_down.weight", "lora_up.weight", "alpha")
-                )
-                ups = (up * alpha / len(down)).split([HIDDEN] * 3 + [4 * HIDDEN])
-                parts = {part: (down, rows) for part, rows in zip(_SINGLE["linear1"].split(), ups, strict=True)}
-                split |= spelt(parts, f"transformer.single_transformer_blocks.{block}.", PEFT_ENDINGS)
-        read = FluxLoraLoaderMixin.lora_state_dict(source, return_alphas=True, return_lora_metadata=True)
-        state, alphas, metadata = read
-        model.load_lora_adapter(state | split, network_alphas=alphas, metadata=metadata, adapter_name=f"lora{index}")
+        source = _from_kohya(source) if isinstance(source, dict) else str(source)
+        state, metadata = FluxLoraLoaderMixin.lora_state_dict(source, return_lora_metadata=True)
+        model.load_lora_adapter(state, metadata=metadata, adapter_name=f"lora{index}")
     model.set_adapters([f"lora{index}" for index in range(len(loras))], [strength for _, strength in loras])
     return model

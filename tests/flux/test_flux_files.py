@@ -241,7 +241,7 @@ def kohya(model, folder):
 
 def onetrainer(model, folder):
     keys = spelt(random_adapters(model.state_dict(), only=r"blocks.*\.attn\."), "lora_transformer_")
-    return saved(keys, folder, name="onetrainer"), keys
+    return (saved(keys, folder, name="onetrainer"),) * 2
 
 
 def comfyui(model, folder):
