@@ -40,7 +40,9 @@ class Lent:
 
     def __init__(self, backend, kind, lengths, form="half", batch=1, apart=False, **fields):
         whole = model(backend.device)
-        self.block = copy.deepcopy((whole.transformer_blocks if kind == "double" else whole.single_transformer_blocks)[0])
+        self.block = copy.deepcopy(
+            (whole.transformer_blocks if kind == "double" else whole.single_transformer_blocks)[0]
+        )
         self.dtype, self.form, self.apart, self.kind, self.kept = DTYPES[backend.precision], form, apart, kind, []
         fields |= {"heads": 2, "mlp_size": 1024, "max_tokens": sum(lengths)}
         fields["precision"] = native.PRECISIONS[backend.precision]

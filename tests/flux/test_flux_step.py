@@ -23,7 +23,16 @@ from tests.client import CPU, GPU_MEMORY, Backend
 from tests.flux import tiny_model
 from tests.flux.steps import GPU_BACKENDS, Transformer, open_model, schedule
 from tests.oracles import flux_model as oracle
-from tests.support import ROOT, assert_no_warning_and_few_spills, build_c, cases, every_capability, refused, run, sanitize
+from tests.support import (
+    ROOT,
+    assert_no_warning_and_few_spills,
+    build_c,
+    cases,
+    every_capability,
+    refused,
+    run,
+    sanitize,
+)
 from tests.tensors import behind_a_slow_kernel, error, same_bits
 
 GIB = 1 << 30
@@ -50,7 +59,10 @@ def saved(tmp_path_factory):
 def test_a_sampling_loop_on_the_cpu(saved, variant, control):
     model, folder = saved(variant)
     inputs = oracle.random_inputs(model, (6, 10), 7, (4, 6) if variant == "kontext" else None, control)
-    inputs, sigmas = replace(inputs, guidance=30 if variant == "fill" else 3.5), schedule(4, 15 * (variant != "schnell"))
+    inputs, sigmas = (
+        replace(inputs, guidance=30 if variant == "fill" else 3.5),
+        schedule(4, 15 * (variant != "schnell")),
+    )
     with Transformer(folder, CPU) as ours:
         assert error(ours.sample(inputs, sigmas), oracle.sample(model, inputs, sigmas.tolist())) <= 1e-4
 
@@ -69,7 +81,9 @@ def test_the_cpu_with_narrower_weights(saved, precision):
     model, folder = saved("dev")
     inputs = oracle.random_inputs(model, (4, 4), 3)
     with Transformer(folder, Backend("cpu", precision)) as ours:
-        assert error(ours.velocity(inputs, 1), oracle.velocity(model, inputs, 1)) <= (0.05 if precision == "fp8" else 1e-4)
+        assert error(ours.velocity(inputs, 1), oracle.velocity(model, inputs, 1)) <= (
+            0.05 if precision == "fp8" else 1e-4
+        )
 
 
 def test_the_sampler_is_steps_and_the_modulations_may_come_from_another_model(saved, device):
