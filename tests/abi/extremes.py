@@ -44,6 +44,12 @@ VALID = {
     "ssb_create": "workspace_buf_size=max,half",
     "ssb_(prepare|finish|forward)": "fp8_mask=*",
     "ssb_finish": "l2w_scale=NULL",
+    "flux_blocks_destroy": "blocks=NULL",
+    "flux_schedule": "image_tokens=0",
+    "flux_engine_modulate": "guidance=0,-1",
+    "flux_engine_(step|sample)": "reference=NULL base=NULL *_residuals=NULL *_residuals[[]0]=NULL factor=0,-1",
+    "flux_engine_step": "steps=* sigmas=NULL",
+    "flux_engine_sample": "factor=*",
     # Gated DeltaNet. Each call on a whole layer reads only the arguments that it needs.
     "gdn_verify_(.*_size|precompile|create)": "beta_scale=0",
     "gdn_(verify|commit|flush|decode|prefill|delta_rule|state_.*)": _POOLS,

@@ -12,6 +12,7 @@ import numpy as np
 
 from inlay import _native as native
 from inlay._native import lib
+from tests.abi import flux_calls
 from tests.abi.header import EXPORTS
 from tests.abi.sweep import Sweep
 from tests.client import text_args
@@ -385,7 +386,7 @@ def conversations(s, folder):
 
 
 def main(device, presence, folder, scratch):
-    plain = [platform, flux, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
+    plain = [platform, flux, flux_calls.blocks, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
     with Sweep(device, presence == "present") as s:
         with_files = [(modernbert, folder), (mamba3, scratch), (language_model, scratch), (conversations, folder)]
         for family, *paths in [*zip(plain), *with_files, (flux_model, scratch)]:
