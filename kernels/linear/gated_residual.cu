@@ -8,7 +8,10 @@ using Own = GatedParams;
 INLINE WeightRows weights_of(const GemmParams&, const Own& p, int column) { return {p.map, p.weights, column}; }
 INLINE int row_of(const Own& p, int token) { return token - p.first_token; }
 INLINE int item_of(const Own&, int) { return 0; }
-INLINE void load_gate(const Own& p, i64 index, float (&gate)[8]) { load_constant(p.gate + index, gate); }
+INLINE void load_gate(const Own& p, i64 index, float (&gate)[8]) {
+    const float4* from = reinterpret_cast<const float4*>(p.gate + index);
+    spread(__ldca(from), __ldca(from + 1), gate);
+}
 INLINE bool x_is_f16(const Own&) { return false; }
 #else
 using Given = Linear2Params;

@@ -85,7 +85,9 @@ class Sweep(ExitStack):
         if f"{name}_init" not in self.outcomes:
             self.call(f"{name}_init", kind(), ctypes.sizeof(kind))
         pointers = {field for field, its_kind in kind._fields_ if its_kind is c_void_p}
-        inner = {f: ctypes.addressof(it) for f, it in fields.items() if isinstance(it, ctypes.Structure) and f in pointers}
+        inner = {
+            f: ctypes.addressof(it) for f, it in fields.items() if isinstance(it, ctypes.Structure) and f in pointers
+        }
         struct = native.make(kind, **fields | inner)
         self.structs[ctypes.addressof(struct)] = struct
         return struct
