@@ -134,6 +134,7 @@ def flux_model(s, scratch):
     loras = {"lora_paths": (ctypes.c_char_p * 1)(bytes(lora)), "lora_strengths": host_floats([0.5])}
     model = loaded_model(s, "flux", s.make("flux_model_config", path=str(path), device=s.kind, lora_count=1, **loras))
     s.fill("flux_model_get_info", model, struct="flux_model_info")
+    flux_calls.engine(s, model)
     s.call("flux_model_destroy", model)
     header = json.dumps({name: {"dtype": "F16", "shape": shape} for name, shape in tiny_model.shapes().items()})
     s.call("flux_find_single_block", header.encode(), 0, np.zeros(8192, np.uint8))

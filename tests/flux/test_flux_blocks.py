@@ -12,7 +12,7 @@ from inlay import Status
 from inlay import _native as native
 from inlay.flux import position_table
 from tests import tensors
-from tests.client import CPU, GPU_MEMORY, Backend
+from tests.client import CPU, GPU_MEMORY, SIMULATED, Backend
 from tests.oracles.flux_model import SMALL, random_model
 from tests.support import assert_no_warning_and_few_spills, cases, every_capability, refused
 from tests.tensors import error, same_bits
@@ -31,26 +31,26 @@ STREAMS = {
 
 
 @functools.cache
-def model(device):
-    return random_model(device, **SMALL)
+def model(device, heads):
+    return random_model(device, **SMALL | {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": heads})
 
 
 class Lent:
     """One call. In FP8, the block that gives the expected result has the rounded weights."""
 
-    def __init__(self, backend, kind, lengths, form="half", batch=1, apart=False, **fields):
-        whole = model(backend.device)
+    def __init__(self, backend, kind, lengths, form="half", batch=1, apart=False, heads=2, **fields):
+        whole, hidden = model(backend.device, heads), 128 * heads
         self.block = copy.deepcopy(
             (whole.transformer_blocks if kind == "double" else whole.single_transformer_blocks)[0]
         )
         self.dtype, self.form, self.apart, self.kind, self.kept = DTYPES[backend.precision], form, apart, kind, []
-        fields |= {"heads": 2, "mlp_size": 1024, "max_tokens": sum(lengths)}
+        fields |= {"heads": heads, "mlp_size": 4 * hidden, "max_tokens": sum(lengths)}
         fields["precision"] = native.PRECISIONS[backend.precision]
         self.engine = tensors.Engine("flux_blocks", native.flux_blocks_config, backend, **fields)
         generator = torch.Generator().manual_seed(sum(lengths))
         dtype = torch.float32 if backend.engine_device == "cpu" else torch.bfloat16
-        self.x = [torch.randn(batch, n, 256, generator=generator).to(backend.device, dtype) for n in lengths]
-        self.vec = torch.randn(batch, 256, generator=generator).to(backend.device)
+        self.x = [torch.randn(batch, n, hidden, generator=generator).to(backend.device, dtype) for n in lengths]
+        self.vec = torch.randn(batch, hidden, generator=generator).to(backend.device)
         ids = torch.randint(64, (sum(lengths), 3), generator=generator).to(backend.device)
         self.rotary = FluxPosEmbed(10000, [16, 56, 56])(ids)
         inputs = self.x if kind == "double" else [torch.cat(self.x, 1)]
@@ -123,6 +123,16 @@ def test_a_double_block_with_8_bit_attention_or_widened_fp8(backend, fields):
     call = Lent(backend, "double", (37, 150), "fp8", **fields)
     with call.engine:
         assert call.worst_error() <= tolerance(backend, "fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "tile"), [("half", "128x224"), ("fp8", "128x224"), ("fp8_per_row", "192x192")])
+def test_the_lengths_for_which_hopper_takes_its_largest_tiles(form, tile):
+    heads, lengths = (5, [(37, 70), (261, 300)]) if SIMULATED else (24, [(512, 4096), (333, 4150)])
+    backend = Backend(GPU_MEMORY, "bf16")
+    call = Lent(backend, "double", lengths[tile == "192x192"], form, heads=heads)
+    with call.engine:
+        assert call.worst_error() <= tolerance(backend, form)
 
 
 def test_in_place_gives_the_same_bits(device):

@@ -1,6 +1,7 @@
 """Random FLUX transformers of diffusers, their inputs, and their velocity for latents as the library takes them."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from diffusers import FluxTransformer2DModel
@@ -103,6 +104,6 @@ def velocity(model: FluxTransformer2DModel, inputs: Inputs, sigma: float) -> Ten
 
 
 def sample(model: FluxTransformer2DModel, inputs: Inputs, sigmas: list[float]) -> Tensor:
-    for sigma, following in zip(sigmas, sigmas[1:], strict=False):
+    for sigma, following in pairwise(sigmas):
         inputs = replace(inputs, latent=inputs.latent + (following - sigma) * velocity(model, inputs, sigma))
     return inputs.latent
