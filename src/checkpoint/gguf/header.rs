@@ -113,7 +113,9 @@ impl Reader {
         let kind = Kind::of(id).ok_or_else(|| self.damaged(format_args!("has values of type {id} in {key}")))?;
         let start = self.position;
         match kind.bytes() {
-            Some(size) => drop(self.take(size * count.unwrap_or(1))?),
+            Some(size) => {
+                self.take(size * count.unwrap_or(1))?;
+            }
             None => {
                 for _ in 0..count.unwrap_or(1) {
                     let length = self.count(format_args!("the length of a text in {key}"), LARGEST_HEADER)?;
@@ -159,11 +161,15 @@ impl Reader {
         if let Some([first, second]) = tensors.windows(2).find(|pair| pair[0].bytes.end > pair[1].bytes.start) {
             return Err(self.damaged(format_args!("has tensors that overlap: {} and {}", first.name, second.name)));
         }
-        let (length, expected) =
-            (self.length, tensors.last().map_or(0, |last| data_start.saturating_add(last.bytes.end)));
-        if length < expected {
-            let fault = format_args!("is truncated: it has {length} bytes, and its header describes {expected}");
-            return Err(self.damaged(fault));
+        let (length, expected) = (
+            self.length,
+            tensors.last().map_or(self.position as u64, |last| data_start.saturating_add(last.bytes.end)),
+        );
+        if length < expected || length > expected.next_multiple_of(alignment as u64) {
+            let fault = if length < expected { "is truncated" } else { "is too long" };
+            return Err(
+                self.damaged(format_args!("{fault}: it has {length} bytes, and its header describes {expected}"))
+            );
         }
         for Tensor { name, bytes, .. } in tensors {
             if !bytes.start.is_multiple_of(alignment as u64) {
