@@ -36,6 +36,10 @@ def plain(model, tmp_path_factory):
     return saved(in_bf16(bfl_state(model)), tmp_path_factory.mktemp("flux"))
 
 
+def slow(*forms):
+    return [pytest.param(form, marks=pytest.mark.full) for form in forms]
+
+
 def in_bf16(state):
     return {name: tensor.bfloat16() for name, tensor in state.items()}
 
@@ -164,20 +168,12 @@ def gguf_q8_0(model, folder):
 
 
 FORMS = [
-    diffusers_folder,
     sharded_pipeline,
-    schnell_in_f16,
-    whole_pipeline_with_renamed_norms,
-    fused_projections,
-    unscaled_e4m3,
-    unscaled_e5m2,
     scaled_fp8,
-    scaled_fp8_to_be_widened,
-    formats_in_the_metadata,
-    format_in_a_tensor,
-    diffusers_names_with_row_scales,
     gguf_of_every_kind,
-    gguf_q4_k,
+    *slow(diffusers_folder, schnell_in_f16, whole_pipeline_with_renamed_norms, fused_projections, gguf_q4_k),
+    *slow(unscaled_e4m3, unscaled_e5m2, scaled_fp8_to_be_widened, formats_in_the_metadata, format_in_a_tensor),
+    *slow(diffusers_names_with_row_scales),
 ]
 
 
@@ -261,7 +257,7 @@ def xlabs(model, folder):
 
 
 @pytest.mark.parametrize(
-    "form", [peft, peft_with_settings, kohya, onetrainer, comfyui, comfyui_with_pefts_endings, xlabs]
+    "form", [peft_with_settings, kohya, onetrainer, xlabs, *slow(peft, comfyui, comfyui_with_pefts_endings)]
 )
 def test_each_form_of_lora(model, plain, tmp_path, form):
     path, source = form(model, tmp_path)
@@ -270,6 +266,7 @@ def test_each_form_of_lora(model, plain, tmp_path, form):
     assert_runs_like(expected, plain, [(path, 0.75)])
 
 
+@pytest.mark.full
 @each_device
 @pytest.mark.parametrize("form", [sharded_pipeline, scaled_fp8, gguf_q4_k])
 def test_two_loras_over_each_kind_of_weights(model, tmp_path, form, where):
@@ -282,7 +279,13 @@ def test_two_loras_over_each_kind_of_weights(model, tmp_path, form, where):
 
 @each_device
 @pytest.mark.parametrize(
-    ("form", "precision"), [(unscaled_e4m3, "fp8"), (scaled_fp8, "fp8"), (gguf_q8_0, "bf16"), (gguf_q4_k, "bf16")]
+    ("form", "precision"),
+    [
+        (scaled_fp8, "fp8"),
+        (gguf_q8_0, "bf16"),
+        pytest.param(unscaled_e4m3, "fp8", marks=pytest.mark.full),
+        pytest.param(gguf_q4_k, "bf16", marks=pytest.mark.full),
+    ],
 )
 def test_an_update_far_below_the_weights_steps_is_kept(model, tmp_path, form, precision, where):
     """It adds the same to every weight of a modulation, whose input is constant, so its effect is known."""
@@ -298,6 +301,7 @@ def test_an_update_far_below_the_weights_steps_is_kept(model, tmp_path, form, pr
     assert kept == pytest.approx(1, abs=0.03)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("form", "precision"), [(diffusers_folder, "f32"), (scaled_fp8, "fp8"), (gguf_q4_k, "bf16")])
 def test_threads_do_not_change_the_merged_weights(tmp_path, form, precision):
     # Enough for the loader to start threads.
