@@ -11,6 +11,7 @@ pub mod conv;
 pub mod delta_rule;
 pub mod drafts;
 pub mod embed;
+pub mod latent;
 pub mod linear;
 pub mod loss;
 pub mod m3_scan;

@@ -35,6 +35,8 @@ RUNS = {
     ("gguf", "granite_gguf"): 200,
     ("lm_slot", "saved_slot"): 300,
     ("flux", "flux_block"): 300,
+    ("flux_model", "flux_fp8"): 80,
+    ("flux_model", "flux_gguf"): 80,
 }
 
 

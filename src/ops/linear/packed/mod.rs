@@ -8,11 +8,13 @@ mod finish;
 pub mod floats;
 mod inputs;
 pub mod layout;
+mod low_rank;
 mod product;
 #[cfg(test)]
 mod tests;
 
 pub use finish::Finish;
+pub use low_rank::RightFactor;
 pub use product::{Product, room_bytes};
 
 use crate::host::{Buffer, Precision};

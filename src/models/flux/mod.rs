@@ -1,0 +1,61 @@
+//! FLUX.1's transformer: the whole of it over loaded weights, and its blocks over the host's.
+
+pub mod blocks;
+pub mod checkpoint;
+mod single_stream;
+pub mod transformer;
+
+pub use single_stream::*;
+
+use crate::device::Target;
+use crate::host::{Buffer, Precision, Result};
+use crate::program::Program;
+use crate::weights::Source;
+use std::sync::Arc;
+use transformer::Transformer;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub hidden: usize,
+    pub mlp: usize,
+    pub double_blocks: usize,
+    pub single_blocks: usize,
+    /// The values of an image token as it enters, and as it leaves.
+    pub input: usize,
+    pub output: usize,
+    /// The widths of T5's output and of CLIP's pooled vector.
+    pub text: usize,
+    pub pooled: usize,
+    pub has_guidance: bool,
+}
+
+/// An open checkpoint, and how much of it is to be loaded.
+#[derive(Clone)]
+pub struct Model {
+    pub sizes: Sizes,
+    /// Under BFL's names.
+    pub source: Arc<dyn Source>,
+    /// FP8 is that of the matrices in blocks and modulations. The rest is then bf16.
+    pub precision: Precision,
+    /// With the embedders of image and text, and the final layer.
+    pub has_blocks: bool,
+    /// With the embedders of time, guidance and the pooled vector.
+    pub has_modulations: bool,
+}
+
+impl Model {
+    /// A recording that gives the size of the weights, and loads them.
+    pub fn program(&self, target: Target, weights: Option<Buffer<u8>>) -> Result<Program> {
+        let model = self.clone();
+        let least = Transformer { model, text_tokens: 1, image_tokens: 1, widen_fp8: false, attention_8bit: false };
+        Program::record(&least, target, weights)
+    }
+}
+
+/// The noise level before the so-manieth of some steps. More image tokens keep it high for longer, and with none it
+/// falls evenly.
+pub fn sigma(step: usize, steps: usize, image_tokens: usize) -> f32 {
+    let shift = if image_tokens == 0 { 1.0 } else { (0.5 + 0.65 * (image_tokens as f64 - 256.0) / 3840.0).exp() };
+    let left = 1.0 - step as f64 / steps as f64;
+    (shift * left / (1.0 + (shift - 1.0) * left)) as f32
+}
