@@ -414,6 +414,19 @@ typedef struct flux_single_args {
   struct flux_linear linear2;
 } flux_single_args;
 
+// Pointers are as those of `flux_double_args`.
+typedef struct flux_blocks_modulate_args {
+  uint64_t struct_size;
+  // Up to 65,536. Default: 1.
+  int64_t batch;
+  // bf16 `[batch][hidden]`, on either device: the time and guidance embedding, before SiLU.
+  const void *vec;
+  // Receives `[batch][6][hidden]`, as `flux_stream.modulation` takes it.
+  float *out;
+  // `[6 * hidden][hidden]`
+  struct flux_linear matrix;
+} flux_blocks_modulate_args;
+
 typedef struct flux_config {
   uint64_t struct_size;
   // Gives the device, the context and the precision. No default.
@@ -1959,11 +1972,17 @@ void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
 
 void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
 
+void flux_blocks_modulate_args_init(struct flux_blocks_modulate_args *args, size_t struct_size);
+
 // Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
 int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
 
 // The same for a single-stream block.
 int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
+
+// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
+// multiply by a matrix in FP8. It only enqueues too.
+int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_blocks_modulate_args *args, void *stream);
 
 // The bytes that `flux_blocks_create` needs, or 0 for a bad config.
 // Needs no GPU, and no loaded weights.

@@ -1,4 +1,5 @@
 // (shift, scale, gate) = SiLU(vec)·Wᵀ + b. A warp holds one row of W in registers and takes each batch item in turn.
+// The first F32_RUNS runs of HIDDEN rows are stored in f32, and any after them as the gate.
 //
 // A launch for the gate alone depends on nothing, and the kernel before it does not touch the gate. So it works on
 // the multiprocessors that attention leaves idle in its last round, and only one block waits, to keep the chain.
@@ -55,9 +56,9 @@ KERNEL(EIGHTS <= 12 ? 3 : 1)(const ModulateParams p) {
             UNROLL for (int j = 0; j < 8; ++j) sum = fmaf(v[j], w[j], sum);
         }
         const float result[8] = {fmaf(lanes_sum<32>(sum), factor, bias)};
-        if (lane == 0 && row < 2 * HIDDEN) p.shift_scale[i64(item) * 2 * HIDDEN + row] = result[0];
-        if (lane == 0 && row >= 2 * HIDDEN)
-            p.gate[i64(item) * HIDDEN + row - 2 * HIDDEN].bits = pack_saturated(result).x;
+        if (lane == 0 && row < F32_RUNS * HIDDEN) p.shift_scale[i64(item) * F32_RUNS * HIDDEN + row] = result[0];
+        if (lane == 0 && row >= F32_RUNS * HIDDEN)
+            p.gate[i64(item) * HIDDEN + row - F32_RUNS * HIDDEN].bits = pack_saturated(result).x;
     }
     if (p.first_row > 0 && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }

@@ -198,6 +198,16 @@ class flux_single_args(Structure):
     )
 
 
+class flux_blocks_modulate_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("vec", c_void_p),
+        ("out", c_void_p),
+        ("matrix", flux_linear),
+    )
+
+
 class flux_config(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -1114,8 +1124,10 @@ SIGNATURES: dict[str, list[Any]] = {
     "flux_blocks_config_init": [None, POINTER(flux_blocks_config), c_size_t],
     "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
     "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
+    "flux_blocks_modulate_args_init": [None, POINTER(flux_blocks_modulate_args), c_size_t],
     "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
     "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
+    "flux_blocks_modulate": [c_int32, c_void_p, POINTER(flux_blocks_modulate_args), c_void_p],
     "flux_blocks_workspace_size": [c_size_t, POINTER(flux_blocks_config)],
     "flux_blocks_precompile": [c_int32, POINTER(flux_blocks_config), c_int32],
     "flux_blocks_create": [c_void_p, POINTER(flux_blocks_config), c_void_p, c_size_t],

@@ -45,4 +45,6 @@ def blocks(s):
     s.call("flux_blocks_double", handle, s.make("flux_double_args", positions=positions, **streams), None)
     layers = {"linear1": linear(3 * HIDDEN + MLP, HIDDEN), "linear2": linear(HIDDEN, HIDDEN + MLP)}
     s.call("flux_blocks_single", handle, s.make("flux_single_args", positions=positions, **stream(), **layers), None)
+    fields = {"vec": s.memory(2 * HIDDEN), "out": s.memory(24 * HIDDEN), "matrix": linear(6 * HIDDEN, HIDDEN)}
+    s.call("flux_blocks_modulate", handle, s.make("flux_blocks_modulate_args", **fields), None)
     s.call("flux_blocks_destroy", handle)

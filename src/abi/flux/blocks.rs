@@ -7,7 +7,7 @@ use crate::cuda::Stream;
 use crate::host::{Buffer, Precision, Result, Uses, in_range};
 use crate::models::flux::FLUX1;
 use crate::models::flux::blocks::{
-    Blocks, DOUBLE, DOUBLE_TERMS, LentBlocks, LentStream, POSITIONS, SINGLE, SINGLE_TERMS,
+    Blocks, DOUBLE, DOUBLE_TERMS, LentBlocks, LentStream, MODULATION, POSITIONS, SINGLE, SINGLE_TERMS, TERMS, VEC,
 };
 use crate::ops::linear::lent::{Block, HEAD, HostMatrix};
 use crate::ops::linear::streams::{LENGTHS, Lengths};
@@ -131,6 +131,20 @@ c_struct! {
         linear1: flux_linear,
         /// `[hidden][hidden + mlp_size]`
         linear2: flux_linear,
+    }
+}
+
+c_struct! {
+    /// Pointers are as those of `flux_double_args`.
+    struct flux_blocks_modulate_args filled by flux_blocks_modulate_args_init(args) {
+        /// Up to 65,536. Default: 1.
+        batch: i64 = 1,
+        /// bf16 `[batch][hidden]`, on either device: the time and guidance embedding, before SiLU.
+        vec: *const c_void,
+        /// Receives `[batch][6][hidden]`, as `flux_stream.modulation` takes it.
+        out: *mut f32,
+        /// `[6 * hidden][hidden]`
+        matrix: flux_linear,
     }
 }
 
@@ -315,6 +329,29 @@ unsafe fn single(engine: &Engine<LentBlocks>, args: &flux_single_args, stream: S
     unsafe { run(engine, common, &streams, (&blocks.single_shapes(), SINGLE_TERMS), stream) }
 }
 
+unsafe fn modulate(engine: &Engine<LentBlocks>, args: &flux_blocks_modulate_args, stream: Stream) -> Result {
+    let (Blocks { block: Block { hidden, .. }, plain, .. }, mut uses) = (engine.description.blocks, engine.uses());
+    ensure!(plain != Operand::F32, Unsupported, "config.precision is F32, but this call needs BF16 or F16");
+    let (batch, outputs) = (in_range("args.batch", args.batch, 1, LARGEST_BATCH)?, DOUBLE_TERMS * hidden);
+    let given = NamedLinear {
+        weight: named!(args.matrix.weight),
+        later: [named!(args.matrix.key_weight), named!(args.matrix.value_weight), named!(args.matrix.mlp_weight)],
+        scale: named!(args.matrix.scale),
+        bias: named!(args.matrix.bias),
+        format: named!(args.matrix.format),
+    };
+    let matrix = matrix(&mut uses, &given, [outputs, hidden], plain, false)?;
+    let vec = uses.input::<u8>(named!(args.vec), batch * hidden * plain.bytes(), 16)?;
+    let out = uses.output::<f32>(named!(args.out), batch * outputs, 16)?.bytes();
+    for item in 0..batch {
+        let own = |all: Buffer<u8>| all.part(item * (all.len / batch), all.len / batch);
+        let call = Call::new(1, 1).with_buffer(VEC, own(vec)).with_buffer(TERMS, own(out)).with(MODULATION, &matrix);
+        // SAFETY: the caller's promise; counts and alignments were checked.
+        unsafe { engine.run(&call, &uses, stream) }?;
+    }
+    Ok(())
+}
+
 engine_exports! {
     flux_blocks(blocks) from flux_blocks_config {
         workspace_size: flux_blocks_workspace_size,
@@ -332,5 +369,10 @@ compute_exports! {
     with flux_single_args {
         /// The same for a single-stream block.
         flux_blocks_single: single,
+    }
+    with flux_blocks_modulate_args {
+        /// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
+        /// multiply by a matrix in FP8. It only enqueues too.
+        flux_blocks_modulate: modulate,
     }
 }

@@ -2,9 +2,9 @@
 
 use crate::host::Result;
 use crate::ops::attention::Heads;
-use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrix};
+use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrix, LentMatrix};
 use crate::ops::linear::streams::{Form, Matrix, Rows, Span, Stream};
-use crate::ops::{Operand, Per, Tensor};
+use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
 
 /// How many rows of shifts, scales and gates a stream takes.
@@ -95,6 +95,10 @@ macro_rules! lent_stream {
 pub const DOUBLE: [LentStream; 2] = [lent_stream!("text"), lent_stream!("image")];
 pub const SINGLE: LentStream = lent_stream!("joint");
 pub const POSITIONS: Value = Value::of_host("positions");
+/// A call may instead make the terms of one of a double-stream block's streams.
+pub const VEC: Value = Value::of_host("vec");
+pub const MODULATION: Argument<HostMatrix> = Argument::new("modulation matrix");
+pub const TERMS: Value = Value::of_host("terms");
 
 /// A call is one block for one item of a batch.
 pub struct LentBlocks {
@@ -133,6 +137,15 @@ impl Description for LentBlocks {
                 blocks.single(b, stream(SINGLE, Span::All), matrices, norms(SINGLE));
             });
         }
+        b.when(
+            |call| call.has(TERMS),
+            |b| {
+                let shape @ [outputs, inputs] = [DOUBLE_TERMS * block.hidden, block.hidden];
+                let vec = Tensor::dense(VEC, Per::Sequence, inputs, Operand::Half(HalfType::Bf16));
+                let terms = Tensor::dense(TERMS, Per::Sequence, outputs, Operand::F32);
+                b.modulation_terms(vec, LentMatrix { given: MODULATION, shape, block }, terms);
+            },
+        );
         Ok(())
     }
 }

@@ -21,12 +21,12 @@ device_struct! {
     }
 }
 
-/// Computes some of shift (0), scale (1) and gate (2).
+/// Computes some `parts` of the matrix, such as shift (0), scale (1) and gate (2). The first `f32_parts` go together.
 pub fn modulate(
     b: &mut Builder,
     vec: Tensor,
     matrix: LentMatrix,
-    parts: Range<usize>,
+    (parts, f32_parts): (Range<usize>, usize),
     [shift_scale, gate]: [Value; 2],
 ) {
     let (hidden, step) = (vec.width, b.step());
@@ -38,7 +38,7 @@ pub fn modulate(
         let plan = matrix.by_format(gpu, |format| {
             let spec =
                 format.spec("modulate", "modulation/modulate.cu", 32 * ROWS_PER_BLOCK, hidden * size_of::<f32>());
-            kernels.add(spec.using::<ModulateParams>())
+            kernels.add(spec.define("F32_RUNS", f32_parts).using::<ModulateParams>())
         });
         move |frame, launcher| {
             let weights = matrix.of(frame);

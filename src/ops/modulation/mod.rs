@@ -14,10 +14,19 @@ impl Builder {
         let shift_scale = self.tensor(Per::Sequence, 2 * vec.width, Operand::F32);
         match gate {
             None if self.is_cpu() => cpu::modulate(self, vec, matrix, 0, shift_scale),
-            None => cuda::modulate(self, vec, matrix, 0..2, [shift_scale.values, Value::NONE]),
-            Some(gate) => cuda::modulate(self, vec, matrix, 0..3, [shift_scale.values, gate.values]),
+            None => cuda::modulate(self, vec, matrix, (0..2, 2), [shift_scale.values, Value::NONE]),
+            Some(gate) => cuda::modulate(self, vec, matrix, (0..3, 2), [shift_scale.values, gate.values]),
         }
         shift_scale
+    }
+
+    /// All of the matrix's terms, into dense rows of f32.
+    pub fn modulation_terms(&mut self, vec: Tensor, matrix: LentMatrix, out: Tensor) {
+        let terms = out.width / vec.width;
+        match self.is_cpu() {
+            true => cpu::modulate(self, vec, matrix, 0, out),
+            false => cuda::modulate(self, vec, matrix, (0..terms, terms), [out.values, Value::NONE]),
+        }
     }
 
     /// On CUDA it runs beside the operation before it, on the multiprocessors that that leaves idle at its end.
@@ -26,7 +35,7 @@ impl Builder {
         let gate = self.tensor(Per::Sequence, vec.width, element);
         match self.is_cpu() {
             true => cpu::modulate(self, vec, matrix, 2 * vec.width, gate),
-            false => cuda::modulate(self, vec, matrix, 2..3, [Value::NONE, gate.values]),
+            false => cuda::modulate(self, vec, matrix, (2..3, 2), [Value::NONE, gate.values]),
         }
         gate
     }
