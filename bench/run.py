@@ -15,6 +15,7 @@ SUITES = {
     "mbert-text": ("mbert_text", "gpu_rows"),
     "flux": ("flux_rows", "rows"),
     "flux-step": ("flux_step_rows", "rows"),
+    "flux-patch": ("flux_patch_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),
     "m3": ("mamba3_rows", "rows"),

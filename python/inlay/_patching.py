@@ -38,7 +38,9 @@ class Replacement:
         """What an unknown hook had put in the place of the class's forward, which only it can call."""
 
     def original(self, *arguments: Any, **options: Any) -> Any:
-        return (self.wrapper or MethodType(type(self.module).forward, self.module))(*arguments, **options)
+        if self.wrapper is not None:
+            return self.wrapper(*arguments, **options)
+        return type(self.module).forward(self.module, *arguments, **options)
 
     def is_overridden(self) -> bool:
         """Whether someone else has replaced the forward of the module, or of its class."""
@@ -47,10 +49,19 @@ class Replacement:
 
     def declines(self, reason: str | None) -> bool:
         """Whether the original must run. Each reason gives one warning for the whole model."""
-        if reason and self.active and reason not in self.warned:
-            self.warned.add(reason)
-            warnings.warn(f"Inlay runs the original {type(self.module).__name__}, because {reason}", stacklevel=3)
+        if reason and self.active:
+            if torch.compiler.is_compiling():
+                _warn(type(self.module).__name__, reason)
+            elif reason not in self.warned:
+                self.warned.add(reason)
+                _warn(type(self.module).__name__, reason)
         return bool(reason) or not self.active
+
+
+@torch.compiler.assume_constant_result
+def _warn(kind: str, reason: str) -> None:
+    """Under `torch.compile` it runs while tracing, and leaves nothing in the graph."""
+    warnings.warn(f"Inlay runs the original {kind}, because {reason}", stacklevel=4)
 
 
 def install(model: nn.Module, modules: Iterable[nn.Module], make: Callable[[nn.Module, set[str]], Replacement]) -> None:

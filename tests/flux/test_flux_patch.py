@@ -5,46 +5,16 @@ import gc
 import io
 
 import accelerate
-import peft
 import pytest
 import torch
 from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel
 from safetensors.torch import load, load_file, save
 
 from inlay import flux
+from tests.flux.patched import Model, fuse_a_lora
 from tests.tensors import error, same_bits
 
 pytestmark = pytest.mark.usefixtures("no_gradients_and_no_surprises")
-
-
-class Model:
-    """A transformer with three single-stream blocks, its inputs, and an unpatched twin in FP32."""
-
-    def __init__(self, device, dtype=torch.bfloat16, heads=2):
-        torch.manual_seed(0)
-        shape = {"num_layers": 1, "num_single_layers": 3, "num_attention_heads": heads}
-        with torch.device(device):
-            self.net = FluxTransformer2DModel(**shape, joint_attention_dim=32, pooled_projection_dim=32).to(dtype)
-            # Untrained gates are nearly shut, which would hide the blocks.
-            for block in self.net.single_transformer_blocks:
-                block.norm.linear.bias.normal_(std=2)
-            sizes = {"hidden_states": (2, 70, 64), "encoder_hidden_states": (2, 9, 32), "pooled_projections": (2, 32)}
-            self.inputs = {name: torch.randn(size).to(dtype) for name, size in sizes.items()}
-            self.inputs |= {"timestep": torch.tensor([0.25, 0.5]), "img_ids": torch.randint(8, (70, 3)).float()}
-            self.inputs["txt_ids"] = torch.zeros(9, 3)
-        self.twin = copy.deepcopy(self.net).float()
-
-    def __call__(self, **more):
-        return self.net(**self.inputs, **more).sample
-
-    def error(self, fp8):
-        """Against the twin with the same dequantised weights."""
-        state = self.net.state_dict()
-        for name, matrix in state.items():
-            if fp8 and name.startswith("single") and matrix.ndim == 2 and ".norm." not in name:
-                state[name] = flux.Linear(matrix, matrix[:, 0]).quantised().dequantised()
-        self.twin.load_state_dict(state)
-        return error(self(), self.twin(**{name: tensor.float() for name, tensor in self.inputs.items()}).sample)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -85,7 +55,7 @@ def test_changed_moved_and_fused_parameters_are_followed(device, fp8):
     second = model()
     model.net.float().cpu().to(device.device, torch.bfloat16)
     assert same_bits(model(), second)
-    for block in blocks:
+    for block in model.blocks():
         block.attn.fuse_projections()
     assert same_bits(model(), second)
 
@@ -97,6 +67,8 @@ def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(case):
         more["joint_attention_kwargs"] = {"attention_mask": (torch.arange(79) % 3 > 0).view(1, 1, 1, 79)}
     for block in model.net.single_transformer_blocks if case == "hooks" else []:
         block.proj_out.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+    for block in model.net.transformer_blocks if case == "hooks" else []:
+        block.ff_context.register_forward_hook(lambda _module, _inputs, output: 2 * output)
     with torch.set_grad_enabled(case == "gradients"):
         expected = model(**more)
         flux.patch(model.net)
@@ -106,7 +78,7 @@ def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(case):
 
 
 def test_another_model_is_refused():
-    with pytest.raises(TypeError, match="Linear has no single-stream blocks"):
+    with pytest.raises(TypeError, match="Linear has no blocks of FLUX"):
         flux.patch(torch.nn.Linear(1, 1))
 
 
@@ -124,11 +96,6 @@ def test_every_way_of_saving_gives_the_original_tensors(device, fp8, tmp_path):
         for saved in (load_file(tmp_path / "model.safetensors"), load(save(model.net.state_dict())), whole):
             assert saved.keys() == original.keys() and all(same_bits(saved[name], original[name]) for name in saved)
     assert places == [parameter.data_ptr() for parameter in model.net.parameters()]
-
-
-def fuse_a_lora(net):
-    net.add_adapter(peft.LoraConfig(r=4, lora_alpha=64, target_modules=["proj_mlp", "to_v"], init_lora_weights=False))
-    net.fuse_lora(), net.unload_lora()
 
 
 def write_through_data(net):
@@ -217,6 +184,13 @@ def test_a_block_that_was_rebuilt_runs_the_original(change):
             block.attn.norm_k.eps = 0.1
         else:
             block.proj_mlp.bias = None
+    for block in model.net.transformer_blocks:
+        if change == "activation":
+            block.ff_context.net[0].approximate = "none"
+        elif change == "epsilon":
+            block.norm2.eps = 0.1
+        else:
+            block.attn.add_v_proj.bias = None
     expected = model()
     flux.patch(model.net)
     with pytest.warns(UserWarning, match="not those of FLUX"):
@@ -237,3 +211,7 @@ def test_inputs_that_the_original_refuses_are_refused(shapes):
         change(model.net)
         with pytest.raises((RuntimeError, IndexError)):
             model.net.single_transformer_blocks[0](*inputs, (table, table))
+        # A double block broadcasts the text.
+        if len(inputs[1]) == 2:
+            with pytest.raises((RuntimeError, IndexError, ValueError)):
+                model.net.transformer_blocks[0](*inputs, (table, table))

@@ -29,7 +29,7 @@ def arguments(
 ) -> tuple[native.ssb_forward_args, dict[str, int]]:
     """The call, and the settings of an engine that can run it.
 
-    `later_rows` are the 16-bit matrices of k, v and the MLP, if `weights.linear1.weight` is only that of q.
+    `later_rows` are the matrices of k, v and the MLP, if `weights.linear1.weight` is only that of q.
     """
     hidden, joined = weights.linear2.weight.shape
     if x.ndim != 3 or hidden % HEAD:
@@ -57,7 +57,7 @@ def arguments(
     if later_rows:
         names, counts = ["linear1", "key", "value", "mlp"], [hidden, hidden, hidden, joined - hidden]
         for name, rows, count in zip(names, [weights.linear1.weight, *later_rows], counts, strict=True):
-            tensors[f"{name}_weight"] = rows, [count, hidden], half
+            tensors[f"{name}_weight"] = rows, [count, hidden], half if weights.linear1.scale is None else FP8
     fields |= {name: address(name, *expected, x.device) for name, expected in tensors.items()}
     settings = {"heads": hidden // HEAD, "mlp_size": joined - hidden, "precision": precision("query_norm", half)}
     return native.make(native.ssb_forward_args, **fields), settings

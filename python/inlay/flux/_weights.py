@@ -27,6 +27,12 @@ class Linear:
         """The true weight, in float32."""
         return self.weight.float() if self.scale is None else self.weight.float() * self.scale.reshape(-1, 1)
 
+    def widened(self) -> "Linear":
+        """In the bias's 16-bit type."""
+        if self.scale is None:
+            return self
+        return Linear(self.weight.to(self.bias.dtype, copy=True).mul_(self.scale.reshape(-1, 1)), self.bias)
+
 
 @dataclass(frozen=True)
 class Weights:
