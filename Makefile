@@ -20,7 +20,7 @@ READY := $(if $(TOOLS),.venv/installed)
 C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
 	! -path include/inlay.h)
 
-.PHONY: all header abi demo chat plugin blender setup test test-full test-rust soak lint format bench clean
+.PHONY: all header abi demo chat plugin blender comfyui setup test test-full test-rust soak lint format bench clean
 
 # A program that links the library asks for it by its soname.
 all:
@@ -66,6 +66,10 @@ chat: build/chat $(DEMO_ENV)/installed
 
 blender: all $(READY)
 	PYTHONPATH=python $(TOOLS)python integrations/blender/package.py build/inlay_search.zip --model "$(MODEL)"
+
+comfyui: all $(READY)
+	rm -rf build/inlay_flux
+	PYTHONPATH=python $(TOOLS)python integrations/comfyui/make_folder.py build/inlay_flux
 
 .venv/installed: tests/requirements.txt
 	$(PYTHON) -m venv .venv
