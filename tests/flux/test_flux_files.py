@@ -21,7 +21,8 @@ from tests.support import refused
 from tests.tensors import error
 
 SIGMAS, GUIDANCE = [1.0, 0.75, 0.375, 0.0], 3.5
-TOLERANCES = {"cpu": 1e-4, "bf16": 0.03, "fp8": 0.2}
+# A LoRA over FP8 weights adds the noise of a second rounding.
+TOLERANCES = {"cpu": 1e-4, "bf16": 0.02, "fp8": 0.07, "merged fp8": 0.2}
 COMFY = "model.diffusion_model."
 each_device = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -78,7 +79,8 @@ def assert_runs_like(expected, path, loras=(), where="cpu", **options):
         result = torch.tensor(host.start().sample(*(x.numpy() for x in inputs()), SIGMAS, GUIDANCE)) - inputs()[0]
     [precision] = [name for name, number in native.PRECISIONS.items() if number == host.info.precision]
     print(precision, found := error(result, reference(expected)))
-    assert found <= TOLERANCES["cpu" if where == "cpu" else precision]
+    on_cuda = "merged fp8" if loras and precision == "fp8" else precision
+    assert found <= TOLERANCES["cpu" if where == "cpu" else on_cuda]
     return precision
 
 
