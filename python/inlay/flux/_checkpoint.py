@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -86,7 +86,8 @@ class _Reader:
         if len(parts) == 1:
             return parts[0]
         weight = torch.cat([part.weight.view(torch.uint8) for part in parts]).view(FP8)
-        return Linear(weight, bias, torch.cat([part.scale.expand(len(part.weight)) for part in parts]))
+        scales = [cast(torch.Tensor, part.scale).expand(len(part.weight)) for part in parts]
+        return Linear(weight, bias, torch.cat(scales))
 
 
 def from_state_dict(
