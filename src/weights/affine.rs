@@ -2,7 +2,7 @@
 
 use super::{Loader, pieces};
 use crate::checkpoint::{Blocks, GROUP, Group, TensorFile};
-use crate::host::{Precision, Result, try_collect, try_with_capacity, try_zeroed};
+use crate::host::{Precision, Result, try_collect, try_joined, try_zeroed};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -113,12 +113,6 @@ impl Affine {
 impl AffineValues {
     /// These outputs, and then the other's.
     pub fn followed_by(self, other: Self) -> Result<Self> {
-        let join = |first: &[f32], second: &[f32]| {
-            let mut both = try_with_capacity(first.len() + second.len())?;
-            both.extend_from_slice(first);
-            both.extend_from_slice(second);
-            Result::Ok(both)
-        };
-        Ok(Self { weight: join(&self.weight, &other.weight)?, bias: join(&self.bias, &other.bias)? })
+        Ok(Self { weight: try_joined(&self.weight, &other.weight)?, bias: try_joined(&self.bias, &other.bias)? })
     }
 }

@@ -5,6 +5,7 @@ use crate::device::Target;
 use crate::host::{Buffer, Precision, Result};
 use crate::models::flux;
 use crate::models::flux::checkpoint::{Checkpoint, Lora, Quantised};
+use crate::program::Program;
 use crate::weights::Residence;
 use std::path::Path;
 use std::sync::Arc;
@@ -62,14 +63,14 @@ impl Model {
             has_blocks: parts != Parts::Modulations,
             has_modulations: parts != Parts::Blocks,
         };
-        let weights_size = model.program(residence.target, None)?.weights_size;
+        let weights_size = Program::record(&model.least_transformer(), residence.target, None)?.weights_size;
         Ok(Self { model, residence, weights_size, changed_matrices })
     }
 
     /// # Safety
     /// `weights` must be `weights_size` aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
-        let program = self.model.program(self.residence.target, Some(weights))?;
+        let program = Program::record(&self.model.least_transformer(), self.residence.target, Some(weights))?;
         // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
         unsafe { self.residence.load(weights, stream, |loader| program.load(loader)) }
     }

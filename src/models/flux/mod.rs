@@ -7,9 +7,7 @@ pub mod transformer;
 
 pub use single_stream::*;
 
-use crate::device::Target;
-use crate::host::{Buffer, Precision, Result};
-use crate::program::Program;
+use crate::host::Precision;
 use crate::weights::Source;
 use std::sync::Arc;
 use transformer::Transformer;
@@ -44,11 +42,9 @@ pub struct Model {
 }
 
 impl Model {
-    /// A recording that gives the size of the weights, and loads them.
-    pub fn program(&self, target: Target, weights: Option<Buffer<u8>>) -> Result<Program> {
-        let model = self.clone();
-        let least = Transformer { model, text_tokens: 1, image_tokens: 1, widen_fp8: false, attention_8bit: false };
-        Program::record(&least, target, weights)
+    /// Its recording gives the size of the weights, and loads them.
+    pub fn least_transformer(&self) -> Transformer {
+        Transformer { model: self.clone(), text_tokens: 1, image_tokens: 1, widen_fp8: false, attention_8bit: false }
     }
 }
 
