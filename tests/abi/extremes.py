@@ -45,6 +45,7 @@ VALID = {
     "ssb_(prepare|finish|forward)": "fp8_mask=*",
     "ssb_finish": "l2w_scale=NULL",
     "flux_blocks_destroy": "blocks=NULL",
+    "flux_blocks_modulate": "format=0",
     "flux_schedule": "image_tokens=0",
     "flux_engine_modulate": "guidance=0,-1",
     "flux_engine_(step|sample)": "reference=NULL base=NULL *_residuals=NULL *_residuals[[]0]=NULL factor=0,-1",
