@@ -148,8 +148,8 @@ def _stacked(stacks: list[list[Linear]]) -> list[tuple[Linear, list[Tensor]]]:
         if first.scale is not None:
             start = (len(stacks) + 2 * index) * outputs
             scale = joined[start : start + 2 * outputs].view(torch.float32)
-        query, *later_rows = *first.weight.split(hidden), *(part.weight for part in others)
-        results.append((Linear(query, bias, scale), later_rows))
+        matrices = [*first.weight.split(hidden), *(part.weight for part in others)]
+        results.append((Linear(matrices[0], bias, scale), matrices[1:]))
     return results
 
 
