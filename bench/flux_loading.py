@@ -23,7 +23,8 @@ RANK = 128
 def write(folder: Path, shapes: dict[str, tuple[int, ...]]) -> tuple[Path, Path]:
     """All tensors are views of one array, so writing takes little memory."""
     some = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(np.float16)
-    values, factors = np.resize(some, max(map(math.prod, shapes.values()))), {}
+    values = np.resize(some, max(map(math.prod, shapes.values())))
+    factors: dict[str, tuple[int, ...]] = {}
     for name, shape in shapes.items():
         if len(shape) == 2:
             module = name.removesuffix(".weight")

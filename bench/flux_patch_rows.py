@@ -11,7 +11,7 @@ from inlay import flux
 from tests.oracles import flux_model as oracle
 from timing import Row, Rows, checked_error
 
-TOLERANCES = {"bf16": 0.05, "fp8": 0.3}
+TOLERANCES = {"bf16": 0.045, "fp8": 0.2}
 
 
 def size(model: nn.Module) -> int:
