@@ -14,10 +14,12 @@ from floors import floor_us
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "docs/performance.md", ROOT / "docs/speculation.md", ROOT / "README.md"]
 Results = dict[str, dict[str, Any]]
+# By a pattern for the start of their rows' names.
 FAMILIES = {
     "lm-": ("Language models", "llama.cpp"),
     "mbert-": ("ModernBERT", "`torch.compile` with FlashAttention-2"),
-    "flux-": ("A FLUX block", "`torch.compile` with cuDNN"),
+    "flux-(?=step|patch)": ("A step of FLUX.1", "compiled diffusers"),
+    "flux-(?!step|patch)": ("A FLUX block", "`torch.compile` with cuDNN"),
     "gdn-": ("Gated DeltaNet", "vLLM, flash-linear-attention"),
     "ssd-": ("Mamba-2", "mamba-ssm, vLLM"),
     "m3-": ("Mamba-3", "mamba-ssm, mamba-rs"),
@@ -78,11 +80,11 @@ def table(rows: Results) -> str:
 
 def summary_table(rows: Results) -> str:
     def cells(prefix: str, family: str, usual_peer: str) -> dict[str, str]:
-        own = {name: row for name, row in rows.items() if name.startswith(prefix) and "text" not in name}
+        own = {name: row for name, row in rows.items() if re.match(prefix, name) and "text" not in name}
         ratios = {name: us / row["ours_us"] for name, row in own.items() if (us := fastest_us(name, row))}
         usual = [row["peer_us"] / row["ours_us"] for row in own.values() if "peer_us" in row] or [*ratios.values()]
         worst, best = (
-            f"{ratios[name]:.2f} (`{name.removeprefix(prefix)}`)"
+            f"{ratios[name]:.2f} (`{name.partition('-')[2]}`)"
             for name in (pick(ratios, key=ratios.__getitem__) for pick in (min, max))
         )
         return {
@@ -92,7 +94,7 @@ def summary_table(rows: Results) -> str:
             "What most people run": f"{usual_peer}: {min(usual):.1f} to {max(usual):.1f}",
         }
 
-    recorded = [prefix for prefix in FAMILIES if any(name.startswith(prefix) for name in rows)]
+    recorded = [prefix for prefix in FAMILIES if any(re.match(prefix, name) for name in rows)]
     return markdown([cells(prefix, *FAMILIES[prefix]) for prefix in recorded])
 
 
@@ -133,12 +135,12 @@ def markdown(lines: list[dict[str, str]]) -> str:
 
 
 def page(path: Path) -> str:
-    """The page, with the table between <!-- FILE PREFIX --> and <!-- end --> made from the rows so named."""
+    """The page, with the table between <!-- FILE PATTERN --> and <!-- end --> made from the rows so named."""
 
     def fill(match: re.Match[str]) -> str:
         specials = {"precisions": precision_table, "summary": summary_table, "drafts": drafts_table}
         results, special = read(match[2]), specials.get(match[3])
-        rows = {name: row for name, row in results.items() if name.startswith(match[3])}
+        rows = {name: row for name, row in results.items() if re.match(match[3], name)}
         return f"{match[1]}\n{special(results) if special else table(rows)}<!-- end -->"
 
     return re.sub(r"(<!-- (\w+) (\S+) -->).*?<!-- end -->", fill, path.read_text(encoding="utf-8"), flags=re.DOTALL)
@@ -147,8 +149,9 @@ def page(path: Path) -> str:
 def draw(rows: Results, path: Path) -> None:
     rows = {
         name: row
-        for name, row in sorted(rows.items(), key=lambda item: [*FAMILIES].index(item[0].split("-")[0] + "-"))
-        if has_floor(name, row)
+        for prefix in FAMILIES
+        for name, row in rows.items()
+        if re.match(prefix, name) and has_floor(name, row)
     }
     peers = [(fastest_us(name, row) or math.nan) / row["ours_us"] for name, row in rows.items()]
     floors = [floor_us(name, row) / row["ours_us"] for name, row in rows.items()]
