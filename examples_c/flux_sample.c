@@ -1,7 +1,7 @@
 // Samples a latent with a FLUX.1 transformer, on the GPU if there is one. Random values stand in for the noise and for
 // the text encoders' results.
 //
-//   flux_sample CHECKPOINT PIXELS [--cpu]
+//   flux_sample [--cpu] CHECKPOINT PIXELS
 #include <math.h>
 
 #include "common.h"
@@ -41,12 +41,13 @@ static void unload(inlay_device* device, Part part) {
 
 int main(int argc, char** argv) {
     use_utf8(&argc, &argv);
-    if (argc < 3) return fprintf(stderr, "usage: flux_sample CHECKPOINT PIXELS [--cpu]\n"), 2;
-    const int64_t side = atoi(argv[2]) / 16 * 2, tokens = side * side / 4;
+    const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
+    if (argc != 3 + cpu_only) return fprintf(stderr, "usage: flux_sample [--cpu] CHECKPOINT PIXELS\n"), 2;
+    const int64_t side = atoi(argv[argc - 1]) / 16 * 2, tokens = side * side / 4;
     flux_model_config opening;
     flux_model_config_init(&opening, sizeof opening);
-    opening.path = argv[1];
-    opening.device = choose_device(argc > 3 && strcmp(argv[3], "--cpu") == 0);
+    opening.path = argv[argc - 2];
+    opening.device = choose_device(cpu_only);
     inlay_device* device = open_device(opening.device);
 
     // The whole schedule's modulations come first, so that their weights are gone before the blocks' arrive.

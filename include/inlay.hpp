@@ -33,6 +33,14 @@ INLAY_DEFAULTS(mbert_config)
 INLAY_DEFAULTS(mbert_forward_args)
 INLAY_DEFAULTS(mbert_model_config)
 INLAY_DEFAULTS(mbert_text_args)
+INLAY_DEFAULTS(flux_blocks_config)
+INLAY_DEFAULTS(flux_blocks_modulate_args)
+INLAY_DEFAULTS(flux_config)
+INLAY_DEFAULTS(flux_double_args)
+INLAY_DEFAULTS(flux_model_config)
+INLAY_DEFAULTS(flux_modulate_args)
+INLAY_DEFAULTS(flux_single_args)
+INLAY_DEFAULTS(flux_step_args)
 INLAY_DEFAULTS(ssb_config)
 INLAY_DEFAULTS(ssb_forward_args)
 INLAY_DEFAULTS(gdn_args)
@@ -71,6 +79,9 @@ struct Destroy {
     void operator()(inlay_runtime* handle) const noexcept { inlay_runtime_destroy(handle); }
     void operator()(mbert_engine* handle) const noexcept { mbert_destroy(handle); }
     void operator()(mbert_model* handle) const noexcept { mbert_model_destroy(handle); }
+    void operator()(flux_blocks* handle) const noexcept { flux_blocks_destroy(handle); }
+    void operator()(flux_engine* handle) const noexcept { flux_engine_destroy(handle); }
+    void operator()(flux_model* handle) const noexcept { flux_model_destroy(handle); }
     void operator()(ssb_engine* handle) const noexcept { ssb_engine_destroy(handle); }
     void operator()(gdn_verify_engine* handle) const noexcept { gdn_verify_destroy(handle); }
     void operator()(ssd_engine* handle) const noexcept { ssd_destroy(handle); }

@@ -61,12 +61,18 @@ INLINE int2 tile_place(const GemmParams& g, int tiles_m, int index) {
 // Where a tile lies among the rows, and the parameters of its stream.
 template <class Params>
 struct Owner {
-    int row, end;
+    int row;
+#if STREAMS
+    int end;
+#else
+    // A copy would hold a register that ModernBERT's epilogues cannot spare.
+    const int& end;
+#endif
     const Params& params;
 };
 
 template <class Params>
-INLINE Owner<Params> owner(int row, int end, const Params& params) {
+INLINE Owner<Params> owner(int row, const int& end, const Params& params) {
     return {row, end, params};
 }
 

@@ -54,7 +54,7 @@ fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
         }
         result.unwrap_or_else(|Error { status, message }| {
             last.status = status;
-            write_c_string(&mut last.text, &message);
+            write_message(&mut last.text, &message);
             failure
         })
     })
@@ -104,6 +104,20 @@ pub unsafe fn compute<H: Handle, A: Growable>(
     exclusive(engine, |engine| body(engine, &unsafe { read_struct("args", args) }?))
 }
 
+/// A message that is too long loses its middle, since its end has the remedy.
+fn write_message(buffer: &mut [u8], message: &str) {
+    const GAP: &str = " ... ";
+    const END_BYTES: usize = 512;
+    if message.len() < buffer.len() {
+        return write_c_string(buffer, message);
+    }
+    let start_room = buffer.len() - GAP.len() - END_BYTES;
+    write_c_string(&mut buffer[..start_room], message);
+    let start = buffer.iter().position(|&byte| byte == 0).expect("a NUL was written");
+    buffer[start..][..GAP.len()].copy_from_slice(GAP.as_bytes());
+    write_c_string(&mut buffer[start + GAP.len()..], &message[message.ceil_char_boundary(message.len() - END_BYTES)..]);
+}
+
 /// Writes as many whole characters as fit, and a NUL.
 pub fn write_c_string(buffer: &mut [u8], text: &str) {
     // It allocates nothing, since it also reports that memory has run out.
@@ -146,8 +160,8 @@ mod tests {
     }
 
     #[test]
-    fn a_long_message_is_cut_between_characters() {
-        guard_status(|| Err(error!(BadFile, "{}", "é".repeat(5000))));
-        assert_eq!(text(), "é".repeat(2047));
+    fn a_long_message_is_cut_between_characters_and_keeps_its_remedy() {
+        guard_status(|| Err(error!(BadFile, "{}; try again", "é".repeat(5000))));
+        assert_eq!(text(), format!("{} ... {}; try again", "é".repeat(1789), "é".repeat(250)));
     }
 }

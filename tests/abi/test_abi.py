@@ -50,7 +50,11 @@ BREAKS = {
     "parameter added": (r"(ssd_destroy\(struct[^)]*)", r"\1, int32_t wait", "function ssd_destroy was"),
     "parameters swapped": (r"int batch, int seq_len\)", "int seq_len, int batch)", "function ssb_workspace_size was"),
     "callback": (r"int64_t done", "int32_t done", "callback inlay_progress_callback was"),
-    "field type": (r"int32_t mlp_size", "float mlp_size", "has `float mlp_size` where `int32_t mlp_size` was"),
+    "field type": (
+        r"(struct ssb_config \{.*?)int32_t mlp_size",
+        r"\1float mlp_size",
+        "has `float mlp_size` where `int32_t mlp_size` was",
+    ),
     "field inserted": (r"(uint64_t memory_bytes;)", r"uint64_t a; \1", "inlay_gpu_info has `uint64_t a` where"),
     "fields swapped": (r"beta1(;.*?)beta2;", r"beta2\1beta1;", "m3_trainer_config has `double beta2` where"),
     "last field removed": (r"[^\n]*;(\n\} inlay_device_config)", r"\1", "inlay_device_config has `nothing` where"),

@@ -170,7 +170,7 @@ def real_size(tmp_path_factory):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    os.truncate(path, path.stat().st_size + writer.data_alignment + size)
+    os.truncate(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + size)
     yield path
     path.unlink()
 
@@ -203,7 +203,7 @@ def test_every_kernel_compiles(real_size, tmp_path, caplog, capability, precisio
 
 def test_the_c_example(saved, device, tmp_path):
     program = build_c(ROOT / "examples_c/flux_sample.c", tmp_path)
-    output = run(program, saved("dev")[1], 64, *["--cpu"] * (device is CPU))
+    output = run(program, *["--cpu"] * (device is CPU), saved("dev")[1], 64)
     assert output.startswith(f"Device: {device.engine_device.upper()}") and 0.5 < float(output.split()[-1]) < 5
 
 

@@ -7,6 +7,7 @@ import pytest
 from transformers import ModernBertForSequenceClassification
 
 from tests.checkpoint import originals
+from tests.flux import tiny_model
 from tests.host.native_hosts import MOST_BYTES_A_LOAD
 from tests.lm import talkers
 from tests.mbert import checkpoints
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.full
 # Valgrind emulates each fused multiply-add, so the long examples run with less of the same work.
 LESS = {
     "flux_block": {"TEXT": 1, "SIDE": 1},
+    "flux_sample": {"STEPS": 2, "TEXT": 2},
     "gdn_speculate": {"TOKENS": 12},
     "m3_agents": {"AGENTS": 50, "FRAMES": 12},
     "m3_train": {"STEPS": 3, "SAMPLED": 8},
@@ -33,6 +35,8 @@ def assert_clean(*command, loads=1, leaks="definite,indirect"):
 
 
 def arguments(name, folder):
+    if name == "flux_sample":
+        return [tiny_model.save(folder / "flux.safetensors"), 16]
     if name == "m3_train":
         return [ROOT / "tests/mbert/passages.txt", folder / "trained.safetensors"]
     if name == "m3_generate":
