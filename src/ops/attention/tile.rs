@@ -51,8 +51,9 @@ impl Head<'_> {
         let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
         let mut states = [Softmax { totals: [0.0; PANEL], peak: [f32::MIN; PANEL], keys: [0; 2] }; MOST_QUERIES];
         let (states, blocks) = (&mut states[..count], if size < width { 3 } else { 1 });
-        on_stack((2 * count + blocks * BLOCK) * width + TILE_ROWS * BLOCK, |start| {
-            // SAFETY: the room holds the queries, their sums, some scores and the blocks. The first two are cleared here.
+        let scratch = TILE_ROWS * (BLOCK + width);
+        on_stack((2 * count + blocks * BLOCK) * width + scratch, |start| {
+            // SAFETY: the room holds the queries, their sums, scratch and the blocks. The first two are cleared here.
             let ((queries, sums), scores) = unsafe {
                 start.write_bytes(0, 2 * count * width);
                 (from_raw_parts_mut(start, 2 * count * width).split_at_mut(count * width), start.add(2 * count * width))
@@ -66,7 +67,7 @@ impl Head<'_> {
             for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
                 let needed = union(states, first..first + BLOCK);
                 // SAFETY: the rest of the room is for the blocks.
-                let block = unsafe { self.block(isa, first, needed, scores.add(TILE_ROWS * BLOCK)) };
+                let block = unsafe { self.block(isa, first, needed, scores.add(scratch)) };
                 let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
                 for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
                     // SAFETY: the block has every key of its range that these queries see.
@@ -128,7 +129,7 @@ struct Block {
 impl Block {
     /// # Safety
     /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those, and `scores` has
-    /// room for a block for each.
+    /// room for a block and a padded result for each.
     unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], scores: *mut f32, sums: &mut [f32]) {
         let (Self { isa, width, stride, .. }, block) = (*self, self.first..self.first + BLOCK);
         let seen = union(states, block.clone());
@@ -155,6 +156,9 @@ impl Block {
             isa.run(scoring.of::<F32>());
             let columns = panels.start * PANEL..panels.end * PANEL;
             isa.run(Weigh { states, block: block.clone(), scores, columns, sums, width });
+            // In one long sum, the many small weights would be rounded away beside a large one.
+            let block_sums = from_raw_parts_mut(scores.add(TILE_ROWS * BLOCK), sums.len());
+            block_sums.as_mut_ptr().write_bytes(0, sums.len());
             let mut add = |rows: Range<usize>, keys: Range<usize>| {
                 let mixing = FloatProduct {
                     x: scores.add(rows.start * BLOCK + keys.start),
@@ -166,7 +170,7 @@ impl Block {
                     panel_stride: LINE,
                     line_stride: stride * size_of::<f32>(),
                     ahead: 0,
-                    sums: sums[rows.start * width..].as_mut_ptr(),
+                    sums: block_sums[rows.start * width..].as_mut_ptr(),
                     sums_stride: width,
                     adds: true,
                 };
@@ -178,6 +182,7 @@ impl Block {
             for (row, state) in states.iter().enumerate().filter(|(_, state)| state.within(&block).end > shared) {
                 add(row..row + 1, shared..state.within(&block).end);
             }
+            sums.iter_mut().zip(block_sums).for_each(|(sum, of_block)| *sum += *of_block);
         }
     }
 }
@@ -324,6 +329,16 @@ mod tests {
         let term =
             |channel, &(key, weight): &(usize, f64)| weight * f64::from(head.values[key * head.stride + channel]);
         (0..head.size).map(|channel| weights.iter().map(|pair| term(channel, pair)).sum::<f64>() / total).collect()
+    }
+
+    #[test]
+    fn many_small_weights_count_beside_a_large_one() {
+        let (mut keys, values) = (vec![0.0; 8192], vec![1.0; 8192]);
+        keys[0] = 17.0;
+        let head = Head { keys: &keys, values: &values, stride: 1, size: 1, scale: 1.0 };
+        for isa in Isa::all() {
+            assert!((attend(head, isa, &[(vec![1.0], 0..8192)])[0][0] - 1.0).abs() < 5e-5, "{isa:?}");
+        }
     }
 
     #[test]
