@@ -234,14 +234,15 @@ impl Kernel for Weigh<'_> {
             }
             for (row, (state, kept)) in states.iter_mut().zip(&kept).enumerate() {
                 let (peak, kept) = (V::load(state.peak.as_ptr()), exp2::<V>(V::load(kept.as_ptr())));
-                let mut totals = V::mul(V::load(state.totals.as_ptr()), kept);
+                let mut totals = V::splat(0.0);
                 for vector in 0..vectors {
                     let at = scores.add(row * BLOCK + vector * V::LANES);
                     let weights = exp2::<V>(sub::<V>(V::load(at), peak));
                     V::store(at, weights);
                     totals = V::add(totals, weights);
                 }
-                V::store(state.totals.as_mut_ptr(), totals);
+                let earlier = V::mul(V::load(state.totals.as_ptr()), kept);
+                V::store(state.totals.as_mut_ptr(), V::add(earlier, totals));
                 for sums in sums[row * width..][..width].chunks_exact_mut(V::LANES) {
                     V::store(sums.as_mut_ptr(), V::mul(V::load(sums.as_ptr()), kept));
                 }
