@@ -14,6 +14,7 @@
  *   library takes it, must outlive the handles that use it.
  * - A compute call only enqueues, unless its comment says that it waits. An engine serves one call at a time, and
  *   must outlive its queued work and its graphs.
+ * - In C++, each field `slots` is also named `slots_`, for code in which Qt has made a macro of that word.
  * - Destroying NULL succeeds. After the last destroy, the library can be unloaded.
  */
 
@@ -24,6 +25,9 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+#pragma push_macro("slots")
+#undef slots
 
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 2
@@ -577,7 +581,11 @@ typedef struct gdn_args {
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
   // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -721,7 +729,11 @@ typedef struct gdn_delta_rule_args {
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
   // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -929,7 +941,11 @@ typedef struct lm_reply {
 typedef struct lm_draft_args {
   uint64_t struct_size;
   // As in `lm_forward_args`. Each slot goes on as it would have without this call.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
   void *slots;
+#endif
   int64_t slot_count;
   // `[sequences]`. -1 is padding.
   const int32_t *slot_ids;
@@ -960,7 +976,11 @@ typedef struct lm_draft_args {
 typedef struct lm_forward_args {
   uint64_t struct_size;
   // `slot_count` slots of `lm_slot_size` bytes, aligned to 256. A slot must be reset before its first use.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
   void *slots;
+#endif
   int64_t slot_count;
   // `[sequences]`: each one's slot, or -1 for padding. So a captured call can be replayed on a smaller batch.
   const int32_t *slot_ids;
@@ -1059,7 +1079,11 @@ typedef struct lm_sampling {
 typedef struct lm_sample_args {
   uint64_t struct_size;
   // As in `lm_forward_args`. The slots give each sequence's tokens so far, and are left unchanged.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
   void *slots;
+#endif
   int64_t slot_count;
   // `[sequences]`. -1 is padding, which gets the token -1 without a fault.
   const int32_t *slot_ids;
@@ -1083,7 +1107,11 @@ typedef struct lm_sample_args {
 typedef struct lm_slots_args {
   uint64_t struct_size;
   // As in `lm_forward_args`.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
   void *slots;
+#endif
   int64_t slot_count;
   // `[sequences]`: the slots to empty, or to copy to. -1 is padding.
   const int32_t *slot_ids;
@@ -1105,7 +1133,11 @@ typedef struct lm_slots_args {
 typedef struct lm_verify_args {
   uint64_t struct_size;
   // As in `lm_forward_args`.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
   void *slots;
+#endif
   int64_t slot_count;
   // `[sequences]`. -1 is padding.
   const int32_t *slot_ids;
@@ -1155,7 +1187,11 @@ typedef struct m3_args {
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
   // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -1186,7 +1222,11 @@ typedef struct m3_state_args {
   // How many slots to reset or copy; at most `max_sequences`.
   int64_t count;
   // `[count]`: the slots to reset, or to copy from. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[count]`: the slots to copy to, none of which another copy of the call may read or write.
   // Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -1347,7 +1387,11 @@ typedef struct m3_mixer_args {
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
   // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -1809,7 +1853,11 @@ typedef struct ssd_args {
   // Default: NULL, for sequences that share the rows equally.
   const int32_t *offsets;
   // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
   const int32_t *slots;
+#endif
   // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
   // call. Default: NULL, for `slots`.
   const int32_t *destination_slots;
@@ -2793,5 +2841,7 @@ const char *ssd_last_error(void);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus
+
+#pragma pop_macro("slots")
 
 #endif  /* INLAY_H */

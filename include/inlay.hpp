@@ -4,13 +4,14 @@
 //   inlay::Handle<ssd_engine> engine = inlay::own(inlay::check(ssd_create(&config, workspace, size)));
 //   inlay::check(ssd_prefill(engine.get(), &args, stream));
 //
-// The calls themselves are those of inlay.h. All but `check` and `Error` also works without exceptions. Nothing here
-// has static data, which could keep a plugin from being unloaded.
+// The calls themselves are those of inlay.h. All but `check`, `checked` and `Error` also works without exceptions.
+// Nothing here has static data, which could keep a plugin from being unloaded.
 #ifndef INLAY_HPP
 #define INLAY_HPP
 
 #include <memory>
 #include <stdexcept>
+#include <utility>
 
 #include "inlay.h"
 
@@ -141,10 +142,19 @@ class Error : public std::runtime_error {
 // Passes on the result of the call that this thread has just made, or throws its error. It is not for
 // `ssb_workspace_size`, which keeps an earlier error.
 template <class Result>
-Result check(Result result) {
+Result checked(Result result) {
     if (const int32_t status = inlay_last_status()) throw Error(static_cast<inlay_status>(status), inlay_last_error());
     return result;
 }
+
+// The same, for code in which `check` is not a macro, as it is in Unreal.
+#pragma push_macro("check")
+#undef check
+template <class Result>
+Result check(Result result) {
+    return checked(std::move(result));
+}
+#pragma pop_macro("check")
 #endif
 
 }  // namespace inlay

@@ -11,7 +11,7 @@ from pathlib import Path
 
 Abi = dict[str, str]
 
-_DIRECTIVE = re.compile(r"#(ifn?def \w+|endif|include <\w+\.h>|define \w+)")
+_DIRECTIVE = re.compile(r"#(ifn?def \w+|endif|include <\w+\.h>|(define|undef) \w+|pragma (push|pop)_macro\(\S+\))")
 # Each declaration must have one of these forms, so that an attribute that changes a layout or a call cannot go unseen.
 _ENUM = re.compile(r"typedef enum (\w+) \{((?: \w+ = -?\w+,)+) \} \1;")
 _FORMS = {
@@ -25,7 +25,7 @@ _FORMS = {
 def parse_header(header: str) -> Abi:
     abi: Abi = {}
     header = re.sub(r"//.*|/\*[\s\S]*?\*/", "", header)
-    header = re.sub(r"#ifdef __cplusplus\n.*\n#endif", "", header)
+    header = re.sub(r"#ifdef __cplusplus\n.*\n#(endif|else)", "", header)
     for directive in map(str.strip, re.findall(r"(?m)^ *#.*", header)):
         if constant := re.fullmatch(r"#define (\w+) (.+)", directive):
             abi[f"constant {constant[1]}"] = constant[2]

@@ -18,6 +18,19 @@ fn expanded_source() -> tempfile::NamedTempFile {
     file
 }
 
+/// Qt defines `slots` as a macro. So the header hides that while it is read, and C++ gets a second name for the field.
+fn tolerating_qt(header: &str) -> String {
+    let lines = header.lines().map(|line| match line.strip_suffix("*slots;") {
+        Some(kind) => {
+            format!("#ifdef __cplusplus\n  union {{ {}*slots, *slots_; }};\n#else\n{line}\n#endif\n", kind.trim_start())
+        }
+        None if line == "#include <stdint.h>" => format!("{line}\n\n#pragma push_macro(\"slots\")\n#undef slots\n"),
+        None if line.ends_with("/* INLAY_H */") => format!("#pragma pop_macro(\"slots\")\n\n{line}\n"),
+        None => format!("{line}\n"),
+    });
+    lines.collect()
+}
+
 #[test]
 fn header_is_current() {
     let (config, source) = (cbindgen::Config::from_file("cbindgen.toml").unwrap(), expanded_source());
@@ -25,6 +38,7 @@ fn header_is_current() {
     cbindgen::Builder::new().with_config(config).with_src(&source).generate().unwrap().write(&mut generated);
     // The constants read INLAY_DEVICE_CPU, but `inlay_device` is the handle's name.
     let generated = String::from_utf8(generated).unwrap().replace("INLAY_DEVICE_KIND_", "INLAY_DEVICE_");
+    let generated = tolerating_qt(&generated);
     if std::env::var_os("INLAY_WRITE_HEADER").is_some() {
         std::fs::write("include/inlay.h", &generated).unwrap();
     }
