@@ -15,7 +15,7 @@ import inlay
 
 
 class Embedder:
-    """Ray makes one in each worker and then calls it with batch after batch. An Encoder itself cannot be pickled."""
+    """Ray makes one in each worker and then calls it with batch after batch."""
 
     def __init__(self, column: str, **options: Any) -> None:
         self.column, self.encoder = column, inlay.Encoder(**options)

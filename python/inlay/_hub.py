@@ -1,19 +1,22 @@
 """From a path or a hub name to a path."""
 
+import functools
 import glob
 import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 # The ONNX and OpenVINO exports that many repositories also hold are left out.
 _FILES = ["*.json", "*.jinja", "model.safetensors", "*/model.safetensors", "*model*-*-of-*.safetensors"]
 
 
-def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None) -> str:
+def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> str:
     """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub.
 
     So is owner/model/file.gguf, with the other parts of a split file. The result is then that file.
+    `options` are those of `snapshot_download`.
     """
     path = Path(name).expanduser()
     found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:/(.+\.gguf))?", name) if isinstance(name, str) else None
@@ -22,13 +25,14 @@ def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None)
     from huggingface_hub import snapshot_download  # slow to import, and not needed for a folder
 
     name, file = found.groups()
+    download = functools.partial(snapshot_download, name, revision=revision, **options)
     if file:
         parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-?????\1", glob.escape(file))
-        return str(Path(snapshot_download(name, revision=revision, allow_patterns=[parts]), file))
-    folder = snapshot_download(name, revision=revision, allow_patterns=_FILES)
+        return str(Path(download(allow_patterns=[parts]), file))
+    folder = download(allow_patterns=_FILES)
     if not any(Path(folder).glob("model*.safetensors")):
         # The library then says how to convert it.
-        snapshot_download(name, revision=revision, allow_patterns=["pytorch_model*.bin"])
+        download(allow_patterns=["pytorch_model*.bin"])
     return folder
 
 

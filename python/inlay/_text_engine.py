@@ -49,14 +49,25 @@ class TextEngine(Owner):
             cache_dir: The folder for compiled kernels.
         """
         super().__init__()
+        self._load(checkpoint_folder(model, revision), device, precision, max_tokens, max_threads, cache_dir)
+
+    def _load(
+        self,
+        folder: str,
+        device: str,
+        precision: str | None,
+        max_tokens: int | None,
+        max_threads: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+    ) -> None:
         with ExitStack() as cleanup:
-            memory = Device(device, cleanup)
+            memory = self._memory = Device(device, cleanup)
             model_config = native.make(
                 native.mbert_model_config,
                 device=memory.kind,
                 context=memory.context,
                 precision=native.number("precision", precision, native.PRECISIONS),
-                folder=checkpoint_folder(model, revision),
+                folder=folder,
                 max_threads=max_threads,
             )
             handle = lib.mbert_model_open(model_config)
@@ -72,10 +83,33 @@ class TextEngine(Owner):
             weights, workspace = lib.mbert_model_weights_size(handle), lib.mbert_workspace_size(config)
             self._stream = memory.create_stream()
             lib.mbert_model_load(handle, memory.allocate(weights), weights, self._stream)
-            self._engine = lib.mbert_create(config, memory.allocate(workspace), workspace)
-            cleanup.callback(lib.mbert_destroy, self._engine)
+            self._create_engine(config, workspace, cleanup)
             self._cleanup.push(cleanup.pop_all())
         self._max_length: int = min(info.max_length, max_tokens)
+
+    def _start_in_process(self) -> None:
+        """A forked child shares the weights, but needs an engine with threads of its own."""
+        super()._start_in_process()
+        self._own_engine: int | None = None
+        self._engine_cleanup = ExitStack()
+
+    def _create_engine(self, config: native.mbert_config, workspace_size: int, owner: ExitStack) -> int:
+        """It replaces the one that this process had."""
+        with ExitStack() as cleanup:
+            workspace = self._memory.allocate(workspace_size)
+            cleanup.callback(lib.inlay_free, self._memory.handle, workspace)
+            engine: int = lib.mbert_create(config, workspace, workspace_size)
+            cleanup.callback(lib.mbert_destroy, engine)
+            self._engine_cleanup.close()
+            self._engine_cleanup = owner.enter_context(cleanup.pop_all())
+        self._own_engine, self._config = engine, config
+        return engine
+
+    @property
+    def _engine(self) -> int:
+        """Needs the lock."""
+        config = self._config
+        return self._own_engine or self._create_engine(config, lib.mbert_workspace_size(config), self._cleanup)
 
     @property
     def max_length(self) -> int:

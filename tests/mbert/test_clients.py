@@ -1,6 +1,5 @@
 """The Python package and the C example."""
 
-import copy
 import pickle
 import signal
 import threading
@@ -56,12 +55,9 @@ def test_what_would_iterate_into_something_else_is_refused(tiny, texts):
         inlay.Encoder(tiny).encode(texts)
 
 
-def test_an_encoder_has_no_copies_and_no_settings_that_do_nothing(tiny):
+def test_an_encoder_has_no_settings_that_do_nothing(tiny):
     encoder = inlay.Encoder(tiny)
-    for duplicate in (copy.copy, copy.deepcopy, pickle.dumps):
-        with pytest.raises(TypeError, match="cannot be copied or pickled"):
-            duplicate(encoder)
-    for name in ("max_length", "dimension", "max_seq_length", "default_prompt_name"):
+    for name in ("max_length", "dimension", "device", "batch_size"):
         with pytest.raises(AttributeError, match=name):
             setattr(encoder, name, 8)
     assert (encoder.max_length, encoder.dimension) == (1024, 128)
