@@ -17,6 +17,7 @@ from ctypes import (
 )
 from typing import Any
 
+INLAY_FILE_NOT_FOUND = 2
 INLAY_ABI_VERSION = 2
 INLAY_STATE_FORMAT_VERSION = 1
 SSB_FP8_MOD_W = 1
@@ -90,6 +91,10 @@ FLUX_PARTS_BLOCKS = 1
 FLUX_PARTS_MODULATIONS = 2
 
 inlay_log_callback = CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
+inlay_open_callback = CFUNCTYPE(c_int32, c_void_p, c_char_p, c_int32, POINTER(c_void_p), c_void_p)
+inlay_read_callback = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64)
+inlay_close_callback = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32)
+inlay_write_callback = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64)
 inlay_progress_callback = CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
 
 
@@ -121,6 +126,12 @@ class inlay_runtime_config(Structure):
         ("library_path", c_char_p),
         ("log", inlay_log_callback),
         ("log_user", c_void_p),
+        ("open_file", inlay_open_callback),
+        ("read_file", inlay_read_callback),
+        ("close_file", inlay_close_callback),
+        ("write_file", inlay_write_callback),
+        ("file_user", c_void_p),
+        ("concurrent_reads", c_int64),
     )
 
 
@@ -272,6 +283,10 @@ class flux_model_config(Structure):
         ("lora_count", c_int32),
         ("skip_text_encoder_loras", c_int32),
         ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
     )
 
 
@@ -559,6 +574,10 @@ class lm_model_config(Structure):
         ("load_tokenizer", c_int32),
         ("max_threads", c_int64),
         ("multi_token_head", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
     )
 
 
@@ -802,6 +821,10 @@ class m3_model_config(Structure):
         ("dt_max", c_double),
         ("dt_init_floor", c_double),
         ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
     )
 
 
@@ -947,6 +970,10 @@ class mbert_model_config(Structure):
         ("precision", c_int32),
         ("load_tokenizer", c_int32),
         ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
     )
 
 
@@ -986,6 +1013,8 @@ class mbert_text_args(Structure):
         ("token_spans", c_void_p),
         ("dimension", c_int32),
         ("raw_logits", c_int32),
+        ("cancel", c_void_p),
+        ("cut_count", c_void_p),
     )
 
 

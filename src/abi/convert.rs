@@ -1,14 +1,16 @@
 //! From C's structs, integers and strings to checked Rust values.
 
+use super::buffers::optional_buffer;
+use super::guard::call_host;
+use super::inlay::library::inlay_progress_callback;
 use crate::cuda::ContextChoice;
 use crate::device::{DeviceKind, Target};
-use crate::host::{Precision, Result, in_range};
+use crate::host::{Cancel, Precision, Progress, Result, in_range};
 use crate::ops::HalfType;
-use crate::weights::Residence;
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt::{Debug, Display};
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
 
 const LARGEST_STRUCT: usize = 4096;
 
@@ -169,6 +171,36 @@ pub fn half_type(value: i32) -> Result<HalfType> {
     }
 }
 
-pub fn residence(target: Target, max_threads: i64, load_call: &'static str) -> Result<Arc<Residence>> {
-    Ok(Residence::new(target, in_range("config.max_threads", max_threads, 1, usize::MAX)?, load_call).into())
+/// # Safety
+/// The flag must be NULL, or stay valid for as long as the result is used.
+pub unsafe fn cancel(given: Named<*const i32>) -> Result<Cancel> {
+    let flag = optional_buffer::<AtomicI32>((given.0, given.1.cast::<AtomicI32>()), 1, align_of::<AtomicI32>())?;
+    // SAFETY: the caller's promise, and the alignment was checked.
+    Ok(Cancel::new(flag.map(|flag| unsafe { &flag.as_slice()[0] })))
+}
+
+/// # Safety
+/// The callback must stay valid for as long as the result is used.
+pub unsafe fn progress(callback: inlay_progress_callback, user: *mut c_void) -> Option<Progress> {
+    let (tell, user) = (callback?, user.expose_provenance());
+    // SAFETY: the caller's promise.
+    Some(Box::new(move |done, total| {
+        call_host(|| unsafe { tell(user as *mut c_void, done as i64, total as i64) }) == 0
+    }))
+}
+
+/// The fields that every model's config has, as a `Residence`. It relies on the calling rules.
+macro_rules! residence {
+    ($config:ident, $target:expr, $load_call:literal) => {
+        std::sync::Arc::new($crate::weights::Residence::new(
+            $target,
+            $crate::abi::inlay::library::runtime_or_default("config.runtime", $config.runtime)?,
+            $crate::weights::Loading {
+                call: $load_call,
+                max_threads: in_range("config.max_threads", $config.max_threads, 1, usize::MAX)?,
+                progress: $crate::abi::convert::progress($config.progress, $config.progress_user),
+                cancel: $crate::abi::convert::cancel(("config.cancel", $config.cancel))?,
+            },
+        ))
+    };
 }

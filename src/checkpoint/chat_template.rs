@@ -3,7 +3,7 @@
 use super::files::{malformed, read_text};
 use super::shield::{self, Revealed};
 use super::{ControlTokens, Keys, LONGEST_TEXT, TokenizerConfig, jinja, json_room};
-use crate::host::{Result, Room};
+use crate::host::{Location, Result, Room};
 use minijinja::value::{Value, ValueKind};
 use minijinja::{Error, ErrorKind};
 use std::collections::BTreeMap;
@@ -66,14 +66,14 @@ impl Dialogue<'_> {
 impl ChatTemplate {
     /// `None` if the checkpoint has none. It is compiled only when it is used, so a model that is given plain text or
     /// ids does not depend on it.
-    pub fn read(config: &TokenizerConfig) -> Result<Option<Self>> {
+    pub fn read(folder: &Location, config: &TokenizerConfig) -> Result<Option<Self>> {
         let file = |name: &str| {
-            let path = config.folder.join(name);
-            let text = path.symlink_metadata().is_ok().then(|| read_text(&path, None));
-            Ok(text.transpose()?.map(|text| Source { path, text }))
+            let path = folder.join(name);
+            let text = path.open_optional()?.map(|file| read_text(file, None));
+            Ok(text.transpose()?.map(|text| Source { path: path.path().into(), text }))
         };
         let field = |name: &str| {
-            let path = config.folder.join("tokenizer_config.json");
+            let path = folder.join("tokenizer_config.json");
             let text = match config.others.get("chat_template") {
                 None | Some(serde_json::Value::Null) => None,
                 Some(serde_json::Value::Array(named)) => {
@@ -81,8 +81,9 @@ impl ChatTemplate {
                 }
                 Some(only) => Some(only).filter(|_| name == "default"),
             };
-            let text = text.map(|text| text.as_str().ok_or_else(|| malformed(&path, &"chat_template is not text")));
-            Ok(text.transpose()?.map(|text| Source { path, text: text.into() }))
+            let text =
+                text.map(|text| text.as_str().ok_or_else(|| malformed(path.path(), &"chat_template is not text")));
+            Ok(text.transpose()?.map(|text| Source { path: path.path().into(), text: text.into() }))
         };
         let sources: [Result<Option<Source>>; 2] = match file("chat_template.jinja")? {
             None => [field("default"), field("tool_use")],

@@ -2,7 +2,7 @@
 
 use super::Keys;
 use super::files::{read_optional_json, read_python_json};
-use crate::host::Result;
+use crate::host::{Location, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::path::Path;
@@ -69,7 +69,7 @@ struct GenerationFile {
 impl Generation {
     /// Unites the end tokens of both configs with the tokenizer's. Those outside the `vocabulary` are never drawn, and
     /// are left out.
-    pub fn read(folder: &Path, vocabulary: usize, tokenizers_ends: &[u32]) -> Result<Self> {
+    pub fn read(folder: &Location, vocabulary: usize, tokenizers_ends: &[u32]) -> Result<Self> {
         let (config, path) =
             (read_python_json::<ConfigFile>(&folder.join("config.json"))?, folder.join("generation_config.json"));
         let mut file: GenerationFile = read_optional_json(&path)?.unwrap_or_default();
@@ -79,7 +79,7 @@ impl Generation {
             Ids::One(id) => vec![id],
             Ids::Several(ids) => ids,
         });
-        Self::new(&path, &file, united(named, tokenizers_ends, vocabulary))
+        Self::new(path.path(), &file, united(named, tokenizers_ends, vocabulary))
     }
 
     /// The same for a GGUF file, which asks for sampling by giving a temperature.

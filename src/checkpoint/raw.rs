@@ -1,12 +1,10 @@
 //! Tensors as they are stored, for a reader that knows what their scheme of quantisation means.
 
-use super::files::{open, read_at};
 use super::tensors::Stored;
 use super::{Gguf, TensorFile};
-use crate::host::{Result, try_zeroed};
+use crate::host::{Location, Result, try_zeroed};
 use safetensors::Dtype;
 use std::ops::Range;
-use std::path::Path;
 
 impl TensorFile {
     /// `None` for GGUF's blocks.
@@ -29,8 +27,8 @@ impl TensorFile {
 
 impl Gguf {
     /// Tells a GGUF file from a safetensors one, whatever its name.
-    pub fn is_at(path: &Path) -> Result<bool> {
-        let mut magic = [0; 4];
-        Ok(read_at(&open(path)?.0, 0, &mut magic).is_ok() && magic == *b"GGUF")
+    pub fn is_at(path: &Location) -> Result<bool> {
+        let (file, mut magic) = (path.open()?, [0; 4]);
+        Ok(file.length >= 4 && file.read_at(0, &mut magic).map(|()| magic == *b"GGUF")?)
     }
 }

@@ -4,8 +4,7 @@
 //! each tensor's bytes. The note `inlay_sha256` is the digest of that text.
 
 use super::json_room;
-use super::replace::unwritable;
-use crate::host::{Error, Result, Room};
+use crate::host::{Error, Result, Room, unwritable};
 use bytemuck::Pod;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -13,7 +12,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::{Seek, SeekFrom, Write};
+use std::io::{Seek, Write};
 
 /// The name and shape of each tensor, in the order of their values.
 pub type Contents = [(String, Vec<usize>)];
@@ -171,13 +170,13 @@ pub fn reserve_header(tensors: usize) -> Result<Room> {
 
 /// `produce` gives the values of the tensor with some number to a sink. `target` names `out` in errors.
 pub fn write<T: Format, V: Pod>(
-    (target, out): (&str, &mut (impl Write + Seek)),
+    (target, out): (&str, &mut (impl Write + Seek + ?Sized)),
     content: &T,
     tensors: &Contents,
     mut produce: impl FnMut(usize, Sink<V>) -> Result,
 ) -> Result {
     let failed = |cause| unwritable(&target, cause);
-    out.seek(SeekFrom::Start(header_length(content, tensors) as u64)).map_err(failed)?;
+    out.write_all(&vec![0; header_length(content, tensors)]).map_err(failed)?;
     let mut digests = Vec::new();
     for index in 0..tensors.len() {
         let mut checksum = Checksum::default();

@@ -1,40 +1,33 @@
 //! The tensors of safetensors or GGUF files. They are read, not mapped: a mapped file that shrinks would kill the host
 //! with SIGBUS.
 
-use super::files::{read_at, unreadable};
 use super::views::Rows;
 use super::{Blocks, GROUP, Group};
-use crate::host::{Error, Precision, Result, try_collect, try_with_capacity, try_zeroed, widen_fp8};
+use crate::host::{Error, File, Precision, Result, try_collect, try_with_capacity, try_zeroed, widen_fp8};
 use bytemuck::Pod;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use safetensors::Dtype;
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
 pub(super) const MOST_SHARDS: usize = 512;
 /// Saved slots depend on it.
-const DIGEST_PIECE: u64 = 1 << 20;
+const DIGEST_PIECE: usize = 1 << 20;
 
 /// The tensors of one file, or of all the shards of a checkpoint.
 pub struct TensorFile {
     /// Of the file or the index.
     path: PathBuf,
-    pub(super) shards: Vec<Shard>,
+    pub(super) shards: Vec<File>,
     pub(super) tensors: HashMap<String, Tensor>,
     /// Tensors that an index lists in a shard which does not have them.
     pub(super) lacking: HashMap<String, usize>,
     /// For each view whose source is missing, that source's name.
     pub(super) missing_sources: HashMap<String, String>,
     pub(super) notes: HashMap<String, String>,
-}
-
-pub(super) struct Shard {
-    pub path: PathBuf,
-    pub file: File,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -212,19 +205,21 @@ impl TensorFile {
         Ok(groups)
     }
 
+    pub fn stored_bytes(&self, name: &str) -> Result<usize> {
+        self.tensor(name).map(|tensor| (tensor.bytes.end - tensor.bytes.start) as usize)
+    }
+
     /// The pieces of a tensor's stored bytes that [`Self::digest`] takes.
-    pub fn digest_pieces(&self, name: &str) -> Result<Range<u64>> {
-        let bytes = &self.tensor(name)?.bytes;
-        Ok(0..(bytes.end - bytes.start).div_ceil(DIGEST_PIECE))
+    pub fn digest_pieces(&self, name: &str) -> Result<Vec<Range<usize>>> {
+        let end = self.stored_bytes(name)?;
+        Ok((0..end).step_by(DIGEST_PIECE).map(|start| start..end.min(start + DIGEST_PIECE)).collect())
     }
 
     /// Of one piece and its place. The sum over all pieces names a checkpoint, however it is cut into shards.
-    pub fn digest(&self, name: &str, piece: u64) -> Result<u128> {
-        let tensor = self.tensor(name)?;
-        let start = piece * DIGEST_PIECE;
-        let mut bytes = try_zeroed(DIGEST_PIECE.min(tensor.bytes.end - tensor.bytes.start - start) as usize)?;
-        self.read_from(tensor, start as usize, &mut bytes)?;
-        Ok(xxh3_128_with_seed(&bytes, xxh3_64_with_seed(name.as_bytes(), piece)))
+    pub fn digest(&self, name: &str, piece: &Range<usize>) -> Result<u128> {
+        let mut bytes = try_zeroed(piece.len())?;
+        self.read_from(self.tensor(name)?, piece.start, &mut bytes)?;
+        Ok(xxh3_128_with_seed(&bytes, xxh3_64_with_seed(name.as_bytes(), (piece.start / DIGEST_PIECE) as u64)))
     }
 
     fn widen_halves(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
@@ -292,8 +287,7 @@ impl TensorFile {
     }
 
     pub(super) fn read_from(&self, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result {
-        let Shard { path, file } = &self.shards[tensor.shard];
-        read_at(file, tensor.bytes.start + offset as u64, bytes).map_err(|cause| unreadable(path, cause))
+        self.shards[tensor.shard].read_at(tensor.bytes.start + offset as u64, bytes)
     }
 
     pub(super) fn is_damaged(&self, tensor: &Tensor, fault: &str) -> Error {

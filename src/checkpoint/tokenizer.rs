@@ -4,7 +4,7 @@ use super::byte_level::ByteLevelWords;
 use super::files::{malformed, read_text};
 use super::splitter::Splitter;
 use super::{TokenizerConfig, tokenizer_limits};
-use crate::host::{Error, Hazard, Result, Room, try_collect};
+use crate::host::{Error, Hazard, Location, Result, Room, try_collect};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use tokenizers::models::wordlevel::WordLevel;
@@ -53,6 +53,8 @@ pub struct Tokens {
     pub ids: Vec<i32>,
     /// On request, the bytes of its text that each token covers. Empty for the framing and the prompt.
     pub spans: Vec<[i64; 2]>,
+    /// Whether the text had more tokens.
+    pub is_cut: bool,
 }
 
 impl Tokenizer {
@@ -61,10 +63,10 @@ impl Tokenizer {
         (64 * max_length).max(256 << 10)
     }
 
-    /// Opens the `tokenizer.json` beside `config`, with its own padding and truncation switched off.
-    pub fn open(config: &TokenizerConfig, lower_case: bool) -> Result<Self> {
-        let path = &config.folder.join("tokenizer.json");
-        Self::parse(path, &read_text(path, None)?, config, lower_case)
+    /// Opens the `tokenizer.json` of a folder, with its own padding and truncation switched off.
+    pub fn open(folder: &Location, config: &TokenizerConfig, lower_case: bool) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        Self::parse(path.path(), &read_text(path.open()?, None)?, config, lower_case)
     }
 
     /// The same for a text in the form of `tokenizer.json`, which was made of the file at `path`.
@@ -230,6 +232,7 @@ impl Tokenizer {
         kept: usize,
         prompt_bytes: Option<usize>,
     ) -> Result<Tokens> {
+        let is_cut = first.len() + second.as_ref().map_or(0, Encoding::len) > kept;
         let rule = TruncationParams { max_length: kept, direction: TruncationDirection::Right, ..Default::default() };
         (first, second) = attempt(|| truncate_encodings(first, second, &rule))?;
         for encoding in [Some(&mut first), second.as_mut()].into_iter().flatten() {
@@ -242,7 +245,7 @@ impl Tokenizer {
             };
             try_collect(framed.get_offsets().iter().zip(framed.get_sequence_ids()).map(span))
         })?;
-        Ok(Tokens { ids: try_collect(framed.get_ids().iter().map(|&id| id as i32))?, spans })
+        Ok(Tokens { ids: try_collect(framed.get_ids().iter().map(|&id| id as i32))?, spans, is_cut })
     }
 }
 

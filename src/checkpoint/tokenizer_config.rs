@@ -2,11 +2,10 @@
 //! of added tokens.
 
 use super::files::{malformed, read_optional_json};
-use crate::host::Result;
+use crate::host::{Location, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
 use tokenizers::{AddedToken, AddedVocabulary};
 
 /// In the order in which transformers gives them ids.
@@ -17,7 +16,6 @@ const REFUSED: [&str; 3] = ["fast_tokenizer_files", "fix_mistral_regex", "post_p
 /// The default lays nothing over it.
 #[derive(Default)]
 pub struct TokenizerConfig {
-    pub(super) folder: PathBuf,
     pub max_length: Option<usize>,
     /// Whether the side on which `tokenizer.json` cuts is overruled, or does not matter.
     pub(super) ignores_saved_truncation: bool,
@@ -62,16 +60,16 @@ impl From<SavedToken> for AddedToken {
 
 impl TokenizerConfig {
     /// Every file is optional.
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Location) -> Result<Self> {
         Self::read_for(folder, true)
     }
 
     /// For a model whose texts are never cut.
-    pub fn read_without_truncation(folder: &Path) -> Result<Self> {
+    pub fn read_without_truncation(folder: &Location) -> Result<Self> {
         Self::read_for(folder, false)
     }
 
-    fn read_for(folder: &Path, truncates: bool) -> Result<Self> {
+    fn read_for(folder: &Location, truncates: bool) -> Result<Self> {
         let path = folder.join("tokenizer_config.json");
         let mut file: ConfigFile = read_optional_json(&path)?.unwrap_or_default();
         let refuse = |field: &str, value: &dyn std::fmt::Display, wanted: &str| {
@@ -90,10 +88,10 @@ impl TokenizerConfig {
             let older: Option<Map<_, _>> = read_optional_json(&folder.join("special_tokens_map.json"))?;
             file.others.extend(older.into_iter().flatten());
         }
-        let special = special_tokens(&file.others).map_err(|cause| malformed(&path, &cause))?;
+        let special = special_tokens(&file.others).map_err(|cause| malformed(path.path(), &cause))?;
         let mut table = BTreeMap::new();
         for (id, token) in file.added_tokens_decoder.into_iter().flatten() {
-            let not_an_id = |_| malformed(&path, &format_args!("added_tokens_decoder has the id {id:?}"));
+            let not_an_id = |_| malformed(path.path(), &format_args!("added_tokens_decoder has the id {id:?}"));
             table.insert(id.parse::<u32>().map_err(not_an_id)?, token.into());
         }
         if !table_wins {
@@ -105,7 +103,6 @@ impl TokenizerConfig {
             }
         }
         Ok(Self {
-            folder: folder.into(),
             max_length: file.model_max_length.map(|length| length as usize),
             ignores_saved_truncation: !truncates || file.truncation_side.is_some(),
             split_special_tokens: file.split_special_tokens.unwrap_or(false),

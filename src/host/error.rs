@@ -24,7 +24,7 @@ pub enum Status {
     OutOfMemory = 8,
     /// A result holds an infinity or a NaN.
     NonFinite = 9,
-    /// The host's progress callback stopped the call.
+    /// The host's progress callback or cancel flag stopped the call.
     Cancelled = 10,
     /// A bug in the library.
     Internal = 11,

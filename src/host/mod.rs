@@ -1,8 +1,9 @@
-//! Living in someone else's process: its memory, threads, forks and floating-point modes, and what it is told.
+//! Living in someone else's process: its memory, files, threads, forks and floating-point modes, and what it is told.
 
 #[macro_use]
 mod error;
 
+mod files;
 mod float_mode;
 mod fork;
 #[macro_use]
@@ -12,8 +13,10 @@ mod precision;
 mod room;
 mod runtime;
 mod threads;
+mod watch;
 
 pub use error::{Error, Fault, Result, Status, in_range};
+pub use files::{File, FileSystem, Files, Fill, Location, ReadAt, unreadable, unwritable};
 pub use float_mode::Mode;
 pub use fork::{Hazard, Held, Lock};
 pub use memory::{
@@ -25,3 +28,4 @@ pub use precision::{Precision, widen_fp8};
 pub use room::Room;
 pub use runtime::{Log, LogLevel, Runtime};
 pub use threads::Threads;
+pub use watch::{Cancel, Progress};

@@ -1,5 +1,6 @@
-//! Settings that belong to one user of the library: kernel cache, library folders and log.
+//! Settings that belong to one user of the library: kernel cache, library folders, files and log.
 
+use super::Files;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -20,6 +21,7 @@ pub struct Runtime {
     pub cache_dir: Option<PathBuf>,
     /// Searched for NVIDIA's libraries before anywhere else.
     pub library_dirs: Vec<PathBuf>,
+    pub files: Files,
     log: Option<Log>,
     closed: AtomicBool,
 }
@@ -34,7 +36,7 @@ impl Runtime {
         };
         let library_path = setting(library_path, "INLAY_LIBRARY_PATH").unwrap_or_default();
         let library_dirs = std::env::split_paths(&library_path).filter(|dir| !dir.as_os_str().is_empty()).collect();
-        Self { cache_dir, library_dirs, log, closed: AtomicBool::new(false) }
+        Self { cache_dir, library_dirs, files: Files::disk(), log, closed: AtomicBool::new(false) }
     }
 
     /// Call this on the host's thread only: the callback is promised never to run on one of ours.

@@ -1,6 +1,7 @@
 //! How every model's weights get from their source into the host's buffer: in small pieces, on several threads.
 
 mod affine;
+mod meter;
 mod modules;
 mod source;
 
@@ -10,11 +11,12 @@ pub use source::Source;
 
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
-use crate::host::{Buffer, Mode, Result, Threads};
+use crate::host::{Buffer, Cancel, Mode, Progress, Result, Runtime, Threads};
+use meter::Meter;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 /// About how many values a thread converts at a time. They stay in its cache.
 const PIECE_VALUES: usize = 1 << 18;
@@ -29,38 +31,58 @@ pub fn pieces(rows: Range<usize>, width: usize, unit: usize) -> impl Iterator<It
     rows.step_by(each).map(move |first| first..end.min(first + each))
 }
 
+/// How the host wants a model to be loaded.
+pub struct Loading {
+    /// The export that does it.
+    pub call: &'static str,
+    pub max_threads: usize,
+    pub progress: Option<Progress>,
+    pub cancel: Cancel,
+}
+
 /// Where a model's weights go.
 pub struct Residence {
     pub target: Target,
-    max_threads: usize,
-    /// The export that loads them.
-    load_call: &'static str,
+    pub runtime: Arc<Runtime>,
+    pub loading: Loading,
     loaded: OnceLock<(Device, Buffer<u8>)>,
 }
 
 impl Residence {
-    pub fn new(target: Target, max_threads: usize, load_call: &'static str) -> Self {
-        Self { target, max_threads, load_call, loaded: OnceLock::new() }
+    pub fn new(target: Target, runtime: Arc<Runtime>, loading: Loading) -> Self {
+        Self { target, runtime, loading, loaded: OnceLock::new() }
     }
 
-    /// Has `fill` write the weights, once. After a failure, the host may try again.
+    /// Has `fill` write the weights, once. After a failure, the host may try again. Progress counts the buffer's
+    /// bytes, and `other_bytes` of further work.
     ///
     /// # Safety
     /// `buffer` must be memory of the target that the model may keep, and no two of `fill`'s jobs may write the same bytes.
-    pub unsafe fn load(&self, buffer: Buffer<u8>, stream: Stream, fill: impl FnOnce(&Loader) -> Result) -> Result {
+    pub unsafe fn load(
+        &self,
+        buffer: Buffer<u8>,
+        other_bytes: usize,
+        stream: Stream,
+        fill: impl FnOnce(&Loader) -> Result,
+    ) -> Result {
         ensure!(
             self.loaded.get().is_none(),
             InvalidArgument,
             "model is already loaded; open another for a second copy"
         );
+        self.loading.cancel.check()?;
         let device = Device::open(self.target)?;
         device.check_copy("weights", buffer, stream)?;
         // CUDA's per-thread stream is another on each of our threads, so the host's earlier work must be over.
         device.wait(stream)?;
-        let count = if buffer.len < LEAST_PARALLEL_BYTES { 1 } else { self.max_threads.min(MOST_THREADS) };
+        let is_shared = buffer.len >= LEAST_PARALLEL_BYTES && self.runtime.files.is_concurrent();
+        let count = if is_shared { self.loading.max_threads.min(MOST_THREADS) } else { 1 };
         let threads = (count > 1).then(|| Threads::new(count, Mode::STANDARD)).transpose()?;
         let pool = threads.as_ref().map(Threads::pool).transpose()?;
-        fill(&Loader { device: &device, stream, buffer, pool })?;
+        let meter = &Meter::new(&self.loading, buffer.len + other_bytes);
+        meter.advance(0)?;
+        fill(&Loader { device: &device, stream, buffer, pool, meter })?;
+        meter.finish()?;
         self.loaded.get_or_init(|| (device, buffer));
         Ok(())
     }
@@ -68,7 +90,7 @@ impl Residence {
     pub fn loaded(&self) -> Result<&(Device, Buffer<u8>)> {
         self.loaded
             .get()
-            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call {}", self.load_call))
+            .ok_or_else(|| error!(InvalidArgument, "the model has no weights yet; call {}", self.loading.call))
     }
 }
 
@@ -78,11 +100,13 @@ pub struct Loader<'a> {
     stream: Stream,
     buffer: Buffer<u8>,
     pool: Option<&'a ThreadPool>,
+    meter: &'a Meter<'a>,
 }
 
 impl Loader<'_> {
     /// Does the jobs side by side. If several fail, the error is that of the first in the list.
     pub fn each<Job: Sync, T: Send>(&self, jobs: &[Job], work: impl Fn(&Job) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let work = |job| self.advance(0).and_then(|()| work(job));
         let Some(pool) = self.pool else { return jobs.iter().map(work).collect() };
         let results: Vec<_> = pool.install(|| jobs.par_iter().with_max_len(1).map(&work).collect());
         results.into_iter().collect()
@@ -93,6 +117,12 @@ impl Loader<'_> {
         let (start, end) = (self.buffer.address, self.buffer.address + self.buffer.len);
         assert!(start <= target.address && target.address + target.bytes().len <= end, "weights lie in their buffer");
         // SAFETY: it lies in the buffer, which was promised to `Residence::load`.
-        unsafe { self.device.write(target, values, self.stream) }
+        unsafe { self.device.write(target, values, self.stream) }?;
+        self.advance(size_of_val(values))
+    }
+
+    /// Counts work that is no [`Self::write`], and fails if the host has cancelled.
+    pub fn advance(&self, bytes: usize) -> Result {
+        self.meter.advance(bytes)
     }
 }

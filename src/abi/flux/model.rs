@@ -4,7 +4,8 @@ use crate::abi::buffers::{buffer, optional_buffer};
 use crate::abi::convert::{self, flag, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
-use crate::host::{Precision, Result, in_range};
+use crate::abi::inlay::library::{inlay_progress_callback, inlay_runtime};
+use crate::host::{Files, Precision, Result, in_range};
 use crate::jobs::flux::{Model, Parts};
 use crate::models::flux::checkpoint::{Lora, find_single_block};
 use std::ffi::{c_char, c_void};
@@ -51,6 +52,15 @@ c_struct! {
         skip_text_encoder_loras: i32,
         /// The most threads that `flux_model_load` starts. With 1, it works on the caller's. Default: 16.
         max_threads: i64 = 16,
+        /// Gives the files. Default: NULL, for the disk.
+        runtime: *const inlay_runtime,
+        /// `flux_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+        progress: inlay_progress_callback,
+        /// Passed to `progress`. Both must last until the model is loaded.
+        progress_user: *mut c_void,
+        /// A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+        /// `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+        cancel: *const i32,
     }
 }
 
@@ -80,7 +90,7 @@ c_struct! {
 
 /// # Safety
 /// The calling rules, for the config's arrays.
-unsafe fn loras(config: &flux_model_config) -> Result<Vec<Lora>> {
+unsafe fn loras(config: &flux_model_config, files: &Files) -> Result<Vec<Lora>> {
     let count = in_range("config.lora_count", config.lora_count, 0, MOST_LORAS)?;
     let skips_text_encoders = flag(named!(config.skip_text_encoder_loras))?;
     let paths = buffer::<*const c_char>(named!(config.lora_paths), count, align_of::<usize>())?;
@@ -94,7 +104,7 @@ unsafe fn loras(config: &flux_model_config) -> Result<Vec<Lora>> {
         let path = path.ok_or_else(|| error!(InvalidArgument, "config.lora_paths[{index}] is NULL; name a file"))?;
         let strength =
             convert::float(("a value in config.lora_strengths", strength), -LARGEST_STRENGTH..=LARGEST_STRENGTH)?;
-        Ok(Lora { path: path.into(), strength, skips_text_encoders })
+        Ok(Lora { path: files.at(path), strength, skips_text_encoders })
     };
     (0..count).map(lora).collect()
 }
@@ -107,16 +117,19 @@ pub unsafe extern "C" fn flux_model_open(config: *const flux_model_config) -> *m
         // SAFETY: the calling rules.
         let config = unsafe { read_struct("config", config) }?;
         // SAFETY: the calling rules.
-        let (path, loras) = unsafe { (optional_text(named!(config.path))?, loras(&config)?) };
+        let path = unsafe { optional_text(named!(config.path)) }?;
         let path =
             path.ok_or_else(|| error!(InvalidArgument, "config.path is NULL; name the checkpoint's file or folder"))?;
         let target = convert::target(config.device, config.device_index, config.context)?;
-        let residence = convert::residence(target, config.max_threads, "flux_model_load")?;
+        // SAFETY: the calling rules.
+        let residence = unsafe { residence!(config, target, "flux_model_load") };
+        // SAFETY: the calling rules.
+        let loras = unsafe { loras(&config, &residence.runtime.files) }?;
         let precision = convert::precision(named!(config.precision), &[Precision::Fp8])?;
         let parts = convert::choice(named!(config.parts), &[Parts::All, Parts::Blocks, Parts::Modulations], |parts| {
             parts as i32
         })?;
-        Ok(handles::insert(Model::open(path.as_ref(), &loras, residence, precision, parts)?))
+        Ok(handles::insert(Model::open(&residence.runtime.files.at(path), &loras, residence, precision, parts)?))
     })
 }
 

@@ -1,5 +1,6 @@
 //! `inlay_`: the version, errors, the runtime handle and its diagnosis.
 
+use super::files::{files, inlay_close_callback, inlay_open_callback, inlay_read_callback, inlay_write_callback};
 use crate::abi::buffers::buffer;
 use crate::abi::convert::{optional_text, read_struct};
 use crate::abi::guard::{self, guard, guard_status, write_c_string};
@@ -52,6 +53,10 @@ handle! {
 pub type inlay_log_callback =
     Option<unsafe extern "C-unwind" fn(user: *mut c_void, level: i32, message: *const c_char)>;
 
+/// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
+/// call, with `INLAY_STATUS_CANCELLED`.
+pub type inlay_progress_callback = Option<unsafe extern "C-unwind" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
+
 c_struct! {
     struct inlay_runtime_config filled by inlay_runtime_config_init(config) {
         /// The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
@@ -64,13 +69,27 @@ c_struct! {
         log: inlay_log_callback,
         /// Passed to `log`.
         log_user: *mut c_void,
+        /// With these three, every file that is read for this runtime comes from you. They must not throw, and must stay
+        /// valid until the runtime and all that was made with it are destroyed. They run only inside your calls, on the
+        /// calling thread. A model's weight files stay open until then too. Default: NULL, for the disk.
+        open_file: inlay_open_callback,
+        read_file: inlay_read_callback,
+        close_file: inlay_close_callback,
+        /// Only saving needs it. Default: NULL.
+        write_file: inlay_write_callback,
+        /// Passed to those four.
+        file_user: *mut c_void,
+        /// 1 lets a model's load call `read_file` from its worker threads, several at once and also on one file.
+        /// Default: 0, with which the calling thread does all the loading.
+        concurrent_reads: i64,
     }
 }
 
 /// Copies the settings. Loads nothing and needs no GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_config) -> *mut inlay_runtime {
-    // SAFETY: the calling rules. The callback stays valid until the handle is destroyed, which silences the log.
+    // SAFETY: the calling rules. The log's callback stays valid until the handle is destroyed, which silences it, and
+    // the others for as long as anything that was made with it.
     guard(null_mut(), || unsafe {
         let config = read_struct("config", config)?;
         let user = config.log_user.expose_provenance();
@@ -81,11 +100,13 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
             })
         });
         let cache_dir = optional_text(named!(config.cache_dir))?;
-        Ok(handles::insert(Runtime::new(cache_dir, optional_text(named!(config.library_path))?, log)))
+        let mut runtime = Runtime::new(cache_dir, optional_text(named!(config.library_path))?, log);
+        runtime.files = files(&config)?;
+        Ok(handles::insert(runtime))
     })
 }
 
-/// Engines made with it keep working, but calls that start afterwards no longer log.
+/// Models and engines made with it keep working, but calls that start afterwards no longer log.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
     guard_status(|| handles::remove(runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close())))

@@ -1,4 +1,5 @@
 //! The `inlay_` exports: what serves every family.
 
 mod device;
+mod files;
 pub mod library;

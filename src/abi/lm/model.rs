@@ -3,6 +3,7 @@
 use crate::abi::convert::{self, flag, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
+use crate::abi::inlay::library::{inlay_progress_callback, inlay_runtime};
 use crate::host::{Precision, in_range};
 use crate::jobs::lm::Model;
 use std::ffi::{c_char, c_void};
@@ -38,6 +39,15 @@ c_struct! {
         /// 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
         /// there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
         multi_token_head: i64,
+        /// Gives the files. Default: NULL, for the disk.
+        runtime: *const inlay_runtime,
+        /// `lm_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+        progress: inlay_progress_callback,
+        /// Passed to `progress`. Both must last until the model is loaded.
+        progress_user: *mut c_void,
+        /// A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+        /// `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+        cancel: *const i32,
     }
 }
 
@@ -73,14 +83,15 @@ pub unsafe extern "C" fn lm_model_open(config: *const lm_model_config) -> *mut l
             error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder or GGUF file")
         })?;
         let target = convert::target(config.device, config.device_index, config.context)?;
-        let residence = convert::residence(target, config.max_threads, "lm_model_load")?;
+        // SAFETY: the calling rules.
+        let residence = unsafe { residence!(config, target, "lm_model_load") };
         let precision = convert::precision(named!(config.precision), &[Precision::Int8])?;
         let with_head = match config.multi_token_head {
             -1 => None,
             given => Some(in_range("config.multi_token_head, unless -1,", given, 0, 1)? == 1),
         };
         Ok(handles::insert(Model::open(
-            folder.as_ref(),
+            &residence.runtime.files.at(folder),
             residence,
             precision,
             flag(named!(config.load_tokenizer))?,

@@ -4,12 +4,12 @@ use crate::abi::buffers::{buffer, byte_count};
 use crate::abi::convert::{self, Growable, Named, flag, float, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status, write_c_string};
 use crate::abi::handles;
+use crate::abi::inlay::library::{inlay_progress_callback, inlay_runtime};
 use crate::device::Target;
 use crate::host::{Precision, Result, in_range};
 use crate::jobs::mamba3::{Checkpoint, Model, Origin, Source};
 use crate::models::mamba3::{Activation, Initial, Shape};
 use std::ffi::{c_char, c_void};
-use std::path::Path;
 use std::ptr::null_mut;
 
 handle! {
@@ -96,10 +96,10 @@ pub(super) fn precision(target: Target, value: i32) -> Result<Precision> {
     target.choose(convert::precision(("config.precision", value), &[Precision::Tf32])?, Precision::Bf16)
 }
 
-pub(super) unsafe fn path<'a>(given @ (name, _): Named<*const c_char>) -> Result<&'a Path> {
+pub(super) unsafe fn path<'a>(given @ (name, _): Named<*const c_char>) -> Result<&'a str> {
     // SAFETY: the calling rules.
     let text = unsafe { optional_text(given) }?.filter(|text| !text.is_empty());
-    text.map(Path::new).ok_or_else(|| error!(InvalidArgument, "{name} is NULL or empty; name a file"))
+    text.ok_or_else(|| error!(InvalidArgument, "{name} is NULL or empty; name a file"))
 }
 
 c_struct! {
@@ -130,6 +130,15 @@ c_struct! {
         dt_init_floor: f64 = 1e-4,
         /// The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
         max_threads: i64 = 16,
+        /// Gives the files. Default: NULL, for the disk.
+        runtime: *const inlay_runtime,
+        /// `m3_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+        progress: inlay_progress_callback,
+        /// Passed to `progress`. Both must last until the model is loaded.
+        progress_user: *mut c_void,
+        /// A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+        /// `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+        cancel: *const i32,
     }
 }
 
@@ -170,7 +179,8 @@ pub unsafe extern "C" fn m3_model_open(config: *const m3_model_config) -> *mut m
         let config = read_struct("config", config)?;
         let target = convert::target(config.device, config.device_index, config.context)?;
         let precision = precision(target, config.precision)?;
-        let residence = convert::residence(target, config.max_threads, "m3_model_load")?;
+        let residence = residence!(config, target, "m3_model_load");
+        residence.loading.cancel.check()?;
         ensure!(
             config.path.is_null() != config.shape.is_null(),
             InvalidArgument,
@@ -179,7 +189,7 @@ pub unsafe extern "C" fn m3_model_open(config: *const m3_model_config) -> *mut m
         );
         let chosen = (config.a_activation != 0).then(|| activation(named!(config.a_activation))).transpose()?;
         if config.shape.is_null() {
-            let mut checkpoint = Checkpoint::open(path(named!(config.path))?)?;
+            let mut checkpoint = Checkpoint::open(&residence.runtime.files.at(path(named!(config.path))?))?;
             checkpoint.shape.a_activation = chosen.unwrap_or(checkpoint.shape.a_activation);
             return Ok(handles::insert(Model::new(Source::File(checkpoint.into()), residence, precision)));
         }

@@ -24,7 +24,7 @@ c_struct! {
     struct m3_trainer_config filled by m3_trainer_config_init(config) {
         /// Gives the shape and the first weights. It need not be loaded. No default.
         model: *const m3_model,
-        /// Default: NULL, for default settings.
+        /// Also gives the files for saving and resuming. Default: NULL, for default settings.
         runtime: *const inlay_runtime,
         /// These five are as in `m3_engine_config`.
         max_tokens: i64 = 8192,
@@ -142,8 +142,10 @@ pub unsafe extern "C" fn m3_trainer_resume(trainer: *mut m3_trainer, path: *cons
 }
 
 /// Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
-/// `m3_model_open` takes too. Whatever happens, `path` has either its old file or the whole new one. A symbolic link is
-/// followed, an old file's permissions are kept, and anything but a regular file is refused. Waits for the stream.
+/// `m3_model_open` takes too. Waits for the stream.
+///
+/// Whatever happens on the disk, `path` has either its old file or the whole new one. A symbolic link is followed, an
+/// old file's permissions are kept, and anything but a regular file is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn m3_trainer_save(
     trainer: *mut m3_trainer,

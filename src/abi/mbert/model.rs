@@ -3,6 +3,7 @@
 use crate::abi::convert::{self, flag, optional_text, read_struct, write_struct};
 use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
+use crate::abi::inlay::library::{inlay_progress_callback, inlay_runtime};
 use crate::host::{Precision, in_range};
 use crate::jobs::modernbert::Model;
 use crate::models::modernbert::Task;
@@ -32,6 +33,15 @@ c_struct! {
         load_tokenizer: i32 = 1,
         /// The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
         max_threads: i64 = 16,
+        /// Gives the files. Default: NULL, for the disk.
+        runtime: *const inlay_runtime,
+        /// `mbert_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+        progress: inlay_progress_callback,
+        /// Passed to `progress`. Both must last until the model is loaded.
+        progress_user: *mut c_void,
+        /// A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+        /// `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+        cancel: *const i32,
     }
 }
 
@@ -74,10 +84,16 @@ pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> 
         let folder =
             folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
         let target = convert::target(config.device, config.device_index, config.context)?;
-        let residence = convert::residence(target, config.max_threads, "mbert_model_load")?;
+        // SAFETY: the calling rules.
+        let residence = unsafe { residence!(config, target, "mbert_model_load") };
         let others = [Precision::Tf32, Precision::Int8, Precision::Fp8];
         let precision = convert::precision(named!(config.precision), &others)?;
-        Ok(handles::insert(Model::open(folder.as_ref(), residence, precision, flag(named!(config.load_tokenizer))?)?))
+        Ok(handles::insert(Model::open(
+            &residence.runtime.files.at(folder),
+            residence,
+            precision,
+            flag(named!(config.load_tokenizer))?,
+        )?))
     })
 }
 

@@ -5,16 +5,13 @@ use crate::abi::buffers::{buffer, byte_count, optional_buffer};
 use crate::abi::convert::{self, flag, optional_text, read_struct};
 use crate::abi::guard::{call_host, compute, guard};
 use crate::abi::handles;
+use crate::abi::inlay::library::inlay_progress_callback;
 use crate::checkpoint::Tokens;
-use crate::host::{Buffer, Result, check_disjoint, in_range, try_with_capacity};
+use crate::host::{Buffer, Cancel, Result, check_disjoint, in_range, try_with_capacity};
 use crate::jobs::modernbert::{Engine, Texts};
 use crate::models::modernbert::Task;
 use crate::ops::Activation;
 use std::ffi::{CStr, c_char, c_void};
-
-/// Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
-/// Returning anything but 0 stops the call, with `INLAY_STATUS_CANCELLED`.
-pub type inlay_progress_callback = Option<unsafe extern "C-unwind" fn(user: *mut c_void, done: i64, total: i64) -> i32>;
 
 c_struct! {
     /// All pointers are to host memory.
@@ -37,7 +34,7 @@ c_struct! {
         pooling: i32,
         /// For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
         normalize: i32 = -1,
-        /// For `mbert_embed` and `mbert_score`. Default: NULL.
+        /// For `mbert_embed` and `mbert_score`: told after each batch how many of the texts are done. Default: NULL.
         progress: inlay_progress_callback,
         /// Passed to `progress`.
         progress_user: *mut c_void,
@@ -53,6 +50,11 @@ c_struct! {
         dimension: i32 = -1,
         /// For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
         raw_logits: i32,
+        /// A flag that any thread may set. Once it is not 0, the call stops with `INLAY_STATUS_CANCELLED`: within a
+        /// batch on the CPU, and after the running one on CUDA. Default: NULL.
+        cancel: *const i32,
+        /// Receives how many texts or pairs lost tokens to `max_length`, if the call succeeds. Default: NULL.
+        cut_count: *mut i64,
     }
 }
 
@@ -62,6 +64,7 @@ unsafe fn list<'a>(
     (pointers, lengths): (*const *const c_char, *const u64),
     count: usize,
     results: Buffer<u8>,
+    cancel: Cancel,
 ) -> Result<Vec<&'a str>> {
     // SAFETY: the calling rules: both arrays have `count` entries, and each text its length or a NUL.
     unsafe {
@@ -71,6 +74,7 @@ unsafe fn list<'a>(
         let lengths = optional_buffer((&lengths_name, lengths), count, 8)?.map(|lengths| lengths.as_slice());
         let mut texts = try_with_capacity(count)?;
         for (index, &pointer) in pointers.iter().enumerate() {
+            cancel.check()?;
             ensure!(!pointer.is_null(), InvalidArgument, "{name}[{index}] is NULL; pass \"\" for an empty text");
             let length = match lengths {
                 Some(lengths) => byte_count(format_args!("{lengths_name}[{index}]"), lengths[index])?,
@@ -89,14 +93,15 @@ unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, results: Buffer<
     let count = count(args)?;
     // SAFETY: the calling rules.
     unsafe {
-        let firsts = list("texts", (args.texts, args.lengths), count, results)?;
+        let cancel = convert::cancel(named!(args.cancel))?;
+        let firsts = list("texts", (args.texts, args.lengths), count, results, cancel)?;
         let pairs = if args.second_texts.is_null() { 0 } else { count };
-        let seconds = list("second_texts", (args.second_texts, args.second_lengths), pairs, results)?;
+        let seconds = list("second_texts", (args.second_texts, args.second_lengths), pairs, results, cancel)?;
         let mut texts = try_with_capacity(count)?;
         texts.extend(firsts.into_iter().enumerate().map(|(index, first)| (first, seconds.get(index).copied())));
         let (prompt, name) = (optional_text(named!(args.prompt))?, optional_text(named!(args.prompt_name))?);
         let prompt = engine.settings.model.sentence.prompt(prompt, name)?;
-        Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1))
+        Texts::new(engine, texts, prompt, Some(args.max_length).filter(|&length| length != -1), cancel)
     }
 }
 
@@ -132,6 +137,7 @@ unsafe fn run(
         );
         let mut uses = engine.program.uses();
         let results = uses.output::<f32>((name, results), rows * width, 4)?;
+        let cut_count = uses.optional_output(named!(args.cut_count), 1, 8)?;
         uses.check_apart()?;
         let after_batch = |done: usize, rows: &mut [f32]| {
             rows.iter_mut().for_each(|value| *value = activation.apply(*value));
@@ -141,8 +147,17 @@ unsafe fn run(
             Ok(())
         };
         let texts = texts(engine, args, results.bytes())?;
-        texts.run((task, summary), results.as_mut_slice(), after_batch, stream.into())
+        texts.run((task, summary), results.as_mut_slice(), after_batch, stream.into())?;
+        tell_cut_count(&texts, cut_count);
+        Ok(())
     }
+}
+
+/// # Safety
+/// `target` must be host memory that the call may write.
+unsafe fn tell_cut_count(texts: &Texts, target: Option<Buffer<i64>>) {
+    // SAFETY: the caller's promise.
+    target.inspect(|target| unsafe { target.as_mut_slice()[0] = texts.cut_count() as i64 });
 }
 
 fn count(args: &mbert_text_args) -> Result<usize> {
@@ -202,13 +217,17 @@ pub unsafe extern "C" fn mbert_tokenize(
         handles::exclusively(engine, |engine| {
             let args = &read_struct("args", args)?;
             let texts = texts(engine, args, Buffer::new(0, 0))?;
+            let mut uses = engine.program.uses();
+            let cut_count = uses.optional_output(named!(args.cut_count), 1, 8)?;
             if token_ids.is_null() && offsets.is_null() {
-                return Ok(texts.count_tokens()? as i64);
+                let total = texts.count_tokens()?;
+                tell_cut_count(&texts, cut_count);
+                return Ok(total as i64);
             }
             let sequences = texts.tokenise(!args.token_spans.is_null())?;
             let total: usize = sequences.iter().map(|tokens| tokens.ids.len()).sum();
             ensure!(capacity >= total, InvalidArgument, "capacity is {capacity} ids, but the texts have {total}");
-            let (mut uses, spans) = (engine.program.uses(), if args.token_spans.is_null() { 0 } else { total });
+            let spans = if args.token_spans.is_null() { 0 } else { total };
             let token_ids = uses.output::<i32>(named!(token_ids), total, 4)?;
             let offsets = uses.output::<i64>(named!(offsets), sequences.len() + 1, 8)?;
             let spans = uses.output::<[i64; 2]>(named!(args.token_spans), spans, 8)?;
@@ -221,6 +240,7 @@ pub unsafe extern "C" fn mbert_tokenize(
             }
             let found = sequences.iter().flat_map(|tokens| &tokens.spans);
             spans.as_mut_slice().iter_mut().zip(found).for_each(|(span, found)| *span = *found);
+            tell_cut_count(&texts, cut_count);
             Ok(total as i64)
         })
     })

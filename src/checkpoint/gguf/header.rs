@@ -3,14 +3,12 @@
 use super::keys::{Entry, Keys, Kind};
 use super::types;
 use crate::checkpoint::TensorFile;
-use crate::checkpoint::files::{open, read_at, refuse_pointer, unreadable};
-use crate::checkpoint::tensors::{Shard, Tensor};
-use crate::host::{Error, Result, Room};
+use crate::checkpoint::files::refuse_pointer;
+use crate::checkpoint::tensors::Tensor;
+use crate::host::{Error, File, Location, Result, Room, unreadable};
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::fs::File;
 use std::ops::Range;
-use std::path::PathBuf;
 
 /// With the largest published vocabularies, a header has about 16 MiB.
 const LARGEST_HEADER: usize = 64 << 20;
@@ -34,22 +32,19 @@ pub struct Header {
 
 /// Reads as much of the start of a file as has been asked for.
 struct Reader {
-    path: PathBuf,
     file: File,
-    length: u64,
     bytes: Vec<u8>,
     position: usize,
 }
 
 impl Header {
-    pub fn read(path: PathBuf) -> Result<Self> {
-        let (file, length) = open(&path)?;
-        let mut reader = Reader { path, file, length, bytes: Vec::new(), position: 0 };
+    pub fn read(path: &Location) -> Result<Self> {
+        let mut reader = Reader { file: path.open()?, bytes: Vec::new(), position: 0 };
         reader.check_format()?;
         let tensor_count = reader.count("the count of tensors", MOST_TENSORS)?;
         let key_count = reader.count("the count of keys", MOST_KEYS)?;
         let room = (tensor_count + key_count) * ENTRY_BYTES;
-        let _room = Room::reserve(format_args!("reading {}", reader.path.display()), room)?;
+        let _room = Room::reserve(format_args!("reading {}", reader.file.path.display()), room)?;
         let mut entries = HashMap::new();
         for _ in 0..key_count {
             let key = reader.name("a key")?;
@@ -58,7 +53,7 @@ impl Header {
             }
         }
         let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>>>()?;
-        let keys = Keys { path: reader.path.clone(), header: std::mem::take(&mut reader.bytes), entries };
+        let keys = Keys { path: reader.file.path.clone(), header: std::mem::take(&mut reader.bytes), entries };
         reader.place(&mut tensors, keys.count("general.alignment")?.unwrap_or(32))?;
         Ok(Self { keys, file: reader.file, tensors, _room })
     }
@@ -78,7 +73,7 @@ impl Header {
                 return Err(error!(BadFile, "{file} has a second tensor {}; download it again", twin.name));
             }
         }
-        all.shards.push(Shard { path: self.keys.path.clone(), file: self.file });
+        all.shards.push(self.file);
         Ok(self.keys)
     }
 }
@@ -86,8 +81,8 @@ impl Header {
 impl Reader {
     fn check_format(&mut self) -> Result {
         let start: [u8; 8] = self.array()?;
-        refuse_pointer(&self.path, &start)?;
-        let ((magic, version), file) = (start.split_at(4), self.path.display());
+        refuse_pointer(&self.file.path, &start)?;
+        let ((magic, version), file) = (start.split_at(4), self.file.path.display());
         ensure!(
             magic == b"GGUF",
             BadFile,
@@ -136,7 +131,7 @@ impl Reader {
         let mut shape = sizes.collect::<Result<Vec<_>>>()?;
         shape.reverse();
         let stored = types::stored(self.word()?).map_err(|kind| {
-            let (file, supported) = (self.path.display(), types::SUPPORTED);
+            let (file, supported) = (self.file.path.display(), types::SUPPORTED);
             error!(Unsupported, "{name} in {file} has type {kind}; use a file with only {supported}, such as Q4_K_M")
         })?;
         let (start, (values, bytes)) = (u64::from_le_bytes(self.array()?), types::block_of(stored));
@@ -162,7 +157,7 @@ impl Reader {
             return Err(self.damaged(format_args!("has tensors that overlap: {} and {}", first.name, second.name)));
         }
         let (length, expected) = (
-            self.length,
+            self.file.length,
             tensors.last().map_or(self.position as u64, |last| data_start.saturating_add(last.bytes.end)),
         );
         if length < expected || length > expected.next_multiple_of(alignment as u64) {
@@ -206,7 +201,7 @@ impl Reader {
 
     /// Where the next bytes are in `self.bytes`.
     fn take(&mut self, count: usize) -> Result<Range<usize>> {
-        let (wanted, held, length) = (self.position..self.position + count, self.bytes.len(), self.length);
+        let (wanted, held, length) = (self.position..self.position + count, self.bytes.len(), self.file.length);
         if wanted.end > held {
             if wanted.end as u64 > length {
                 return Err(self.damaged(format_args!("is truncated: its {length} bytes end within its header")));
@@ -216,15 +211,15 @@ impl Reader {
             }
             let end = length.min((wanted.end + READ_AHEAD.max(held / 4)).min(LARGEST_HEADER) as u64) as usize;
             let reserved = self.bytes.try_reserve_exact(end - held);
-            reserved.map_err(|_| unreadable(&self.path, std::io::ErrorKind::OutOfMemory.into()))?;
+            reserved.map_err(|_| unreadable(&self.file.path, std::io::ErrorKind::OutOfMemory.into()))?;
             self.bytes.resize(end, 0);
-            read_at(&self.file, held as u64, &mut self.bytes[held..]).map_err(|cause| unreadable(&self.path, cause))?;
+            self.file.read_at(held as u64, &mut self.bytes[held..])?;
         }
         self.position = wanted.end;
         Ok(wanted)
     }
 
     fn damaged(&self, fault: std::fmt::Arguments) -> Error {
-        error!(BadFile, "{} {fault}; download it again", self.path.display())
+        error!(BadFile, "{} {fault}; download it again", self.file.path.display())
     }
 }

@@ -8,11 +8,11 @@ mod vocabulary;
 pub use keys::Keys;
 pub use vocabulary::Vocabulary;
 
-use super::TensorFile;
+use super::files::has_ending;
 use super::tensors::MOST_SHARDS;
-use crate::host::Result;
+use super::{TensorFile, names_folder};
+use crate::host::{Location, Result};
 use header::Header;
-use std::path::{Path, PathBuf};
 
 pub struct Gguf {
     pub keys: Keys,
@@ -21,28 +21,27 @@ pub struct Gguf {
 
 impl Gguf {
     /// Whether a checkpoint's path is meant as a GGUF file. Some tools store those without an extension.
-    pub fn is_named_by(path: &Path) -> bool {
-        path.is_file() || !path.is_dir() && has_extension(path)
+    pub fn is_named_by(path: &Location) -> Result<bool> {
+        Ok(!names_folder(path)? && (has_ending(path.path(), "gguf") || path.exists()?))
     }
 
     /// A repository of GGUF files has one for each quantisation, so its folder names no model.
-    pub fn refuse_folder_of_files(folder: &Path) -> Result {
-        let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let has_weights = ["model.safetensors", "model.safetensors.index.json"].map(|name| folder.join(name).exists());
-        match paths.filter(|path| has_extension(path)).min().filter(|_| has_weights == [false; 2]) {
-            Some(file) => Err(error!(
+    pub fn refuse_folder_of_files(folder: &Location) -> Result {
+        let has = |name| folder.join(name).exists();
+        match folder.list().into_iter().filter(|path| has_ending(path, "gguf")).min() {
+            Some(file) if !has("model.safetensors")? && !has("model.safetensors.index.json")? => Err(error!(
                 BadFile,
                 "{} is a folder of GGUF files; name one, such as {}",
                 folder.display(),
                 file.display()
             )),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 
     /// Checks the header against the file's length. Any part of a split file stands for all of them.
-    pub fn open(path: &Path) -> Result<Self> {
-        let (named, mut tensors) = (Header::read(path.into())?, TensorFile::empty(path.into()));
+    pub fn open(path: &Location) -> Result<Self> {
+        let (named, mut tensors) = (Header::read(path)?, TensorFile::empty(path.path().into()));
         let (index, count) = named.part()?;
         if count == 1 {
             return Ok(Self { keys: named.add_to(&mut tensors)?, tensors });
@@ -53,11 +52,11 @@ impl Gguf {
         for (index, part) in paths.into_iter().enumerate() {
             let (number, file) = (index + 1, part.display().to_string());
             ensure!(
-                part.exists(),
+                part.exists()?,
                 BadFile,
                 "{file}, part {number} of a GGUF file in {count} parts, is missing; download them all into one folder"
             );
-            let header = Header::read(part)?;
+            let header = Header::read(&part)?;
             ensure!(
                 header.part()? == (index, count) && header.keys.count("split.tensors.count")? == total,
                 BadFile,
@@ -75,18 +74,14 @@ impl Gguf {
     }
 }
 
-fn has_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"))
-}
-
 /// As llama-gguf-split names them, given that of the part with this index.
-fn paths_of_parts(path: &Path, index: usize, count: usize) -> Result<Vec<PathBuf>> {
+fn paths_of_parts(path: &Location, index: usize, count: usize) -> Result<Vec<Location>> {
     let (file, ending) = (path.display(), |index: usize| format!("-{:05}-of-{count:05}.gguf", index + 1));
     ensure!(count <= MOST_SHARDS, Unsupported, "{file} is split into {count} parts; the limit is {MOST_SHARDS}");
-    let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(index)));
+    let stem = path.path().file_name().and_then(|name| name.to_str()?.strip_suffix(&ending(index)));
     let stem = stem.ok_or_else(|| {
         let (number, ending) = (index + 1, ending(index));
         error!(BadFile, "{file} is part {number} of {count}, so its name must end in {ending}, beside the other parts")
     })?;
-    Ok((0..count).map(|index| path.with_file_name(format!("{stem}{}", ending(index)))).collect())
+    Ok((0..count).map(|index| path.folder().join(&format!("{stem}{}", ending(index)))).collect())
 }

@@ -2,12 +2,11 @@
 
 use crate::cuda::Stream;
 use crate::device::Target;
-use crate::host::{Buffer, Precision, Result};
+use crate::host::{Buffer, Location, Precision, Result};
 use crate::models::flux;
 use crate::models::flux::checkpoint::{Checkpoint, Lora, Quantised};
 use crate::program::Program;
 use crate::weights::Residence;
-use std::path::Path;
 use std::sync::Arc;
 
 /// Which of a FLUX checkpoint's weights a model holds.
@@ -42,13 +41,13 @@ fn choose_precision(asked: Precision, target: Target, checkpoint: &Checkpoint) -
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
     pub fn open(
-        path: &Path,
+        path: &Location,
         loras: &[Lora],
         residence: Arc<Residence>,
         precision: Precision,
         parts: Parts,
     ) -> Result<Self> {
-        let mut checkpoint = Checkpoint::open(path, loras)?;
+        let mut checkpoint = residence.loading.cancel.around(|| Checkpoint::open(path, loras))?;
         let precision = choose_precision(precision, residence.target, &checkpoint)?;
         checkpoint.quantised = match precision {
             Precision::Fp8 => Quantised::None,
@@ -72,6 +71,6 @@ impl Model {
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
         let program = Program::record(&self.model.least_transformer(), self.residence.target, Some(weights))?;
         // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
-        unsafe { self.residence.load(weights, stream, |loader| program.load(loader)) }
+        unsafe { self.residence.load(weights, 0, stream, |loader| program.load(loader)) }
     }
 }

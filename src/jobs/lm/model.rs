@@ -5,14 +5,14 @@ use super::kernel_limits::check_for_cuda;
 use crate::checkpoint::{Generation, Gguf, Vocabulary};
 use crate::cuda::Stream;
 use crate::device::Target;
-use crate::host::{Buffer, Precision, Result};
+use crate::host::{Buffer, Cancel, Location, Precision, Result};
 use crate::models::lm::{Architecture, Checkpoint, Decoder};
 use crate::ops::Operand;
 use crate::ops::contexts::SlotLayout;
 use crate::ops::linear::Arithmetic;
 use crate::program::{Capacity, Program};
 use crate::weights::{Loader, Residence};
-use std::path::Path;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -53,18 +53,29 @@ fn choose_arithmetic(checkpoint: &Checkpoint, is_for_cuda: bool, precision: Prec
 
 type Parts = (Checkpoint, Option<Text>, Generation);
 
-fn read_folder(folder: &Path, check: fn(&Architecture) -> Result, with_tokenizer: bool) -> Result<Parts> {
+fn read_folder(
+    folder: &Location,
+    check: fn(&Architecture) -> Result,
+    with_tokenizer: bool,
+    cancel: Cancel,
+) -> Result<Parts> {
     Gguf::refuse_folder_of_files(folder)?;
     let checkpoint = Checkpoint::read(folder, check)?;
-    let text = with_tokenizer.then(|| Text::open(folder)).transpose()?;
+    let text = with_tokenizer.then(|| cancel.around(|| Text::open(folder))).transpose()?;
     let generation = Generation::read(folder, checkpoint.architecture.vocabulary, end_tokens(&text))?;
     Ok((checkpoint, text, generation))
 }
 
-fn read_gguf(path: &Path, check: fn(&Architecture) -> Result, with_tokenizer: bool) -> Result<Parts> {
+fn read_gguf(
+    path: &Location,
+    check: fn(&Architecture) -> Result,
+    with_tokenizer: bool,
+    cancel: Cancel,
+) -> Result<Parts> {
     let Gguf { keys, tensors } = Gguf::open(path)?;
     let checkpoint = Checkpoint::of_gguf(&keys, tensors, check)?;
-    let text = (with_tokenizer && Vocabulary::is_in(&keys)).then(|| Text::of_gguf(&keys)).transpose()?;
+    let text =
+        (with_tokenizer && Vocabulary::is_in(&keys)).then(|| cancel.around(|| Text::of_gguf(&keys))).transpose()?;
     let generation = Generation::of_gguf(&keys, checkpoint.architecture.vocabulary, end_tokens(&text))?;
     Ok((checkpoint, text, generation))
 }
@@ -77,7 +88,7 @@ impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU. Unless `with_head` says, any multi-token head
     /// is taken.
     pub fn open(
-        path: &Path,
+        path: &Location,
         residence: Arc<Residence>,
         precision: Precision,
         with_tokenizer: bool,
@@ -90,8 +101,9 @@ impl Model {
             "config.precision is F32, but on CUDA a language model runs in F16, BF16 or INT8"
         );
         let check = if is_for_cuda { check_for_cuda } else { |_: &Architecture| Ok(()) };
-        let read = if Gguf::is_named_by(path) { read_gguf } else { read_folder };
-        let (checkpoint, text, generation) = read(path, check, with_tokenizer)?;
+        let read = if Gguf::is_named_by(path)? { read_gguf } else { read_folder };
+        let cancel = residence.loading.cancel;
+        let (checkpoint, text, generation) = cancel.around(|| read(path, check, with_tokenizer, cancel))?;
         let checkpoint = Arc::new(checkpoint);
         let has_head = with_head.unwrap_or_else(|| checkpoint.has_multi_token_head());
         ensure!(
@@ -155,9 +167,12 @@ impl Model {
     /// `weights` must be `weights_size` aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
         let program = self.record(Some(weights))?;
+        let (tensors, head) = (&self.checkpoint.tensors, self.checkpoint.head_tensors().filter(|_| self.has_head));
+        let digested = self.checkpoint.used_tensors().chain(head).map(|name| tensors.stored_bytes(&name));
+        let digested = digested.sum::<Result<usize>>()?;
         // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
         unsafe {
-            self.residence.load(weights, stream, |loader| {
+            self.residence.load(weights, digested, stream, |loader| {
                 program.load(loader)?;
                 if self.has_head {
                     let digest = self.digest_tensors(self.checkpoint.head_tensors(), loader)?;
@@ -176,7 +191,9 @@ impl Model {
         let (tensors, sum) =
             (&self.checkpoint.tensors, |parts: Vec<u128>| parts.into_iter().fold(0, u128::wrapping_add));
         let of_tensor = |name: &String| {
-            loader.each(&Vec::from_iter(tensors.digest_pieces(name)?), |&piece| tensors.digest(name, piece)).map(sum)
+            let of_piece =
+                |piece: &Range<usize>| loader.advance(piece.len()).and_then(|()| tensors.digest(name, piece));
+            loader.each(&tensors.digest_pieces(name)?, of_piece).map(sum)
         };
         loader.each(&Vec::from_iter(names), of_tensor).map(sum)
     }

@@ -3,7 +3,7 @@
 use crate::checkpoint::{
     ChatTemplate, ControlTokens, Dialogue, Keys, Spelling, Tokenizer, TokenizerConfig, Trust, Vocabulary,
 };
-use crate::host::{Error, Mode, Result, Room, Threads};
+use crate::host::{Error, Location, Mode, Result, Room, Threads};
 use std::path::Path;
 
 pub struct Text {
@@ -19,12 +19,12 @@ pub struct Text {
 }
 
 impl Text {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Location) -> Result<Self> {
         let config = TokenizerConfig::read_without_truncation(folder)?;
-        let tokenizer = Tokenizer::open(&config, false)?;
+        let tokenizer = Tokenizer::open(folder, &config, false)?;
         let end_token = config.named_tokens().find(|&(name, _)| name == "eos_token");
         let end_tokens = Vec::from_iter(end_token.and_then(|(_, token)| tokenizer.id_of(token)));
-        Ok(Self::new(&folder.join("tokenizer.json"), tokenizer, ChatTemplate::read(&config)?, end_tokens))
+        Ok(Self::new(folder.join("tokenizer.json").path(), tokenizer, ChatTemplate::read(folder, &config)?, end_tokens))
     }
 
     pub fn of_gguf(keys: &Keys) -> Result<Self> {

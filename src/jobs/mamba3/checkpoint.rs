@@ -1,14 +1,13 @@
 //! A file of weights: in the official layout, from mamba-rs, or from the trainer, which uses the official names.
 
 use super::{Optimiser, official};
-use crate::checkpoint::TensorFile;
 use crate::checkpoint::sealed::{Checksum, Format, Label};
-use crate::host::{Result, try_collect};
+use crate::checkpoint::{TensorFile, names_folder};
+use crate::host::{Location, Result, try_collect};
 use crate::models::mamba3::{Activation, Parameters, Part, Shape, Tensor};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::ops::Range;
-use std::path::Path;
 use std::str::FromStr;
 
 /// What the names of a weight, and of AdamW's two moments of it, start with.
@@ -38,7 +37,7 @@ pub struct SavedProgress {
 
 impl SavedProgress {
     /// The counts must have room to grow, and AdamW raises its betas to the power of `steps`.
-    pub fn check(self, path: &Path) -> Result<Self> {
+    pub fn check(self, path: &Location) -> Result<Self> {
         let counts = [
             ("steps", self.steps, i64::MAX / 2),
             ("skipped_steps", self.skipped_steps, i64::MAX / 2),
@@ -77,19 +76,21 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// `path` is a safetensors file, or a folder with one. Checks everything but the values.
-    pub fn open(path: &Path) -> Result<Self> {
-        let pickled = path.extension().is_some_and(|extension| extension == "bin") && path.is_file();
-        let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
-        let file = if path.is_dir() || pickled { TensorFile::open_in(folder)? } else { TensorFile::open(path.into())? };
+    pub fn open(path: &Location) -> Result<Self> {
+        let is_folder = names_folder(path)?;
+        let folder = if is_folder { path.clone() } else { path.folder() };
+        let pickled = !is_folder && path.path().extension().is_some_and(|ending| ending == "bin") && path.exists()?;
+        let file = if is_folder || pickled { TensorFile::open_in(&folder)? } else { TensorFile::open(path)? };
         let (kind, shape, origin) = if let Some(label) = Label::<Saved>::read(&name_of(&file), |key| file.note(key))? {
             let shape = label.content.shape;
-            (Kind::Trainer(Box::new(label)), shape, file.path().into())
+            (Kind::Trainer(Box::new(label)), shape, name_of(&file))
         } else if file.note("mamba_version").is_some() {
-            (Kind::MambaRs, mamba_rs_shape(&file)?, file.path().into())
+            (Kind::MambaRs, mamba_rs_shape(&file)?, name_of(&file))
         } else {
-            (Kind::Official, official::read_shape(&folder.join("config.json"))?, folder.join("config.json"))
+            let config = folder.join("config.json");
+            (Kind::Official, official::read_shape(&config)?, config.display().to_string())
         };
-        let checkpoint = Self { shape: shape.checked(&format!("in {}, ", Path::display(&origin)))?, file, kind };
+        let checkpoint = Self { shape: shape.checked(&format!("in {origin}, "))?, file, kind };
         checkpoint.check_tensors()?;
         Ok(checkpoint)
     }

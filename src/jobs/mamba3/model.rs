@@ -81,7 +81,7 @@ impl Model {
             Ok(())
         };
         // SAFETY: the caller's promise, and each job has rows of its own.
-        unsafe { self.residence.load(buffer, stream, fill) }
+        unsafe { self.residence.load(buffer, 0, stream, fill) }
     }
 }
 

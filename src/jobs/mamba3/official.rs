@@ -1,9 +1,8 @@
 //! The config.json of the authors' language models.
 
 use crate::checkpoint::read_json;
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::models::mamba3::{Activation, Shape};
-use std::path::Path;
 
 config_file! {
     /// The defaults are those of the authors' `MambaConfig`.
@@ -37,7 +36,7 @@ config_file! {
     }
 }
 
-pub fn read_shape(path: &Path) -> Result<Shape> {
+pub fn read_shape(path: &Location) -> Result<Shape> {
     let (config, file): (Config, _) = (read_json(path)?, path.display());
     let (mixer, attention) = (config.ssm_cfg, config.attn_layer_idx.unwrap_or_default());
     ensure!(

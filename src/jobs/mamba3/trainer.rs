@@ -4,7 +4,7 @@ use super::Model;
 use super::optimiser::{Chosen, NoDecay, Optimiser, Setting};
 use crate::cuda::{Gpu, Stream};
 use crate::device::Device;
-use crate::host::{Arena, Buffer, Fault, Precision, Result, Uses, check_disjoint};
+use crate::host::{Arena, Buffer, Fault, Files, Precision, Result, Uses, check_disjoint};
 use crate::models::mamba3::training::{LEARNING_RATE, STATUS, Training, VERB, Verb};
 use crate::models::mamba3::{Activations, Part, Setup};
 use crate::ops::adamw::{AdamW, Progress, Tuning};
@@ -97,7 +97,8 @@ impl TrainerSettings {
         // SAFETY: the caller's promise.
         let engine = unsafe { self.program(memory).start(checked) }?;
         let (kept, chosen) = (self.kept(&mut Arena::at(memory[0])), self.chosen.into());
-        Ok(Trainer { engine, memory, phase: Mutex::default(), kept, chosen, model: self.model, device })
+        let files = self.placement.runtime.files.clone();
+        Ok(Trainer { engine, memory, phase: Mutex::default(), kept, chosen, files, model: self.model, device })
     }
 
     /// In the order of [`MEMORY_NAMES`].
@@ -130,6 +131,7 @@ pub struct Trainer {
     phase: Mutex<Phase>,
     pub(super) kept: Kept,
     chosen: Mutex<Chosen>,
+    pub(super) files: Files,
     pub(super) model: Arc<Model>,
     /// Last, because it keeps the context alive.
     pub(super) device: Device,

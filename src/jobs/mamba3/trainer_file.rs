@@ -4,13 +4,12 @@ use super::Trainer;
 use super::checkpoint::{Checkpoint, PREFIXES, Saved, SavedProgress};
 use super::flat::{Flat, check_range};
 use super::trainer::Phase;
-use crate::checkpoint::{replace_file, sealed};
+use crate::checkpoint::sealed;
 use crate::cuda::Stream;
 use crate::host::{Result, Room, try_zeroed};
 use crate::models::mamba3::Tensor;
 use crate::ops::HalfType;
 use crate::ops::adamw::{LOSS_SCALES, Progress};
-use std::path::Path;
 
 /// Takes a tensor's dense rows from some number on, of the weights (0) or of a moment (1 or 2).
 type Take<'a> = &'a mut dyn FnMut(usize, &Tensor, usize, &[f32]) -> Result;
@@ -71,7 +70,8 @@ impl Trainer {
         self.replace(read, None, stream)
     }
 
-    pub fn resume(&self, path: &Path, stream: Stream) -> Result {
+    pub fn resume(&self, path: &str, stream: Stream) -> Result {
+        let path = &self.files.at(path);
         let checkpoint = Checkpoint::open(path)?;
         self.model.shape.check_same(&checkpoint.shape, &path.display().to_string())?;
         let progress = checkpoint.progress().ok_or_else(|| {
@@ -108,7 +108,7 @@ impl Trainer {
         (0..kinds).flat_map(|which| self.model.parameters.tensors.iter().map(move |tensor| (which, tensor)))
     }
 
-    pub fn save(&self, path: &Path, with_optimiser: bool, stream: Stream) -> Result {
+    pub fn save(&self, path: &str, with_optimiser: bool, stream: Stream) -> Result {
         let Progress { steps, skipped: skipped_steps, loss_scale, clean_steps, .. } = self.progress(stream)?;
         let (loss_scale, settings) = (self.scales_loss().then_some(loss_scale), Some(self.optimiser()?));
         let progress = SavedProgress { steps, skipped_steps, loss_scale, clean_steps, settings };
@@ -119,8 +119,8 @@ impl Trainer {
             .iter()
             .map(|&(which, tensor)| (format!("{}{}", PREFIXES[which], tensor.name), tensor.shape.clone()))
             .collect();
-        replace_file(path, |file| {
-            sealed::write((&path.display().to_string(), file), &label, &contents, |index, sink| {
+        self.files.at(path).replace(|file| {
+            sealed::write((path, file), &label, &contents, |index, sink| {
                 let (which, tensor) = stored[index];
                 tensor.pieces().try_for_each(|rows| {
                     let mut values = try_zeroed(rows.len() * tensor.stride())?;

@@ -4,7 +4,7 @@
 use super::Engine;
 use crate::cuda::Stream;
 use crate::device::Device;
-use crate::host::{Buffer, Fault, Result, try_with_capacity};
+use crate::host::{Buffer, Cancel, Fault, Result, try_with_capacity};
 use crate::models::modernbert::{Head, OFFSETS, OUTPUTS, STATUS, TOKEN_IDS, Task};
 use crate::ops::pool::Summary;
 use crate::program::Call;
@@ -15,6 +15,7 @@ pub struct Batches<'a, Done> {
     device: &'a Device,
     output: (Task, &'a Head, Summary),
     stream: Stream,
+    cancel: Cancel,
     /// The sequences that wait for a batch, the first of which is text number `gathered_from`.
     ids: Vec<i32>,
     offsets: Vec<i64>,
@@ -34,7 +35,7 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
         texts: usize,
         results: &'a mut [f32],
         done: Done,
-        stream: Stream,
+        (stream, cancel): (Stream, Cancel),
     ) -> Result<Self> {
         let mut offsets = try_with_capacity(engine.settings.capacity.sequences.min(texts) + 1)?;
         offsets.push(0);
@@ -43,6 +44,7 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
             device: &engine.settings.model.residence.loaded()?.0,
             output,
             stream,
+            cancel,
             ids: try_with_capacity(engine.settings.capacity.tokens)?,
             offsets,
             gathered_from: 0,
@@ -82,6 +84,7 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
     }
 
     fn start(&mut self) -> Result {
+        self.cancel.check()?;
         let (staging, tokens, sequences) = (&self.engine.staging, self.ids.len(), self.offsets.len() - 1);
         let (task, head, summary) = self.output;
         let values = staging.results.part(0, head.rows(tokens, sequences) * summary.dimension);

@@ -3,13 +3,12 @@
 use crate::checkpoint::Tokenizer;
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
-use crate::host::{Buffer, Precision, Result};
+use crate::host::{Buffer, Location, Precision, Result};
 use crate::models::modernbert::{Checkpoint, ModernBert};
 use crate::ops::Operand;
 use crate::program::{Capacity, Program};
 use crate::weights::Residence;
 use std::ops::Deref;
-use std::path::Path;
 use std::sync::Arc;
 
 /// The weights do not depend on it.
@@ -33,7 +32,12 @@ impl Deref for Model {
 
 impl Model {
     /// Reads and checks everything but the weights' values. Needs no GPU.
-    pub fn open(folder: &Path, residence: Arc<Residence>, precision: Precision, with_tokenizer: bool) -> Result<Self> {
+    pub fn open(
+        folder: &Location,
+        residence: Arc<Residence>,
+        precision: Precision,
+        with_tokenizer: bool,
+    ) -> Result<Self> {
         let operand = Operand::of(match (residence.target, precision) {
             (Target::Cpu, Precision::Default) => Precision::F32,
             (Target::Cpu, Precision::F16 | Precision::Tf32 | Precision::Fp8) => {
@@ -45,11 +49,20 @@ impl Model {
             (_, Precision::Default) => Precision::F16,
             _ => precision,
         });
-        let checkpoint = Arc::new(Checkpoint::read(folder)?);
+        let cancel = residence.loading.cancel;
+        let checkpoint = Arc::new(cancel.around(|| Checkpoint::read(folder))?);
         let description = ModernBert { checkpoint: checkpoint.clone(), operand, capacity: ANY_CAPACITY };
         let weights_size = Program::record(&description, residence.target, None)?.weights_size;
-        let open = || Tokenizer::open(&checkpoint.tokenizer_config, checkpoint.sentence.lower_case);
-        Ok(Self { tokenizer: with_tokenizer.then(open).transpose()?, checkpoint, operand, weights_size, residence })
+        let open = || {
+            Tokenizer::open(&checkpoint.encoder_folder, &checkpoint.tokenizer_config, checkpoint.sentence.lower_case)
+        };
+        Ok(Self {
+            tokenizer: with_tokenizer.then(|| cancel.around(open)).transpose()?,
+            checkpoint,
+            operand,
+            weights_size,
+            residence,
+        })
     }
 
     pub(super) fn description(&self, capacity: Capacity) -> ModernBert {
@@ -62,7 +75,7 @@ impl Model {
         let program = Program::record(&self.description(ANY_CAPACITY), self.residence.target, Some(weights))?;
         // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
         unsafe {
-            self.residence.load(weights, stream, |loader| {
+            self.residence.load(weights, 0, stream, |loader| {
                 if let Device::Cuda(context) = loader.device {
                     self.operand.check_runs_on(&context.gpu)?;
                 }

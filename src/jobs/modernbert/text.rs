@@ -4,10 +4,11 @@ use super::Engine;
 use super::batches::Batches;
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::host::{Error, LogLevel, Result, Room, in_range, try_with_capacity};
+use crate::host::{Cancel, Error, LogLevel, Result, Room, in_range, try_with_capacity};
 use crate::models::modernbert::Task;
 use crate::ops::pool::Summary;
 use rayon::prelude::*;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// How many texts are tokenised together, while the device works on those before them.
 const CHUNK: usize = 512;
@@ -23,6 +24,9 @@ pub struct Texts<'a> {
     max_length: usize,
     /// Whether `max_length` is the engine's capacity and not a limit that the host or the checkpoint chose.
     cut_by_capacity: bool,
+    cancel: Cancel,
+    /// How many texts the last pass over them has cut.
+    cut_count: AtomicUsize,
 }
 
 impl<'a> Texts<'a> {
@@ -32,6 +36,7 @@ impl<'a> Texts<'a> {
         texts: Vec<(&'a str, Option<&'a str>)>,
         prompt: &'a str,
         max_length: Option<i64>,
+        cancel: Cancel,
     ) -> Result<Self> {
         let (model, capacity) = (&engine.settings.model, engine.settings.capacity.tokens);
         let Some(tokenizer) = &model.tokenizer else {
@@ -44,7 +49,8 @@ impl<'a> Texts<'a> {
             if texts.first().is_some_and(|text| text.1.is_some()) { tokenizer.pair_framing } else { tokenizer.framing };
         let chosen = in_range(name, chosen, framing.max(1), model.architecture.max_length.min(capacity))?;
         let cut_by_capacity = max_length.is_none() && chosen < model.sentence.max_length;
-        let this = Self { engine, tokenizer, texts, prompt, max_length: chosen, cut_by_capacity };
+        let cut_count = AtomicUsize::new(0);
+        let this = Self { engine, tokenizer, texts, prompt, max_length: chosen, cut_by_capacity, cancel, cut_count };
 
         let is_huge = |&index: &usize| {
             this.texts[index].0.len().max(this.texts[index].1.map_or(0, str::len)) > Tokenizer::byte_limit(chosen)
@@ -55,6 +61,11 @@ impl<'a> Texts<'a> {
             engine.threads.pool()?.install(|| this.encode(index, false).map(drop))
         })?;
         Ok(this)
+    }
+
+    /// How many of the texts lost tokens, once they have been tokenised.
+    pub fn cut_count(&self) -> usize {
+        self.cut_count.load(Ordering::Relaxed)
     }
 
     /// Every text's tokens.
@@ -94,14 +105,15 @@ impl<'a> Texts<'a> {
             let count = pool.install(|| self.tokenizer.prompt_tokens(self.prompt, self.max_length));
             summary.skip = count.map_err(|cause| Error { message: format!("the prompt {cause}"), ..cause })?;
         }
-        let mut batches = Batches::new(self.engine, (task, head, summary), self.texts.len(), results, done, stream)?;
+        let mut batches =
+            Batches::new(self.engine, (task, head, summary), self.texts.len(), results, done, (stream, self.cancel))?;
         self.for_each_sequence(false, |tokens| batches.add(&tokens.ids))?;
         batches.finish()
     }
 
     /// Hands each text's tokens to `take`, in order and on this thread, while the pool tokenises the next chunk.
     fn for_each_sequence(&self, with_spans: bool, mut take: impl FnMut(Tokens) -> Result) -> Result {
-        let (mut ready, mut warned): (Vec<Tokens>, _) = (Vec::new(), !self.cut_by_capacity);
+        let (mut ready, mut cut_count) = (Vec::<Tokens>::new(), 0);
         for start in (0..self.texts.len()).step_by(CHUNK) {
             let (chunk, mut next) = (start..self.texts.len().min(start + CHUNK), Ok(Vec::new()));
             let _room = self.reserve(&self.texts[chunk.clone()])?;
@@ -111,12 +123,14 @@ impl<'a> Texts<'a> {
                 ready.drain(..).try_for_each(&mut take)
             })?;
             ready = next?;
-            if !warned && ready.iter().any(|tokens| tokens.ids.len() == self.max_length) {
+            let cut = ready.iter().filter(|tokens| tokens.is_cut).count();
+            if self.cut_by_capacity && cut > 0 && cut_count == 0 {
                 let message = format!("texts are cut at max_tokens, {}, below the checkpoint's limit", self.max_length);
                 self.engine.settings.placement.runtime.log(LogLevel::Warning, &message);
-                warned = true;
             }
+            cut_count += cut;
         }
+        self.cut_count.store(cut_count, Ordering::Relaxed);
         ready.into_iter().try_for_each(take)
     }
 
@@ -125,6 +139,7 @@ impl<'a> Texts<'a> {
     }
 
     fn encode(&self, index: usize, with_spans: bool) -> Result<Tokens> {
+        self.cancel.check()?;
         let tokens = self.tokenizer.tokens(self.prompt, self.texts[index], self.max_length, with_spans);
         let pair = if self.texts[index].1.is_some() { " or its second text" } else { "" };
         tokens.map_err(|cause| Error { message: format!("texts[{index}]{pair} {cause}"), ..cause })

@@ -2,11 +2,10 @@
 
 use super::{Architecture, gguf, granite, llama, mamba2, qwen};
 use crate::checkpoint::{Keys, TensorFile, read_python_json};
-use crate::host::{Precision, Result};
+use crate::host::{Location, Precision, Result};
 use crate::models::checks::{in_file, one_of, unsupported};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use std::path::Path;
 use std::sync::Arc;
 
 /// An object of config.json.
@@ -37,10 +36,10 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Reads the config, and the names and shapes of the tensors. `check` may refuse the config.
-    pub fn read(folder: &Path, check: impl FnOnce(&Architecture) -> Result) -> Result<Self> {
+    pub fn read(folder: &Location, check: impl FnOnce(&Architecture) -> Result) -> Result<Self> {
         let path = folder.join("config.json");
         let config: Config = read_python_json(&path)?;
-        let mut architecture = in_file(&path, || {
+        let mut architecture = in_file(path.path(), || {
             if config.0.get("quantization_config").is_some_and(|scheme| !scheme.is_null()) {
                 return Err(unsupported("quantization_config", "given", "absent: use a checkpoint in bf16 or f16"));
             }

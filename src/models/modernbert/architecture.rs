@@ -2,13 +2,12 @@
 
 use super::rope::RopeObject;
 use crate::checkpoint::read_json;
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::models::checks::{in_file, require, size, unsupported};
 use crate::ops::Activation;
 use crate::ops::attention::{Heads, Rope};
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use std::path::Path;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layer {
@@ -71,10 +70,10 @@ struct RopeByKind {
 }
 
 impl Architecture {
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Location) -> Result<Self> {
         let path = folder.join("config.json");
         let file: ConfigFile = read_json(&path)?;
-        in_file(&path, || file.architecture())
+        in_file(path.path(), || file.architecture())
     }
 }
 

@@ -6,14 +6,15 @@ use super::modules::Modules;
 use super::sentence::Sentence;
 use super::{Head, Task};
 use crate::checkpoint::{TensorFile, TokenizerConfig};
-use crate::host::{Error, Result};
+use crate::host::{Error, Location, Result};
 use crate::ops::Activation;
 use crate::ops::pool::Pooling;
 use std::ffi::CString;
-use std::path::Path;
 use std::sync::Arc;
 
 pub struct Checkpoint {
+    /// Holds config.json, the weights and the tokenizer.
+    pub encoder_folder: Location,
     pub architecture: Architecture,
     pub sentence: Sentence,
     pub tokenizer_config: TokenizerConfig,
@@ -27,9 +28,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Location) -> Result<Self> {
         ensure!(
-            folder.is_dir(),
+            folder.is_folder() != Some(false),
             BadFile,
             "{} is not a folder; give the folder that holds config.json",
             folder.display()
@@ -40,7 +41,16 @@ impl Checkpoint {
         let sentence = Sentence::read(folder, &modules, &architecture, &tokenizer_config)?;
         let file = Arc::new(TensorFile::open_in(&modules.encoder_folder)?);
         let (heads, score_activation, labels) = read_heads(&modules, &architecture, &sentence, &file)?;
-        Ok(Self { architecture, sentence, tokenizer_config, file, heads, score_activation, labels })
+        Ok(Self {
+            encoder_folder: modules.encoder_folder,
+            architecture,
+            sentence,
+            tokenizer_config,
+            file,
+            heads,
+            score_activation,
+            labels,
+        })
     }
 
     pub fn head(&self, task: Task) -> Result<&Head> {

@@ -3,7 +3,7 @@
 use super::architecture::Architecture;
 use super::head::{Head, Shortcut, Step};
 use crate::checkpoint::{TensorFile, read_json};
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::models::checks::{in_file, one_of, size};
 use crate::ops::Activation;
 use crate::ops::norm::LayerNorm;
@@ -12,7 +12,7 @@ use crate::weights::Affine;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 const MOST_LABELS: usize = 1 << 16;
@@ -38,10 +38,10 @@ struct CrossEncoderConfig {
 }
 
 impl ClassifierConfig {
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Location) -> Result<Self> {
         let path = folder.join("config.json");
         let config = read_json(&path)?;
-        Ok(Self { path, ..config })
+        Ok(Self { path: path.path().into(), ..config })
     }
 
     /// classifier(norm(activation(dense(x)))), where x is a pooled vector or each token's embedding.

@@ -2,14 +2,13 @@
 
 use super::head::{Head, Shortcut, Step, Task};
 use crate::checkpoint::{TensorFile, module_folder, read_json, read_optional_json};
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::models::checks::{class_in, in_file, one_of, require, size};
 use crate::ops::Activation;
 use crate::ops::norm::LayerNorm;
 use crate::ops::pool::Pooling;
 use crate::weights::Affine;
 use serde::Deserialize;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 const MOST_MODULES: usize = 32;
@@ -30,11 +29,11 @@ enum Class {
 
 pub struct Modules {
     /// Holds config.json, the weights and the tokenizer.
-    pub encoder_folder: PathBuf,
+    pub encoder_folder: Location,
     /// Whether there is a modules.json. Without it, sentence-transformers reads none of its other files either.
     pub listed: bool,
     /// After the Transformer: nothing, or Pooling and then the steps.
-    rest: Vec<(Class, PathBuf)>,
+    rest: Vec<(Class, Location)>,
 }
 
 #[derive(Deserialize)]
@@ -79,11 +78,11 @@ struct StepFile {
 }
 
 impl Modules {
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Location) -> Result<Self> {
         use Class::{Dense, Dropout, LayerNorm, Normalize, Pooling, Transformer};
         let path = folder.join("modules.json");
         let Some(entries) = read_optional_json::<Vec<ModuleEntry>>(&path)? else {
-            return Ok(Self { encoder_folder: folder.into(), listed: false, rest: vec![] });
+            return Ok(Self { encoder_folder: folder.clone(), listed: false, rest: vec![] });
         };
         let steps = [("Dense", Dense), ("LayerNorm", LayerNorm), ("Normalize", Normalize), ("Dropout", Dropout)];
         let module = |(index, entry): (usize, &ModuleEntry)| {
@@ -96,7 +95,7 @@ impl Modules {
             let class = one_of(&format!("the type of module {index}"), &entry.r#type, name, known)?;
             Ok((class, module_folder(folder, &entry.path)?))
         };
-        in_file(&path, || {
+        in_file(path.path(), || {
             size("the number of modules", entries.len(), MOST_MODULES)?;
             let mut rest = entries.iter().enumerate().map(module).collect::<Result<Vec<_>>>()?;
             Ok(Self { encoder_folder: rest.remove(0).1, listed: true, rest })
@@ -108,7 +107,7 @@ impl Modules {
         let Some(((_, pooling), steps)) = self.rest.split_first() else { return Ok(None) };
         let path = pooling.join("config.json");
         let file: PoolingFile = read_json(&path)?;
-        let mut head = Head::new(hidden, in_file(&path, || file.poolings())?);
+        let mut head = Head::new(hidden, in_file(path.path(), || file.poolings())?);
         head.pools_prompt = file.include_prompt.unwrap_or(true);
 
         let mut feature = EMBEDDING.to_owned();
@@ -119,7 +118,7 @@ impl Modules {
                 Class::Normalize => read_optional_json(&path)?.unwrap_or_default(),
                 _ => read_json(&path)?,
             };
-            feature = in_file(&path, || file.output(&feature, is_last))?;
+            feature = in_file(path.path(), || file.output(&feature, is_last))?;
             match class {
                 Class::Dense => head.push(file.dense(folder, head.width)?),
                 Class::LayerNorm => head.push(file.layer_norm(folder, head.width)?),
@@ -165,8 +164,8 @@ impl StepFile {
         Ok(output.into())
     }
 
-    fn dense(&self, folder: &Path, width: usize) -> Result<Step> {
-        let activation = in_file(&folder.join("config.json"), || {
+    fn dense(&self, folder: &Location, width: usize) -> Result<Step> {
+        let activation = in_file(folder.join("config.json").path(), || {
             check_width("in_features", self.in_features, width)?;
             size("out_features", self.out_features, WIDEST_DENSE)?;
             let class = self.activation_function.as_deref();
@@ -182,8 +181,8 @@ impl StepFile {
         Ok(Step::Dense { linear, activation, shortcut })
     }
 
-    fn layer_norm(&self, folder: &Path, width: usize) -> Result<Step> {
-        in_file(&folder.join("config.json"), || check_width("dimension", self.dimension, width))?;
+    fn layer_norm(&self, folder: &Location, width: usize) -> Result<Step> {
+        in_file(folder.join("config.json").path(), || check_width("dimension", self.dimension, width))?;
         let tensor = Affine::new(&Arc::new(TensorFile::open_in(folder)?), "norm".into(), &[width], true)?;
         Ok(Step::LayerNorm(LayerNorm { tensor, epsilon: 1e-5 }))
     }

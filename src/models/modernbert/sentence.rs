@@ -3,14 +3,13 @@
 use super::architecture::Architecture;
 use super::modules::Modules;
 use crate::checkpoint::{TokenizerConfig, read_optional_json};
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::models::checks::{in_file, require};
 use crate::ops::Activation;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
-use std::path::Path;
 
 pub struct Sentence {
     /// Where texts are cut, special tokens included.
@@ -73,20 +72,20 @@ impl TransformerFile {
     }
 }
 
-fn read_if<T: DeserializeOwned + Default>(wanted: bool, path: &Path) -> Result<T> {
+fn read_if<T: DeserializeOwned + Default>(wanted: bool, path: &Location) -> Result<T> {
     Ok(if wanted { read_optional_json(path)? } else { None }.unwrap_or_default())
 }
 
 impl Sentence {
     pub fn read(
-        folder: &Path,
+        folder: &Location,
         modules: &Modules,
         architecture: &Architecture,
         tokenizer: &TokenizerConfig,
     ) -> Result<Self> {
         let path = modules.encoder_folder.join("sentence_bert_config.json");
         let transformer: TransformerFile = read_if(modules.listed, &path)?;
-        in_file(&path, || transformer.check())?;
+        in_file(path.path(), || transformer.check())?;
 
         let max_length = transformer.max_seq_length.or(tokenizer.max_length);
         ensure!(
@@ -98,7 +97,7 @@ impl Sentence {
 
         let path = folder.join("config_sentence_transformers.json");
         let model: ModelFile = read_if(modules.listed, &path)?;
-        let score_activation = in_file(&path, || {
+        let score_activation = in_file(path.path(), || {
             require(model.truncate_dim != Some(0), "truncate_dim", 0, "positive")?;
             model.activation_fn.map(|class| Activation::of_class("activation_fn", &class)).transpose()
         })?;

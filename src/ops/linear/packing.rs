@@ -35,7 +35,8 @@ pub fn pack(
                 let piece =
                     panels.part((rows.start - outputs.start) / PANEL * bytes, rows.len().div_ceil(PANEL) * bytes);
                 // SAFETY: on the CPU the weights are host memory, and these panels are this piece's alone.
-                fill(unsafe { piece.as_mut_slice() }, format, &tensor, rows)
+                fill(unsafe { piece.as_mut_slice() }, format, &tensor, rows)?;
+                loader.advance(piece.len)
             };
             loader.each(&Vec::from_iter(pieces(outputs.clone(), tensor.inputs, PANEL)), fill_piece).map(drop)
         });

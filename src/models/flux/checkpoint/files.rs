@@ -1,24 +1,22 @@
 //! From a path to a transformer's tensors, and what diffusers' config beside them says.
 
-use crate::checkpoint::{Gguf, TensorFile, read_optional_json};
-use crate::host::Result;
+use crate::checkpoint::{Gguf, TensorFile, names_folder, read_optional_json};
+use crate::host::{Location, Result};
 use crate::models::flux::Sizes;
 use crate::ops::linear::lent::HEAD;
 use serde_json::{Map, Value, json};
-use std::path::{Path, PathBuf};
 
 /// The start of the names that diffusers gives its weights' files.
 const STEM: &str = "diffusion_pytorch_model";
 
-pub fn open(path: &Path) -> Result<TensorFile> {
-    let path = if path.is_dir() { weights_in(path)? } else { path.into() };
-    if path.extension().is_some_and(|ending| ending == "json") {
-        return TensorFile::open_shards(&path.with_file_name(""), path);
+pub fn open(path: &Location) -> Result<TensorFile> {
+    if path.path().extension().is_some_and(|ending| ending == "json") {
+        return TensorFile::open_shards(path);
     }
-    if !Gguf::is_at(&path)? {
+    if !Gguf::is_at(path)? {
         return TensorFile::open(path);
     }
-    let Gguf { keys, tensors } = Gguf::open(&path)?;
+    let Gguf { keys, tensors } = Gguf::open(path)?;
     let architecture = keys.text("general.architecture")?.unwrap_or("flux");
     ensure!(
         architecture == "flux",
@@ -29,24 +27,30 @@ pub fn open(path: &Path) -> Result<TensorFile> {
     Ok(tensors)
 }
 
-/// Of a transformer's folder, or of a whole pipeline's.
-fn weights_in(folder: &Path) -> Result<PathBuf> {
+/// The file or index that a path names. It may be a transformer's folder, or a whole pipeline's.
+pub fn weights_at(path: &Location) -> Result<Location> {
+    if !names_folder(path)? {
+        return Ok(path.clone());
+    }
     let names = [".safetensors", ".safetensors.index.json"].map(|ending| format!("{STEM}{ending}"));
-    let folders = [folder.to_owned(), folder.join("transformer")];
-    let mut paths = folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
-    paths.find(|path| path.symlink_metadata().is_ok()).ok_or_else(|| {
-        let (folder, [single, index]) = (folder.display(), &names);
-        error!(
-            BadFile,
-            "{folder} has neither {single} nor {index}; name a safetensors or GGUF file, or an index of shards"
-        )
-    })
+    for folder in [path, &path.join("transformer")] {
+        for file in names.iter().map(|name| folder.join(name)) {
+            if file.exists()? {
+                return Ok(file);
+            }
+        }
+    }
+    let (folder, [single, index]) = (path.display(), &names);
+    Err(error!(
+        BadFile,
+        "{folder} has neither {single} nor {index}; name a safetensors or GGUF file, or an index of shards"
+    ))
 }
 
 /// The tensors give the sizes. The config has what they cannot show, such as RoPE's axes, or blocks that are missing.
-pub fn check_config_beside(weights: &Path, sizes: &Sizes) -> Result {
-    let path = weights.with_file_name("config.json");
-    let is_diffusers = weights.file_name().is_some_and(|name| name.to_string_lossy().starts_with(STEM));
+pub fn check_config_beside(weights: &Location, sizes: &Sizes) -> Result {
+    let path = weights.folder().join("config.json");
+    let is_diffusers = weights.path().file_name().is_some_and(|name| name.to_string_lossy().starts_with(STEM));
     let config: Option<Map<String, Value>> = if is_diffusers { read_optional_json(&path)? } else { None };
     let expected = [
         ("_class_name", json!("FluxTransformer2DModel")),

@@ -3,12 +3,11 @@
 use super::names::{Module, Part, Scheme};
 use super::peft::PeftConfig;
 use crate::checkpoint::TensorFile;
-use crate::host::{Error, Result};
+use crate::host::{Error, Location, Result};
 use crate::ops::linear::RightFactor;
 use safetensors::Dtype;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Published files have up to about 256.
@@ -22,7 +21,7 @@ const ENDINGS: [&[&str]; 3] = [
 const TEXT_ENCODERS: [&str; 2] = ["lora_te", "text_encoder"];
 
 pub struct Lora {
-    pub path: PathBuf,
+    pub path: Location,
     pub strength: f32,
     pub skips_text_encoders: bool,
 }
@@ -68,7 +67,7 @@ impl<'a> Targets<'a> {
 impl Lora {
     /// Checks every key, and gives each update with the index of its module. Those that add nothing are left out.
     pub fn open(&self, targets: &Targets) -> Result<Vec<(usize, Update)>> {
-        let file = Arc::new(TensorFile::open(self.path.clone())?);
+        let file = Arc::new(TensorFile::open(&self.path)?);
         let (adapters, path) = (self.adapters(&file, targets)?, self.path.display());
         let names = Vec::from_iter(adapters.keys().map(|key| targets.1[key].1.name.as_str()));
         let config = PeftConfig::of(&file)?;

@@ -13,7 +13,7 @@ pub use lora::Lora;
 
 use super::Sizes;
 use crate::checkpoint::Blocks;
-use crate::host::Result;
+use crate::host::{Location, Result};
 use crate::weights::Source;
 use forms::Finder;
 use listing::Listing;
@@ -22,7 +22,6 @@ use matrix::Matrix;
 use names::Scheme;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
 /// Of each kind. FLUX.1 has 19 and 38.
@@ -49,15 +48,16 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// Checks every name, type and shape, and reads no weights.
-    pub fn open(path: &Path, loras: &[Lora]) -> Result<Self> {
-        let file = Arc::new(files::open(path)?);
+    pub fn open(path: &Location, loras: &[Lora]) -> Result<Self> {
+        let path = files::weights_at(path)?;
+        let file = Arc::new(files::open(&path)?);
         let listing = Listing::of(&file)?;
         let finder = Finder::new(&listing, |scheme| scheme.lists().map(|list| format!("{list}.")).into())?;
         let mut finder = finder.ok_or_else(|| {
             error!(BadFile, "{} has no blocks of FLUX.1; name the transformer's file or folder", listing.path)
         })?;
         let sizes = sizes_of(&finder)?;
-        files::check_config_beside(file.path(), &sizes)?;
+        files::check_config_beside(&path, &sizes)?;
         let (modules, mut matrices, mut is_fp8) = (names::all(&sizes), Vec::new(), true);
         for module in &modules {
             let (parts, name, inputs) = (finder.find(module)?, module.name.clone(), module.inputs.unwrap_or(1));

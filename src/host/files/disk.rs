@@ -1,23 +1,77 @@
-//! Saving over a file without ever leaving half of one.
+//! The operating system's files, and saving over one without ever leaving half of it.
 
-use crate::host::{Error, Result, partial_file};
+use super::{FileSystem, Fill, ReadAt, unwritable};
+use crate::host::{Result, partial_file};
 use std::fs::{File, Metadata, OpenOptions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 /// As many as Linux follows.
 const MOST_LINKS: usize = 40;
 
-pub(super) fn unwritable(target: &dyn std::fmt::Display, cause: io::Error) -> Error {
-    error!(BadFile, "cannot write {target}: {cause}")
+pub struct Disk;
+
+impl FileSystem for Disk {
+    /// Follows symbolic links. One that dangles, as a broken download leaves, is more than a missing file.
+    fn open(&self, path: &Path) -> io::Result<(Box<dyn ReadAt>, u64)> {
+        let facts = path.metadata().map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound if path.is_symlink() => io::Error::other(cause),
+            ErrorKind::NotADirectory => io::Error::new(ErrorKind::NotFound, cause),
+            _ => cause,
+        })?;
+        // A pipe would block the host.
+        if !facts.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok((Box::new(File::open(path)?), facts.len()))
+    }
+
+    fn replace(&self, path: &Path, fill: Fill) -> Result {
+        replace_file(path, fill)
+    }
+
+    fn separator(&self) -> &'static str {
+        std::path::MAIN_SEPARATOR_STR
+    }
+
+    fn is_concurrent(&self) -> bool {
+        true
+    }
+
+    fn is_folder(&self, path: &Path) -> Option<bool> {
+        Some(path.is_dir())
+    }
+
+    fn list(&self, folder: &Path) -> Vec<PathBuf> {
+        folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    }
+}
+
+impl ReadAt for File {
+    #[cfg(unix)]
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        std::os::unix::fs::FileExt::read_exact_at(self, bytes, offset)
+    }
+
+    #[cfg(windows)]
+    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            match std::os::windows::fs::FileExt::seek_read(self, &mut bytes[done..], offset + done as u64)? {
+                0 => return Err(ErrorKind::UnexpectedEof.into()),
+                count => done += count,
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Puts what `fill` writes at `path`, all at once and only when it is on the disk. Until then the old file is whole.
 /// As with writing in place, a symbolic link is followed, and the file must be writable and keeps its permissions.
-pub fn replace_file(path: &Path, fill: impl FnOnce(&mut File) -> Result) -> Result {
+fn replace_file(path: &Path, fill: Fill) -> Result {
     let failed = |cause| unwritable(&path.display(), cause);
     let old = match path.metadata() {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
+        Err(cause) if cause.kind() == ErrorKind::NotFound => None,
         facts => Some(facts.map_err(failed)?),
     };
     if let Some(old) = &old {
