@@ -29,6 +29,9 @@
 #pragma push_macro("slots")
 #undef slots
 
+// What `open_file` returns when no file has that path. It has the value of ENOENT and ERROR_FILE_NOT_FOUND.
+#define INLAY_FILE_NOT_FOUND 2
+
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 2
 
@@ -66,7 +69,7 @@ typedef enum inlay_status {
   INLAY_STATUS_OUT_OF_MEMORY = 8,
   // A result holds an infinity or a NaN.
   INLAY_STATUS_NON_FINITE = 9,
-  // The host's progress callback stopped the call.
+  // The host's progress callback or cancel flag stopped the call.
   INLAY_STATUS_CANCELLED = 10,
   // A bug in the library.
   INLAY_STATUS_INTERNAL = 11,
@@ -299,6 +302,26 @@ typedef struct inlay_device_config {
 // a call to the library, and must not throw.
 typedef void (*inlay_log_callback)(void *user, int32_t level, const char *message);
 
+// Opens a file, stores anything that names it in `*file`, and returns 0. To read, it also stores the length in `*size`.
+// If `for_writing` is 1, it starts an empty file, best under a temporary name.
+//
+// `path` is one that you gave, or that with `/` and a name added, or with its last name replaced. Many files are
+// optional, so return `INLAY_FILE_NOT_FOUND` for one that is absent, and for a folder. Any other value fails the call,
+// and is in its message. Several files may be open at once, and one file several times.
+typedef int32_t (*inlay_open_callback)(void *user, const char *path, int32_t for_writing, void **file, uint64_t *size);
+
+// Reads `size` bytes from `offset`, and returns how many it read, or a negative number. They lie within the file and
+// are at most 1 MiB, and fewer than all are an error.
+typedef int64_t (*inlay_read_callback)(void *user, void *file, uint64_t offset, void *bytes, uint64_t size);
+
+// Ends a file, once for each open that returned 0. `commit` is 1 only for a file that has been written whole: put that
+// in the place of any old one, and return 0, or anything else to fail the call. With 0, discard what was written, and
+// the result is ignored.
+typedef int32_t (*inlay_close_callback)(void *user, void *file, int32_t commit);
+
+// The same for writing. A file is written in order, and then its start once more.
+typedef int64_t (*inlay_write_callback)(void *user, void *file, uint64_t offset, const void *bytes, uint64_t size);
+
 typedef struct inlay_runtime_config {
   uint64_t struct_size;
   // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
@@ -311,6 +334,19 @@ typedef struct inlay_runtime_config {
   inlay_log_callback log;
   // Passed to `log`.
   void *log_user;
+  // With these three, every file that is read for this runtime comes from you. They must not throw, and must stay
+  // valid until the runtime and all that was made with it are destroyed. They run only inside your calls, on the
+  // calling thread. A model's weight files stay open until then too. Default: NULL, for the disk.
+  inlay_open_callback open_file;
+  inlay_read_callback read_file;
+  inlay_close_callback close_file;
+  // Only saving needs it. Default: NULL.
+  inlay_write_callback write_file;
+  // Passed to those four.
+  void *file_user;
+  // 1 lets a model's load call `read_file` from its worker threads, several at once and also on one file.
+  // Default: 0, with which the calling thread does all the loading.
+  int64_t concurrent_reads;
 } inlay_runtime_config;
 
 typedef struct flux_blocks_config {
@@ -512,6 +548,10 @@ typedef struct flux_step_args {
   const float *sigmas;
 } flux_step_args;
 
+// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
+// call, with `INLAY_STATUS_CANCELLED`.
+typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
+
 typedef struct flux_model_config {
   uint64_t struct_size;
   // A safetensors or GGUF file, an index of shards, or diffusers' folder of the transformer or of its pipeline.
@@ -541,6 +581,15 @@ typedef struct flux_model_config {
   int32_t skip_text_encoder_loras;
   // The most threads that `flux_model_load` starts. With 1, it works on the caller's. Default: 16.
   int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `flux_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
 } flux_model_config;
 
 typedef struct flux_model_info {
@@ -1028,6 +1077,15 @@ typedef struct lm_model_config {
   // 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
   // there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
   int64_t multi_token_head;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `lm_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
 } lm_model_config;
 
 typedef struct lm_model_info {
@@ -1461,6 +1519,15 @@ typedef struct m3_model_config {
   double dt_init_floor;
   // The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
   int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `m3_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
 } m3_model_config;
 
 typedef struct m3_model_info {
@@ -1496,7 +1563,7 @@ typedef struct m3_trainer_config {
   uint64_t struct_size;
   // Gives the shape and the first weights. It need not be loaded. No default.
   const struct m3_model *model;
-  // Default: NULL, for default settings.
+  // Also gives the files for saving and resuming. Default: NULL, for default settings.
   const struct inlay_runtime *runtime;
   // These five are as in `m3_engine_config`.
   int64_t max_tokens;
@@ -1680,6 +1747,15 @@ typedef struct mbert_model_config {
   int32_t load_tokenizer;
   // The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
   int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `mbert_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
 } mbert_model_config;
 
 typedef struct mbert_model_info {
@@ -1709,10 +1785,6 @@ typedef struct mbert_model_info {
   int32_t classifies_tokens;
 } mbert_model_info;
 
-// Told after each batch how many of the texts are done. It runs on the calling thread and must not throw.
-// Returning anything but 0 stops the call, with `INLAY_STATUS_CANCELLED`.
-typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
-
 // All pointers are to host memory.
 typedef struct mbert_text_args {
   uint64_t struct_size;
@@ -1734,7 +1806,7 @@ typedef struct mbert_text_args {
   int32_t pooling;
   // For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
   int32_t normalize;
-  // For `mbert_embed` and `mbert_score`. Default: NULL.
+  // For `mbert_embed` and `mbert_score`: told after each batch how many of the texts are done. Default: NULL.
   inlay_progress_callback progress;
   // Passed to `progress`.
   void *progress_user;
@@ -1750,6 +1822,11 @@ typedef struct mbert_text_args {
   int32_t dimension;
   // For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
   int32_t raw_logits;
+  // A flag that any thread may set. Once it is not 0, the call stops with `INLAY_STATUS_CANCELLED`: within a
+  // batch on the CPU, and after the running one on CUDA. Default: NULL.
+  const int32_t *cancel;
+  // Receives how many texts or pairs lost tokens to `max_length`, if the call succeeds. Default: NULL.
+  int64_t *cut_count;
 } mbert_text_args;
 
 typedef struct ssb_config {
@@ -2042,7 +2119,7 @@ void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struc
 // Copies the settings. Loads nothing and needs no GPU.
 struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
 
-// Engines made with it keep working, but calls that start afterwards no longer log.
+// Models and engines made with it keep working, but calls that start afterwards no longer log.
 int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 
 // Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
@@ -2543,6 +2620,15 @@ void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size
 // Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
 int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
 
+// Puts the trainer's weights in the place of a loaded model's, as if that had been loaded from a file saved now. Its
+// engines and their graphs use them from then on. None of those may be at work meanwhile, except ahead in
+// `model_stream`. Waits for both streams.
+//
+// The model has the trainer's shape, and any device and precision. `stream` is of the trainer's device and
+// `model_stream` of the model's; they may be the same. Weights that are not finite or beyond the precision's range
+// change nothing. `m3_trainer_initialize` still takes a model's weights from its file or seed.
+int32_t m3_trainer_copy_weights(struct m3_trainer *trainer, struct m3_model *model, void *stream, void *model_stream);
+
 // Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
 // stream.
 int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer, double learning_rate, void *stream);
@@ -2553,8 +2639,10 @@ int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer, double learning
 int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
 
 // Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
-// `m3_model_open` takes too. Whatever happens, `path` has either its old file or the whole new one. A symbolic link is
-// followed, an old file's permissions are kept, and anything but a regular file is refused. Waits for the stream.
+// `m3_model_open` takes too. Waits for the stream.
+//
+// Whatever happens on the disk, `path` has either its old file or the whole new one. A symbolic link is followed, an
+// old file's permissions are kept, and anything but a regular file is refused.
 int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
 
 // The bytes that `m3_trainer_create` needs, or 0 for a bad config.

@@ -1310,6 +1310,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "m3_model_destroy": [c_int32, c_void_p],
     "m3_trainer_config_init": [None, POINTER(m3_trainer_config), c_size_t],
     "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
+    "m3_trainer_copy_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
     "m3_trainer_set_learning_rate": [c_int32, c_void_p, c_double, c_void_p],
     "m3_trainer_resume": [c_int32, c_void_p, c_char_p, c_void_p],
     "m3_trainer_save": [c_int32, c_void_p, c_char_p, c_int32, c_void_p],

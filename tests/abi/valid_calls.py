@@ -298,6 +298,7 @@ def mamba3_trainer(s, model, info, path):
     s.call("m3_trainer_update", trainer, s.make("m3_update_args", **buffers(s, learning_rate=4, status=4)), None)
     s.fill("m3_trainer_get_report", trainer, struct="m3_trainer_report", after=[None])
     s.call("m3_trainer_set_learning_rate", trainer, 0.5, None)
+    s.call("m3_trainer_copy_weights", trainer, model, None, None)
     s.call("m3_trainer_save", trainer, path, 0, None)
     s.call("m3_trainer_resume", trainer, path, None)
     s.call("m3_trainer_destroy", trainer)

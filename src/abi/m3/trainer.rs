@@ -121,6 +121,25 @@ pub extern "C" fn m3_trainer_initialize(trainer: *mut m3_trainer, stream: *mut c
     exclusive(trainer, |trainer| trainer.initialise(stream.into()))
 }
 
+/// Puts the trainer's weights in the place of a loaded model's, as if that had been loaded from a file saved now. Its
+/// engines and their graphs use them from then on. None of those may be at work meanwhile, except ahead in
+/// `model_stream`. Waits for both streams.
+///
+/// The model has the trainer's shape, and any device and precision. `stream` is of the trainer's device and
+/// `model_stream` of the model's; they may be the same. Weights that are not finite or beyond the precision's range
+/// change nothing. `m3_trainer_initialize` still takes a model's weights from its file or seed.
+#[unsafe(no_mangle)]
+pub extern "C" fn m3_trainer_copy_weights(
+    trainer: *mut m3_trainer,
+    model: *mut m3_model,
+    stream: *mut c_void,
+    model_stream: *mut c_void,
+) -> i32 {
+    exclusive(trainer, |trainer| {
+        handles::exclusively(model, |model| trainer.copy_weights(model, stream.into(), model_stream.into()))
+    })
+}
+
 /// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
 /// stream.
 #[unsafe(no_mangle)]

@@ -7,7 +7,7 @@ use crate::host::{Arena, Buffer, Precision, Result};
 use crate::models::mamba3::{Initial, Parameters, Shape, Tensor};
 use crate::weights::{Loader, Residence};
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 pub enum Source {
@@ -22,7 +22,7 @@ pub struct Model {
     pub weights_size: usize,
     pub residence: Arc<Residence>,
     /// Loading gives it. It names the weights by their values in f32, whatever the file, device and precision.
-    pub(super) digest: OnceLock<u128>,
+    digest: Mutex<u128>,
     source: Source,
 }
 
@@ -34,7 +34,11 @@ impl Model {
         };
         let parameters = Arc::new(Parameters::of(&shape));
         let weights_size = Arena::measure(|arena| Flat::new(&parameters, precision, arena));
-        Self { shape, parameters, precision, weights_size, residence, digest: OnceLock::new(), source }
+        Self { shape, parameters, precision, weights_size, residence, digest: Mutex::new(0), source }
+    }
+
+    pub(super) fn digest(&self) -> MutexGuard<'_, u128> {
+        self.digest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Gives the dense values of each piece of `rows` to `take`, with the number of its first row.
@@ -77,7 +81,7 @@ impl Model {
                 })?;
                 Ok(digest)
             })?;
-            self.digest.get_or_init(|| digests.into_iter().fold(0, u128::wrapping_add));
+            *self.digest() = digests.into_iter().fold(0, u128::wrapping_add);
             Ok(())
         };
         // SAFETY: the caller's promise, and each job has rows of its own.
@@ -87,7 +91,7 @@ impl Model {
 
 /// The share of some dense rows in the weights' digest, which is a sum so that their order of loading does not count.
 /// Saved states hold it, so the order of `Parameters::tensors` is part of their format.
-fn digest_of(number: usize, tensor: &Tensor, first: usize, dense: &[f32]) -> u128 {
+pub(super) fn digest_of(number: usize, tensor: &Tensor, first: usize, dense: &[f32]) -> u128 {
     let rows = dense.chunks(tensor.columns()).zip(first..);
     rows.map(|(values, row)| xxh3_128_with_seed(bytemuck::cast_slice(values), (number as u64) << 32 | row as u64))
         .fold(0, u128::wrapping_add)

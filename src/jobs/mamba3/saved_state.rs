@@ -46,7 +46,7 @@ fn places(shape: &Shape, piece: usize) -> impl Iterator<Item = Range<usize>> {
 impl Model {
     /// Its size is the same before the weights are loaded.
     fn label(&self) -> SavedState {
-        SavedState { shape: self.shape, weights: Some(format!("{:032x}", self.digest.get().unwrap_or(&0))) }
+        SavedState { shape: self.shape, weights: Some(format!("{:032x}", *self.digest())) }
     }
 
     pub fn saved_state_size(&self) -> usize {

@@ -1,12 +1,13 @@
-//! A trainer's weights and optimiser state, from its model and to and from files.
+//! A trainer's weights and optimiser state, from and to models and files.
 
-use super::Trainer;
 use super::checkpoint::{Checkpoint, PREFIXES, Saved, SavedProgress};
 use super::flat::{Flat, check_range};
+use super::model::digest_of;
 use super::trainer::Phase;
+use super::{Model, Trainer};
 use crate::checkpoint::sealed;
 use crate::cuda::Stream;
-use crate::host::{Result, Room, try_zeroed};
+use crate::host::{Arena, Error, Result, Room, try_zeroed};
 use crate::models::mamba3::Tensor;
 use crate::ops::HalfType;
 use crate::ops::adamw::{LOSS_SCALES, Progress};
@@ -122,20 +123,10 @@ impl Trainer {
         self.files.at(path).replace(|file| {
             sealed::write((path, file), &label, &contents, |index, sink| {
                 let (which, tensor) = stored[index];
-                tensor.pieces().try_for_each(|rows| {
-                    let mut values = try_zeroed(rows.len() * tensor.stride())?;
-                    let source = self.kept.flat[which].part(tensor.offset + rows.start * tensor.stride(), values.len());
-                    // SAFETY: the host keeps the buffer for as long as the trainer, and it has been filled.
-                    unsafe { self.device.read(source, &mut values, stream) }?;
-                    for row in 1..rows.len() {
-                        let start = row * tensor.stride();
-                        values.copy_within(start..start + tensor.columns(), row * tensor.columns());
-                    }
-                    let dense: &[f32] = &values[..rows.len() * tensor.columns()];
+                self.read(which, tensor, stream, |_, dense| {
                     // Such a file would not open, and must not take the place of one that does.
-                    let finite = dense.iter().fold(true, |finite, value| finite & value.is_finite());
                     ensure!(
-                        finite,
+                        is_finite(dense),
                         NonFinite,
                         "{} holds an infinity or a NaN, so nothing was saved; resume from an earlier file",
                         contents[index].0
@@ -145,4 +136,65 @@ impl Trainer {
             })
         })
     }
+
+    /// Replaces a loaded model's weights, as if it had been loaded from a file that was saved now. `stream` is the
+    /// trainer's, and `model_stream` the model's.
+    pub fn copy_weights(&self, model: &Model, stream: Stream, model_stream: Stream) -> Result {
+        self.optimiser().and_then(|_| self.device.check_can_wait(stream))?;
+        let is_other = |cause: Error| error!(InvalidArgument, "{cause}; pass a model of the trainer's shape");
+        model.shape.check_same(&self.model.shape, "the trainer").map_err(is_other)?;
+        let (device, buffer) = model.residence.loaded()?;
+        device.check_copy("the model's weights", *buffer, model_stream)?;
+        let (flat, tensors) =
+            (Flat::new(&model.parameters, model.precision, &mut Arena::at(*buffer)), &model.parameters.tensors);
+        // A first pass, so that nothing changes unless all is well.
+        for tensor in tensors {
+            self.read(0, tensor, stream, |_, dense| {
+                ensure!(
+                    is_finite(dense),
+                    NonFinite,
+                    "{} holds an infinity or a NaN, so nothing was copied; resume from a file",
+                    tensor.name
+                );
+                flat.half.map_or(Ok(()), |half| check_range(tensor, dense, half))
+            })?;
+        }
+        let (_room, mut digest) = (Room::reserve("copying the weights", PIECES_BYTES)?, 0u128);
+        // SAFETY: the host keeps the buffer for as long as the model is used, and the places lie in it.
+        let write = |place, bytes: &[u8]| unsafe { device.write(place, bytes, model_stream) };
+        for (number, tensor) in tensors.iter().enumerate() {
+            self.read(0, tensor, stream, |first, dense| {
+                digest = digest.wrapping_add(digest_of(number, tensor, first, dense));
+                flat.write((tensor, first), dense, write)
+            })?;
+        }
+        *model.digest() = digest;
+        Ok(())
+    }
+
+    /// Gives each piece of a tensor's dense values to `take`, with the number of its first row. `which` is as in
+    /// [`Take`]. The trainer must have weights.
+    fn read(
+        &self,
+        which: usize,
+        tensor: &Tensor,
+        stream: Stream,
+        mut take: impl FnMut(usize, &[f32]) -> Result,
+    ) -> Result {
+        tensor.pieces().try_for_each(|rows| {
+            let mut values = try_zeroed(rows.len() * tensor.stride())?;
+            let source = self.kept.flat[which].part(tensor.offset + rows.start * tensor.stride(), values.len());
+            // SAFETY: the host keeps the buffer for as long as the trainer, and it has been filled.
+            unsafe { self.device.read(source, &mut values, stream) }?;
+            for row in 1..rows.len() {
+                let start = row * tensor.stride();
+                values.copy_within(start..start + tensor.columns(), row * tensor.columns());
+            }
+            take(rows.start, &values[..rows.len() * tensor.columns()])
+        })
+    }
+}
+
+fn is_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
 }
