@@ -15,10 +15,13 @@ VALID = {
     ".*_(size|precompile|create|open)": "device_index=max max_threads=max padding_slot=* precision=0",
     ".*_create": "workspace_size=max,half",
     ".*_destroy": "engine=NULL model=NULL mixer=NULL trainer=NULL runtime=NULL",
+    ".*_model_open": "runtime=NULL progress=NULL progress_user=NULL cancel=NULL",
     ".*_model_load": "weights_size=max,half",
     # The platform
     "inlay_device_destroy": "device=NULL",
-    "inlay_runtime_create": "cache_dir=NULL library_path=NULL log=NULL log_user=NULL",
+    "inlay_runtime_create": """
+        cache_dir=NULL library_path=NULL log=NULL log_user=NULL write_file=NULL file_user=NULL concurrent_reads=0
+    """,
     "inlay_diagnose": "runtime=NULL",
     "inlay_free": "memory=NULL",
     "inlay_copy_.*": "size=0 stream=NULL",
@@ -34,7 +37,7 @@ VALID = {
     """,
     "mbert_(embed|score|tokenize)": """
         count=0 lengths=NULL second_lengths=NULL *lengths[[]0]=0 second_texts=NULL prompt=NULL max_length=-1
-        progress=NULL progress_user=NULL token_spans=NULL capacity=max,half
+        progress=NULL progress_user=NULL cancel=NULL cut_count=NULL token_spans=NULL capacity=max,half
     """,
     "mbert_embed": "pooling=0 normalize=0,-1 dimension=-1 raw_logits=*",
     "mbert_score": "pooling=* normalize=* dimension=*",

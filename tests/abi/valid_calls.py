@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from inlay import _native as native
+from inlay._device import create_runtime
 from inlay._native import lib
 from tests.abi import flux_calls
 from tests.abi.header import EXPORTS
@@ -20,6 +21,7 @@ from tests.flux import tiny_model
 from tests.flux.opened import host_floats
 from tests.lm import fixed_model
 from tests.lm.slot_calls import SAMPLING, samplings
+from tests.packs import Pack
 from tests.watch import finish
 
 # A batch of two sequences, in pools of four slots.
@@ -37,6 +39,8 @@ def platform(s):
     log = native.inlay_log_callback(lambda *_: None)
     config = s.make("inlay_runtime_config", cache_dir="cache", library_path="libraries", log=log, log_user=1)
     runtime, report = s.create("inlay_runtime_create", config), np.zeros(4096, np.uint8)
+    packed = s.make("inlay_runtime_config", **Pack().fields, file_user=1, concurrent_reads=1)
+    lib.inlay_runtime_destroy(s.create("inlay_runtime_create", packed))
     s.call("inlay_diagnose", runtime, report, report.size)
     s.call("inlay_runtime_destroy", runtime)
 
@@ -55,6 +59,9 @@ def platform(s):
 
 def loaded_model(s, prefix, config):
     """A model takes its weights once, so each variation that succeeds uses one up."""
+    cancel = ctypes.c_int32()
+    config.progress, config.progress_user = native.inlay_progress_callback(lambda *_: 0), 1
+    config.cancel, config.runtime = ctypes.addressof(cancel), create_runtime(None, s)
     models = [s.create(f"{prefix}_model_open", config)]
 
     def another():
@@ -91,6 +98,7 @@ def modernbert(s, folder):
 
     pairs, room = text_args(["a tide", "b"], ["the moon", "c"]), 2 * info.dimension
     results, ids, offsets, spans = (np.zeros(2 * room, kind) for kind in (np.float32, np.int32, np.int64, np.int64))
+    cancel, cut_count = ctypes.c_int32(), ctypes.c_int64()
     args = s.make(
         "mbert_text_args",
         texts=pairs.texts,
@@ -102,6 +110,8 @@ def modernbert(s, folder):
         max_length=12,
         progress=native.inlay_progress_callback(lambda *_: 0),
         progress_user=1,
+        cancel=ctypes.addressof(cancel),
+        cut_count=ctypes.addressof(cut_count),
         token_spans=spans.ctypes.data,
         **options,
     )
