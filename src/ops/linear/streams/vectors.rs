@@ -7,8 +7,9 @@ use crate::ops::linear::lent::Affine;
 use crate::ops::math::dot;
 use crate::program::Builder;
 
-/// One output each.
-const WARPS: usize = 8;
+const WARPS: usize = 2;
+/// The outputs that a warp takes.
+const ROWS: usize = 8;
 
 device_struct! {
     struct VectorsParams {
@@ -53,7 +54,7 @@ fn on_cuda(b: &mut Builder, x: Tensor, matrix: Matrix, adds: bool, out: Tensor) 
     let matrix = matrix.widened(b);
     b.step().reads(x).reads(matrix).writes(out).launch(move |kernels, gpu| {
         let spec = cuda::format(gpu, matrix).spec("vectors", "linear/vectors.cu", 32 * WARPS, 0);
-        let kernel = kernels.add(spec.using::<VectorsParams>());
+        let kernel = kernels.add(spec.define("ROWS", ROWS).using::<VectorsParams>());
         move |frame, launcher| {
             let given = matrix.of(frame);
             let params = VectorsParams {
@@ -67,8 +68,8 @@ fn on_cuda(b: &mut Builder, x: Tensor, matrix: Matrix, adds: bool, out: Tensor) 
                 inputs: x.width as i32,
                 adds: adds.into(),
             };
-            // SAFETY: the frame's promise; the outputs are a multiple of 128, and a warp takes one.
-            unsafe { launcher.launch(kernel, out.width / WARPS, arguments!(&params)) }
+            // SAFETY: the frame's promise; the outputs are a multiple of 128, so every block has its share.
+            unsafe { launcher.launch(kernel, out.width / (WARPS * ROWS), arguments!(&params)) }
         }
     });
 }
