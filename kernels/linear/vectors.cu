@@ -23,8 +23,9 @@ KERNEL(6)(const VectorsParams p) {
             float w[ROWS][8];
             UNROLL for (int row = 0; row < ROWS; ++row) load_weights(p, (first_row + row) * p.inputs + column, w[row]);
             UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-                if (first + i >= p.vectors) continue;
-                const float4* from = reinterpret_cast<const float4*>(p.x + (first + i) * p.x_stride + column);
+                // A branch here would make each load wait for the one before it.
+                const int vector = min(first + i, p.vectors - 1);
+                const float4* from = reinterpret_cast<const float4*>(p.x + vector * p.x_stride + column);
                 float v[8];
                 spread(__ldca(from), __ldca(from + 1), v);
                 UNROLL for (int row = 0; row < ROWS; ++row) {

@@ -9,7 +9,7 @@ use crate::program::Builder;
 
 const WARPS: usize = 2;
 /// The outputs that a warp takes.
-const ROWS: usize = 8;
+const ROWS: usize = 4;
 
 device_struct! {
     struct VectorsParams {
