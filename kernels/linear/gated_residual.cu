@@ -1,4 +1,6 @@
 // out = x + gate·([attended | GELU(mlp)]·W2ᵀ + b2), or the bare product where there is no x. `out` may be `x`.
+#define PREFETCHES true
+#include "common/tma.cuh"
 #include "linear/affine.cuh"
 
 #if STREAMS
@@ -29,6 +31,20 @@ template <int WIDTH>
 struct Residual : AffineStrip {
     static INLINE WeightRows weight_rows(const GemmParams& g, const Own& p, int column) {
         return weights_of(g, p, column);
+    }
+
+    template <class T>
+    static INLINE void prefetch_columns(const T* row, Strip strip) {
+        prefetch_to_l2(row + strip.column, min(WIDTH, N - strip.column) * sizeof(T));
+    }
+
+    // A lane for each row of x, and one each for the gates and the biases.
+    INLINE void prefetch(const Own& p, Strip strip) const {
+        const int lane = lane_id(), token = strip.first_row + (lane < 16 ? lane : 0);
+        if (!p.x || token >= strip.rows) return;
+        if (lane < 16) prefetch_columns(p.x + i64(row_of(p, token)) * N, strip);
+        if (lane == 16) prefetch_columns(p.gate + i64(item_of(p, token)) * N, strip);
+        if (lane == 17 && p.affine.bias) prefetch_columns(p.affine.bias, strip);
     }
 
     INLINE void finish(const Own& p, Strip strip, float (&sums)[WIDTH / 2]) {

@@ -14,6 +14,10 @@
 //
 //   void prepare(const Params&, Strip);                           loads what no kernel writes
 //
+// If the epilogue's file defines PREFETCHES, the persistent products call another shortly before `finish`:
+//
+//   void prefetch(const Params&, Strip);                          asks L2 for what `finish` will read
+//
 // K counts the 16-bit elements of common/operand_types.cuh. With FP8, the sums must be multiplied by FP8_SUM_FACTOR,
 // and with MMA_INT8 they must start from zero. With HOST_WEIGHTS, w is as the host stores it and is put in lane order
 // as it is loaded. The epilogue then also says which weights each group of 32 columns takes, so that it can have what
@@ -44,6 +48,10 @@ static_assert((N % 64 == 0 && K % 64 == 0) || !(HOST_WEIGHTS || MIXED), "only we
 constexpr float FP8_SUM_FACTOR = 65536;
 #else
 constexpr float FP8_SUM_FACTOR = 1;
+#endif
+
+#ifndef PREFETCHES
+#define PREFETCHES false
 #endif
 
 constexpr int TILES_N = ceil_div(N, TILE_N);

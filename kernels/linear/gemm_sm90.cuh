@@ -81,9 +81,9 @@ INLINE void produce(const GemmParams& g, const Params& params, const Schedule& s
 // Multiplies a tile's operands, which the ring holds from `use` on, for this warpgroup's rows from `row`. The products
 // of the last slot are left running. `wait_to_start` must come before any use of the ring.
 #if MIXED
-template <class Epilogue, class Wait>
+template <class Epilogue, class Wait, class Prefetch>
 INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue (&epilogue)[1],
-                           float (&sums)[1][TILE_N / 2], Wait wait_to_start) {
+                           float (&sums)[1][TILE_N / 2], Wait wait_to_start, Prefetch) {
     const RowQuantiser quantisers[2] = {epilogue[0].quantiser(0), epilogue[0].quantiser(1)};
     const bool boosted = __any_sync(FULL_WARP, quantisers[0].is_small || quantisers[1].is_small);
     // One set of operands is quantised while the tensor cores read the other.
@@ -106,9 +106,11 @@ INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue 
     NO_UNROLL for (int k_tile = K_TILES % 2; k_tile < K_TILES; k_tile += 2) multiply(0, k_tile > 0), multiply(1, true);
 }
 #else
-template <class Epilogue, class Wait>
+template <class Epilogue, class Wait, class Prefetch>
 INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue&, float (&sums)[STRIPS][TILE_N / 2],
-                           Wait wait_to_start) {
+                           Wait wait_to_start, Prefetch prefetch) {
+    // Any earlier, and the operands that stream through L2 might push the epilogue's values out again.
+    constexpr int PREFETCH_AT = K_TILES > 12 ? K_TILES - 12 : 0;
     NO_UNROLL for (int k_tile = 0; k_tile < K_TILES; ++k_tile, ++use) {
         // Before the loop, the assembler would put the making of the starting sums after the wait.
         if (k_tile == 0) wait_to_start();
@@ -121,6 +123,7 @@ INLINE void start_products(Pipeline& pipeline, u32 use, int row, const Epilogue&
             }
         }
         wgmma_commit();
+        if (PREFETCHES && k_tile == PREFETCH_AT) prefetch();
         wgmma_wait<1>();
         if (k_tile > 0) pipeline.ring.release<CLUSTER>(use - 1);
     }
@@ -140,9 +143,16 @@ INLINE void consume(const GemmParams& g, const Params& params, const Schedule& s
         UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].begin(own.params, {row + 64 * m, column, own.end}, sums[m]);
 
         UNROLL for (int m = 0; m < STRIPS; ++m) pin(sums[m]);
-        start_products(pipeline, u32(turn) * K_TILES, own_rows, epilogue, sums, [&] {
+        const auto wait_to_start = [&] {
             if (TAKE_TURNS && turn > 0) wait_for_turn(group);
-        });
+        };
+        const auto prefetch = [&] {
+            if constexpr (PREFETCHES) {
+                UNROLL for (int m = 0; m < STRIPS; ++m) epilogue[m].prefetch(own.params,
+                                                                             {row + 64 * m, column, own.end});
+            }
+        };
+        start_products(pipeline, u32(turn) * K_TILES, own_rows, epilogue, sums, wait_to_start, prefetch);
         if (TAKE_TURNS && turn + 1 < schedule.count) give_turn_to(1 - group);
         wgmma_wait<0>();
         UNROLL for (int m = 0; m < STRIPS; ++m) pin(sums[m]);
