@@ -133,6 +133,18 @@ def scaled_fp8(model, folder, marker=0):
     return saved(under(COMFY, stored), folder), files.with_bfl_state(model, true), "bf16" if marker else "fp8"
 
 
+def widened_fp8(model, folder):
+    """Every other row has a power of two for its scale, and the rest the least one that fits."""
+
+    def rounded(weight):
+        scales = weight.abs().amax(1, keepdim=True) / 448
+        scales[::2] = scales[::2].log2().ceil().exp2()
+        return (weight / scales).to(FP8).float() * scales
+
+    state = {name: (rounded(one) if one.ndim == 2 else one).bfloat16() for name, one in bfl_state(model).items()}
+    return [saved(state, folder)]
+
+
 def scaled_fp8_to_be_widened(model, folder):
     return scaled_fp8(model, folder, 2)
 
@@ -285,6 +297,7 @@ def test_two_loras_over_each_kind_of_weights(model, tmp_path, form, where):
     [
         (scaled_fp8, "fp8"),
         (gguf_q8_0, "bf16"),
+        pytest.param(widened_fp8, "fp8", marks=pytest.mark.full),
         pytest.param(unscaled_e4m3, "fp8", marks=pytest.mark.full),
         pytest.param(gguf_q4_k, "bf16", marks=pytest.mark.full),
     ],

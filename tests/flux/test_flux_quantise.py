@@ -94,6 +94,33 @@ def test_a_change_below_fp8s_step_outlasts_the_next_rounding():
     assert error(before + change, before) < 0.015 and 0.97 < (kept * change).sum() / change.square().sum() < 1.03
 
 
+def through_a_layer(weight):
+    layer = torch.nn.Linear(*weight.shape[::-1], dtype=weight.dtype)
+    layer.weight.copy_(weight), Fp8Linear.convert(layer, 0)
+    return layer.weight.float()
+
+
+ROUNDINGS = {
+    "quantise": through_a_layer,
+    "by row": lambda weight: flux.Linear(weight, weight[:, 0]).quantised().dequantised(),
+    "as a whole": lambda weight: flux.Linear(weight, weight[:, 0]).quantised(per_row=False).dequantised(),
+}
+
+
+@pytest.mark.parametrize("share", [0.003, 0.01, 0.03, 0.1])
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_a_change_to_a_16_bit_copy_of_rounded_weights_outlasts_the_next_rounding(name, share):
+    """Nothing but its values says that such a copy, saved and loaded, was in FP8."""
+    torch.manual_seed(1)
+    original = torch.randn(512, 1024).bfloat16()
+    before = ROUNDINGS[name](original).bfloat16()
+    changed = (before + share * torch.randn(before.shape)).bfloat16()
+    kept, change = ROUNDINGS[name](changed) - before, changed.float() - before
+    assert 0.95 < (kept * change).sum() / change.square().sum() < 1.05
+    # Other weights go to the nearest value. At random, their error would be 0.037.
+    assert error(ROUNDINGS[name](original), original) < 0.027
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_of_any_size_round_well_and_only_once(seed):
     layer, before = fp8_layer(seed)

@@ -8,7 +8,8 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from .inlay.flux._weights import FP8, Linear
+from .inlay.flux._rounding import FP8
+from .inlay.flux._weights import Linear
 
 _FUNCTIONS = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
 

@@ -8,7 +8,8 @@ import torch
 from .. import _native as native
 from .._native import lib
 from .._torch import Engines, address, aligned, precision, scratch
-from ._weights import FP8, Weights
+from ._rounding import FP8
+from ._weights import Weights
 
 HEAD = 128
 _engines = Engines("ssb_engine", native.ssb_config)

@@ -16,7 +16,8 @@ import torch
 
 from .. import _native as native
 from .._torch import aligned
-from ._weights import FP8, Linear, Weights
+from ._rounding import FP8
+from ._weights import Linear, Weights
 
 # What flux_find_single_block asks for.
 _FOUND_BYTES = 8192

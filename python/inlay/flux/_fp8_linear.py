@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ._weights import FP8
+from ._rounding import FP8, to_fp8
 
 
 class Fp8Linear(nn.Linear):
@@ -21,11 +21,9 @@ class Fp8Linear(nn.Linear):
     @classmethod
     def convert(cls, layer: nn.Linear, seed: int) -> None:
         """Keeps the module, with its hooks and its bias."""
-        was_widened = isinstance(layer, cls)
-        if was_widened and layer.is_fp8():
+        if isinstance(layer, cls) and layer.is_fp8():
             return
-        # Its values lie on FP8's grid but for a change, such as a LoRA, that rounding to nearest would mostly undo.
-        matrix, scales = _rounded(layer.weight.detach(), seed if was_widened else None)
+        matrix, scales = _rounded(layer.weight.detach(), seed)
         layer.__class__ = cls
         layer._parameters["weight"] = nn.Parameter(matrix.view(torch.uint8), requires_grad=False)
         layer.register_buffer("scales", scales.view(torch.int32), persistent=False)
@@ -74,19 +72,12 @@ class Fp8Linear(nn.Linear):
         return super()._apply(change, recurse)
 
 
-def _rounded(weight: Tensor, seed: int | None) -> tuple[Tensor, Tensor]:
-    """e4m3, and a scale for each row. With a seed it rounds at random, without bias, and keeps exact values."""
+def _rounded(weight: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """e4m3, and a scale for each row."""
     values, most = weight.float(), torch.finfo(FP8).max
     fraction, exponent = torch.frexp(values.abs().amax(1).clamp(min=1e-30) / most)
     scales = torch.where(fraction == 0.5, exponent - 1, exponent).float().exp2()
-    values = values / scales[:, None]
-    if seed is not None:
-        # e4m3 has four significant bits, and no step below 2⁻⁹.
-        step = (torch.frexp(values).exponent - 4).clamp(min=-9).float().exp2()
-        generator = torch.Generator(values.device).manual_seed(seed)
-        chance, below = torch.rand(values.shape, generator=generator, device=values.device), (values / step).floor()
-        values = (below + (chance < values / step - below)) * step
-    return values.to(FP8), scales
+    return to_fp8(values / scales[:, None], seed), scales
 
 
 class _Weight(Tensor):

@@ -10,7 +10,8 @@ from .._native import lib
 from .._torch import Engines, address, aligned, precision
 from . import _block
 from ._block import HEAD
-from ._weights import FP8, Linear, Weights
+from ._rounding import FP8
+from ._weights import Linear, Weights
 
 EPSILON = 1e-6
 _engines = Engines("flux_blocks", native.flux_blocks_config)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from . import _layers
-from ._weights import FP8, Linear
+from ._rounding import FP8
+from ._weights import Linear
 
 # An engine keeps its workspace, which a graph of "reduce-overhead" must not own. PyTorch has the tag from 2.8 on.
 _OPTIONS = {"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-FP8 = torch.float8_e4m3fn
+from ._rounding import FP8, to_fp8
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Linear:
         weight = self.weight.detach().float()
         largest = weight.abs().amax(1) if per_row else weight.abs().amax().reshape(1)
         scale = largest.clamp(min=1e-30) / torch.finfo(FP8).max
-        return Linear((weight / scale[:, None]).to(FP8), self.bias, scale)
+        return Linear(to_fp8(weight / scale[:, None]), self.bias, scale)
 
     def dequantised(self) -> torch.Tensor:
         """The true weight, in float32."""

@@ -36,7 +36,10 @@ impl Matrix {
     }
 
     pub fn floats(&self, rows: &Range<usize>) -> Result<Vec<f32>> {
-        self.stacked(rows, |run| self.merged(run))
+        self.stacked(rows, |run| {
+            let mut weights = self.scaled(run)?;
+            self.merge(run, &mut weights).map(|()| weights)
+        })
     }
 
     pub fn bias(&self) -> Result<Vec<f32>> {
@@ -59,15 +62,18 @@ impl Matrix {
                 return self.raw(run, self.inputs);
             }
             let was_fp8 = self.file.precision(weight)? == Precision::Fp8;
-            let weights = self.merged(run)?;
+            let mut weights = self.scaled(run)?;
+            let mut former_scales = try_with_capacity(run.rows.len())?;
+            former_scales.extend(weights.chunks(self.inputs).zip(stored_scales).map(|(row, stored)| match was_fp8 {
+                true => Some(stored),
+                false => is_changed.then(|| rounding::former_fp8_scale(row)).flatten(),
+            }));
+            self.merge(run, &mut weights)?;
             let mut bytes = try_zeroed(weights.len())?;
             for (index, (bytes, row)) in bytes.chunks_mut(self.inputs).zip(weights.chunks(self.inputs)).enumerate() {
-                let scale = if was_fp8 {
-                    rounding::fp8_scale_like(stored_scales[index], row)
-                } else {
-                    rounding::fp8_scale(row)
-                };
-                match was_fp8 && is_changed {
+                let former = former_scales[index];
+                let scale = former.map_or_else(|| rounding::fp8_scale(row), |old| rounding::fp8_scale_like(old, row));
+                match former.is_some() && is_changed {
                     true => {
                         rounding::to_fp8_by_chance(bytes, row, scale, Dice::new(&self.name, run.rows.start + index))
                     }
@@ -125,7 +131,7 @@ impl Matrix {
         self.file.read_raw(&run.found.weight, times(&run.stored, row_bytes))
     }
 
-    fn merged(&self, run: &Run) -> Result<Vec<f32>> {
+    fn scaled(&self, run: &Run) -> Result<Vec<f32>> {
         self.check_copy(run, &run.found.weight, 0, self.inputs)?;
         let mut weights = self.file.read_part(&run.found.weight, times(&run.stored, self.inputs))?;
         if run.found.scale.is_some() {
@@ -133,11 +139,15 @@ impl Matrix {
                 row.iter_mut().for_each(|weight| *weight *= scale);
             }
         }
-        self.updates.iter().try_for_each(|update| update.add_to(&mut weights, &run.rows))?;
-        if run.found.scale.is_some() || self.is_changed(&run.rows) {
-            self.check_range(&weights, f32::MAX)?;
-        }
         Ok(weights)
+    }
+
+    fn merge(&self, run: &Run, weights: &mut [f32]) -> Result {
+        self.updates.iter().try_for_each(|update| update.add_to(weights, &run.rows))?;
+        if run.found.scale.is_some() || self.is_changed(&run.rows) {
+            self.check_range(weights, f32::MAX)?;
+        }
+        Ok(())
     }
 
     /// One for each row.

@@ -52,6 +52,17 @@ pub fn fp8_scale_like(stored: f32, row: &[f32]) -> f32 {
     if scale.is_normal() { scale } else { least }
 }
 
+/// The scale under which a wider row was in FP8 before, if it is one that we would choose again, or a power of two.
+pub fn former_fp8_scale(row: &[f32]) -> Option<f32> {
+    // e4m3 drops 20 bits of an f32. Other weights are a quarter of a step from its values on average.
+    let steps_off = |value: f32| ((value.to_bits() << 12) as i32).unsigned_abs() as f32 / 2f32.powi(32);
+    let fits = |scale: &f32| {
+        let sample = &row[..row.len().min(256)];
+        sample.iter().map(|weight| steps_off(weight / scale)).sum::<f32>() < 0.1 * sample.len() as f32
+    };
+    [1.0, fp8_scale(row)].into_iter().find(fits)
+}
+
 pub fn to_nearest_fp8(bytes: &mut [u8], row: &[f32], scale: f32) {
     vectorised(
         #[inline(always)]
