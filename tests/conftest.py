@@ -51,6 +51,8 @@ def pytest_configure(config):
 
 def families_of(item):
     """By the words of its path and name. One that names none may concern any."""
+    if item.get_closest_marker("every_family"):
+        return set()
     named = {family for family, words in FAMILIES.items() if re.search(words, item.nodeid.lower())}
     # A language model's cases are named after its architecture, which may be Qwen or Mamba-2.
     return {"lm"} if "lm" in named else named or set(FAMILIES)
@@ -59,8 +61,9 @@ def families_of(item):
 def pytest_collection_modifyitems(config, items):
     has_gpu, family = bool(inlay.gpus()), config.getoption("--family")
     items[:] = [item for item in items if not family or family in families_of(item)]
-    # Processes take turns on a GPU, so a test that keeps it busy would slow all the others.
-    items.sort(key=lambda item: bool(item.get_closest_marker("last")))
+    # Processes take turns on a GPU, so the test that keeps it busy runs beside those that seldom wait for it.
+    if config.getoption("--require-gpu"):
+        items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("every_family", "early")])
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -11,10 +11,8 @@ export INLAY_CACHE_DIR ?= $(CURDIR)/build/kernel-cache
 export PYTHONPATH := $(PACKED)/site:$(PYTHONPATH)
 endif
 
-# The last test takes a minute, and runs every family at once.
 test-gpu: all $(READY)
-	OMP_NUM_THREADS=1 $(TOOLS)pytest -n $(GPU_WORKERS) --full --require-gpu -m "gpu$(if $(FAMILY), and not last)" \
-		$(OF_FAMILY) $(PYTEST)
+	OMP_NUM_THREADS=1 $(TOOLS)pytest -n $(GPU_WORKERS) --full --require-gpu -m gpu $(OF_FAMILY) $(PYTEST)
 
 CAPABILITY ?= 90
 NVRTC = $(wildcard $(CURDIR)/.venv/lib/python3*/site-packages/nvidia/cu13/lib)

@@ -56,6 +56,7 @@ def assert_refused(outcomes, names, status, *words):
         assert outcomes[name][0] == status and all(word in outcomes[name][1] for word in words), (name, outcomes[name])
 
 
+@pytest.mark.early
 def test_every_wrong_extreme_is_refused_by_name(sweep, device):
     # So that the Flux DLL's calls, which name no device, take the same way on every machine.
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device.device == "cpu" else {}

@@ -227,6 +227,7 @@ def test_element_counts_beyond_32_bits(mask):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ["backend:native", "backend:cudaMallocAsync", "expandable_segments:True"])
+@pytest.mark.early
 def test_the_ctypes_example_under_each_of_pytorchs_allocators(allocator):
     script = ROOT / "examples_python/flux_dll_host.py"
     output = run(sys.executable, script, LIBRARY, PYTORCH_ALLOC_CONF=allocator, INLAY_LIBRARY_PATH=None)

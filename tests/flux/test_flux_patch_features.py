@@ -117,6 +117,7 @@ def test_a_whole_graph_follows_weights_sizes_and_unpatching(quantised, compiler)
 
 
 @pytest.mark.full
+@pytest.mark.early
 def test_inductor_compiles_a_whole_graph(device):
     torch.compiler.reset()
     model = patched(device.device, quantised=True, single_blocks=2)

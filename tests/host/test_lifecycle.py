@@ -89,8 +89,8 @@ def test_memory_stays_flat_in_a_soak(wear, seconds):
 
 
 @pytest.mark.gpu
-@pytest.mark.last
-@pytest.mark.xdist_group("last")
+@pytest.mark.every_family
+@pytest.mark.xdist_group("soak")
 def test_cycles_reloads_and_a_soak_leave_nothing_on_the_gpu(wear):
     """Side by side, since each process measures only its own memory."""
     place = Place("cuda")

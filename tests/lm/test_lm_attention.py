@@ -146,6 +146,7 @@ def last_logits(model, ids, count):
 @on_cuda
 @pytest.mark.full
 @pytest.mark.skipif(SIMULATED, reason="takes 70 TFLOP")
+@pytest.mark.early
 def test_the_longest_context_in_a_slot_beyond_four_gib(tmp_path, backend):
     context, slots = 262144, 17
     folder = save_model(tmp_path, "llama", 2, 1, 256, 1, max_position_embeddings=context)

@@ -32,6 +32,7 @@ def assert_as_close_as_transformers(ours, theirs, expected):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [*published.SHAPES, "q4-135m", "q4-0.8b", "q4-9b", "q4-h-350m"])
+@pytest.mark.early
 def test_published_shapes(folder, name):
     """Four layers have every kernel of the whole. The two widest heads would take 4 and 5 GB. In Q4_K_M, 0.8B's head
     and 9B's MLP are widened in several panels."""
@@ -57,6 +58,7 @@ def test_published_shapes(folder, name):
 
 
 @pytest.mark.full
+@pytest.mark.early
 def test_a_context_of_32768(folder):
     model, [ids] = published.save(folder, "0.8b", num_hidden_layers=4, vocab_size=32000), random_ids([32768], 32000)
     model.set_attn_implementation("in_blocks")

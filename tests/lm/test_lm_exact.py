@@ -188,6 +188,7 @@ def test_wide_heads(tmp_path, name, backend):
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.parametrize("shape", ["4b", "h-350m"])
+@pytest.mark.early
 def test_published_shapes(tmp_path, shape):
     """The plans of the products and of attention depend on the shape."""
     published.save(tmp_path, shape, num_hidden_layers=4, vocab_size=32000)

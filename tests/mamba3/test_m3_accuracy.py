@@ -212,6 +212,7 @@ def test_the_official_layout_at_real_sizes(tmp_path, width, layers):
 @pytest.mark.gpu
 @pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
 @pytest.mark.parametrize("precision", ["bf16", "tf32", "f32"])
+@pytest.mark.early
 def test_products_of_ragged_sizes_in_every_tiling(tmp_path, precision, portable):
     """The number of rows chooses the tiling. The logits' rows are unaligned, and so is the end of the mixer's."""
     shape = Shape(2040, 1, 1056, 8, 8, mlp_size=4104, input_size=37, logits_size=1001)

@@ -187,6 +187,7 @@ def test_granite(any_precision, longest, record_property):
 
 
 @pytest.mark.full
+@pytest.mark.early
 def test_modernbert_base(any_precision, record_property):
     folder = checkpoints.published_or_skip(checkpoints.BASE)
     sequences, precision = real_ids(folder, [*LENGTHS, 8192]), any_precision.precision
@@ -203,6 +204,7 @@ def outliers(tmp_path_factory):
 
 
 @pytest.mark.full
+@pytest.mark.early
 def test_base_shape_with_residual_outliers(any_precision, outliers, record_property):
     sequences = random_ids([*LENGTHS, 512, *[8192] * (any_precision.device == "cuda")], 50368)
     for ids in sequences:

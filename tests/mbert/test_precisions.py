@@ -47,6 +47,7 @@ def test_8_bit_layers_take_at_most_55_percent_of_16_bits(tmp_path, name, hidden,
 
 @pytest.mark.gpu
 @pytest.mark.full
+@pytest.mark.early
 def test_searches_agree_with_fp32_on_real_weights(record_property):
     folder, texts = checkpoints.published_or_skip(checkpoints.GRANITE), search_texts()
     reference = checkpoints.sentence_oracle(folder).encode(texts)
