@@ -17,7 +17,7 @@ class RecurrentForward(Replacement):
         module: nn.Module = self.module
         if self.is_overridden() or has_hooks(module.conv1d) or has_hooks(module.norm):
             return "it has hooks"
-        if type(module.norm).__module__ != type(module).__module__:
+        if not self.knows_norm():
             return f"its norm is a {type(module.norm).__name__}"
         if hidden.ndim != 3 or not hidden.numel() or (mask is not None and mask.shape != hidden.shape[:2]):
             return "its input is not [batch, length, hidden] with a mask of [batch, length]"
@@ -30,6 +30,9 @@ class RecurrentForward(Replacement):
         if others := {module.activation, getattr(module.norm, "activation", "silu")} - {"silu", "swish"}:
             return f"its activation is {min(others)}"
         return unsuitable([hidden, *module.parameters()], [hidden, module.conv1d.weight])
+
+    def knows_norm(self) -> bool:
+        return type(self.module.norm).__module__ == type(self.module).__module__
 
     def fits(self, layer: Any, batch: int, state: list[int]) -> bool:
         if not hasattr(layer, "recurrent_states"):
