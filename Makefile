@@ -90,11 +90,17 @@ build/ray-env/installed: tests/requirements-ray.txt
 	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
+# LangChain and LlamaIndex. They take PyTorch and all else that the list leaves out from the test tools.
+build/frameworks/installed: tests/requirements-frameworks.txt | $(READY)
+	rm -rf $(@D)
+	$(TOOLS)pip install --quiet --no-compile --no-deps --target $(@D) -r $<
+	touch $@
+
 # It quantises the tests' GGUF files, and is an oracle for them. Without micromamba, its tests are skipped by name.
 build/llama.cpp:
 	$(if $(shell command -v micromamba),micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge "llama.cpp=9222=cpu*")
 
-test-full: setup lint test-rust build/ray-env/installed build/llama.cpp test-simulated
+test-full: setup lint test-rust build/ray-env/installed build/frameworks/installed build/llama.cpp test-simulated
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
 include tests/gpu.mk

@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer, SimilarityFunction, quant
 
 import inlay
 from inlay import Status
-from tests.client import CPU, relative_error
+from tests.client import CPU, SIMULATED, relative_error
 from tests.mbert import checkpoints
 from tests.mbert.checkpoints import GRANITE, PASSAGES
 from tests.support import refused, run_python
@@ -65,11 +65,13 @@ def test_calls(models, options):
         assert_same(*(getattr(model, method)(inputs=texts, **options) for model in models))
 
 
-def test_tensors_are_on_the_encoders_device(device, tiny):
-    if device.device != device.engine_device:
-        pytest.skip("PyTorch has no GPU under the stand-in")
-    with inlay.Encoder(tiny, torch.device(device.device), max_tokens=40) as encoder:
-        tensor, array = encoder.encode(TEXTS, convert_to_tensor=True), encoder.encode(TEXTS)
+def test_copies_and_tensors_are_on_the_encoders_device(device, tiny):
+    with inlay.Encoder(tiny, torch.device(device.engine_device), max_tokens=40) as encoder:
+        array = encoder.encode(TEXTS)
+        assert (copy.copy(encoder).encode(TEXTS) == array).all()
+        if SIMULATED:
+            pytest.skip("PyTorch has no GPU under the stand-in")
+        tensor = encoder.encode(TEXTS, convert_to_tensor=True)
         scores = encoder.similarity(array, tensor)
     assert tensor.device.type == scores.device.type == device.device and (tensor.cpu().numpy() == array).all()
 
