@@ -45,6 +45,8 @@ def arguments(name, folder):
     if name in ("rank", "rerank"):
         checkpoints.save_small(folder, kind=ModernBertForSequenceClassification, num_labels=1)
         return [folder, "Why are there tides?", "The Moon pulls on the oceans.", "Größe: 12 km"]
+    if name == "packed":
+        return [shutil.make_archive(folder, "tar", checkpoints.save_small(folder))]
     if name in ("chat", "village"):
         # With a third of its tokens as end tokens, the model is brief.
         return [talkers.save(folder, "qwen", eos_token_id=list(range(0, 400, 3)))]

@@ -82,6 +82,14 @@ def test_an_msvc_style_linker_takes_the_import_library(windows, wine, tmp_path):
     wine(tmp_path / "host.exe", status=42)
 
 
+def test_a_packs_paths_stay_as_they_are_on_windows(windows, wine, tiny, tmp_path):
+    """The example finds a file only under "res://model/"."""
+    archive = shutil.make_archive(tmp_path / "model", "tar", tiny)
+    there = wine(build_exe(windows, "packed", tmp_path), "--cpu", "Z:" + archive.replace("/", "\\"))
+    here = run(build_c(EXAMPLES / "packed.c", tmp_path), "--cpu", archive)
+    assert list(map(float, there.split()[-4:])) == pytest.approx(list(map(float, here.split()[-4:])), abs=1e-4)
+
+
 def test_ranking_on_windows_with_a_non_ascii_path(windows, wine, tiny, tmp_path):
     program, checkpoint = build_exe(windows, "rank", tmp_path), shutil.copytree(tiny, tmp_path / AWKWARD)
     path = "Z:" + str(checkpoint).replace("/", "\\")
