@@ -24,6 +24,7 @@ from ._text_engine import Floats, TextEngine, text_args, text_list
 
 # The attributes that mean nothing in another process.
 _HANDLES = {"_lock", "_cleanup", "_finalizer", "_memory", "_stream", "_config", "_own_engine", "_engine_cleanup"}
+_HANDLES |= {"_last_call"}
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

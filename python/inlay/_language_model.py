@@ -15,6 +15,7 @@ from ._conversations import Conversations, DraftCounts, Reply, Request
 from ._device import Device, create_runtime
 from ._hub import checkpoint_folder
 from ._inputs import in_order
+from ._interrupts import Cancel
 from ._logits import LogitsEngine
 from ._native import InlayError, Status, lib
 from ._owner import Owner
@@ -87,6 +88,7 @@ class LanguageModel(Owner):
             self._device = memory = Device(device, cleanup)
             folder = checkpoint_folder(model, revision)
             may_have_tokenizer = os.path.isfile(folder) or os.path.lexists(Path(folder, "tokenizer.json"))
+            cancel = Cancel()
             model_config = native.make(
                 native.lm_model_config,
                 device=memory.kind,
@@ -96,6 +98,7 @@ class LanguageModel(Owner):
                 load_tokenizer=load_tokenizer and may_have_tokenizer,
                 multi_token_head=-1 if drafts else 0,
                 max_threads=max_threads,
+                cancel=cancel.address,
             )
             self._model = lib.lm_model_open(model_config)
             cleanup.callback(lib.lm_model_destroy, self._model)
@@ -112,7 +115,7 @@ class LanguageModel(Owner):
             )
             weights, size = lib.lm_model_weights_size(self._model), lib.lm_chat_memory_size(self._config)
             self._stream = memory.create_stream()
-            lib.lm_model_load(self._model, memory.allocate(weights), weights, self._stream)
+            cancel.load(lib.lm_model_load, self._model, memory.allocate(weights), weights, self._stream)
             chat = lib.lm_chat_create(self._config, memory.allocate(size), size)
             cleanup.callback(lib.lm_chat_destroy, chat)
             self._conversations = Conversations(chat, max_conversations, memory, self._stream)

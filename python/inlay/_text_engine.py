@@ -3,9 +3,8 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,14 @@ from . import _native as native
 from ._device import Device, create_runtime
 from ._hub import checkpoint_folder
 from ._inputs import in_order
+from ._interrupts import Cancel
 from ._native import lib
 from ._owner import Owner
 
 # Enough to fill a GPU. On the CPU, more only costs memory.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+# A single text of fewer bytes is done before Ctrl-C would be missed.
+_QUICK_TEXT_BYTES = 1024
 
 Floats = npt.NDArray[np.float32]
 
@@ -62,6 +64,7 @@ class TextEngine(Owner):
     ) -> None:
         with ExitStack() as cleanup:
             memory = self._memory = Device(device, cleanup)
+            cancel = Cancel()
             model_config = native.make(
                 native.mbert_model_config,
                 device=memory.kind,
@@ -69,6 +72,7 @@ class TextEngine(Owner):
                 precision=native.number("precision", precision, native.PRECISIONS),
                 folder=folder,
                 max_threads=max_threads,
+                cancel=cancel.address,
             )
             handle = lib.mbert_model_open(model_config)
             cleanup.callback(lib.mbert_model_destroy, handle)
@@ -82,7 +86,7 @@ class TextEngine(Owner):
             )
             weights, workspace = lib.mbert_model_weights_size(handle), lib.mbert_workspace_size(config)
             self._stream = memory.create_stream()
-            lib.mbert_model_load(handle, memory.allocate(weights), weights, self._stream)
+            cancel.load(lib.mbert_model_load, handle, memory.allocate(weights), weights, self._stream)
             self._create_engine(config, workspace, cleanup)
             self._cleanup.push(cleanup.pop_all())
         self._max_length: int = min(info.max_length, max_tokens)
@@ -92,6 +96,7 @@ class TextEngine(Owner):
         super()._start_in_process()
         self._own_engine: int | None = None
         self._engine_cleanup = ExitStack()
+        self._last_call = threading.local()
 
     def _create_engine(self, config: native.mbert_config, workspace_size: int, owner: ExitStack) -> int:
         """It replaces the one that this process had."""
@@ -116,6 +121,11 @@ class TextEngine(Owner):
         """The number of tokens at which texts are cut, unless a call gives its own `max_length`."""
         return self._max_length
 
+    @property
+    def cut_count(self) -> int:
+        """How many texts or pairs of this thread's last call were too long, and lost their ends."""
+        return getattr(self._last_call, "cut_count", 0)
+
     def _describe(self, model: int, info: native.mbert_model_info) -> None:
         """Notes what the subclass needs of the checkpoint, or refuses it before its weights are read."""
         raise NotImplementedError
@@ -125,11 +135,13 @@ class TextEngine(Owner):
             with self._lock:
                 function(self._engine, args, out.ctypes.data, out.size, self._stream)
 
-        # Ctrl-C reaches only the main thread.
-        if progress or (args.count > 1 and threading.current_thread() is threading.main_thread()):
-            _run_interruptibly(call, args, progress)
-        else:
-            call()
+        cancel, cut_count = Cancel(), ctypes.c_int64()
+        args.cancel, args.cut_count = cancel.address, ctypes.addressof(cut_count)
+        size = sum(lengths[0] for lengths in (args.lengths, args.second_lengths) if lengths and args.count)
+        with _progress_bar(args) if progress else nullcontext():
+            # Python would swallow a Ctrl-C that it raised inside the bar's callback.
+            cancel.run(call, progress or args.count > 1 or size > _QUICK_TEXT_BYTES)
+        self._last_call.cut_count = cut_count.value
         return out
 
 
@@ -154,19 +166,15 @@ def _utf8(name: str, index: int, text: object) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _run_interruptibly(call: Callable[[], None], args: native.mbert_text_args, show_progress: bool) -> None:
-    """Runs `call` on another thread, since Python would swallow a Ctrl-C that it raised inside a C callback."""
+@contextmanager
+def _progress_bar(args: native.mbert_text_args) -> Iterator[None]:
     from tqdm.auto import tqdm  # a host's own Python, such as Blender's, may lack it
 
-    stop = threading.Event()
-    with tqdm(total=args.count, unit="text", disable=not show_progress) as bar, ThreadPoolExecutor(1) as worker:
+    with tqdm(total=args.count, unit="text") as bar:
 
         def report(_user: int | None, done: int, _total: int) -> int:
             bar.update(done - bar.n)
-            return stop.is_set()
+            return 0
 
         args.progress = native.inlay_progress_callback(report)
-        try:
-            worker.submit(call).result()
-        finally:
-            stop.set()
+        yield

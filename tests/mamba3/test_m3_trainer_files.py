@@ -35,6 +35,33 @@ SETTINGS = {
 }
 
 
+def test_a_model_takes_a_trainers_weights_as_it_would_its_file(lab, tmp_path):
+    trainer, model = lab.trainer(LANGUAGE, seed=3), lab.open(LANGUAGE, seed=4)
+    tokens, states = batch_of(0, lab.device)[0], lab.states(LANGUAGE, 4)
+    before, old_state = model.prefill(states.clone(), tokens).clone(), model.save_state(states[0])
+    train(trainer, range(2))
+    trainer.copy_weights_to(model)
+    trainer.save(tmp_path / "run")
+    saved = lab.open(tmp_path / "run")
+    after = model.prefill(states.clone(), tokens)
+    assert same_bits(after, saved.prefill(states.clone(), tokens)) and not same_bits(after, before)
+    saved.load_state(states[1], model.save_state(states[0]))
+    with refused(Status.BAD_FILE, "weights"):
+        model.load_state(states[1], old_state)
+
+
+def test_weights_that_cannot_be_copied_change_nothing(lab):
+    trainer, model = lab.trainer(LANGUAGE, seed=3), lab.open(LANGUAGE, seed=4)
+    before = model._weights.clone()
+    with refused(Status.INVALID_ARGUMENT, "another model shape", "trainer's shape"):
+        trainer.copy_weights_to(lab.open(SHAPES["agent"]))
+    name, last = list(trainer.named_weights().items())[-1]
+    last.fill_(torch.nan)
+    with refused(Status.NON_FINITE, name, "nothing was copied"):
+        trainer.copy_weights_to(model)
+    assert torch.equal(model._weights, before)
+
+
 def test_runs_repeat_and_resume_to_the_same_bits(any_lab, tmp_path):
     lab, path = any_lab, tmp_path / "rün 1.safetensors"
     unbroken, first, second = (

@@ -89,6 +89,16 @@ def test_the_progress_bar_is_optional(tiny, capfd):
     assert "16/16" in capfd.readouterr().err
 
 
+def test_each_thread_learns_how_many_of_its_texts_were_cut(tiny):
+    with inlay.Encoder(tiny) as encoder, ThreadPoolExecutor(1) as other:
+        assert encoder.cut_count == 0
+        encoder.encode(["a", "tide " * 50, "tide " * 50], max_length=8)
+        assert other.submit(lambda: (encoder.encode("tide " * 50, max_length=8), encoder.cut_count)).result()[1] == 1
+        assert encoder.cut_count == 2
+        encoder.encode("a")
+        assert encoder.cut_count == 0
+
+
 def test_ctrl_c_stops_a_long_job(tiny):
     # A background job starts with the signal ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -143,6 +143,34 @@ def test_short_outputs_are_refused(host):
     assert not room.any()
 
 
+def test_a_call_counts_the_texts_that_it_cuts(host):
+    rng, count = random.Random(0), ctypes.c_int64(-1)
+    texts, seconds = ([rng.choice(PASSAGES)[: rng.randrange(60)] for _ in range(600)] for _ in range(2))
+    for others in (None, seconds):
+        lengths = np.array([len(ids) for ids in host.tokenize(texts, others, cut_count=ctypes.addressof(count))])
+        assert count.value == 0
+        # Some texts just fit.
+        limit = int(np.sort(lengths)[300])
+        host.tokenize(texts, others, max_length=limit, cut_count=ctypes.addressof(count))
+        assert count.value == (lengths > limit).sum() > 0
+    host.embed(["a", "tide " * 100_000, "", "tide " * 20], max_length=8, cut_count=ctypes.addressof(count))
+    assert count.value == 2
+
+
+def test_a_cancelled_call_keeps_its_finished_rows_and_the_engine(host):
+    flag, texts = ctypes.c_int32(), ["a"] * 40
+    whole, vectors = host.embed(texts), np.zeros((40, host.info.dimension), np.float32)
+    cancel = native.inlay_progress_callback(lambda *_: setattr(flag, "value", 1) or 0)
+    args = text_args(texts, progress=cancel, cancel=ctypes.addressof(flag))
+    with refused(Status.CANCELLED, "cancel flag"):
+        lib.mbert_embed(host.engine, args, vectors.ctypes.data, vectors.size, None)
+    assert (vectors[:7] == whole[:7]).all() and not vectors[14:].any()
+    with refused(Status.CANCELLED, "cancel flag"):
+        host.tokenize(texts, cancel=ctypes.addressof(flag))
+    flag.value = 0
+    assert (host.embed(texts, cancel=ctypes.addressof(flag)) == whole).all()
+
+
 def test_progress_is_reported_and_can_cancel(host):
     seen = []
     report = native.inlay_progress_callback(lambda _, done, total: seen.append((done, total)) or 0)

@@ -41,7 +41,7 @@ class Model(Opened):
     ) -> None:
         super().__init__(source, device, precision, seed, a_activation)
         weights = scratch(lib.m3_model_weights_size(self._model), self.device)
-        lib.m3_model_load(self._model, weights.data_ptr(), len(weights), current_stream(self.device))
+        self._cancel.load(lib.m3_model_load, self._model, weights.data_ptr(), len(weights), current_stream(self.device))
         self._weights, self._engines = weights, Engines("m3_engine", native.m3_engine_config)
         self._cleanup.callback(self._engines.close)
         self._capture_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _native as native
 from .._hub import checkpoint_folder
+from .._interrupts import Cancel
 from .._native import lib
 from .._owner import Owner
 from .._pools import Arguments, Batch
@@ -31,6 +32,7 @@ class Opened(Owner):
         super().__init__()
         self._device = torch.empty(0, device=device).device
         shape = source.to_native() if isinstance(source, Shape) else None
+        self._cancel = Cancel()
         config = native.make(
             native.m3_model_config,
             path=None if isinstance(source, Shape) else checkpoint_folder(source),
@@ -38,6 +40,7 @@ class Opened(Owner):
             precision=native.number("precision", precision, native.PRECISIONS),
             a_activation=native.number("a_activation", a_activation, native.ACTIVATIONS),
             seed=seed,
+            cancel=self._cancel.address,
             **placement(self.device, self._cleanup),
         )
         self._model: int = lib.m3_model_open(config)

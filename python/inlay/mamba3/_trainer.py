@@ -15,6 +15,7 @@ from .._device import create_runtime
 from .._native import lib
 from .._pools import Arguments, Batch
 from .._torch import current_stream, scratch
+from ._model import Model
 from ._opened import Opened, Source, int32
 
 
@@ -205,6 +206,17 @@ class Trainer(Opened):
         report = native.m3_trainer_report()
         self._call(lib.m3_trainer_get_report, report, ctypes.sizeof(report))
         return report
+
+    def copy_weights_to(self, model: Model) -> None:
+        """Gives a model of the same shape these weights, on any device and in any precision. Waits.
+
+        Its captured calls follow, and it then equals a model that is opened from a file saved now.
+        """
+        if not isinstance(model, Model):
+            raise TypeError(f"model is of type {type(model).__name__}; it must be a mamba3.Model")
+        with self._lock, model._lock:
+            streams = current_stream(self.device), current_stream(model.device)
+            lib.m3_trainer_copy_weights(self._trainer, model._model, *streams)
 
     def save(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
         """Writes a file that `resume` and `Model` take. An earlier file stays whole until the new one is."""
