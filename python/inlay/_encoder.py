@@ -14,7 +14,7 @@ import numpy as np
 from . import _native as native
 from . import _vectors
 from ._device import gpus
-from ._encoder_pool import EncoderPool
+from ._encoder_pool import Embedded, EncoderPool
 from ._hub import checkpoint_folder
 from ._inputs import in_order
 from ._native import InlayError, Status, lib
@@ -291,9 +291,9 @@ class Encoder(TextEngine):
         }
         with self._pool_for(pool, device) as pool:
             if pool and listed:
-                vectors = pool.embed(listed, fields, chunk_size, progress)
+                vectors, self._last_call.cut_count = pool.embed(listed, fields, chunk_size, progress)
             else:
-                vectors = self._embed(listed, fields, progress)
+                vectors, _ = self._embed(listed, fields, progress)
         result: Any = _vectors.quantise(vectors, precision or "float32")
         if convert_to_tensor or not convert_to_numpy:
             import torch  # nothing else needs it
@@ -386,7 +386,7 @@ class Encoder(TextEngine):
             if not hasattr(self, "_config"):
                 self._load_from(self._folder.find_again())
 
-    def _embed(self, texts: list[str], fields: dict[str, Any], progress: bool = False) -> Floats:
+    def _embed(self, texts: list[str], fields: dict[str, Any], progress: bool = False) -> Embedded:
         args = text_args(texts, **fields)
         with self._lock:
             self._load_once()
@@ -394,7 +394,8 @@ class Encoder(TextEngine):
                 larger = native.mbert_config.from_buffer_copy(self._config)
                 larger.max_tokens = self._longest
                 self._create_engine(larger, lib.mbert_workspace_size(larger), self._cleanup)
-        return self._fill(lib.mbert_embed, args, np.empty((args.count, args.dimension), np.float32), progress)
+        vectors = self._fill(lib.mbert_embed, args, np.empty((args.count, args.dimension), np.float32), progress)
+        return vectors, self.cut_count
 
 
 def _merged_prompts(saved: Mapping[str, str | None], given: Mapping[str, str | None]) -> dict[str, str]:

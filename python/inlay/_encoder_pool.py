@@ -13,7 +13,9 @@ from ._text_engine import Floats
 # Ctrl-C waits for the chunks that have begun.
 _LARGEST_CHUNK = 1024
 
-Embed = Callable[[list[str], dict[str, object]], Floats]
+# The vectors, and how many texts were cut.
+Embedded = tuple[Floats, int]
+Embed = Callable[[list[str], dict[str, object]], Embedded]
 
 
 class EncoderPool:
@@ -25,12 +27,12 @@ class EncoderPool:
         for worker in workers:
             self._idle.put(worker)
 
-    def embed(self, texts: list[str], fields: dict[str, object], chunk_size: int | None, progress: bool) -> Floats:
+    def embed(self, texts: list[str], fields: dict[str, object], chunk_size: int | None, progress: bool) -> Embedded:
         from tqdm.auto import tqdm  # a host's own Python, such as Blender's, may lack it
 
         size = chunk_size or min(math.ceil(len(texts) / self._count / 4), _LARGEST_CHUNK)
 
-        def embed_chunk(start: int) -> Floats:
+        def embed_chunk(start: int) -> Embedded:
             worker = self._idle.get()
             try:
                 return worker(texts[start : start + size], fields)
@@ -43,7 +45,8 @@ class EncoderPool:
         starts, threads = range(0, len(texts), size), ThreadPoolExecutor(self._count)
         try:
             chunks = tqdm(threads.map(embed_chunk, starts), total=len(starts), unit="chunk", disable=not progress)
-            return np.concatenate(list(chunks))
+            vectors, cut_counts = zip(*chunks, strict=True)
+            return np.concatenate(vectors), sum(cut_counts)
         finally:
             threads.shutdown(cancel_futures=True)
 

@@ -190,8 +190,10 @@ def test_show_progress_bar(models, capfd):
 def test_a_pool_gives_the_same_bits_in_order(models):
     encoder, texts = models[0], PASSAGES + TEXTS
     expected, pool = encoder.encode_query(texts), encoder.start_multi_process_pool(["cpu", "cpu"])
-    assert (encoder.encode_multi_process(texts, pool, prompt_name="query", chunk_size=2) == expected).all()
+    cut_count = encoder.cut_count
     assert encoder.encode([], pool=pool).shape == (0, 96)
+    assert (encoder.encode_multi_process(texts, pool, prompt_name="query", chunk_size=2) == expected).all()
+    assert encoder.cut_count == cut_count > 2
     with refused(Status.INVALID_ARGUMENT, "starts at text 2: ", "texts[1]"):
         encoder.encode(["a", "b", "c", "\udc80"], pool=pool, chunk_size=2)
     inlay.Encoder.stop_multi_process_pool(pool)
