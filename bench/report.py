@@ -128,6 +128,20 @@ def drafts_table(rows: Results) -> str:
     return markdown([cells(row) for row in rows.values()]) if rows else "No figures are recorded.\n"
 
 
+def agents_table(rows: Results) -> str:
+    def cells(row: dict[str, Any]) -> dict[str, str]:
+        return {
+            "Threads": str(row["threads"]),
+            "Step, µs": f"{row['ours_us']:,.0f}",
+            "Its products alone, µs": f"{row['peer']}: {row['peer_us']:,.0f}",
+            "Step over products": f"{row['ours_us'] / row['peer_us']:.2f}",
+            "Error": f"{row['error']:.1e}",
+        }
+
+    chosen = [row for name, row in rows.items() if name.startswith("agents-")]
+    return markdown([cells(row) for row in chosen]) if chosen else "No figures are recorded.\n"
+
+
 def markdown(lines: list[dict[str, str]]) -> str:
     titles = [title for title in lines[0] if any(line[title] for line in lines)]
     grid = [titles, ["---", *["--:"] * (len(titles) - 1)], *([line[title] for title in titles] for line in lines)]
@@ -138,7 +152,12 @@ def page(path: Path) -> str:
     """The page, with the table between <!-- FILE PATTERN --> and <!-- end --> made from the rows so named."""
 
     def fill(match: re.Match[str]) -> str:
-        specials = {"precisions": precision_table, "summary": summary_table, "drafts": drafts_table}
+        specials = {
+            "precisions": precision_table,
+            "summary": summary_table,
+            "drafts": drafts_table,
+            "agents": agents_table,
+        }
         results, special = read(match[2]), specials.get(match[3])
         rows = {name: row for name, row in results.items() if re.match(match[3], name)}
         return f"{match[1]}\n{special(results) if special else table(rows)}<!-- end -->"

@@ -24,6 +24,7 @@ SUITES = {
     "fastest": ("fastest_peers", "rows"),
     "drafts": ("lm_drafts", "gpu_rows"),
     "cpu": ("cpu_rows", "rows"),
+    "cpu-agents": ("agent_rows", "rows"),
     "cpu-text": ("mbert_text", "cpu_rows"),
     "cpu-drafts": ("lm_drafts", "cpu_rows"),
 }

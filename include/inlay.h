@@ -322,6 +322,15 @@ typedef int32_t (*inlay_close_callback)(void *user, void *file, int32_t commit);
 // The same for writing. A file is written in order, and then its start once more.
 typedef int64_t (*inlay_write_callback)(void *user, void *file, uint64_t offset, const void *bytes, uint64_t size);
 
+// A part of a loop. It never waits for another, never throws, and leaves its thread's floating-point mode as it was.
+// It needs 128 KiB of stack.
+typedef void (*inlay_task)(void *data, int32_t index);
+
+// Calls `task(data, index)` for each index from 0 to `count - 1`, on any threads and in any order, and returns when
+// all those calls have. The library calls it on the thread that is inside your call, and it must return on that
+// thread. It must not throw. Calls on several threads may be in it at once.
+typedef void (*inlay_parallel_for)(void *user, int32_t count, inlay_task task, void *data);
+
 typedef struct inlay_runtime_config {
   uint64_t struct_size;
   // The folder for compiled kernels, created on demand; "" for none. Default: NULL, for `INLAY_CACHE_DIR`, else
@@ -344,9 +353,17 @@ typedef struct inlay_runtime_config {
   inlay_write_callback write_file;
   // Passed to those four.
   void *file_user;
-  // 1 lets a model's load call `read_file` from its worker threads, several at once and also on one file.
+  // 1 lets a model's load call `read_file` from all its threads, several at once and also on one file.
   // Default: 0, with which the calling thread does all the loading.
   int64_t concurrent_reads;
+  // With it, loading, tokenising and CPU work run on your threads, and start none. Default: NULL, for workers of
+  // the library's own.
+  inlay_parallel_for parallel_for;
+  // Passed to `parallel_for`.
+  void *parallel_for_user;
+  // How many tasks it can run at once, up to 1024. A loop has no more than this, nor than a config's
+  // `max_threads`. Default: 0, for the number of cores.
+  int64_t parallel_for_threads;
 } inlay_runtime_config;
 
 typedef struct flux_blocks_config {
@@ -363,7 +380,7 @@ typedef struct flux_blocks_config {
   int64_t max_tokens;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
@@ -480,7 +497,7 @@ typedef struct flux_config {
   int64_t max_text_tokens;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
@@ -579,7 +596,7 @@ typedef struct flux_model_config {
   // 1 passes over a LoRA's keys for the text encoders, which the host applies or does without. Default: 0, which
   // refuses a file that has any.
   int32_t skip_text_encoder_loras;
-  // The most threads that `flux_model_load` starts. With 1, it works on the caller's. Default: 16.
+  // The most threads that `flux_model_load` uses, counting the caller's. Default: 16.
   int64_t max_threads;
   // Gives the files. Default: NULL, for the disk.
   const struct inlay_runtime *runtime;
@@ -719,7 +736,7 @@ typedef struct gdn_verify_config {
   int64_t max_sequences;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 stays within what every supported GPU has. Default: 0.
   int32_t portable;
@@ -916,7 +933,7 @@ typedef struct lm_config {
   int64_t max_context;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
@@ -1072,7 +1089,7 @@ typedef struct lm_model_config {
   // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
   // tokenizer opens either way. Default: 1.
   int32_t load_tokenizer;
-  // The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
+  // The most threads that `lm_model_load` uses, counting the caller's. Default: 16.
   int64_t max_threads;
   // 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
   // there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
@@ -1334,7 +1351,7 @@ typedef struct m3_engine_config {
   int64_t max_sequences;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 stays within what every supported GPU has. Default: 0.
   int32_t portable;
@@ -1517,7 +1534,7 @@ typedef struct m3_model_config {
   double dt_min;
   double dt_max;
   double dt_init_floor;
-  // The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
+  // The most threads that `m3_model_load` uses, counting the caller's. Default: 16.
   int64_t max_threads;
   // Gives the files. Default: NULL, for the disk.
   const struct inlay_runtime *runtime;
@@ -1690,7 +1707,7 @@ typedef struct mbert_config {
   int64_t max_sequences;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work, tokenising and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work, tokenising and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
@@ -1745,7 +1762,7 @@ typedef struct mbert_model_config {
   int32_t precision;
   // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
   int32_t load_tokenizer;
-  // The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
+  // The most threads that `mbert_model_load` uses, counting the caller's. Default: 16.
   int64_t max_threads;
   // Gives the files. Default: NULL, for the disk.
   const struct inlay_runtime *runtime;
@@ -1845,7 +1862,7 @@ typedef struct ssb_config {
   int64_t max_batch;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
@@ -2024,7 +2041,7 @@ typedef struct ssd_config {
   int64_t max_sequences;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 stays within what every supported GPU has. Default: 0.
   int32_t portable;
@@ -2119,7 +2136,8 @@ void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struc
 // Copies the settings. Loads nothing and needs no GPU.
 struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
 
-// Models and engines made with it keep working, but calls that start afterwards no longer log.
+// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
+// `parallel_for`.
 int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
 
 // Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
@@ -2457,7 +2475,7 @@ int32_t lm_slot_load(struct lm_engine *engine, void *slot, const void *bytes, si
 void lm_prompt_init(struct lm_prompt *prompt, size_t struct_size);
 
 // Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
-// and receives them all. Needs no loaded weights. It works on a thread of its own, which it joins.
+// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
 int64_t lm_tokenize(const struct lm_model *model, const struct lm_prompt *prompt, int32_t *token_ids, size_t capacity);
 
 // Returns how many bytes the text of `count` ids has, or -1. Unless `text` is NULL, it has room for `capacity` bytes,

@@ -95,6 +95,8 @@ inlay_open_callback = CFUNCTYPE(c_int32, c_void_p, c_char_p, c_int32, POINTER(c_
 inlay_read_callback = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64)
 inlay_close_callback = CFUNCTYPE(c_int32, c_void_p, c_void_p, c_int32)
 inlay_write_callback = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_uint64, c_void_p, c_uint64)
+inlay_task = CFUNCTYPE(None, c_void_p, c_int32)
+inlay_parallel_for = CFUNCTYPE(None, c_void_p, c_int32, inlay_task, c_void_p)
 inlay_progress_callback = CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
 
 
@@ -132,6 +134,9 @@ class inlay_runtime_config(Structure):
         ("write_file", inlay_write_callback),
         ("file_user", c_void_p),
         ("concurrent_reads", c_int64),
+        ("parallel_for", inlay_parallel_for),
+        ("parallel_for_user", c_void_p),
+        ("parallel_for_threads", c_int64),
     )
 
 

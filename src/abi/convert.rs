@@ -183,8 +183,8 @@ pub unsafe fn cancel(given: Named<*const i32>) -> Result<Cancel> {
 /// The callback must stay valid for as long as the result is used.
 pub unsafe fn progress(callback: inlay_progress_callback, user: *mut c_void) -> Option<Progress> {
     let (tell, user) = (callback?, user.expose_provenance());
-    // SAFETY: the caller's promise.
     Some(Box::new(move |done, total| {
+        // SAFETY: the caller's promise.
         call_host(|| unsafe { tell(user as *mut c_void, done as i64, total as i64) }) == 0
     }))
 }

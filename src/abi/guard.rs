@@ -2,7 +2,7 @@
 
 use super::convert::{Growable, read_struct};
 use super::handles::{self, Handle};
-use crate::host::{Error, Hazard, Mode, Result, Status};
+use crate::host::{Error, Hazard, Mode, Result, Status, note_first_cores};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,13 +29,14 @@ pub fn guard_keeping_error<T>(failure: T, body: impl FnOnce() -> Result<T>) -> T
     run(failure, body, false)
 }
 
-/// The hook belongs to this library's own copy of std. The default one would write to stderr.
-fn silence_panics() -> Result {
+/// The panic hook belongs to this library's own copy of std. The default one would write to stderr.
+fn begin() -> Result {
     static FIRST_CALL: Hazard = Hazard::new("making the first call to the library");
     FIRST_CALL.once(|| {
         if !cfg!(test) {
             std::panic::set_hook(Box::new(|_| ()));
         }
+        note_first_cores();
         Ok(())
     })
 }
@@ -43,7 +44,7 @@ fn silence_panics() -> Result {
 fn run<T>(failure: T, body: impl FnOnce() -> Result<T>, erase: bool) -> T {
     let host_mode = Mode::STANDARD.enter();
     let outer_mode = HOST_MODE.replace(*host_mode);
-    let result = catch_unwind(AssertUnwindSafe(|| silence_panics().and_then(|()| body()))).unwrap_or_else(|panic| {
+    let result = catch_unwind(AssertUnwindSafe(|| begin().and_then(|()| body()))).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
         Err(error!(Internal, "internal error: {}; please report it", text.unwrap_or("a panic")))
     });

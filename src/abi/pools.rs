@@ -5,7 +5,7 @@ use super::convert::Named;
 use crate::cuda::{Ptr, Stream};
 use crate::host::{Result, Uses, in_range};
 use crate::ops::conv::ConvPool;
-use crate::ops::sequences::{Formats, HOST_ROWS, Pools, Slots, State, View};
+use crate::ops::sequences::{Formats, HOST_ROWS, Pools, Slots, State, View, Views};
 use crate::program::{Call, Capacity, Engine};
 use std::ffi::c_void;
 use std::ptr::null;
@@ -37,7 +37,7 @@ macro_rules! layer_config {
                 max_sequences: i64 = 64,
                 /// The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
                 max_shared_bytes: i64 = i64::MAX,
-                /// The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+                /// The most threads for CPU work and compiling, counting the caller's. Default: 16.
                 max_threads: i32 = 16,
                 /// 1 stays within what every supported GPU has. Default: 0.
                 portable: i32,
@@ -241,14 +241,14 @@ pub struct Checked {
     pub slots: Slots,
     pub pools: Pools,
     /// In the order of the engine's description.
-    pub rows: Vec<View>,
+    pub rows: Views,
     formats: Formats,
 }
 
 impl Checked {
     pub fn new(mut uses: Uses, formats: Formats, given: Sequences) -> Result<Self> {
         let slots = given.check(&mut uses, formats.capacity, formats.padding)?;
-        Ok(Self { uses, slots, pools: Pools::default(), rows: Vec::new(), formats })
+        Ok(Self { uses, slots, pools: Pools::default(), rows: Views::new(), formats })
     }
 
     /// A call of these sizes.

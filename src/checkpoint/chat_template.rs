@@ -106,7 +106,7 @@ impl ChatTemplate {
         Ok(source("tokenizer.chat_template")?.map(|default| Self { default, tool_use, named_tokens }))
     }
 
-    /// Call this on a worker thread.
+    /// Call this [`apart`](crate::host::apart).
     pub fn render(&self, dialogue: Dialogue, controls: &ControlTokens) -> Result<Revealed> {
         let (bytes, count) =
             (dialogue.bytes(), if let Messages::Plain(all) = dialogue.messages { all.len() } else { 0 });

@@ -63,8 +63,8 @@ impl ControlTokens {
         hidden
     }
 
-    /// The ids of all of `text`, and with `framed` also those that the tokenizer puts around it. Call this on a worker
-    /// thread. An error is the end of a sentence about the text.
+    /// The ids of all of `text`, and with `framed` also those that the tokenizer puts around it. An error is
+    /// the end of a sentence about the text.
     pub fn encode(&self, tokenizer: &Tokenizer, text: &str, trust: Trust, framed: bool) -> Result<Vec<i32>> {
         let length = text.len();
         ensure!(length <= LONGEST_TEXT, InvalidArgument, "has {length} bytes; the limit is {LONGEST_TEXT}");

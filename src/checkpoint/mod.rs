@@ -20,6 +20,7 @@ mod tokenizer;
 mod tokenizer_config;
 mod tokenizer_limits;
 mod views;
+mod words;
 
 pub use blocks::{Blocks, GROUP, Group};
 pub use chat_template::{ChatTemplate, Dialogue, Messages};

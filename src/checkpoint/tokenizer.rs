@@ -3,6 +3,7 @@
 use super::byte_level::ByteLevelWords;
 use super::files::{malformed, read_text};
 use super::splitter::Splitter;
+use super::words::Words;
 use super::{TokenizerConfig, tokenizer_limits};
 use crate::host::{Error, Hazard, Location, Result, Room, try_collect};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,9 +11,8 @@ use std::path::Path;
 use tokenizers::models::wordlevel::WordLevel;
 use tokenizers::normalizers::{ByteLevel, Lowercase, Sequence};
 use tokenizers::{
-    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, Model, ModelWrapper, NormalizerWrapper, OffsetReferential,
-    OffsetType, PostProcessor, PostProcessorWrapper, TokenizerImpl, TruncationDirection, TruncationParams,
-    truncate_encodings,
+    AddedToken, AddedVocabulary, DecoderWrapper, Encoding, Model, NormalizerWrapper, OffsetReferential, OffsetType,
+    PostProcessor, PostProcessorWrapper, TokenizerImpl, TruncationDirection, TruncationParams, truncate_encodings,
 };
 
 /// Tokens near the end of a prefix may differ from the whole text's. This many are not trusted.
@@ -22,13 +22,13 @@ const BYTES_PER_TOKEN: usize = 6;
 /// Published tokenizers put two to four special tokens around a text.
 const MOST_FRAMING: usize = 256;
 /// The memory that the crate takes for each byte that it reads, when every byte is a word: while it works, and in the
-/// cache of words that each thread keeps.
+/// cache of words.
 const WORKING_BYTES: usize = 1024;
 const CACHED_BYTES: usize = 64;
 /// What a thread's regular expressions take as scratch.
 const SCRATCH_BYTES: usize = 1 << 20;
 
-pub(super) type Inner = TokenizerImpl<ModelWrapper, NormalizerWrapper, Splitter, PostProcessorWrapper, DecoderWrapper>;
+pub(super) type Inner = TokenizerImpl<Words, NormalizerWrapper, Splitter, PostProcessorWrapper, DecoderWrapper>;
 
 pub struct Tokenizer {
     pub(super) inner: Inner,
@@ -125,7 +125,7 @@ impl Tokenizer {
     }
 
     /// The ids of `prompt` followed by `text`, cut on the right to `max_length` with the framing kept.
-    /// Call this inside an engine's thread pool. An error is the end of a sentence about the text.
+    /// An error is the end of a sentence about the text.
     pub fn encode(&self, prompt: &str, text: &str, max_length: usize) -> Result<Vec<i32>> {
         Ok(self.tokens(prompt, (text, None), max_length, false)?.ids)
     }

@@ -3,12 +3,11 @@
 use super::cache::{self, Entry};
 use super::nvrtc::{Needs, Nvrtc};
 use super::{Gpu, KernelSpec};
-use crate::host::{LogLevel, Result, Runtime};
-use rayon::prelude::*;
+use crate::host::{LogLevel, Mode, Result, Runtime, Threads, apart, parallel};
 
 pub struct Compiler<'a> {
     pub runtime: &'a Runtime,
-    pub pool: &'a rayon::ThreadPool,
+    pub max_threads: usize,
     pub gpu: Gpu,
 }
 
@@ -49,7 +48,7 @@ impl Compiler<'_> {
         self.entry(spec)?.read()
     }
 
-    /// Compiles on the pool, with an NVRTC of at most CUDA `newest_major`, and stores the results where it can.
+    /// Compiles on threads of its own, with an NVRTC of at most CUDA `newest_major`, and stores the results where it can.
     pub(super) fn compile(&self, specs: &[&KernelSpec], newest_major: i32) -> Result<Vec<Vec<u8>>> {
         if specs.is_empty() {
             return Ok(Vec::new());
@@ -57,9 +56,9 @@ impl Compiler<'_> {
         let needs = Needs { capability: self.gpu.capability, fp8_mma: specs.iter().any(|spec| spec.uses_fp8_mma()) };
         let ((nvrtc, place), flags) = (Nvrtc::find(self.runtime, newest_major, needs)?, self.flags());
         self.runtime.log(LogLevel::Info, &format!("using {place}"));
-        let compile = |spec: &&KernelSpec| nvrtc.compile(&spec.sources(), &flags);
-        let results: Vec<_> =
-            self.pool.install(|| specs.par_iter().with_max_len(1).map(compile).collect::<Result<_>>())?;
+        let threads = Threads::of_our_own(self.max_threads.min(specs.len()), Mode::STANDARD)?;
+        let compile = || parallel::try_map(specs.len(), |index| nvrtc.compile(&specs[index].sources(), &flags));
+        let results = apart("compile kernels", || threads.install(compile)?)??;
         let mut unstored = None;
         for (spec, compiled) in specs.iter().zip(&results) {
             self.runtime.log(LogLevel::Info, &format!("compiled {}\n{}", spec.name, compiled.log));

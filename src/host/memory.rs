@@ -1,6 +1,7 @@
 //! The host's memory as the library sees it: typed ranges of addresses, on either device.
 
 use super::Result;
+use smallvec::{SmallVec, smallvec};
 use std::marker::PhantomData;
 
 /// Of every workspace and weight buffer, and of each piece carved from one.
@@ -114,13 +115,14 @@ pub fn check_disjoint(buffers: &[(&str, Buffer<u8>)]) -> Result {
 
 /// The named buffers of one call. Those that it only reads may overlap each other.
 pub struct Uses {
-    read: Vec<(&'static str, Buffer<u8>)>,
-    written: Vec<(&'static str, Buffer<u8>)>,
+    /// A step of FLUX.1 with a residual for every block still allocates nothing.
+    read: SmallVec<[(&'static str, Buffer<u8>); 96]>,
+    written: SmallVec<[(&'static str, Buffer<u8>); 24]>,
 }
 
 impl Uses {
     pub fn with_workspace(workspace: Buffer<u8>) -> Self {
-        Self { read: Vec::new(), written: vec![("the workspace", workspace)] }
+        Self { read: SmallVec::new(), written: smallvec![("the workspace", workspace)] }
     }
 
     pub fn read<T>(&mut self, name: &'static str, buffer: Buffer<T>) -> Buffer<T> {
@@ -137,12 +139,12 @@ impl Uses {
     pub fn overwrite<T>(&mut self, name: &'static str, buffer: Buffer<T>, inputs: &[&str]) -> Buffer<T> {
         let bytes = buffer.bytes();
         self.read
-            .retain(|(name, read)| !inputs.contains(name) || (read.address, read.len) != (bytes.address, bytes.len));
+            .retain(|(name, read)| !inputs.contains(&*name) || (read.address, read.len) != (bytes.address, bytes.len));
         self.write(name, buffer)
     }
 
     pub fn all(&self) -> Vec<(&'static str, Buffer<u8>)> {
-        [&self.read[..], &self.written].concat()
+        [&self.read[..], &self.written[..]].concat()
     }
 
     pub fn check_apart(&self) -> Result {

@@ -1,6 +1,6 @@
-//! Settings that belong to one user of the library: kernel cache, library folders, files and log.
+//! Settings that belong to one user of the library: kernel cache, library folders, files, threads and log.
 
-use super::Files;
+use super::{Files, ParallelFor};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,6 +22,8 @@ pub struct Runtime {
     /// Searched for NVIDIA's libraries before anywhere else.
     pub library_dirs: Vec<PathBuf>,
     pub files: Files,
+    /// Call it only while the runtime [is open](Self::is_open).
+    pub parallel_for: Option<ParallelFor>,
     log: Option<Log>,
     closed: AtomicBool,
 }
@@ -36,14 +38,18 @@ impl Runtime {
         };
         let library_path = setting(library_path, "INLAY_LIBRARY_PATH").unwrap_or_default();
         let library_dirs = std::env::split_paths(&library_path).filter(|dir| !dir.as_os_str().is_empty()).collect();
-        Self { cache_dir, library_dirs, files: Files::disk(), log, closed: AtomicBool::new(false) }
+        Self { cache_dir, library_dirs, files: Files::disk(), parallel_for: None, log, closed: AtomicBool::new(false) }
     }
 
     /// Call this on the host's thread only: the callback is promised never to run on one of ours.
     pub fn log(&self, level: LogLevel, message: &str) {
-        if let Some(log) = self.log.as_ref().filter(|_| !self.closed.load(Ordering::Acquire)) {
+        if let Some(log) = self.log.as_ref().filter(|_| self.is_open()) {
             log(level, message);
         }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.closed.load(Ordering::Acquire)
     }
 
     /// Engines may outlive the host's handle, but the host's callback may not.

@@ -1,6 +1,6 @@
 //! How the host follows a long call, and stops it.
 
-use super::Result;
+use super::{Error, Result};
 use std::sync::atomic::{AtomicI32, Ordering};
 
 /// A flag of the host's, which any of its threads may set. The default is never set.
@@ -17,8 +17,11 @@ impl Cancel {
     }
 
     pub fn check(self) -> Result {
-        ensure!(!self.is_set(), Cancelled, "the cancel flag stopped the call; clear it before the next one");
-        Ok(())
+        if self.is_set() { Err(Self::error()) } else { Ok(()) }
+    }
+
+    pub(super) fn error() -> Error {
+        error!(Cancelled, "the cancel flag stopped the call; clear it before the next one")
     }
 
     /// Checks before and after work that cannot be interrupted.

@@ -8,6 +8,9 @@ use crate::cuda::{KernelSpec, Ptr, Real};
 use crate::host::Buffer;
 use crate::program::{Argument, Builder, Call, Frame, Value};
 
+/// For each block, the rows that the host may add to its result.
+pub type GivenRows = smallvec::SmallVec<[Option<Buffer<u8>>; 64]>;
+
 const THREADS: usize = 256;
 /// The pairs of a head's channels that turn with the image's number, with the row, and with the column.
 const AXES: [usize; 3] = [8, 28, 28];
@@ -155,7 +158,7 @@ impl Builder {
     }
 
     /// Adds to a residual stream the host's rows of the same type, in the calls that give the so-manieth.
-    pub fn add_given(&mut self, x: Rows, given: Argument<Vec<Option<Buffer<u8>>>>, index: usize) {
+    pub fn add_given(&mut self, x: Rows, given: Argument<GivenRows>, index: usize) {
         let terms = move |call: &Call| call.argument(given)[index];
         let params = move |frame: &Frame| copy_params(frame, terms(frame).expect("the step's condition holds"), x);
         let compute = |p: &CopyParams| {

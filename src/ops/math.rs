@@ -41,7 +41,7 @@ pub fn silu(x: f32) -> f32 {
 
 /// Within 2e-7 of the sine and the cosine, for an angle up to 2²⁴.
 #[inline(always)]
-fn sin_cos(angle: f32) -> (f32, f32) {
+pub fn sin_cos(angle: f32) -> (f32, f32) {
     const WIDE_ROUNDER: f64 = 6_755_399_441_055_744.0;
     const SINE: [f32; 5] = [1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
     const COSINE: [f32; 5] = [1.0 / 40_320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0];
@@ -76,6 +76,36 @@ pub fn sigmoid(x: f32) -> f32 {
 
 pub fn softplus(x: f32) -> f32 {
     if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// Forms for loops, within a few roundings of the C library's. They keep a NaN.
+pub mod branchless {
+    use super::{exp2, polynomial};
+
+    #[inline(always)]
+    pub fn exp(x: f32) -> f32 {
+        exp2(std::f32::consts::LOG2_E * x)
+    }
+
+    #[inline(always)]
+    pub fn sigmoid(x: f32) -> f32 {
+        1.0 / (1.0 + exp(-x))
+    }
+
+    /// Its error is absolute.
+    #[inline(always)]
+    pub fn tanh(x: f32) -> f32 {
+        2.0 * sigmoid(2.0 * x) - 1.0
+    }
+
+    /// By ln(1 + t) = 2·atanh(t / (2 + t)).
+    #[inline(always)]
+    pub fn softplus(x: f32) -> f32 {
+        const ATANH: [f32; 7] = [1.0 / 13.0, 1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 1.0 / 5.0, 1.0 / 3.0, 1.0];
+        let tail = exp(-x.abs());
+        let ratio = tail / (2.0 + tail);
+        x.max(0.0) + 2.0 * ratio * polynomial(ATANH, ratio * ratio)
+    }
 }
 
 #[inline(always)]
@@ -150,6 +180,18 @@ mod tests {
             let ((sin, cos), exact) = (super::sin_cos(angle), f64::from(angle).sin_cos());
             assert!((f64::from(sin) - exact.0).abs().max((f64::from(cos) - exact.1).abs()) < 2e-7, "{angle}");
         }
+    }
+
+    #[test]
+    fn the_branchless_forms_follow_the_library() {
+        use super::branchless::{sigmoid, softplus, tanh};
+        for x in (-30_000..30_000).map(|step| step as f32 / 1000.0) {
+            let (wide, most) = (f64::from(x), 4e-7 + 1e-7 * f64::from(x.abs()));
+            assert!((f64::from(softplus(x)) / wide.exp().ln_1p() - 1.0).abs() < most, "{x}");
+            assert!((f64::from(sigmoid(x)) * (1.0 + (-wide).exp()) - 1.0).abs() < most, "{x}");
+            assert!((f64::from(tanh(x)) - wide.tanh()).abs() < 3e-7, "{x}");
+        }
+        assert!([sigmoid, softplus, tanh].iter().all(|function| function(f32::NAN).is_nan()));
     }
 
     #[test]

@@ -5,7 +5,7 @@
 
 use super::math::sigmoid;
 use crate::cuda::Ptr;
-use rayon::prelude::*;
+use crate::host::parallel;
 
 pub(super) const MOST_RUNS: usize = 32;
 /// Fewer rows are not worth another thread.
@@ -45,6 +45,6 @@ pub fn runs(count: usize) -> Vec<std::ops::Range<usize>> {
     (0..count).step_by(each).map(|first| first..count.min(first + each)).collect()
 }
 
-pub fn each_row(rows: i32, work: impl Fn(usize) + Send + Sync) {
-    (0..rows as usize).into_par_iter().with_min_len(LEAST_ROWS).for_each(work);
+pub fn each_row(rows: i32, work: impl Fn(usize) + Sync) {
+    parallel::each(rows as usize, LEAST_ROWS, work);
 }

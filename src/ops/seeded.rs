@@ -1,5 +1,7 @@
 //! Random numbers and threads for the operations' own tests.
 
+use crate::host::{Mode, Threads};
+
 /// A linear congruential generator, of which only the high bits are used.
 pub struct Seeded(pub u64);
 
@@ -19,6 +21,6 @@ impl Seeded {
     }
 }
 
-pub fn in_threads<T: Send>(count: usize, work: impl FnOnce() -> T + Send) -> T {
-    rayon::ThreadPoolBuilder::new().num_threads(count).build().unwrap().install(work)
+pub fn in_threads<T>(count: usize, work: impl FnOnce() -> T) -> T {
+    Threads::exactly(count, Mode::STANDARD).unwrap().install(work).unwrap()
 }

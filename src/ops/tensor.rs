@@ -1,9 +1,8 @@
 //! Rows of numbers, as operations hand them to each other.
 
 use super::{HalfType, Operand};
-use crate::host::Buffer;
+use crate::host::{Buffer, parallel};
 use crate::program::{Builder, Call, Capacity, Frame, Recorded, Value};
-use rayon::prelude::*;
 use std::ops::Range;
 
 /// So many that a short query stays on one thread between its products.
@@ -95,14 +94,14 @@ impl Tensor {
         unsafe { self.span(frame).as_mut_slice() }
     }
 
-    /// Has the pool's threads do `work` on each row of f32, which it gets with its number.
+    /// Has the engine's threads do `work` on each row of f32, which it gets with its number.
     ///
     /// # Safety
     /// As for [`Self::slice_mut`].
     pub unsafe fn each_row(&self, frame: &Frame, work: impl Fn(usize, &mut [f32]) + Sync) {
         // SAFETY: the caller's promise.
-        let rows = unsafe { self.slice_mut(frame) }.par_chunks_mut(self.stride).enumerate();
-        rows.with_min_len(VALUES_PER_TASK / self.width).for_each(|(index, row)| work(index, &mut row[..self.width]));
+        let (rows, least) = (unsafe { self.slice_mut(frame) }, VALUES_PER_TASK / self.width);
+        parallel::each_chunk(rows, self.stride, least, |index, row| work(index, &mut row[..self.width]));
     }
 
     /// Records a step on the CPU that changes each row of f32 by itself.

@@ -8,6 +8,7 @@ use crate::device::Target;
 use crate::host::{Arena, Buffer, Result, Runtime};
 use crate::weights::Loader;
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// The most that one call may have.
@@ -32,7 +33,13 @@ pub trait Library: Any + Send + Sync {
     fn open(&self, context: &Context, runtime: &Runtime, workspace: Buffer<u8>) -> Result;
 }
 
-type Load = Box<dyn Fn(&Loader) -> Result + Sync>;
+/// A job that fills weights, and the runs of rows that it does one by one.
+struct Load {
+    job: Box<LoadRows>,
+    pieces: Vec<Range<usize>>,
+}
+
+type LoadRows = dyn Fn(&Loader, &Range<usize>) -> Result + Sync;
 
 /// The operations in src/ops are its methods.
 pub struct Builder {
@@ -113,7 +120,16 @@ impl Builder {
 
     /// Records a job that fills weights which no other job writes. Jobs run side by side.
     pub fn load(&mut self, job: impl Fn(&Loader) -> Result + Sync + 'static) {
-        self.loads.push(Box::new(job));
+        self.load_pieces(std::iter::once(0..0), move |loader, _| job(loader));
+    }
+
+    /// The same for a job whose pieces run side by side too.
+    pub fn load_pieces(
+        &mut self,
+        pieces: impl Iterator<Item = Range<usize>>,
+        job: impl Fn(&Loader, &Range<usize>) -> Result + Sync + 'static,
+    ) {
+        self.loads.push(Load { job: Box::new(job), pieces: pieces.collect() });
     }
 }
 
@@ -148,7 +164,8 @@ impl Program {
     }
 
     pub fn load(&self, loader: &Loader) -> Result {
-        loader.each(&self.loads, |job| job(loader)).map(drop)
+        let jobs = self.loads.iter().flat_map(|Load { job, pieces }| pieces.iter().map(move |rows| (job, rows)));
+        loader.each(&Vec::from_iter(jobs), |(job, rows)| job(loader, rows)).map(drop)
     }
 
     pub(super) fn plan(&mut self, gpu: &Gpu) -> Kernels {

@@ -3,7 +3,8 @@
 use super::layout::Place;
 use super::{Argument, Home, Value};
 use crate::cuda::Ptr;
-use crate::host::Buffer;
+use crate::host::{Buffer, Cancel};
+use smallvec::SmallVec;
 use std::any::Any;
 use std::ops::Deref;
 
@@ -11,13 +12,15 @@ use std::ops::Deref;
 pub struct Call<'a> {
     pub tokens: usize,
     pub sequences: usize,
-    buffers: Vec<(Home, Buffer<u8>)>,
-    arguments: Vec<(&'static str, &'a (dyn Any + Sync))>,
+    pub(super) cancel: Cancel,
+    /// No call has so many that this allocates.
+    buffers: SmallVec<[(Home, Buffer<u8>); 32]>,
+    arguments: [Option<(&'static str, &'a (dyn Any + Sync))>; 16],
 }
 
 impl<'a> Call<'a> {
     pub fn new(tokens: usize, sequences: usize) -> Self {
-        Self { tokens, sequences, buffers: Vec::new(), arguments: Vec::new() }
+        Self { tokens, sequences, cancel: Cancel::default(), buffers: SmallVec::new(), arguments: [None; _] }
     }
 
     pub fn with_buffer<T>(mut self, value: Value<T>, buffer: impl Into<Option<Buffer<T>>>) -> Self {
@@ -26,8 +29,14 @@ impl<'a> Call<'a> {
     }
 
     pub fn with<T: Any + Sync>(mut self, argument: Argument<T>, given: impl Into<Option<&'a T>>) -> Self {
-        self.arguments.extend(given.into().map(|given| (argument.name, given as _)));
+        let free = self.arguments.iter_mut().find(|place| place.is_none()).expect("a call has few arguments");
+        *free = given.into().map(|given| (argument.name, given as _));
         self
+    }
+
+    /// On the CPU it stops within a task's time, and leaves garbage in all that it writes.
+    pub fn until(self, cancel: Cancel) -> Self {
+        Self { cancel, ..self }
     }
 
     pub fn has<T>(&self, value: Value<T>) -> bool {
@@ -35,7 +44,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn optional<T: Any>(&self, argument: Argument<T>) -> Option<&'a T> {
-        let &(_, given) = self.arguments.iter().find(|(name, _)| *name == argument.name)?;
+        let &(_, given) = self.arguments.iter().flatten().find(|(name, _)| *name == argument.name)?;
         Some((given as &dyn Any).downcast_ref().expect("two arguments do not share a name"))
     }
 

@@ -5,7 +5,7 @@ use super::step::{Access, Step, Work};
 use super::{Call, Description, Frame, Placement, Program};
 use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
 use crate::device::Device;
-use crate::host::{Buffer, LogLevel, Result, Room, Threads, Uses, check_disjoint};
+use crate::host::{Buffer, LogLevel, Result, Room, Threads, Uses, check_disjoint, parallel};
 use std::sync::Arc;
 
 const WEIGHTS: &str = "the model's weights";
@@ -25,9 +25,9 @@ impl<D: Description> Settings<D> {
     pub fn precompile(&self, gpu: Gpu) -> Result {
         let Self { description, placement } = self;
         ensure!(!placement.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");
-        let (gpu, threads) = (gpu.within(placement.limits)?, placement.threads()?);
+        let gpu = gpu.within(placement.limits)?;
         let kernels = Program::record(description, placement.target, None)?.plan(&gpu);
-        Compiler { runtime: &placement.runtime, pool: threads.pool()?, gpu }.fill_cache(&kernels.specs())
+        Compiler { runtime: &placement.runtime, max_threads: placement.max_threads, gpu }.fill_cache(&kernels.specs())
     }
 
     /// `workspace` gets the bytes that are needed. On CUDA, threads live only as long as kernels compile.
@@ -43,13 +43,15 @@ impl<D: Description> Settings<D> {
         weights.map_or(Ok(()), |weights| check_disjoint(&[(WEIGHTS, weights), ("workspace", workspace)]))?;
         let device = device.map_or_else(|| Device::open(placement.target), Ok)?;
         device.check_lasting(&[("workspace", workspace)])?;
-        let threads = placement.threads()?;
         let executor = match &device {
-            Device::Cpu => Executor::Cpu(threads.into()),
+            Device::Cpu => {
+                let scratch = program.steps.iter().map(|step| step.access.scratch_floats).max().unwrap_or(0);
+                Executor::Cpu(placement.threads()?.with_scratch(scratch)?.into())
+            }
             Device::Cuda(context) => {
                 let (gpu, runtime) = (context.gpu.within(placement.limits)?, &placement.runtime);
                 let mut kernels = program.plan(&gpu);
-                kernels.load(context, &Compiler { runtime, pool: threads.pool()?, gpu })?;
+                kernels.load(context, &Compiler { runtime, max_threads: placement.max_threads, gpu })?;
                 let (path, architecture) = (gpu.path_name(), gpu.architecture());
                 runtime.log(LogLevel::Info, &format!("using the {path} kernels for {architecture}"));
                 program.libraries.iter().try_for_each(|library| library.open(context, runtime, workspace))?;
@@ -101,17 +103,15 @@ impl<D> Engine<D> {
         match &self.executor {
             Executor::Cpu(threads) => {
                 uses.check_apart()?;
-                let pool = threads.pool()?;
                 let allocating = taken(steps, call).filter_map(|(_, step)| step.access.heap_bytes.as_ref());
-                let most = allocating.map(|bytes| bytes(call, pool.current_num_threads())).max();
+                let most = allocating.map(|bytes| bytes(call, threads.count())).max();
                 let _room = most.map(|bytes| Room::reserve("the call", bytes)).transpose()?;
-                pool.install(|| {
-                    taken(steps, call).for_each(|(index, step)| match &step.work {
+                threads.install(|| {
+                    parallel::steps_until(call.cancel, taken(steps, call), |(index, step)| match &step.work {
                         Work::Compute(compute) => compute(&frame(index)),
                         _ => unreachable!("steps are for the engine's device"),
                     })
-                });
-                Ok(())
+                })?
             }
             Executor::Cuda(kernels, context) => {
                 let mut launcher = Launcher::new(context, kernels, stream)?;

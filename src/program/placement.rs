@@ -22,9 +22,9 @@ impl Placement {
         matches!(self.target, Target::Cpu)
     }
 
-    /// On the CPU, a state that decays into subnormals would make each token several times slower. On CUDA the threads
-    /// compile, which must keep them.
+    /// On the CPU, a state that decays into subnormals would make each token several times slower.
     pub fn threads(&self) -> Result<Threads> {
-        Threads::new(self.max_threads, if self.is_cpu() { Mode::WITHOUT_SUBNORMALS } else { Mode::STANDARD })
+        let mode = if self.is_cpu() { Mode::WITHOUT_SUBNORMALS } else { Mode::STANDARD };
+        Threads::new(self.max_threads, mode, &self.runtime)
     }
 }

@@ -55,6 +55,7 @@ pub(super) struct Access {
     /// Whether its work goes to a library, whose kernels may let the next one start at any time.
     pub calls_library: bool,
     pub heap_bytes: Option<HeapBytes>,
+    pub scratch_floats: usize,
 }
 
 impl Access {
@@ -138,7 +139,13 @@ impl NewStep<'_> {
         self
     }
 
-    /// For the CPU. `work` runs in the engine's pool of threads. It cannot fail, so no call ends half done.
+    /// What each of its tasks needs of [`crate::host::parallel::each_with_scratch`] on the CPU.
+    pub fn scratch(mut self, floats: usize) -> Self {
+        self.access.scratch_floats = floats;
+        self
+    }
+
+    /// For the CPU. The engine's threads share the loops of `work`. It cannot fail, so no call ends half done.
     pub fn compute(self, work: impl Fn(&Frame) + Send + Sync + 'static) {
         self.record(Work::Compute(Box::new(work)));
     }

@@ -1,6 +1,6 @@
 //! The weight and the bias of one module of a checkpoint. Making one checks their shapes, and reads nothing.
 
-use super::{Loader, pieces};
+use super::pieces;
 use crate::checkpoint::{Blocks, GROUP, Group, TensorFile};
 use crate::host::{Precision, Result, try_collect, try_joined, try_zeroed};
 use std::ops::Range;
@@ -96,13 +96,8 @@ impl Affine {
     }
 
     /// Runs of outputs that are small enough to hold.
-    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+    pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         pieces(0..self.outputs, self.inputs, 16)
-    }
-
-    /// Does `work` for each of those, side by side.
-    pub fn each_piece(&self, loader: &Loader, work: impl Fn(&Range<usize>) -> Result + Sync) -> Result {
-        loader.each(&Vec::from_iter(self.pieces()), work).map(drop)
     }
 
     pub fn values_of(&self, outputs: &Range<usize>) -> Range<usize> {

@@ -11,10 +11,8 @@ pub use source::Source;
 
 use crate::cuda::Stream;
 use crate::device::{Device, Target};
-use crate::host::{Buffer, Cancel, Mode, Progress, Result, Runtime, Threads};
+use crate::host::{Buffer, Cancel, Mode, Progress, Result, Runtime, Threads, parallel};
 use meter::Meter;
-use rayon::ThreadPool;
-use rayon::prelude::*;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -24,6 +22,8 @@ const PIECE_VALUES: usize = 1 << 18;
 const MOST_THREADS: usize = 32;
 /// Smaller weights load sooner than threads start.
 const LEAST_PARALLEL_BYTES: usize = 8 << 20;
+/// For each of the host's threads. Between rounds it has them back, and a caller that only waits can report progress.
+const JOBS_IN_A_ROUND: usize = 8;
 
 /// Cuts `rows` of `width` values into pieces, each but the last of a multiple of `unit` rows.
 pub fn pieces(rows: Range<usize>, width: usize, unit: usize) -> impl Iterator<Item = Range<usize>> {
@@ -77,11 +77,11 @@ impl Residence {
         device.wait(stream)?;
         let is_shared = buffer.len >= LEAST_PARALLEL_BYTES && self.runtime.files.is_concurrent();
         let count = if is_shared { self.loading.max_threads.min(MOST_THREADS) } else { 1 };
-        let threads = (count > 1).then(|| Threads::new(count, Mode::STANDARD)).transpose()?;
-        let pool = threads.as_ref().map(Threads::pool).transpose()?;
+        let threads = Threads::new(count, Mode::STANDARD, &self.runtime)?;
+        let round = if self.runtime.parallel_for.is_some() { JOBS_IN_A_ROUND * threads.count() } else { usize::MAX };
         let meter = &Meter::new(&self.loading, buffer.len + other_bytes);
         meter.advance(0)?;
-        fill(&Loader { device: &device, stream, buffer, pool, meter })?;
+        threads.install(|| fill(&Loader { device: &device, stream, buffer, round, meter }))??;
         meter.finish()?;
         self.loaded.get_or_init(|| (device, buffer));
         Ok(())
@@ -99,17 +99,20 @@ pub struct Loader<'a> {
     pub device: &'a Device,
     stream: Stream,
     buffer: Buffer<u8>,
-    pool: Option<&'a ThreadPool>,
+    /// The most jobs in one loop.
+    round: usize,
     meter: &'a Meter<'a>,
 }
 
 impl Loader<'_> {
     /// Does the jobs side by side. If several fail, the error is that of the first in the list.
     pub fn each<Job: Sync, T: Send>(&self, jobs: &[Job], work: impl Fn(&Job) -> Result<T> + Sync) -> Result<Vec<T>> {
-        let work = |job| self.advance(0).and_then(|()| work(job));
-        let Some(pool) = self.pool else { return jobs.iter().map(work).collect() };
-        let results: Vec<_> = pool.install(|| jobs.par_iter().with_max_len(1).map(&work).collect());
-        results.into_iter().collect()
+        let mut results = Vec::new();
+        for jobs in jobs.chunks(self.round) {
+            self.advance(0)?;
+            results.extend(parallel::try_map(jobs.len(), |index| self.advance(0).and_then(|()| work(&jobs[index])))?);
+        }
+        Ok(results)
     }
 
     /// Fills the start of `target`, a part of the buffer that no other job writes, and waits.

@@ -21,6 +21,7 @@ VALID = {
     "inlay_device_destroy": "device=NULL",
     "inlay_runtime_create": """
         cache_dir=NULL library_path=NULL log=NULL log_user=NULL write_file=NULL file_user=NULL concurrent_reads=0
+        parallel_for*=NULL,0
     """,
     "inlay_diagnose": "runtime=NULL",
     "inlay_free": "memory=NULL",

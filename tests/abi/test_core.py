@@ -137,5 +137,5 @@ def test_the_library_unloads_and_leaves_no_thread(device, tiny, tmp_path):
     output = run(program, LIBRARY, tiny, native.DEVICES[device.device], INLAY_CACHE_DIR=tmp_path)
     first, second = map(json.loads, output.splitlines())
     assert first == second
-    assert 1 <= first.pop("started") <= 2 and first.pop("value") != 0
+    assert first.pop("started") <= 1 and first.pop("value") != 0
     assert first == {"cuda_at_load": 0, "refused": -1, "left": 0, "mapped": 0}

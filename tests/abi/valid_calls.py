@@ -37,7 +37,9 @@ def platform(s):
     s.call("inlay_gpu_get_info", 0, info, ctypes.sizeof(info), may_fail=not s.on_gpu)
 
     log = native.inlay_log_callback(lambda *_: None)
-    config = s.make("inlay_runtime_config", cache_dir="cache", library_path="libraries", log=log, log_user=1)
+    loop = native.inlay_parallel_for(lambda _, count, task, data: [task(data, index) for index in range(count)])
+    threads = {"parallel_for": loop, "parallel_for_user": 1, "parallel_for_threads": 2}
+    config = s.make("inlay_runtime_config", cache_dir="cache", library_path="libraries", log=log, log_user=1, **threads)
     runtime, report = s.create("inlay_runtime_create", config), np.zeros(4096, np.uint8)
     packed = s.make("inlay_runtime_config", **Pack().fields, file_user=1, concurrent_reads=1)
     lib.inlay_runtime_destroy(s.create("inlay_runtime_create", packed))

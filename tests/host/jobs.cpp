@@ -7,6 +7,7 @@
 #include <random>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 namespace {
@@ -31,15 +32,23 @@ class Base : public Job {
     Config placed() const {
         auto config = defaults<Config>();
         config.device = place_.context ? INLAY_DEVICE_CUDA : INLAY_DEVICE_CPU, config.context = place_.context;
+        if constexpr (!std::is_same_v<Config, inlay_device_config>) config.runtime = place_.runtime;
         return config;
     }
 
     template <class Config, class Engine>
     Handle<Engine> start(Config config, size_t (*size_of)(const Config*),
                          Engine* (*create)(const Config*, void*, size_t)) {
-        config.max_tokens = TOKENS, config.max_threads = 2;
+        config.runtime = place_.runtime, config.max_threads = place_.max_threads;
+        if constexpr (!std::is_same_v<Config, flux_config>) config.max_tokens = TOKENS;
         const size_t size = check(size_of(&config));
         return own(check(create(&config, allocate(size), size)));
+    }
+
+    template <class Model>
+    void load(Model* model, size_t (*size_of)(const Model*), int32_t (*fill)(Model*, void*, size_t, void*)) {
+        const size_t size = check(size_of(model));
+        check(fill(model, allocate(size), size, stream()));
     }
 
     void* allocate(size_t size) { return check(inlay_alloc(device_.get(), size)); }
@@ -48,6 +57,17 @@ class Base : public Job {
         void* memory = allocate(bytes.size());
         check(inlay_copy_to_device(device_.get(), memory, bytes.data(), bytes.size(), stream()));
         return memory;
+    }
+
+    template <class T>
+    T* upload(const std::vector<T>& values) {
+        return static_cast<T*>(upload({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}));
+    }
+
+    int32_t* token_ids() {
+        std::vector<int32_t> ids(TOKENS);
+        for (auto& id : ids) id = generator_() % 100;
+        return upload(ids);
     }
 
     // Of 4 bytes each for f32, and 2 for bf16.
@@ -66,13 +86,13 @@ class Base : public Job {
 
     float* output(size_t size) { return static_cast<float*>(upload(std::string(size, 0))); }
 
-    uint64_t digest(const void* results, size_t size) {
+    uint64_t hash(const void* results, size_t size) {
         std::string bytes(size, 0);
         check(inlay_copy_to_host(device_.get(), bytes.data(), results, size, stream()));
-        return digest(bytes);
+        return hash(bytes);
     }
 
-    static uint64_t digest(std::string_view bytes) {
+    static uint64_t hash(std::string_view bytes) {
         return bytes.find_first_not_of('\0') == bytes.npos ? 0 : std::hash<std::string_view>()(bytes);
     }
 
@@ -96,6 +116,9 @@ class Base : public Job {
 };
 
 class ModernBert : public Base {
+    std::vector<float> vectors_;
+
+   protected:
     Handle<mbert_engine> engine_;
     mbert_model_info info_;
 
@@ -105,21 +128,125 @@ class ModernBert : public Base {
         model_config.folder = place.checkpoint;
         const auto model = own(check(mbert_model_open(&model_config)));
         check(mbert_model_get_info(model.get(), &info_, sizeof info_));
-        const size_t size = check(mbert_model_weights_size(model.get()));
-        check(mbert_model_load(model.get(), allocate(size), size, stream()));
+        load(model.get(), mbert_model_weights_size, mbert_model_load);
         auto config = defaults<mbert_config>();
         config.model = model.get();
         engine_ = start(config, mbert_workspace_size, mbert_create);
+        vectors_.resize(2 * info_.dimension);
     }
 
-    uint64_t run() override {
+    void compute() override {
         const char* texts[] = {"The tide follows the Moon.", "Größe: 12 km"};
         auto args = defaults<mbert_text_args>();
         args.texts = texts, args.count = 2;
-        std::vector<float> vectors(2 * info_.dimension);
-        check(mbert_embed(engine_.get(), &args, vectors.data(), vectors.size(), stream()));
-        return digest({reinterpret_cast<const char*>(vectors.data()), vectors.size() * sizeof(float)});
+        check(mbert_embed(engine_.get(), &args, vectors_.data(), vectors_.size(), stream()));
     }
+
+    uint64_t digest() override {
+        return hash({reinterpret_cast<const char*>(vectors_.data()), vectors_.size() * sizeof(float)});
+    }
+};
+
+class ModernBertOfIds : public ModernBert {
+    mbert_forward_args args_ = defaults<mbert_forward_args>();
+
+   public:
+    explicit ModernBertOfIds(const Place& place) : ModernBert(place) {
+        args_.token_ids = token_ids(), args_.tokens = TOKENS;
+        args_.offsets = upload(std::vector<int64_t>{0, 2, 5, TOKENS}), args_.sequences = 3;
+        args_.pooled = output(3 * info_.dimension * 4);
+    }
+
+    void compute() override { check(mbert_forward(engine_.get(), &args_, stream())); }
+
+    uint64_t digest() override { return hash(args_.pooled, 3 * info_.dimension * 4); }
+};
+
+// Two sequences are prefilled, and each draws a token, decodes it, and verifies drafts after the next.
+class LanguageModel : public Base {
+    static constexpr int SEQUENCES = 2, WINDOW = 3;
+    Handle<lm_engine> engine_;
+    size_t logits_size_;
+    lm_slots_args reset_ = defaults<lm_slots_args>();
+    lm_forward_args prefill_ = defaults<lm_forward_args>(), decode_ = prefill_;
+    lm_sample_args sample_ = defaults<lm_sample_args>();
+    lm_draft_args draft_ = defaults<lm_draft_args>();
+    lm_verify_args verify_ = defaults<lm_verify_args>();
+
+   public:
+    explicit LanguageModel(const Place& place) : Base(place) {
+        auto model_config = placed<lm_model_config>();
+        model_config.folder = place.checkpoint;
+        model_config.load_tokenizer = 0;
+        const auto model = own(check(lm_model_open(&model_config)));
+        lm_model_info info;
+        check(lm_model_get_info(model.get(), &info, sizeof info));
+        load(model.get(), lm_model_weights_size, lm_model_load);
+        auto config = defaults<lm_config>();
+        config.model = model.get(), config.max_sequences = SEQUENCES, config.max_context = 64;
+        config.max_window = WINDOW;
+        engine_ = start(config, lm_workspace_size, lm_create);
+
+        void* slots = allocate(SEQUENCES * check(lm_slot_size(&config)));
+        const int32_t* slot_ids = upload(std::vector<int32_t>{0, 1});
+        const auto of_slots = [&](auto&... args) {
+            ((args.slots = slots, args.slot_ids = slot_ids, args.slot_count = args.sequences = SEQUENCES), ...);
+        };
+        of_slots(reset_, prefill_, decode_, sample_, draft_, verify_);
+        const auto ids = [&](int each) { return upload(std::vector<int32_t>(SEQUENCES * each)); };
+        prefill_.token_ids = token_ids(), prefill_.tokens = TOKENS;
+        prefill_.offsets = upload(std::vector<int32_t>{0, 9, TOKENS});
+        logits_size_ = SEQUENCES * info.vocabulary_size * 4;
+        sample_.logits = prefill_.logits = decode_.logits = output(logits_size_);
+        verify_.sampling = sample_.sampling =
+            upload(std::vector(SEQUENCES, lm_sampling{7, 1, 20, 0.9f, 0, 0, 1, 0, 0}));
+        decode_.token_ids = draft_.token_ids = sample_.token_ids = verify_.token_ids = ids(1);
+        draft_.window = verify_.window = WINDOW, verify_.drafts = draft_.drafts = ids(WINDOW - 1);
+        verify_.emitted = ids(WINDOW), verify_.counts = ids(1);
+    }
+
+    void compute() override {
+        check(lm_reset(engine_.get(), &reset_, stream()));
+        check(lm_prefill(engine_.get(), &prefill_, stream()));
+        check(lm_sample(engine_.get(), &sample_, stream()));
+        check(lm_draft(engine_.get(), &draft_, stream()));
+        check(lm_verify(engine_.get(), &verify_, stream()));
+        check(lm_decode(engine_.get(), &decode_, stream()));
+    }
+
+    uint64_t digest() override { return hash(decode_.logits, logits_size_); }
+};
+
+class WholeFlux : public Base {
+    static constexpr int SIDE = 8, IMAGE = SIDE * SIDE / 4, TEXT = 8;
+    Handle<flux_engine> engine_;
+    flux_model_info info_;
+    const float sigma_ = 0.5f;
+    flux_modulate_args modulate_ = defaults<flux_modulate_args>();
+    flux_step_args step_ = defaults<flux_step_args>();
+
+   public:
+    explicit WholeFlux(const Place& place) : Base(place) {
+        auto model_config = placed<flux_model_config>();
+        model_config.path = place.checkpoint;
+        const auto model = own(check(flux_model_open(&model_config)));
+        check(flux_model_get_info(model.get(), &info_, sizeof info_));
+        load(model.get(), flux_model_weights_size, flux_model_load);
+        auto config = defaults<flux_config>();
+        config.model = model.get(), config.max_image_tokens = IMAGE, config.max_text_tokens = TEXT;
+        engine_ = start(config, flux_engine_workspace_size, flux_engine_create);
+        modulate_.steps = 1, modulate_.sigmas = &sigma_, modulate_.pooled = random(info_.pooled_size, 4);
+        step_.modulations = modulate_.out = output(check(flux_engine_modulations_size(&config)));
+        step_.height = step_.width = SIDE, step_.text_length = TEXT, step_.text = random(TEXT * info_.text_size, 4);
+        step_.latent = random(IMAGE * info_.output_size, 4), step_.out = output(IMAGE * info_.output_size * 4);
+    }
+
+    void compute() override {
+        check(flux_engine_modulate(engine_.get(), &modulate_, stream()));
+        check(flux_engine_step(engine_.get(), &step_, stream()));
+    }
+
+    uint64_t digest() override { return hash(step_.out, IMAGE * info_.output_size * 4); }
 };
 
 class Flux : public Base {
@@ -140,10 +267,9 @@ class Flux : public Base {
         args_.out = output(TOKENS * HIDDEN * 2);
     }
 
-    uint64_t run() override {
-        check(ssb_engine_forward(engine_.get(), &args_, stream()));
-        return digest(args_.out, TOKENS * HIDDEN * 2);
-    }
+    void compute() override { check(ssb_engine_forward(engine_.get(), &args_, stream())); }
+
+    uint64_t digest() override { return hash(args_.out, TOKENS * HIDDEN * 2); }
 };
 
 class DeltaNet : public Base {
@@ -163,10 +289,9 @@ class DeltaNet : public Base {
         args_.out = output(TOKENS * VALUES * 2);
     }
 
-    uint64_t run() override {
-        prefill_and_step(engine_.get(), args_, gdn_prefill, gdn_decode);
-        return digest(args_.out, TOKENS * VALUES * 2);
-    }
+    void compute() override { prefill_and_step(engine_.get(), args_, gdn_prefill, gdn_decode); }
+
+    uint64_t digest() override { return hash(args_.out, TOKENS * VALUES * 2); }
 };
 
 class Mamba2 : public Base {
@@ -184,10 +309,9 @@ class Mamba2 : public Base {
         args_.states = allocate(WIDTH * STATE * 4), args_.out = output(TOKENS * WIDTH * 2);
     }
 
-    uint64_t run() override {
-        prefill_and_step(engine_.get(), args_, ssd_prefill, ssd_decode);
-        return digest(args_.out, TOKENS * WIDTH * 2);
-    }
+    void compute() override { prefill_and_step(engine_.get(), args_, ssd_prefill, ssd_decode); }
+
+    uint64_t digest() override { return hash(args_.out, TOKENS * WIDTH * 2); }
 };
 
 class Mamba3Base : public Base {
@@ -212,8 +336,7 @@ class Mamba3 : public Mamba3Base {
 
    public:
     explicit Mamba3(const Place& place) : Mamba3Base(place) {
-        const size_t size = check(m3_model_weights_size(model_.get()));
-        check(m3_model_load(model_.get(), allocate(size), size, stream()));
+        load(model_.get(), m3_model_weights_size, m3_model_load);
         auto config = defaults<m3_engine_config>();
         config.model = model_.get(), config.max_sequences = 1;
         engine_ = start(config, m3_engine_workspace_size, m3_engine_create);
@@ -221,10 +344,9 @@ class Mamba3 : public Mamba3Base {
         args_.states = static_cast<float*>(allocate(info_.slot_size));
     }
 
-    uint64_t run() override {
-        prefill_and_step(engine_.get(), args_, m3_prefill, m3_step);
-        return digest(args_.hidden, TOKENS * HIDDEN * 4);
-    }
+    void compute() override { prefill_and_step(engine_.get(), args_, m3_prefill, m3_step); }
+
+    uint64_t digest() override { return hash(args_.hidden, TOKENS * HIDDEN * 4); }
 };
 
 class Mamba3Training : public Mamba3Base {
@@ -247,7 +369,7 @@ class Mamba3Training : public Mamba3Base {
     }
 
     // The second step's gradient depends on the first one's update.
-    uint64_t run() override {
+    void compute() override {
         const auto update = defaults<m3_update_args>();
         check(m3_trainer_initialize(trainer_.get(), stream()));
         for (int step = 0; step < 2; ++step) {
@@ -258,8 +380,9 @@ class Mamba3Training : public Mamba3Base {
             check(m3_trainer_save(trainer_.get(), path_.c_str(), 0, stream()));
             check(m3_trainer_resume(trainer_.get(), path_.c_str(), stream()));
         }
-        return digest(backward_.feature_gradient, TOKENS * HIDDEN * 4);
     }
+
+    uint64_t digest() override { return hash(backward_.feature_gradient, TOKENS * HIDDEN * 4); }
 };
 
 }  // namespace
@@ -267,6 +390,9 @@ class Mamba3Training : public Mamba3Base {
 Job* create_job(const char* family, const Place& place) {
     const std::string_view name = family;
     if (name == "mbert") return new ModernBert(place);
+    if (name == "mbert-ids") return new ModernBertOfIds(place);
+    if (name == "lm") return new LanguageModel(place);
+    if (name == "flux-model") return new WholeFlux(place);
     if (name == "flux") return new Flux(place);
     if (name == "gdn") return new DeltaNet(place);
     if (name == "ssd") return new Mamba2(place);

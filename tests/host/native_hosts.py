@@ -45,6 +45,10 @@ class Programs:
         return self.build(HERE / "surroundings.cpp", "surroundings", self.jobs)
 
     @functools.cached_property
+    def threads(self):
+        return [self.build(HERE / "threads.cpp", "threads", "-rdynamic"), self.jobs]
+
+    @functools.cached_property
     def game(self):
         sources = ROOT / "examples_c/plugin"
         exports = f"-Wl,--version-script={sources / 'exports.map'}"

@@ -80,13 +80,12 @@ def backward(tokens=6000):
     return partial(lib.m3_trainer_backward, handle, native.make(native.m3_backward_args, target_values=features), None)
 
 
-def sample(width=1 << 20):
+def create(width=1 << 20):
+    """Each thread gets scratch to sample a row."""
     model = loaded(hidden_size=8, head_size=16, state_size=8, logits_size=width)
     config = native.make(native.m3_engine_config, model=model, max_tokens=2, max_sequences=2, max_threads=2)
     size = lib.m3_engine_workspace_size(config)
-    buffers = {"logits": held(np.zeros((2, width), np.float32)), "seeds": allocate(16), "token_ids": allocate(8)}
-    args = native.make(native.m3_sample_args, sequences=2, temperature=1.0, top_p=0.5, **buffers)
-    return partial(lib.m3_sample, lib.m3_engine_create(config, allocate(size), size), args, None)
+    return partial(lib.m3_engine_create, config, allocate(size), size)
 
 
 def save_state():
@@ -109,7 +108,7 @@ CALLS = {
     "resume-wide": partial(with_a_file, "resume", **WIDE),
     "resume-deep": partial(with_a_file, "resume", **DEEP),
     "backward": backward,
-    "sample": sample,
+    "create": create,
     "save-state": save_state,
 }
 

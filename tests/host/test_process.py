@@ -139,12 +139,12 @@ def test_python_may_fork_and_end_while_threads_run_models():
 @pytest.mark.parametrize(
     ("call", "least_kib"),
     [
-        *((call, 1024) for call in ("open", "load", "initialize", "sample", "save-state")),
+        *((call, 1024) for call in ("open", "load", "initialize", "create", "save-state")),
         *((f"tokenize-{texts}", 1024) for texts in ("many", "long")),
         *((f"{verb}-deep", 1024) for verb in ("save", "resume")),
         # Less than one piece of a tensor.
         *((f"{verb}-wide", 512) for verb in ("save", "resume")),
-        # Its products take some of the fixed heap that docs/contract.md states.
+        # It takes some of the fixed heap that docs/contract.md states.
         ("backward", 16 << 10),
     ],
 )

@@ -103,7 +103,7 @@ def enable_use_disable_enable():
         for query, best in expected.items():
             panel = yield from search(query)
             assert panel.objects[0] == best, (query, panel.objects)
-        assert len(handles) == 4 and "inlay-worker" in user.threads()
+        assert len(handles) == 4 and ("inlay-worker" in user.threads()) == (user.preferences().threads > 1)
         assert panel.click("Shot4") == "FINISHED" and user.selected() == ["Shot4"]
         panel = yield from search("something to sit on")
         assert panel.click("OakChair (+1)") == "FINISHED" and user.selected() == ["OakChair", "OakChair.001"]

@@ -9,10 +9,11 @@ use crate::models::flux::FLUX1;
 use crate::models::flux::blocks::{
     Blocks, DOUBLE, DOUBLE_TERMS, LentBlocks, LentStream, MODULATION, POSITIONS, SINGLE, SINGLE_TERMS, TERMS, VEC,
 };
-use crate::ops::linear::lent::{Block, HEAD, HostMatrix};
+use crate::ops::linear::lent::{Block, HEAD, HostMatrices, HostMatrix};
 use crate::ops::linear::streams::{LENGTHS, Lengths};
 use crate::ops::{HalfType, Operand};
 use crate::program::{Call, Engine, Settings};
+use smallvec::{SmallVec, smallvec};
 use std::ffi::c_void;
 
 pub(super) const MOST_TOKENS: usize = 1 << 20;
@@ -38,7 +39,7 @@ c_struct! {
         max_tokens: i64 = 4608,
         /// The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
         max_shared_bytes: i64 = i64::MAX,
-        /// The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+        /// The most threads for CPU work and compiling, counting the caller's. Default: 16.
         max_threads: i32 = 16,
         /// 1 uses only the kernels that run on every supported GPU. Default: 0.
         portable: i32,
@@ -183,7 +184,7 @@ struct NamedStream {
     out: Named<*mut c_void>,
     modulation: Named<*const f32>,
     gains: [Input; 2],
-    linears: Vec<NamedLinear>,
+    linears: SmallVec<[NamedLinear; 4]>,
 }
 
 /// A stream's fields and those of its linear layers, each with its name.
@@ -194,7 +195,7 @@ macro_rules! named_stream {
             out: named_stream!(@field $stream out),
             modulation: named_stream!(@field $stream modulation),
             gains: [named_stream!(@field $stream query_norm), named_stream!(@field $stream key_norm)],
-            linears: vec![$(NamedLinear {
+            linears: smallvec![$(NamedLinear {
                 weight: named_stream!(@field $stream $linear weight),
                 later: [
                     named_stream!(@field $stream $linear key_weight),
@@ -247,7 +248,7 @@ struct Checked {
     out: Buffer<u8>,
     modulation: Buffer<f32>,
     gains: [Buffer<u8>; 2],
-    matrices: Vec<HostMatrix>,
+    matrices: HostMatrices,
 }
 
 /// Runs a block, whose streams have so many tokens, matrices of these `shapes` and so many `terms` of modulation.
@@ -264,9 +265,9 @@ unsafe fn run(
     let tables = if flag(("args.positions_per_item", per_item))? { batch } else { 1 };
     let table = uses.input::<f32>(("args.positions", positions), tables * tokens * HEAD, 16)?;
     let (value_bytes, first_format) = (if engine.threads().is_some() { 4 } else { 2 }, streams[0].1.linears[0].format);
-    let mut checked = Vec::new();
+    let mut checked = SmallVec::<[Checked; 2]>::new();
     for (names, given, length) in streams {
-        let (bytes, mut matrices) = (batch * length * hidden * value_bytes, Vec::new());
+        let (bytes, mut matrices) = (batch * length * hidden * value_bytes, HostMatrices::new());
         for (index, (linear, &shape)) in given.linears.iter().zip(shapes).enumerate() {
             matrices.push(matrix(&mut uses, linear, shape, plain, index == 0)?);
             let ((name, format), (first_name, first)) = (linear.format, first_format);

@@ -11,6 +11,7 @@ use crate::cuda::Stream;
 use crate::host::{Buffer, Result, Uses, in_range};
 use crate::models::flux::transformer::{self as names, Transformer};
 use crate::models::flux::{Sizes, sigma};
+use crate::ops::latent::GivenRows;
 use crate::ops::linear::streams::{LENGTHS, Lengths};
 use crate::ops::modulation::schedule::STEPS_AT_ONCE;
 use crate::program::{Call, Engine, Settings};
@@ -37,7 +38,7 @@ c_struct! {
         max_text_tokens: i64 = 512,
         /// The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
         max_shared_bytes: i64 = i64::MAX,
-        /// The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+        /// The most threads for CPU work and compiling, counting the caller's. Default: 16.
         max_threads: i32 = 16,
         /// 1 uses only the kernels that run on every supported GPU. Default: 0.
         portable: i32,
@@ -175,7 +176,7 @@ struct Inputs {
     reference: Option<Buffer<f32>>,
     text: Buffer<f32>,
     modulations: Buffer<f32>,
-    residuals: Vec<Option<Buffer<u8>>>,
+    residuals: GivenRows,
 }
 
 fn image_size(sides: [Named<i64>; 2]) -> Result<[usize; 2]> {
@@ -223,7 +224,7 @@ impl Inputs {
             InvalidArgument,
             "args.condition is given, but this model has no channels for it; pass NULL, or open Fill, Canny or Depth"
         );
-        let (mut residuals, value_bytes) = (Vec::new(), if engine.threads().is_some() { 4 } else { 2 });
+        let (mut residuals, value_bytes) = (GivenRows::new(), if engine.threads().is_some() { 4 } else { 2 });
         for (list, blocks) in [
             (named!(args.double_residuals), model.sizes.double_blocks),
             (named!(args.single_residuals), model.sizes.single_blocks),

@@ -50,7 +50,7 @@ c_struct! {
         /// 1 passes over a LoRA's keys for the text encoders, which the host applies or does without. Default: 0, which
         /// refuses a file that has any.
         skip_text_encoder_loras: i32,
-        /// The most threads that `flux_model_load` starts. With 1, it works on the caller's. Default: 16.
+        /// The most threads that `flux_model_load` uses, counting the caller's. Default: 16.
         max_threads: i64 = 16,
         /// Gives the files. Default: NULL, for the disk.
         runtime: *const inlay_runtime,

@@ -9,6 +9,7 @@ use crate::models::gdn::{A_LOG, COMMIT, CONV_WEIGHT, COPY, DT_BIAS, Gdn, NORM_WE
 use crate::ops::delta_rule::{CommitParams, Layer, Snapshots, Window};
 use crate::ops::sequences::View;
 use crate::program::{Call, Engine};
+use smallvec::smallvec;
 use std::ffi::c_void;
 
 sequence_args! {
@@ -158,7 +159,7 @@ fn whole<'a>(engine: &Engine<Gdn>, args: &gdn_args, longest: Named<usize>) -> Re
     let mut checked = begin(engine, args, Sequences { longest, ..args.sequences() })?;
     let [q, k, v, z, a, b] = projections(&mut checked, layer, args)?;
     let out = checked.output(Row::halves(layer.heads * layer.value), named!(args.out), named!(args.out_stride))?;
-    checked.rows = vec![q, k, v, z, a, b, out];
+    checked.rows = smallvec![q, k, v, z, a, b, out];
     conv_pool!(checked, args, layer.channels());
     let (call, uses) = (checked.call(), &mut checked.uses);
     let taps = layer.channels() * layer.formats.conv_width;

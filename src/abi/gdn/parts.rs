@@ -11,6 +11,7 @@ use crate::ops::conv::{ConvPool, Convolution};
 use crate::ops::delta_rule::{ConvolveParams, LONGEST_WINDOW, Snapshots, Window};
 use crate::ops::sequences::View;
 use crate::program::Engine;
+use smallvec::smallvec;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
@@ -111,7 +112,7 @@ unsafe fn delta_rule(engine: &Engine<Gdn>, args: &gdn_delta_rule_args, stream: S
     let g = checked.input(heads, named!(args.g), named!(args.g_stride))?;
     let beta = checked.input(heads, named!(args.beta), named!(args.beta_stride))?;
     let out = checked.output(values, named!(args.out), named!(args.out_stride))?;
-    checked.rows = vec![q, k, v, View::default(), g, beta, out];
+    checked.rows = smallvec![q, k, v, View::default(), g, beta, out];
     let verb = Verb::Rule { normalise: flag(named!(args.normalize))? };
     check_chunked(layer)?;
     // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.
@@ -176,7 +177,7 @@ unsafe fn step(engine: &Engine<Gdn>, args: &gdn_decode_norm_snap_args, stream: S
         (snapshots.states[0], snapshots.state_stride) =
             checked.pool(state, named!(args.h_inter), named!(args.h_inter_seq_stride), batch)?;
     }
-    checked.rows = vec![
+    checked.rows = smallvec![
         checked.input(keys, named!(args.query), named!(args.qk_stride))?,
         checked.input(keys, named!(args.key), named!(args.qk_stride))?,
         checked.input(Row::scalars(values, 4), named!(args.value), named!(args.v_stride))?,

@@ -1,6 +1,7 @@
 //! `inlay_`: the version, errors, the runtime handle and its diagnosis.
 
 use super::files::{files, inlay_close_callback, inlay_open_callback, inlay_read_callback, inlay_write_callback};
+use super::parallel_for::{inlay_parallel_for, parallel_for};
 use crate::abi::buffers::buffer;
 use crate::abi::convert::{optional_text, read_struct};
 use crate::abi::guard::{self, guard, guard_status, write_c_string};
@@ -79,9 +80,17 @@ c_struct! {
         write_file: inlay_write_callback,
         /// Passed to those four.
         file_user: *mut c_void,
-        /// 1 lets a model's load call `read_file` from its worker threads, several at once and also on one file.
+        /// 1 lets a model's load call `read_file` from all its threads, several at once and also on one file.
         /// Default: 0, with which the calling thread does all the loading.
         concurrent_reads: i64,
+        /// With it, loading, tokenising and CPU work run on your threads, and start none. Default: NULL, for workers of
+        /// the library's own.
+        parallel_for: inlay_parallel_for,
+        /// Passed to `parallel_for`.
+        parallel_for_user: *mut c_void,
+        /// How many tasks it can run at once, up to 1024. A loop has no more than this, nor than a config's
+        /// `max_threads`. Default: 0, for the number of cores.
+        parallel_for_threads: i64,
     }
 }
 
@@ -102,11 +111,13 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
         let cache_dir = optional_text(named!(config.cache_dir))?;
         let mut runtime = Runtime::new(cache_dir, optional_text(named!(config.library_path))?, log);
         runtime.files = files(&config)?;
+        runtime.parallel_for = parallel_for(&config)?;
         Ok(handles::insert(runtime))
     })
 }
 
-/// Models and engines made with it keep working, but calls that start afterwards no longer log.
+/// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
+/// `parallel_for`.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_runtime_destroy(runtime: *mut inlay_runtime) -> i32 {
     guard_status(|| handles::remove(runtime).map(|runtime| runtime.iter().for_each(|runtime| runtime.close())))

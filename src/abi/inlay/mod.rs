@@ -3,3 +3,4 @@
 mod device;
 mod files;
 pub mod library;
+mod parallel_for;

@@ -34,7 +34,7 @@ c_struct! {
         /// 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
         /// tokenizer opens either way. Default: 1.
         load_tokenizer: i32 = 1,
-        /// The most threads that `lm_model_load` starts. With 1, it works on the caller's. Default: 16.
+        /// The most threads that `lm_model_load` uses, counting the caller's. Default: 16.
         max_threads: i64 = 16,
         /// 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
         /// there is one. Slots then hold its cache too, which every call keeps up. Default: 0.

@@ -8,7 +8,7 @@ use crate::abi::guard::{guard, guard_status};
 use crate::abi::handles;
 use crate::checkpoint::{Dialogue, Generation, Messages};
 use crate::host::{Result, in_range, try_with_capacity};
-use crate::jobs::lm::{Prompt, Text};
+use crate::jobs::lm::Prompt;
 use std::ffi::{CStr, c_char};
 
 const MOST_MESSAGES: usize = 1 << 20;
@@ -138,7 +138,7 @@ unsafe fn give<T: Copy>(values: &[T], target: (&str, *mut T), capacity: usize) -
 }
 
 /// Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
-/// and receives them all. Needs no loaded weights. It works on a thread of its own, which it joins.
+/// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lm_tokenize(
     model: *const lm_model,
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn lm_tokenize(
     // SAFETY: the calling rules. The ids are written once the prompt is no longer read.
     guard(-1, || unsafe {
         let model = handles::share("model", model)?;
-        let (ids, _) = with_prompt(prompt, |prompt| model.encode(prompt, false, &Text::worker()?))?;
+        let (ids, _) = with_prompt(prompt, |prompt| model.encode(prompt, false))?;
         give(&ids, named!(token_ids), capacity).map(|()| ids.len() as i64)
     })
 }

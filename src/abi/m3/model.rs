@@ -128,7 +128,7 @@ c_struct! {
         dt_min: f64 = 1e-3,
         dt_max: f64 = 0.1,
         dt_init_floor: f64 = 1e-4,
-        /// The most threads that `m3_model_load` starts. With 1, it works on the caller's. Default: 16.
+        /// The most threads that `m3_model_load` uses, counting the caller's. Default: 16.
         max_threads: i64 = 16,
         /// Gives the files. Default: NULL, for the disk.
         runtime: *const inlay_runtime,

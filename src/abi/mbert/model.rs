@@ -31,7 +31,7 @@ c_struct! {
         precision: i32,
         /// 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
         load_tokenizer: i32 = 1,
-        /// The most threads that `mbert_model_load` starts. With 1, it works on the caller's. Default: 16.
+        /// The most threads that `mbert_model_load` uses, counting the caller's. Default: 16.
         max_threads: i64 = 16,
         /// Gives the files. Default: NULL, for the disk.
         runtime: *const inlay_runtime,

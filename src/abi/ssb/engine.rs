@@ -47,7 +47,7 @@ c_struct! {
         max_batch: i64 = 8,
         /// The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
         max_shared_bytes: i64 = i64::MAX,
-        /// The most threads for CPU work and compiling; never more than there are cores. Default: 16.
+        /// The most threads for CPU work and compiling, counting the caller's. Default: 16.
         max_threads: i32 = 16,
         /// 1 uses only the kernels that run on every supported GPU. Default: 0.
         portable: i32,

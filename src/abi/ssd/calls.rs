@@ -9,6 +9,7 @@ use crate::models::ssd::{CONV_BIAS, CONV_WEIGHT, COPY, HEADS, NORM_WEIGHT, Ssd, 
 use crate::ops::sequences::View;
 use crate::ops::ssd_scan::{Options, records_bytes};
 use crate::program::Engine;
+use smallvec::smallvec;
 use std::ffi::c_void;
 
 sequence_args! {
@@ -124,7 +125,7 @@ unsafe fn scan(engine: &Engine<Ssd>, args: &ssd_args, stream: Stream, verb: Verb
     let z_strides = [named!(args.z_stride), named!(args.z_sequence_stride)];
     let z = if args.z.is_null() { View::default() } else { input(values, named!(args.z), z_strides)? };
     let out_strides = [named!(args.out_stride), named!(args.out_sequence_stride)];
-    checked.rows = vec![x, b, c, dt, z, checked.view(values, ("args.out", args.out), out_strides, true)?];
+    checked.rows = smallvec![x, b, c, dt, z, checked.view(values, ("args.out", args.out), out_strides, true)?];
     if args.conv_weight.is_null() {
         ensure!(
             args.conv_bias.is_null() && args.conv_states.is_null(),

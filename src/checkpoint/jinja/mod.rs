@@ -16,7 +16,7 @@ type Rendered = std::result::Result<String, Error>;
 #[error("raise_exception")]
 struct Raised;
 
-/// The crate has thread-locals with destructors, and recurses, so call this on a worker thread.
+/// The crate has thread-locals with destructors, and recurses, so call this [`apart`](crate::host::apart).
 pub fn render(template: &str, variables: Value, fuel: u64) -> Result<Rendered> {
     static FIRST_TEMPLATE: Hazard = Hazard::new("rendering the first chat template");
     // The crate fills its statics when a template first needs them.

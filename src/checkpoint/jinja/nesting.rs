@@ -8,7 +8,7 @@ use super::invalid;
 use minijinja::Error;
 use minijinja::machinery::{Span, Token};
 
-/// Of the signs that make one value. A worker's stack has 8 KiB for each.
+/// Of the signs that make one value. The stack of a thread of ours has 8 KiB for each.
 const MOST_SIGNS: usize = 2048;
 /// Of macros and loops within each other, as the crate counts them: a loop as one, and a call as this.
 const DEEPEST_RECURSION: usize = 400;

@@ -12,7 +12,6 @@ use crate::ops::contexts::SlotLayout;
 use crate::ops::linear::Arithmetic;
 use crate::program::{Capacity, Program};
 use crate::weights::{Loader, Residence};
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -188,13 +187,12 @@ impl Model {
     }
 
     fn digest_tensors(&self, names: impl Iterator<Item = String>, loader: &Loader) -> Result<u128> {
-        let (tensors, sum) =
-            (&self.checkpoint.tensors, |parts: Vec<u128>| parts.into_iter().fold(0, u128::wrapping_add));
-        let of_tensor = |name: &String| {
-            let of_piece =
-                |piece: &Range<usize>| loader.advance(piece.len()).and_then(|()| tensors.digest(name, piece));
-            loader.each(&tensors.digest_pieces(name)?, of_piece).map(sum)
-        };
-        loader.each(&Vec::from_iter(names), of_tensor).map(sum)
+        let (tensors, names, mut pieces) = (&self.checkpoint.tensors, Vec::from_iter(names), Vec::new());
+        for name in &names {
+            pieces.extend(tensors.digest_pieces(name)?.into_iter().map(|piece| (name, piece)));
+        }
+        let parts = loader
+            .each(&pieces, |(name, piece)| loader.advance(piece.len()).and_then(|()| tensors.digest(name, piece)))?;
+        Ok(parts.into_iter().fold(0, u128::wrapping_add))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Model, Text};
 use crate::checkpoint::Dialogue;
-use crate::host::{Result, Threads, try_collect};
+use crate::host::{Result, try_collect};
 
 /// What a model is to go on from.
 #[derive(Clone, Copy)]
@@ -41,11 +41,11 @@ impl Model {
     }
 
     /// With `finds_generation_prompt`, also gives how many of the last ids are that, else 0.
-    pub fn encode(&self, prompt: Prompt, finds_generation_prompt: bool, worker: &Threads) -> Result<(Vec<i32>, usize)> {
+    pub fn encode(&self, prompt: Prompt, finds_generation_prompt: bool) -> Result<(Vec<i32>, usize)> {
         let (ids, generation_prompt) = match prompt {
-            Prompt::Dialogue(dialogue) => self.text()?.encode_dialogue(dialogue, finds_generation_prompt, worker)?,
+            Prompt::Dialogue(dialogue) => self.text()?.encode_dialogue(dialogue, finds_generation_prompt)?,
             Prompt::Plain { text, has_control_tokens, framed } => {
-                (self.text()?.encode_plain(text, has_control_tokens, framed, worker)?, 0)
+                (self.text()?.encode_plain(text, has_control_tokens, framed)?, 0)
             }
             Prompt::Ids(ids) => return self.check_ids(ids).and_then(|()| Ok((try_collect(ids.iter().copied())?, 0))),
         };

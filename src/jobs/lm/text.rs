@@ -3,7 +3,7 @@
 use crate::checkpoint::{
     ChatTemplate, ControlTokens, Dialogue, Keys, Spelling, Tokenizer, TokenizerConfig, Trust, Vocabulary,
 };
-use crate::host::{Error, Location, Mode, Result, Room, Threads};
+use crate::host::{Error, Location, Result, Room, apart};
 use std::path::Path;
 
 pub struct Text {
@@ -42,33 +42,17 @@ impl Text {
         Self { tokenizer, controls, spelling, template, id_count, end_tokens }
     }
 
-    /// The tokenizer and the template run only on a worker: see [`Threads`].
-    pub fn worker() -> Result<Threads> {
-        Threads::new(1, Mode::STANDARD)
-    }
-
     pub fn has_template(&self) -> bool {
         self.template.is_some()
     }
 
-    pub fn encode_plain(
-        &self,
-        text: &str,
-        has_control_tokens: bool,
-        framed: bool,
-        worker: &Threads,
-    ) -> Result<Vec<i32>> {
+    pub fn encode_plain(&self, text: &str, has_control_tokens: bool, framed: bool) -> Result<Vec<i32>> {
         let trust = if has_control_tokens { Trust::Everywhere } else { Trust::Nowhere };
-        worker.pool()?.install(|| self.controls.encode(&self.tokenizer, text, trust, framed)).map_err(about("the text"))
+        self.controls.encode(&self.tokenizer, text, trust, framed).map_err(about("the text"))
     }
 
     /// With `finds_generation_prompt`, also gives how many of the last ids are that, else 0.
-    pub fn encode_dialogue(
-        &self,
-        dialogue: Dialogue,
-        finds_generation_prompt: bool,
-        worker: &Threads,
-    ) -> Result<(Vec<i32>, usize)> {
+    pub fn encode_dialogue(&self, dialogue: Dialogue, finds_generation_prompt: bool) -> Result<(Vec<i32>, usize)> {
         let Some(template) = &self.template else {
             return Err(error!(
                 Unsupported,
@@ -77,18 +61,16 @@ impl Text {
         };
         let encode =
             |text, trust| self.controls.encode(&self.tokenizer, text, trust, false).map_err(about("the conversation"));
-        let (whole, bare) = worker.pool()?.install(|| -> Result<_> {
+        let (whole, bare) = apart("render the chat template", || -> Result<_> {
             let whole = template.render(dialogue, &self.controls)?;
             let bare = Dialogue { add_generation_prompt: false, ..dialogue };
             let differs = finds_generation_prompt && dialogue.add_generation_prompt;
             Ok((whole, differs.then(|| template.render(bare, &self.controls)).transpose()?))
-        })?;
+        })??;
         let common = |bare: &str| whole.text.bytes().zip(bare.bytes()).take_while(|(a, b)| a == b).count();
         let start = bare.map_or(whole.text.len(), |bare| whole.text.floor_char_boundary(common(&bare.text)));
-        worker.pool()?.install(|| {
-            let ids = encode(&whole.text, Trust::Except(&whole.shielded))?;
-            Ok((ids, encode(&whole.text[start..], Trust::Everywhere)?.len()))
-        })
+        let ids = encode(&whole.text, Trust::Except(&whole.shielded))?;
+        Ok((ids, encode(&whole.text[start..], Trust::Everywhere)?.len()))
     }
 
     pub fn check_decodes(&self) -> Result {

@@ -89,6 +89,7 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
         let (task, head, summary) = self.output;
         let values = staging.results.part(0, head.rows(tokens, sequences) * summary.dimension);
         let call = Call::new(tokens, sequences)
+            .until(self.cancel)
             .with_buffer(TOKEN_IDS, staging.token_ids.part(0, tokens))
             .with_buffer(OFFSETS, staging.offsets.part(0, sequences + 1))
             .with_buffer(STATUS, staging.status)

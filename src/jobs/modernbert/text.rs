@@ -4,10 +4,9 @@ use super::Engine;
 use super::batches::Batches;
 use crate::checkpoint::{Tokenizer, Tokens};
 use crate::cuda::Stream;
-use crate::host::{Cancel, Error, LogLevel, Result, Room, in_range, try_with_capacity};
+use crate::host::{Cancel, Error, LogLevel, Result, Room, in_range, parallel, try_with_capacity};
 use crate::models::modernbert::Task;
 use crate::ops::pool::Summary;
-use rayon::prelude::*;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// How many texts are tokenised together, while the device works on those before them.
@@ -58,7 +57,7 @@ impl<'a> Texts<'a> {
         let mut huge = (0..this.texts.len()).filter(is_huge);
         huge.try_for_each(|index| {
             let _room = this.reserve(&this.texts[index..=index])?;
-            engine.threads.pool()?.install(|| this.encode(index, false).map(drop))
+            this.encode(index, false).map(drop)
         })?;
         Ok(this)
     }
@@ -101,8 +100,8 @@ impl<'a> Texts<'a> {
         let head = settings.model.head(task)?;
         settings.model.residence.loaded()?.0.check_can_wait(stream)?;
         if !head.pools_prompt && !self.prompt.is_empty() {
-            let (_room, pool) = (self.reserve(&[("", None)])?, self.engine.threads.pool()?);
-            let count = pool.install(|| self.tokenizer.prompt_tokens(self.prompt, self.max_length));
+            let _room = self.reserve(&[("", None)])?;
+            let count = self.tokenizer.prompt_tokens(self.prompt, self.max_length);
             summary.skip = count.map_err(|cause| Error { message: format!("the prompt {cause}"), ..cause })?;
         }
         let mut batches =
@@ -111,18 +110,19 @@ impl<'a> Texts<'a> {
         batches.finish()
     }
 
-    /// Hands each text's tokens to `take`, in order and on this thread, while the pool tokenises the next chunk.
+    /// Hands each text's tokens to `take`, in order and on this thread, while others tokenise the next chunk.
     fn for_each_sequence(&self, with_spans: bool, mut take: impl FnMut(Tokens) -> Result) -> Result {
         let (mut ready, mut cut_count) = (Vec::<Tokens>::new(), 0);
         for start in (0..self.texts.len()).step_by(CHUNK) {
-            let (chunk, mut next) = (start..self.texts.len().min(start + CHUNK), Ok(Vec::new()));
+            let chunk = start..self.texts.len().min(start + CHUNK);
             let _room = self.reserve(&self.texts[chunk.clone()])?;
-            self.engine.threads.pool()?.in_place_scope(|scope| {
-                let tokens = chunk.into_par_iter().map(|index| self.encode(index, with_spans));
-                scope.spawn(|_| next = tokens.collect());
-                ready.drain(..).try_for_each(&mut take)
-            })?;
-            ready = next?;
+            let mut hand_over = || ready.drain(..).try_for_each(&mut take);
+            // On the CPU, a batch needs the same threads.
+            if self.engine.settings.placement.is_cpu() {
+                hand_over()?;
+            }
+            let encode = |index| self.encode(start + index, with_spans);
+            ready = self.engine.threads.install(|| parallel::try_map_beside(hand_over, chunk.len(), encode))??;
             let cut = ready.iter().filter(|tokens| tokens.is_cut).count();
             if self.cut_by_capacity && cut > 0 && cut_count == 0 {
                 let message = format!("texts are cut at max_tokens, {}, below the checkpoint's limit", self.max_length);
@@ -135,7 +135,7 @@ impl<'a> Texts<'a> {
     }
 
     fn reserve(&self, texts: &[(&str, Option<&str>)]) -> Result<Room> {
-        self.tokenizer.reserve(self.prompt, texts, self.max_length, self.engine.threads.pool()?.current_num_threads())
+        self.tokenizer.reserve(self.prompt, texts, self.max_length, self.engine.threads.count())
     }
 
     fn encode(&self, index: usize, with_spans: bool) -> Result<Tokens> {

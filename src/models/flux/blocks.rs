@@ -2,7 +2,7 @@
 
 use crate::host::Result;
 use crate::ops::attention::Heads;
-use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrix, LentMatrix};
+use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrices, HostMatrix, LentMatrix};
 use crate::ops::linear::streams::{Form, Matrix, Rows, Span, Stream};
 use crate::ops::{HalfType, Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Call, Capacity, Description, Value};
@@ -77,7 +77,7 @@ pub struct LentStream {
     pub modulation: Value<f32>,
     pub gains: [Value; 2],
     /// In the order of their shapes.
-    pub matrices: Argument<Vec<HostMatrix>>,
+    pub matrices: Argument<HostMatrices>,
 }
 
 macro_rules! lent_stream {

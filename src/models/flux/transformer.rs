@@ -2,7 +2,8 @@
 
 use super::blocks::{Blocks, DOUBLE_TERMS, SINGLE_TERMS};
 use super::{FLUX1, Model, Sizes};
-use crate::host::{Buffer, Precision, Result};
+use crate::host::{Precision, Result};
+use crate::ops::latent::GivenRows;
 use crate::ops::latent::Latents;
 use crate::ops::linear::lent::{Block, HEAD, HeadNorms};
 use crate::ops::linear::streams::{Form, Matrix, Rows, Span, Stream};
@@ -25,7 +26,7 @@ pub const REFERENCE: Value<f32> = Value::of_host("reference");
 pub const IMAGE_SIZES: Argument<[[usize; 2]; 2]> = Argument::new("image sizes");
 pub const TEXT: Value = Value::of_host("text");
 /// ControlNet's, for each block of either kind.
-pub const RESIDUALS: Argument<Vec<Option<Buffer<u8>>>> = Argument::new("residuals");
+pub const RESIDUALS: Argument<GivenRows> = Argument::new("residuals");
 /// out = base + factor·velocity
 pub const OUT: Value<f32> = Value::of_host("out");
 pub const BASE: Value<f32> = Value::of_host("base");

@@ -33,7 +33,7 @@ impl Description for Inference {
         b.when(|call| call.optional(BATCH).is_some(), |b| self.forward(b));
         b.when(|call| call.optional(SLOT_COPY).is_some(), |b| b.copy_slots(SLOT_COPY));
         if self.setup.shape.logits_size > 0 {
-            b.when(|call| call.optional(SAMPLING).is_some(), |b| b.sample(SAMPLING));
+            b.when(|call| call.optional(SAMPLING).is_some(), |b| b.sample(SAMPLING, self.setup.shape.logits_size));
         }
         Ok(())
     }

@@ -1,11 +1,10 @@
 //! AdamW with clipping by the global norm. The CPU has no f16, and so no loss scale.
 
 use super::Update;
-use crate::host::Fault;
+use crate::host::{Fault, parallel};
 use crate::ops::math::dot;
 use crate::ops::rows::{row, row_mut};
 use crate::ops::sequences::report;
-use rayon::prelude::*;
 
 /// No run of this many values from a multiple of it is in two tensors.
 const RUN: usize = 8;
@@ -16,10 +15,7 @@ pub unsafe fn update(p: &Update) {
     let (tuning, progress) =
         unsafe { (p.tuning.buffer(0, 1).as_slice()[0], &mut p.progress.buffer(0, 1).as_mut_slice()[0]) };
     // SAFETY: the same.
-    let (gradients, [weights, first, second], rate) = unsafe {
-        let flat = [p.master, p.first, p.second].map(|values| row_mut(values, 0, count));
-        (row(p.gradients, 0, count), flat, p.rate.get(0).unwrap_or(tuning.rate))
-    };
+    let (gradients, rate) = unsafe { (row(p.gradients, 0, count), p.rate.get(0).unwrap_or(tuning.rate)) };
     let squares: f64 = gradients.chunks(256).map(|run| f64::from(dot(run, run))).sum();
     progress.gradient_norm = squares.sqrt() as f32;
     progress.applied = ((squares as f32).is_finite() && (0.0..=f32::MAX).contains(&rate)).into();
@@ -34,9 +30,10 @@ pub unsafe fn update(p: &Update) {
     let (stride, correction) = ((f64::from(rate) / bias1) as f32, bias2.sqrt().recip() as f32);
     let [beta1, beta2, rest1, rest2] =
         [tuning.beta1, tuning.beta2, 1.0 - tuning.beta1, 1.0 - tuning.beta2].map(|factor| factor as f32);
-    let runs =
-        (weights.par_chunks_mut(RUN), first.par_chunks_mut(RUN), second.par_chunks_mut(RUN), gradients.par_chunks(RUN));
-    runs.into_par_iter().enumerate().with_min_len(4096).for_each(|(run, (weights, first, second, gradients))| {
+    parallel::each(count / RUN, 4096, |run| {
+        // SAFETY: the rule of `ops::rows`. The count is a multiple of a run.
+        let [weights, first, second] = [p.master, p.first, p.second].map(|values| unsafe { row_mut(values, run, RUN) });
+        let gradients = &gradients[run * RUN..];
         let decays = match (run * RUN) as i64 - p.matrices {
             ..0 => true,
             vector if vector < p.layer_vectors => vector % p.vector_stride >= i64::from(tuning.undecayed),

@@ -1,92 +1,119 @@
 //! Attention in plain f32.
 
-use super::tile::{Head, MOST_QUERIES};
+use super::tile::{Head, MOST_QUERIES, scratch_floats};
 use super::{Heads, Rope};
-use crate::host::Buffer;
+use crate::host::{Buffer, parallel};
 use crate::ops::math::{rotate, vectorised};
 use crate::ops::sequences::{Packed, Sequence};
 use crate::ops::simd::Isa;
 use crate::ops::{Operand, Per, Tensor};
-use crate::program::Builder;
-use rayon::prelude::*;
+use crate::program::{Builder, Frame};
+use std::ops::Range;
 
 /// For one task, so that a short query stays on one thread.
 const ROTATED_ROWS: usize = 32;
+/// A sequence of which a thread's share of the tokens holds so many is one task, and so stays in that thread's cache.
+const SHORT_IN_A_SHARE: usize = 4;
+/// Unless it has more tokens than this, and would keep a cancel waiting.
+const LONGEST_SHORT: usize = 512;
 
 /// For sequences of one length.
 pub fn attend_uniform(b: &mut Builder, qkv: Tensor, heads: Heads, out: Tensor) {
-    b.step().reads(qkv).writes(out).compute(move |frame| {
+    b.step().reads(qkv).writes(out).scratch(scratch_floats(heads.size)).compute(move |frame| {
         let length = frame.tokens / frame.sequences;
-        // SAFETY: the frame's promise, for two different values.
-        let (rows, results) = unsafe { (qkv.slice(frame), out.slice_mut(frame)) };
-        for (results, rows) in results.chunks_mut(length * out.stride).zip(rows.chunks(length * qkv.stride)) {
-            attention(results, out.stride, rows, heads);
+        for sequence in 0..frame.sequences {
+            let rows = Rows::of(frame, [qkv, out], heads, sequence * length..(sequence + 1) * length);
+            // SAFETY: the frame's promise, for two different values.
+            parallel::each_with_scratch(rows.tiles(), |tile, scratch| unsafe { rows.attend(tile, scratch) });
         }
     });
 }
 
-/// For the good sequences of a packed batch, side by side. Other tokens get zeros.
+/// For the good sequences of a packed batch. Other tokens get zeros.
 pub fn rotate_and_attend(b: &mut Builder, qkv: Tensor, packed: Packed, heads: Heads, rope: Rope) -> Tensor {
-    let width = heads.count * heads.size;
-    let out = b.tensor(Per::Token, width, Operand::F32);
-    let step = b.step().allocates(|call, _| call.sequences * size_of::<[&[f32]; 2]>());
-    step.reads(packed).writes([qkv, out]).compute(move |frame| {
-        // SAFETY: the frame's promise, for three different values.
-        let (sequences, mut rows, mut results) =
-            unsafe { (packed.sequences(frame).as_slice(), qkv.slice_mut::<f32>(frame), out.slice_mut(frame)) };
-        results.fill(0.0);
-        let (mut jobs, mut done) = (Vec::with_capacity(sequences.len()), 0);
-        let good = sequences.iter().filter(|sequence| sequence.is_good()).map(Sequence::tokens);
-        for tokens in good.filter(|tokens| !tokens.is_empty()) {
-            let own = |rest: &mut &'static mut [f32], width: usize| {
-                let taken = rest.split_off_mut(..(tokens.end - done) * width).expect("good sequences are in order");
-                &mut taken[(tokens.start - done) * width..]
+    let out = b.tensor(Per::Token, heads.count * heads.size, Operand::F32);
+    b.step().reads(packed).writes([qkv, out]).scratch(scratch_floats(heads.size)).compute(move |frame| {
+        // SAFETY: the frame's promise, for three different values. Good sequences share no token, and each one's rows
+        // are all rotated before any attends.
+        unsafe {
+            out.slice_mut::<f32>(frame).fill(0.0);
+            let sequences = packed.sequences(frame).as_slice();
+            let short = LONGEST_SHORT.min(frame.tokens / (SHORT_IN_A_SHARE * parallel::threads()));
+            let rows_within = |sequence: &Sequence, lengths: Range<usize>| {
+                let is_taken = sequence.is_good() && lengths.contains(&sequence.tokens().len());
+                is_taken.then(|| Rows::of(frame, [qkv, out], heads, sequence.tokens()))
             };
-            jobs.push((own(&mut rows, 3 * width), own(&mut results, width)));
-            done = tokens.end;
-        }
-        jobs.into_par_iter().with_max_len(1).for_each(|(rows, results)| {
-            let positions = rows.par_chunks_mut(3 * width).enumerate().with_min_len(ROTATED_ROWS);
-            positions.for_each(|(position, row)| {
-                vectorised(
-                    #[inline(always)]
-                    || {
-                        rotate(
-                            &mut row[..2 * width],
-                            heads.size,
-                            position,
-                            &rope.frequencies[..heads.size / 2],
-                            rope.gain,
-                        )
-                    },
-                )
+            parallel::each_with_scratch(sequences.len(), |index, scratch| {
+                let Some(rows) = rows_within(&sequences[index], 1..short + 1) else { return };
+                (0..rows.length).for_each(|position| rows.rotate(position, &rope));
+                (0..rows.tiles()).for_each(|tile| rows.attend(tile, scratch));
             });
-            attention(results, width, rows, heads);
-        });
+            for rows in sequences.iter().filter_map(|sequence| rows_within(sequence, short + 1..usize::MAX)) {
+                parallel::each(rows.length, ROTATED_ROWS, |position| rows.rotate(position, &rope));
+                parallel::each_with_scratch(rows.tiles(), |tile, scratch| rows.attend(tile, scratch));
+            }
+        }
     });
     out
 }
 
-/// out = softmax(q·kᵀ / sqrt(size))·v for one sequence. A row of `qkv` is all heads of q, then of k, then of v.
-fn attention(out: &mut [f32], stride: usize, qkv: &[f32], Heads { count, size, window }: Heads) {
-    let (width, isa, out) = (count * size, Isa::best(), Buffer::<f32>::new(out.as_mut_ptr() as usize, out.len()));
-    let length = qkv.len() / (3 * width);
-    let (tiles, reach) = (length.div_ceil(MOST_QUERIES), window.unwrap_or(length));
-    (0..count * tiles).into_par_iter().for_each(|task| {
-        let (channel, first) = (task / tiles * size, task % tiles * MOST_QUERIES);
+/// One sequence's.
+struct Rows {
+    /// A row is all heads of q, then of k, then of v.
+    qkv: Buffer<f32>,
+    out: Buffer<f32>,
+    out_stride: usize,
+    length: usize,
+    heads: Heads,
+}
+
+impl Rows {
+    fn of(frame: &Frame, [qkv, out]: [Tensor; 2], heads: Heads, tokens: Range<usize>) -> Self {
+        let own = |rows: Tensor| frame.get(rows.values.cast().skip(tokens.start * rows.stride));
+        let (length, out_stride) = (tokens.len(), out.stride);
+        Self { qkv: own(qkv).part(0, length * qkv.stride), out: own(out), out_stride, length, heads }
+    }
+
+    /// A tile is some queries of one head.
+    fn tiles(&self) -> usize {
+        self.heads.count * self.length.div_ceil(MOST_QUERIES)
+    }
+
+    /// # Safety
+    /// Nothing else may touch the position's row.
+    unsafe fn rotate(&self, position: usize, rope: &Rope) {
+        let (size, width) = (self.heads.size, self.heads.count * self.heads.size);
+        // SAFETY: the caller's promise.
+        let row = unsafe { self.qkv.part(3 * width * position, 2 * width).as_mut_slice() };
+        vectorised(
+            #[inline(always)]
+            || rotate(row, size, position, &rope.frequencies[..size / 2], rope.gain),
+        )
+    }
+
+    /// out = softmax(q·kᵀ / sqrt(size))·v
+    ///
+    /// # Safety
+    /// Nothing may write q, k and v, or touch the tile's results.
+    unsafe fn attend(&self, tile: usize, scratch: &mut [f32]) {
+        let Self { length, out, out_stride, heads: Heads { count, size, window }, .. } = *self;
+        let (width, tiles, reach) = (count * size, length.div_ceil(MOST_QUERIES), window.unwrap_or(length));
+        // SAFETY: the caller's promise.
+        let (qkv, channel, first) = (unsafe { self.qkv.as_slice() }, tile / tiles * size, tile % tiles * MOST_QUERIES);
         let (keys, values) = (&qkv[width + channel..], &qkv[2 * width + channel..]);
         Head { keys, values, stride: 3 * width, size, scale: (size as f32).sqrt().recip() }.attend(
-            isa,
+            Isa::best(),
             MOST_QUERIES.min(length - first),
+            scratch,
             |index, query| {
                 let token = first + index;
                 query.copy_from_slice(&qkv[3 * width * token + channel..][..size]);
                 token.saturating_sub(reach)..length.min(token + reach + 1)
             },
             |index, result| {
-                // SAFETY: it lies in `out`, and each task has its own head of its own tokens.
-                unsafe { out.part((first + index) * stride + channel, size).as_mut_slice() }.copy_from_slice(result)
+                // SAFETY: the caller's promise.
+                unsafe { out.part((first + index) * out_stride + channel, size).as_mut_slice() }.copy_from_slice(result)
             },
         );
-    });
+    }
 }

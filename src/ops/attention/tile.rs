@@ -6,7 +6,7 @@
 use crate::ops::linear::packed::floats::{F32, FloatProduct, TILE_ROWS};
 use crate::ops::linear::packed::layout::{LINE, PANEL};
 use crate::ops::simd::math::{exp2, largest, sub};
-use crate::ops::simd::{Factors, Isa, Kernel, Vectors, on_stack, prefetch};
+use crate::ops::simd::{Factors, Isa, Kernel, Vectors, prefetch, transposed};
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
@@ -38,48 +38,49 @@ struct Softmax {
     keys: [usize; 2],
 }
 
+/// What [`Head::attend`] needs for heads of this size: the queries, their sums, a tile's scores, and the blocks.
+pub fn scratch_floats(size: usize) -> usize {
+    let width = size.next_multiple_of(PANEL);
+    (2 * MOST_QUERIES + if size < width { 3 } else { 1 } * BLOCK) * width + TILE_ROWS * (BLOCK + width)
+}
+
 impl Head<'_> {
     /// `query` fills in the so-manieth query, and returns the keys that it sees. `result` gets its result.
     pub fn attend(
         &self,
         isa: Isa,
         count: usize,
+        scratch: &mut [f32],
         mut query: impl FnMut(usize, &mut [f32]) -> Range<usize>,
         mut result: impl FnMut(usize, &mut [f32]),
     ) {
-        assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD);
+        assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD && scratch.len() >= scratch_floats(self.size));
         let (size, width) = (self.size, self.size.next_multiple_of(PANEL));
         let mut states = [Softmax { totals: [0.0; PANEL], peak: [f32::MIN; PANEL], keys: [0; 2] }; MOST_QUERIES];
-        let (states, blocks) = (&mut states[..count], if size < width { 3 } else { 1 });
-        let scratch = TILE_ROWS * (BLOCK + width);
-        on_stack((2 * count + blocks * BLOCK) * width + scratch, |start| {
-            // SAFETY: the room holds the queries, their sums, scratch and the blocks. The first two are cleared here.
-            let ((queries, sums), scores) = unsafe {
-                start.write_bytes(0, 2 * count * width);
-                (from_raw_parts_mut(start, 2 * count * width).split_at_mut(count * width), start.add(2 * count * width))
-            };
-            for (index, (state, row)) in states.iter_mut().zip(queries.chunks_mut(width)).enumerate() {
-                let keys = query(index, &mut row[..size]);
-                row.iter_mut().for_each(|value| *value *= self.scale * std::f32::consts::LOG2_E);
-                state.keys = [keys.start, keys.end];
+        let (states, (rows, rest)) = (&mut states[..count], scratch.split_at_mut(2 * count * width));
+        rows.fill(0.0);
+        let ((queries, sums), scores) = (rows.split_at_mut(count * width), rest.as_mut_ptr());
+        for (index, (state, row)) in states.iter_mut().zip(queries.chunks_mut(width)).enumerate() {
+            let keys = query(index, &mut row[..size]);
+            row.iter_mut().for_each(|value| *value *= self.scale * std::f32::consts::LOG2_E);
+            state.keys = [keys.start, keys.end];
+        }
+        let seen = union(states, 0..usize::MAX);
+        for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
+            let needed = union(states, first..first + BLOCK);
+            // SAFETY: the rest of the room is for the blocks.
+            let block = unsafe { self.block(isa, first, needed, scores.add(TILE_ROWS * (BLOCK + width))) };
+            let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
+            for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
+                // SAFETY: the block has every key of its range that these queries see.
+                unsafe { block.attend(states, queries, scores, sums) };
             }
-            let seen = union(states, 0..usize::MAX);
-            for first in (seen.start - seen.start % BLOCK..seen.end).step_by(BLOCK) {
-                let needed = union(states, first..first + BLOCK);
-                // SAFETY: the rest of the room is for the blocks.
-                let block = unsafe { self.block(isa, first, needed, scores.add(scratch)) };
-                let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
-                for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
-                    // SAFETY: the block has every key of its range that these queries see.
-                    unsafe { block.attend(states, queries, scores, sums) };
-                }
-            }
-            for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
-                let factor = state.totals.iter().sum::<f32>().recip();
-                sums.iter_mut().for_each(|sum| *sum *= factor);
-                result(index, &mut sums[..size]);
-            }
-        })
+        }
+        for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
+            let factor = state.totals.iter().sum::<f32>().recip();
+            sums.iter_mut().for_each(|sum| *sum *= factor);
+            result(index, &mut sums[..size]);
+        }
     }
 
     /// The block from position `first`, of which the keys at `needed` from there are filled in.
@@ -285,14 +286,7 @@ impl Kernel for Transpose {
                         let at = (first + lane).min(needed.end - 1) * stride + channel;
                         square[lane] = V::load(rows.add(at));
                     }
-                    // Each round rotates the bits of an element's row and column by one.
-                    for _ in 0..V::LANES.ilog2() {
-                        let before = square;
-                        for pair in 0..V::LANES / 2 {
-                            [square[2 * pair], square[2 * pair + 1]] =
-                                V::zip(before[pair], before[pair + V::LANES / 2]);
-                        }
-                    }
+                    let square = transposed::<V>(square);
                     for line in 0..V::LANES {
                         V::store(
                             panels.add((first / PANEL * width + channel + line) * PANEL + first % PANEL),
@@ -316,7 +310,8 @@ mod tests {
             row.copy_from_slice(&queries[index].0);
             queries[index].1.clone()
         };
-        head.attend(isa, queries.len(), query, |_, result| results.push(result.to_vec()));
+        let scratch = &mut vec![f32::NAN; scratch_floats(head.size)];
+        head.attend(isa, queries.len(), scratch, query, |_, result| results.push(result.to_vec()));
         results
     }
 

@@ -2,14 +2,14 @@
 
 use super::CausalAttention;
 use crate::cuda::Ptr;
+use crate::host::parallel;
 use crate::ops::Tensor;
-use crate::ops::attention::tile::{Head, MOST_QUERIES};
+use crate::ops::attention::tile::{Head, MOST_QUERIES, scratch_floats};
 use crate::ops::contexts::{Admitted, Contexts, POOL, SlotLayout};
 use crate::ops::math::{inverse_rms, rotate, sigmoid, vectorised};
 use crate::ops::rows::{row, row_mut};
 use crate::ops::simd::Isa;
 use crate::program::{Builder, Frame, Value};
-use rayon::prelude::*;
 use std::ops::Range;
 
 /// One layer in one call. Its methods follow the rule of `ops::rows`.
@@ -24,7 +24,8 @@ struct Layer<'a> {
 
 /// Without `out`, it only appends.
 pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: CausalAttention, out: Option<Tensor>) {
-    b.step().reads(admitted).reads(qkv).writes(POOL).writes(out).compute(move |frame: &Frame| {
+    let step = b.step().scratch(scratch_floats(attention.head_size));
+    step.reads(admitted).reads(qkv).writes(POOL).writes(out).compute(move |frame: &Frame| {
         let CausalAttention { heads, kv_heads, head_size, rope, norms, gated, .. } = attention;
         let query_size = if gated { 2 * head_size } else { head_size };
         // SAFETY: the frame's promise. A task writes its own position of the cache, or its own head of the result, and
@@ -39,7 +40,7 @@ pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
                 gains: [weights(norms.map(|norms| norms.q)), weights(norms.map(|norms| norms.k))],
             };
             let rows = qkv.slice::<f32>(frame);
-            (0..frame.tokens * kv_heads).into_par_iter().with_min_len(64).for_each(|task| {
+            parallel::each(frame.tokens * kv_heads, 64, |task| {
                 let (index, head) = (task / kv_heads, task % kv_heads);
                 let key = &rows[index * qkv.stride + heads * query_size + head * head_size..];
                 layer.append(index, head, &key[..head_size], &key[kv_heads * head_size..][..head_size]);
@@ -47,16 +48,16 @@ pub fn attend(b: &mut Builder, admitted: Admitted, qkv: Tensor, attention: Causa
             let Some(results) = out.map(|out| frame.ptr(out.values)) else { return };
             // A task has some of a KV head's queries, token after token: those of a typical sequence, if that leaves a
             // task for each thread.
-            let (group, threads) = (heads / kv_heads, rayon::current_num_threads());
+            let (group, threads) = (heads / kv_heads, parallel::threads());
             let queries = frame.tokens * group;
             let each = queries.div_ceil(frame.sequences.max(threads.div_ceil(kv_heads))).clamp(1, MOST_QUERIES);
             let tiles = queries.div_ceil(each);
-            (0..kv_heads * tiles).into_par_iter().with_max_len(1).for_each(|task| {
+            parallel::each_with_scratch(kv_heads * tiles, |task, scratch| {
                 let (head, mut first) = (task / tiles, task % tiles * each);
                 let (end, owner) = (queries.min(first + each), |query: usize| layer.contexts.owners.get(query / group));
                 while first < end {
                     let next = (first..end).find(|&query| owner(query) != owner(first)).unwrap_or(end);
-                    layer.attend(head, first..next, (rows, qkv.stride), results);
+                    layer.attend(head, first..next, (rows, qkv.stride), results, scratch);
                     first = next;
                 }
             });
@@ -102,7 +103,14 @@ impl Layer<'_> {
     }
 
     /// For some of a KV head's queries, which are all of one sequence or of none. Those of none get zeros.
-    unsafe fn attend(&self, head: usize, queries: Range<usize>, (qkv, stride): (&[f32], usize), out: Ptr<u8>) {
+    unsafe fn attend(
+        &self,
+        head: usize,
+        queries: Range<usize>,
+        (qkv, stride): (&[f32], usize),
+        out: Ptr<u8>,
+        scratch: &mut [f32],
+    ) {
         let CausalAttention { heads, kv_heads, head_size: size, scale, gated, .. } = self.attention;
         let (group, query_size) = (heads / kv_heads, if gated { 2 * size } else { size });
         let token = |index: usize| (queries.start + index) / group;
@@ -120,6 +128,7 @@ impl Layer<'_> {
         Head { keys, values, stride: size, size, scale }.attend(
             Isa::best(),
             queries.len(),
+            scratch,
             |index, query| {
                 query.copy_from_slice(given(index).0);
                 self.normalise_and_rotate(query, self.gains[0], position(index));

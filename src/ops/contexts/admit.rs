@@ -95,7 +95,7 @@ impl Admission {
         let (window, skipped) = (self.windows.window, Extent { slot: PADDING, ..Extent::default() });
         // SAFETY: the caller's promise.
         unsafe {
-            for (sequence, place) in self.slots.locate().into_iter().enumerate() {
+            for (sequence, place) in self.slots.locate().enumerate() {
                 let place = place.ok().and_then(|place| if window > 0 { self.open_window(place) } else { Some(place) });
                 let appended =
                     place.and_then(|place| self.append(place).inspect_err(|&fault| self.slots.report(fault)).ok());

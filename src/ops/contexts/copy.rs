@@ -5,9 +5,8 @@
 
 use super::{HEADER_BYTES, PADDING, SlotLayout, SlotList};
 use crate::cuda::{KernelSpec, Ptr};
-use crate::host::Fault;
+use crate::host::{Fault, parallel};
 use crate::program::{Argument, Builder};
-use rayon::prelude::*;
 
 const THREADS: usize = 256;
 /// What a block moves at a time.
@@ -62,8 +61,11 @@ impl ContextCopy {
                 let copies = destinations.iter().zip(sources).filter(|&(&destination, _)| destination != PADDING);
                 copies.flat_map(<[_; 2]>::from).filter(|&&named| named == slot).count()
             };
-            let copies = destinations.par_iter().zip(sources).filter(|&(&destination, _)| destination != PADDING);
-            copies.for_each(|(&destination, &source)| {
+            parallel::each(destinations.len(), 1, |index| {
+                let (destination, source) = (destinations[index], sources[index]);
+                if destination == PADDING {
+                    return;
+                }
                 let to = slots.start_of(destination).filter(|_| mentions(destination) == 1);
                 let (Some(to), Some(from), Some(tokens)) = (to, slots.start_of(source), slots.tokens(source)) else {
                     return slots.report(Fault::BadIndex);

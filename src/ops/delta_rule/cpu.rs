@@ -5,13 +5,12 @@
 use super::layer::{Counts, INVERSE_L2_EPSILON, LARGEST_NORM, LEAST_ALPHA, LONGEST_WINDOW};
 use super::{CommitParams, ConvolveParams, DeltaRule, Gates, Layer, Snapshots, StepParams, Window};
 use crate::cuda::Ptr;
-use crate::host::{Buffer, Fault, Precision};
+use crate::host::{Buffer, Fault, Precision, parallel};
 use crate::ops::conv::{ConvPool, ConvSlot};
 use crate::ops::math::{dot, inverse_rms, inverse_root, sigmoid, silu, softplus, vectorised};
 use crate::ops::sequences::{Numbers, PENDING_MARK, Place, Rows, Slots, rounded};
 use crate::ops::{Operand, Per};
 use crate::program::{Argument, Builder};
-use rayon::prelude::*;
 
 const LARGEST_SIZE: usize = 256;
 
@@ -37,13 +36,13 @@ pub fn rule(b: &mut Builder, mut rule: DeltaRule, form: Form, window: Option<Arg
             unsafe {
                 convolve(&layer, &p.convolve_into(Rows::Tensor(qkv).view(frame)));
                 if rule.trace.is_some() {
-                    p.slots.places().iter().for_each(|place| p.conv.trace(&layer.formats, place, p.trace.inputs));
+                    p.slots.places().for_each(|place| p.conv.trace(&layer.formats, &place, p.trace.inputs));
                 }
             }
         });
         rule = DeltaRule { qkv: Rows::split(qkv, layer.widths()), conv: None, ..rule };
     }
-    rule.step(b).compute(move |frame| {
+    rule.step(b).scratch(layer.key * layer.value).compute(move |frame| {
         // SAFETY: q, k and v have the type that `form` says.
         unsafe { step_heads(&layer, &rule.params(frame, window), form) };
     });
@@ -66,17 +65,17 @@ impl Snapshots {
     }
 
     /// A sequence with any bad snapshot slot is skipped whole.
-    unsafe fn places(&self, layer: &Layer, slots: &Slots) -> Vec<Place> {
+    unsafe fn places(&self, layer: &Layer, slots: &Slots) -> impl Iterator<Item = Place> {
         // SAFETY: the module's rule.
         unsafe {
-            let is_good = |place: &Place| {
-                (0..place.length)
-                    .filter_map(|at| self.slot(layer, place, at))
-                    .all(|slot| slot < self.slot_count as usize)
-            };
-            let (good, bad): (Vec<_>, Vec<_>) = slots.places().into_iter().partition(is_good);
-            bad.iter().for_each(|_| slots.report(Fault::BadIndex));
-            good
+            slots.places().filter(move |place| {
+                let mut snapshots = (0..place.length).filter_map(|at| self.slot(layer, place, at));
+                let is_good = snapshots.all(|slot| slot < self.slot_count as usize);
+                if !is_good {
+                    slots.report(Fault::BadIndex);
+                }
+                is_good
+            })
         }
     }
 
@@ -129,9 +128,10 @@ pub unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
     let precision = if p.out_is_f32 != 0 { Precision::F32 } else { formats.rows() };
     // SAFETY: the module's rule. Each thread writes other channels or tokens, and the state is written after all reads.
     unsafe {
-        for place in &p.snapshots.places(layer, &p.slots) {
+        for place in p.snapshots.places(layer, &p.slots) {
+            let place = &place;
             let runs = channels.div_ceil(layer.key);
-            (0..place.length * runs).into_par_iter().for_each(|index| {
+            parallel::each(place.length * runs, 1, |index| {
                 let (position, first) = (index / runs, index % runs * layer.key);
                 let run = &mut [0.0; LARGEST_SIZE][..layer.key.min(channels - first)];
                 p.conv.apply(formats, place, position, first, run);
@@ -150,11 +150,11 @@ pub unsafe fn convolve(layer: &Layer, p: &ConvolveParams) {
                 let slot = p.snapshots.slot(layer, place, position)?;
                 Some((position + 1, p.snapshots.conv_slot(layer, p.conv.pool, position, slot)))
             };
-            let mut targets: Vec<_> = (0..place.length).filter_map(snapshot).collect();
-            targets.extend((p.advance != 0).then(|| (place.length, p.conv.pool.slot(formats, place.destination))));
+            let last = (p.advance != 0).then(|| (place.length, p.conv.pool.slot(formats, place.destination)));
+            let targets = (0..place.length).filter_map(snapshot).chain(last);
             let source = p.conv.pool.slot(formats, place.source).start;
-            let (in_place, others): (Vec<_>, Vec<_>) = targets.into_iter().partition(|(_, slot)| slot.start == source);
-            for (kept, target) in others.into_iter().chain(in_place.last().copied()) {
+            let in_place = targets.clone().rfind(|(_, slot)| slot.start == source);
+            for (kept, target) in targets.filter(|(_, slot)| slot.start != source).chain(in_place) {
                 p.conv.store(formats, place, kept, target);
             }
         }
@@ -224,19 +224,21 @@ impl Gates {
     }
 }
 
+/// Its step needs scratch for a head's state.
 pub unsafe fn step_heads(layer: &Layer, p: &StepParams, form: Form) {
     // SAFETY: the module's rule. Each head has its own part of every buffer that is written.
     unsafe {
-        for place in &p.snapshots.places(layer, &p.slots) {
-            (0..layer.heads).into_par_iter().for_each(|head| step_head(layer, p, form, place, head));
+        for place in p.snapshots.places(layer, &p.slots) {
+            let place = &place;
+            parallel::each_with_scratch(layer.heads, |head, scratch| step_head(layer, p, form, place, head, scratch));
         }
     }
 }
 
-unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, head: usize) {
+unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, head: usize, scratch: &mut [f32]) {
     let (Layer { key, value, .. }, half) = (*layer, layer.formats.rows());
     let (length, advance) = (if p.flush != 0 { 0 } else { place.length }, p.advance != 0);
-    let mut state = State { layer, values: &mut [0.0; LARGEST_SIZE * LARGEST_SIZE / 2][..key * value] };
+    let mut state = State { layer, values: &mut scratch[..key * value] };
     let (slot, records) =
         (|slot| (p.states, slot * p.state_stride as usize), Records::of(layer, p.records, place.source));
     // SAFETY: the module's rule.
@@ -249,8 +251,9 @@ unsafe fn step_head(layer: &Layer, p: &StepParams, form: Form, place: &Place, he
         if p.flush != 0 && pending == 0 {
             return;
         }
-        if !place.fresh {
-            state.each_in(slot(place.source), head, |value, stored| *value = stored.get(0));
+        match place.fresh {
+            true => state.values.fill(0.0),
+            false => state.each_in(slot(place.source), head, |value, stored| *value = stored.get(0)),
         }
         if let Some(records) = records {
             if pending > 0 {
@@ -328,7 +331,8 @@ pub unsafe fn commit_windows(layer: &Layer, p: &CommitParams) {
     let (formats, state_bytes) = (&layer.formats, layer.formats.state.bytes());
     // SAFETY: the module's rule. A snapshot is either the destination itself or apart from it.
     unsafe {
-        for place in &p.snapshots.places(layer, &p.slots) {
+        for place in p.snapshots.places(layer, &p.slots) {
+            let place = &place;
             let accepted = p.accepted.get(place.sequence).unwrap_or(0) as usize;
             if accepted == place.length && (p.advanced != 0 || accepted == 0) {
                 continue;

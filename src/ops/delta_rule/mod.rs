@@ -167,7 +167,7 @@ impl Builder {
 
     /// Applies pending tokens to their states.
     pub fn delta_rule_flush(&mut self, layer: Layer, state: State, flush: Flush) {
-        self.step().updates(state).compute_or_launch(
+        self.step().updates(state).scratch(layer.key * layer.value).compute_or_launch(
             move |frame| {
                 let (slots, pools) = state.get(frame);
                 (!pools.records.is_null())

@@ -1,8 +1,8 @@
 //! Drafts from the text so far: what followed the longest earlier match of its end, or the latest of those.
 
 use super::{Drafting, drafting_kernel};
+use crate::host::parallel;
 use crate::program::{Argument, Builder};
-use rayon::prelude::*;
 
 const THREADS: usize = 1024;
 /// What followed a single token is too seldom right to be worth its rows.
@@ -19,7 +19,7 @@ impl Builder {
         let (step, blocks) = (self.step().writes(argument), |p: &Drafting| [p.slots.count as usize, 1]);
         // SAFETY: the argument's buffers are the call's, and each sequence writes its own drafts.
         unsafe {
-            let compute = |p: &Drafting| (0..p.slots.count as usize).into_par_iter().for_each(|row| p.look_up(row));
+            let compute = |p: &Drafting| parallel::each(p.slots.count as usize, 1, |row| p.look_up(row));
             step.compute_or_kernel(move |frame| *frame.argument(argument), compute, spec, blocks)
         }
     }

@@ -11,10 +11,8 @@ use crate::weights::Affine;
 pub fn embed(b: &mut Builder, ids: Value<i32>, packed: Packed, tensor: Affine, norm: &LayerNorm) -> Tensor {
     let (vocabulary, hidden) = (tensor.outputs, tensor.inputs);
     let (table, h) = (b.weight::<f32>(vocabulary * hidden), b.tensor(Per::Token, hidden, Operand::F32));
-    b.load(move |loader| {
-        tensor.each_piece(loader, |rows| {
-            loader.write(table.part(rows.start * hidden, rows.len() * hidden), &tensor.read_rows(rows.clone())?.weight)
-        })
+    b.load_pieces(tensor.pieces(), move |loader, rows| {
+        loader.write(table.part(rows.start * hidden, rows.len() * hidden), &tensor.read_rows(rows.clone())?.weight)
     });
     packed.check_on_cpu(b);
     b.step().writes(packed).writes(h).compute(move |frame| {

@@ -74,17 +74,15 @@ fn load_table(b: &mut Builder, tensor: Affine, operand: Operand) -> Buffer<u8> {
     // No product reads the table, so TF32 leaves it as it is.
     let stored = if operand == Operand::Tf32 { Operand::F32 } else { operand.stored() };
     let table = b.weight(tensor.outputs * tensor.inputs * stored.bytes());
-    b.load(move |loader| {
-        tensor.each_piece(loader, |rows| {
-            let values = tensor.values_of(rows);
-            let target = table.part(values.start * stored.bytes(), values.len() * stored.bytes());
-            if let Operand::Half(half) = stored
-                && let Some(bits) = tensor.read_if_stored_as(half.precision(), rows)?
-            {
-                return loader.write(target.cast(), &bits);
-            }
-            loader.write(target, &stored.round_checked(&tensor.name, &tensor.read_rows(rows.clone())?.weight)?)
-        })
+    b.load_pieces(tensor.pieces(), move |loader, rows| {
+        let values = tensor.values_of(rows);
+        let target = table.part(values.start * stored.bytes(), values.len() * stored.bytes());
+        if let Operand::Half(half) = stored
+            && let Some(bits) = tensor.read_if_stored_as(half.precision(), rows)?
+        {
+            return loader.write(target.cast(), &bits);
+        }
+        loader.write(target, &stored.round_checked(&tensor.name, &tensor.read_rows(rows.clone())?.weight)?)
     });
     table
 }

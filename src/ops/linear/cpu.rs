@@ -1,18 +1,15 @@
 //! The products of an encoder and of lent matrices on the CPU, and their endings. Rows are f32 between operations.
 
 use super::lent::{HEAD, HeadNorms, LentMatrix};
-use super::matrix::{Matrix, strided_product};
-use super::packed::Finish;
 use super::packed::layout::Format;
+use super::packed::{Finish, Matrix, strided_product};
 use super::packing;
-use crate::host::Precision;
+use crate::host::{Precision, parallel};
 use crate::ops::math::{add_to, gelu_tanh, inverse_rms, vectorised};
 use crate::ops::norm::{self, LayerNorm};
 use crate::ops::{Activation, Operand, Per, Tensor, widen_fp8};
 use crate::program::{Builder, Frame, Value};
 use crate::weights::Affine;
-use gemm::Parallelism;
-use rayon::prelude::*;
 
 /// How many rows of a lent matrix are widened at once.
 pub(super) const PANEL: usize = 512;
@@ -22,11 +19,10 @@ pub(super) const PANEL: usize = 512;
 /// # Safety
 /// The step must read `x` and write `out`, which are different values, and hold no slice of either.
 unsafe fn multiply(frame: &Frame, x: Tensor, (weights, bias): (Matrix, &[f32]), out: Tensor) {
-    let threads = Parallelism::Rayon(rayon::current_num_threads());
     // SAFETY: the caller's promise, and the frame's.
     unsafe {
         let rows = Matrix::new(x.slice(frame), [x.rows(frame), x.width], x.stride);
-        strided_product(out.slice_mut(frame), out.stride, rows, weights, false, threads);
+        strided_product(out.slice_mut(frame), out.stride, rows, weights, false);
         out.each_row(frame, |_, row| add_to(row, bias));
     }
 }
@@ -56,7 +52,8 @@ pub fn lent_product(b: &mut Builder, x: Tensor, matrix: LentMatrix, first: usize
             // SAFETY: the frame's promise. The host's matrix is only read, and the panel is a value of its own.
             unsafe {
                 let panel = frame.get(room).part(0, count * inputs).as_mut_slice();
-                panel.par_chunks_mut(inputs).zip(outputs.clone()).for_each(|(row, output)| {
+                parallel::each_chunk(panel, inputs, 1, |index, row| {
+                    let output = outputs.start + index;
                     let bytes = matrix.row(given, output);
                     let Some(scales) = given.scales else { return half.widen(row, bytes.cast().as_slice()) };
                     let scale = scales.as_slice()[output % scales.len];

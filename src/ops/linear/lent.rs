@@ -34,6 +34,9 @@ impl Block {
     }
 }
 
+/// Those of one stream of a block.
+pub type HostMatrices = smallvec::SmallVec<[HostMatrix; 4]>;
+
 /// A matrix as one call gives it.
 #[derive(Clone, Copy)]
 pub struct HostMatrix {

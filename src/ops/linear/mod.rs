@@ -15,7 +15,6 @@ pub mod gemm;
 mod heads_and_mlp;
 pub mod lent;
 mod loaded;
-pub mod matrix;
 pub(super) mod packed;
 mod packing;
 pub mod plain;

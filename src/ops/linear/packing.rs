@@ -30,15 +30,11 @@ pub fn pack(
         let (tensor, bytes) = (tensor.clone(), format.panel_bytes(tensor.inputs));
         let panels = b.weight::<u8>(outputs.len().div_ceil(PANEL) * bytes);
         *part = Some(Part { format, outputs: outputs.len(), panels });
-        b.load(move |loader| {
-            let fill_piece = |rows: &Range<usize>| {
-                let piece =
-                    panels.part((rows.start - outputs.start) / PANEL * bytes, rows.len().div_ceil(PANEL) * bytes);
-                // SAFETY: on the CPU the weights are host memory, and these panels are this piece's alone.
-                fill(unsafe { piece.as_mut_slice() }, format, &tensor, rows)?;
-                loader.advance(piece.len)
-            };
-            loader.each(&Vec::from_iter(pieces(outputs.clone(), tensor.inputs, PANEL)), fill_piece).map(drop)
+        b.load_pieces(pieces(outputs.clone(), tensor.inputs, PANEL), move |loader, rows| {
+            let piece = panels.part((rows.start - outputs.start) / PANEL * bytes, rows.len().div_ceil(PANEL) * bytes);
+            // SAFETY: on the CPU the weights are host memory, and these panels are this piece's alone.
+            fill(unsafe { piece.as_mut_slice() }, format, &tensor, rows)?;
+            loader.advance(piece.len)
         });
     }
     matrix

@@ -1,11 +1,10 @@
 //! The products of product.rs in f32.
 
-use super::matrix::{Matrix, strided_product};
+use super::packed::{Matrix, strided_product};
 use super::product::Product;
 use crate::cuda::Ptr;
 use crate::cuda::blas::Layout;
 use crate::host::Buffer;
-use gemm::Parallelism;
 
 impl Product {
     /// # Safety
@@ -29,8 +28,7 @@ impl Product {
             if ![0, self.out.address()].contains(&self.added.address()) {
                 out.copy_from_slice(span(self.added, geometry.out).as_slice());
             }
-            let threads = Parallelism::Rayon(rayon::current_num_threads());
-            strided_product(out, geometry.out.stride, left, right, !self.added.is_null(), threads);
+            strided_product(out, geometry.out.stride, left, right, !self.added.is_null());
         }
     }
 }

@@ -2,10 +2,9 @@
 
 use super::lent::{HostMatrix, LentMatrix};
 use crate::cuda::{Half, Ptr};
-use crate::host::Buffer;
+use crate::host::{Buffer, parallel};
 use crate::ops::{Operand, round_to_fp8};
 use crate::program::{Argument, Builder, Frame, NewStep};
-use rayon::prelude::*;
 
 device_struct! {
     struct QuantiseParams {
@@ -36,8 +35,9 @@ fn on_cpu(step: NewStep, source: Argument<HostMatrix>, matrix: LentMatrix) {
     step.compute(move |frame| {
         let (source, (weight, scales)) = (frame.argument(source), target(frame, matrix));
         // SAFETY: the frame's promise; the copy is in a buffer of the host's that overlaps nothing.
-        let (weight, scales) = unsafe { (weight.as_mut_slice(), scales.as_mut_slice()) };
-        weight.par_chunks_mut(matrix.shape[1]).zip(scales).enumerate().for_each(|(output, (bytes, scale))| {
+        parallel::each_chunk(unsafe { weight.as_mut_slice() }, matrix.shape[1], 1, |output, bytes| {
+            // SAFETY: the same, and each row has a scale of its own.
+            let scale = &mut unsafe { scales.part(output, 1).as_mut_slice() }[0];
             // SAFETY: the frame's promise; the source is only read.
             let runs = unsafe { matrix.row(source, output).cast::<Half>().as_slice() }.chunks(RUN);
             let values = runs.flat_map(|bits| {

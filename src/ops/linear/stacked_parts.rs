@@ -54,12 +54,9 @@ pub fn store(b: &mut Builder, sources: Vec<Affine>, half: HalfType, is_gated: bo
         parts.push(Part { values, format, first, outputs });
         first += outputs;
         let rows = Rows { sources, outputs, is_interleaved };
-        b.load(move |loader| {
-            let load = |piece: &Range<usize>| {
-                let target = values.part(format.bytes(piece.start, inputs), format.bytes(piece.len(), inputs));
-                rows.with_bytes(piece, half, |bytes| loader.write(target, bytes))
-            };
-            loader.each(&Vec::from_iter(pieces(0..outputs, inputs, 2 * OCTET)), load).map(drop)
+        b.load_pieces(pieces(0..outputs, inputs, 2 * OCTET), move |loader, piece| {
+            let target = values.part(format.bytes(piece.start, inputs), format.bytes(piece.len(), inputs));
+            rows.with_bytes(piece, half, |bytes| loader.write(target, bytes))
         });
     }
     let count = parts.len();

@@ -1,18 +1,19 @@
 //! The mixer between its projections, and its gradient, for every sequence and head.
 
+use super::forward::{self, Advance, Run};
 use super::head::{Head, HeadGradients, State};
 use super::{Mix, MixGradients, Shape};
 use crate::cuda::{Ptr, Real};
-use crate::host::Fault;
+use crate::host::parallel;
 use crate::ops::math::vectorised;
 use crate::ops::rows::{MOST_RUNS, add_scaled, row, row_mut, runs};
-use crate::ops::sequences::{Seat, report};
+use crate::ops::sequences::Seat;
+use crate::ops::simd::Isa;
 use crate::program::Call;
-use rayon::prelude::*;
 use std::ops::Range;
 
 impl Seat {
-    fn rows(&self) -> Range<usize> {
+    pub(super) fn rows(&self) -> Range<usize> {
         self.start as usize..(self.start + self.length) as usize
     }
 }
@@ -30,30 +31,18 @@ unsafe fn of_head<'a>(shape: &Shape, values: Ptr<Real>, token: usize, head: usiz
     unsafe { row_mut(values, token * shape.heads() + head, shape.head_size) }
 }
 
+/// Its step needs [`forward::scratch_floats`].
 pub unsafe fn forward(shape: &Shape, p: &Mix) {
-    let (heads, width) = (shape.heads(), shape.row());
-    // SAFETY: the rule of `ops::rows`. Each task has its own head of its own sequence.
-    (0..p.roster.sequences as usize * heads).into_par_iter().for_each(|task| unsafe {
-        let (seat, index) = (p.roster.seats()[task / heads], task % heads);
-        let head = Head::new(shape, &p.weights, index);
-        let mut state = head.load(p.slot(p.from, seat.source));
-        vectorised(
-            #[inline(always)]
-            || {
-                for token in seat.rows() {
-                    let (projected, y) = (row(p.projected, token, width), of_head(shape, p.gated, token, index));
-                    head.step(&mut state, projected, y);
-                    if p.scanned.address() != p.gated.address() {
-                        of_head(shape, p.scanned, token, index).copy_from_slice(y);
-                    }
-                    head.gate(y, projected);
-                }
-            },
-        );
-        head.store(p.slot(p.to, seat.destination), &state);
-        if seat.length > 0 && !state.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            report(p.roster.status, Fault::NonFinite as u32);
-        }
+    // SAFETY: the rule of `ops::rows`.
+    let (seats, heads, isa) = (unsafe { p.roster.seats() }, shape.heads(), Isa::best());
+    let each = (seats.len() * heads).div_ceil(parallel::threads()).clamp(1, forward::most_heads(shape));
+    parallel::each_with_scratch(heads.div_ceil(each) * seats.len(), |task, scratch| {
+        let (first, sequence) = (task / seats.len() * each, task % seats.len());
+        let (seat, next) = (seats[sequence], seats.get(sequence + 1).map_or(-1, |next| next.source));
+        let states = [p.slot(p.from, seat.source), p.slot(p.to, seat.destination)];
+        let run = Run { shape, p, seat, heads: first..heads.min(first + each), states, next: p.slot(p.from, next) };
+        // SAFETY: the rule of `ops::rows`. Each task has its own heads of its own sequence.
+        unsafe { isa.run(Advance(run, scratch)) }
     });
     // SAFETY: the rule of `ops::rows`.
     unsafe {
@@ -133,9 +122,8 @@ pub(super) unsafe fn backward(shape: &Shape, p: &Mix, gradients: &MixGradients) 
             }
             small
         };
-        let of_run = |run: Range<usize>| Vec::from_iter((0..shape.heads()).map(|index| of_head(run.clone(), index)));
-        let (shares, all): (Vec<_>, _) =
-            (runs(p.roster.sequences as usize).into_par_iter().map(of_run).collect(), gradients.weights);
+        let of_run = |run: &Range<usize>| Vec::from_iter((0..shape.heads()).map(|index| of_head(run.clone(), index)));
+        let (shares, all) = (parallel::map(&runs(p.roster.sequences as usize), of_run), gradients.weights);
         let add = |target: Ptr<f32>, index, share: &[f32]| add_scaled(row_mut(target, index, share.len()), 1.0, share);
         for (index, small) in shares.iter().flat_map(|heads| heads.iter().enumerate()) {
             add(all.dt_bias, index, &[small.dt_bias]);

@@ -1,5 +1,5 @@
-//! One head's recurrence, a token at a time, and its gradient. With k and q the head's B and C after their norm, bias
-//! and rotation:
+//! One head's gradient, and its recurrence a token at a time, which finds that gradient's states again. With k and q
+//! the head's B and C after their norm, bias and rotation:
 //!
 //! ```text
 //! S = α·(S + w·x_before·k_beforeᵀ) + γ·x·kᵀ        α = exp(A·Δ), γ = λ·Δ, w = (1 − λ)·Δ
@@ -177,16 +177,6 @@ impl<'a> Head<'a> {
         }
         v.copy_from_slice(x);
         k.copy_from_slice(key);
-    }
-
-    /// In place, with the output norm first.
-    #[inline(always)]
-    pub fn gate(&self, y: &mut [f32], projected: &[f32]) {
-        if let Some(gain) = self.norm {
-            let factor = inverse_rms(y, self.shape.mixer_epsilon);
-            y.iter_mut().zip(gain).for_each(|(y, gain)| *y *= factor * gain);
-        }
-        y.iter_mut().zip(&projected[self.z..]).for_each(|(y, &z)| *y *= silu(z));
     }
 
     /// Turns `gradient`, that of the gated result, into that of y.

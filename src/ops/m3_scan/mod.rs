@@ -4,6 +4,7 @@ mod chunked;
 mod cpu;
 mod cuda;
 pub(super) mod fold;
+mod forward;
 mod head;
 mod setup;
 mod shape;
@@ -94,7 +95,7 @@ impl Builder {
         if !self.is_cpu() {
             return cuda::record(self, scan);
         }
-        scan.step(self).compute(move |frame| {
+        scan.step(self).scratch(forward::scratch_floats(&scan.roster.setup.shape)).compute(move |frame| {
             // SAFETY: the rows are the call's tokens', and the roster's slots lie within the pools.
             unsafe { cpu::forward(&scan.roster.setup.shape, &scan.param(frame)) };
         });

@@ -4,7 +4,7 @@ use crate::cuda::Real;
 use crate::host::Fault;
 use crate::ops::Per;
 use crate::ops::m3_scan::{Shape, warp_blocks};
-use crate::ops::math::inverse_rms;
+use crate::ops::math::{inverse_rms, vectorised};
 use crate::ops::rows::{each_row, row, row_mut};
 use crate::ops::sequences::{Seating, report};
 use crate::program::{Builder, Frame, Recorded, Value};
@@ -58,8 +58,14 @@ unsafe fn normalise(shape: &Shape, p: &Norm) {
                 out.fill(0.0);
                 continue;
             };
-            let factor = inverse_rms(x, shape.norm_epsilon);
-            out.iter_mut().zip(x).zip(row(p.gain, 0, width)).for_each(|((out, x), gain)| *out = x * factor * gain);
+            let factor = vectorised(
+                #[inline(always)]
+                || {
+                    let (factor, gains) = (inverse_rms(x, shape.norm_epsilon), row(p.gain, 0, width));
+                    out.iter_mut().zip(x).zip(gains).for_each(|((out, x), gain)| *out = x * factor * gain);
+                    factor
+                },
+            );
             if factor.is_nan() {
                 report(p.roster.status, Fault::NonFinite as u32);
             }

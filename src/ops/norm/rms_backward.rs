@@ -1,13 +1,13 @@
 //! The gradients of a residual's RMS norm.
 
 use crate::cuda::Real;
+use crate::host::parallel;
 use crate::ops::Per;
 use crate::ops::m3_scan::fold::{Fold, Folder, MOST_ROW_RUNS};
 use crate::ops::m3_scan::{REDUCE_BYTES, Setup, Shape};
 use crate::ops::math::{dot, inverse_rms};
 use crate::ops::rows::{add_scaled, row, row_mut, runs};
 use crate::program::{Builder, Recorded, Value};
-use rayon::prelude::*;
 
 recorded_struct! {
     pub struct NormGradients becomes NormBackward {
@@ -66,9 +66,9 @@ pub fn rms_backward(gradient: &mut [f32], d_gain: &mut [f32], x: &[f32], gain: &
 unsafe fn norm_backward(shape: &Shape, p: &NormBackward) {
     let width = shape.hidden_size;
     // SAFETY: the rule of `ops::rows`.
-    let of_run = |run: std::ops::Range<usize>| unsafe {
+    let of_run = |run: &std::ops::Range<usize>| unsafe {
         let mut d_gain = vec![0.0; width];
-        for index in run {
+        for index in run.clone() {
             let gradient = row_mut(p.operand, index, width);
             gradient.copy_from_slice(row(p.d_out, index, width));
             let (x, gain) = (row(p.residual, index, width), row(p.gain, 0, width));
@@ -80,7 +80,7 @@ unsafe fn norm_backward(shape: &Shape, p: &NormBackward) {
         }
         d_gain
     };
-    for share in runs(p.rows as usize).into_par_iter().map(of_run).collect::<Vec<_>>() {
+    for share in parallel::map(&runs(p.rows as usize), of_run) {
         // SAFETY: the rule of `ops::rows`.
         add_scaled(unsafe { row_mut(p.d_gain, 0, width) }, 1.0, &share);
     }

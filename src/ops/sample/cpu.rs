@@ -2,23 +2,20 @@
 
 use super::rule::{Rule, best};
 use super::{Draws, GOLDEN, Sampling, Vocabulary, random_bits};
-use crate::host::Fault;
+use crate::host::{Fault, parallel};
 use crate::ops::contexts::{HEADER_BYTES, PADDING};
 use crate::ops::sequences::report;
-use rayon::prelude::*;
 
 impl Sampling {
-    pub fn heap_bytes(&self, threads: usize) -> usize {
-        threads.min(self.rows as usize) * Rule::heap_bytes(self.vocabulary as usize)
-    }
-
+    /// It needs scratch for a row.
+    ///
     /// # Safety
     /// All buffers must be host memory of the stated sizes.
     pub unsafe fn compute(&self) {
         let (rows, width) = (self.rows as usize, self.vocabulary as usize);
         let rule = Rule { temperature: self.temperature, top_k: self.top_k as usize, top_p: self.top_p, min_p: 0.0 };
         // SAFETY: the caller's promise; each row writes only its own token and seed.
-        (0..rows).into_par_iter().for_each(|row| unsafe {
+        parallel::each_with_scratch(rows, |row, scratch| unsafe {
             let (logits, seed) = (self.logits.buffer(row * width, width).as_slice(), self.seeds.get(row));
             let (likeliest, top) = best(logits.iter().copied().enumerate());
             self.tokens.buffer(row, 1).as_mut_slice()[0] = match seed {
@@ -26,7 +23,7 @@ impl Sampling {
                     report(self.status, Fault::NonFinite as u32);
                     -1
                 }
-                Some(seed) => rule.draw(logits, top, seed) as i32,
+                Some(seed) => rule.draw(logits, top, seed, scratch) as i32,
                 None => likeliest as i32,
             };
             if let Some(seed) = seed {
@@ -37,20 +34,17 @@ impl Sampling {
 }
 
 impl Draws {
-    pub(super) fn heap_bytes(&self, vocabulary: Vocabulary, threads: usize) -> usize {
-        let scores = vocabulary.drawable * size_of::<f32>();
-        threads.min(self.rows()) * (scores + Rule::heap_bytes(vocabulary.drawable))
-    }
-
+    /// It needs scratch for two rows of the tokens that can be drawn.
+    ///
     /// # Safety
     /// All buffers must be host memory of the stated sizes.
     pub(super) unsafe fn compute(&self, vocabulary: Vocabulary) {
         // SAFETY: the caller's promise; each row writes only its own token.
         unsafe {
-            let tokens = self.tokens.buffer(0, self.rows()).as_mut_slice();
-            tokens.par_iter_mut().enumerate().for_each(|(row, token)| {
+            parallel::each_with_scratch(self.rows(), |row, scratch| {
+                let token = &mut self.tokens.buffer(row, 1).as_mut_slice()[0];
                 let slot = self.positions.get(row).map_or_else(|| self.slots.ids()[row], |position| position.slot);
-                *token = match (slot != PADDING).then(|| self.draw(vocabulary, row, slot)) {
+                *token = match (slot != PADDING).then(|| self.draw(vocabulary, row, slot, scratch)) {
                     Some(Ok(token)) => token as i32,
                     Some(Err(fault)) if !self.positions.is_null() => !(fault as i32),
                     Some(Err(fault)) => {
@@ -79,7 +73,13 @@ impl Draws {
 
     /// # Safety
     /// As for `compute`, with one of its rows.
-    unsafe fn draw(&self, Vocabulary { size, drawable }: Vocabulary, row: usize, slot: i32) -> Result<usize, Fault> {
+    unsafe fn draw(
+        &self,
+        Vocabulary { size, drawable }: Vocabulary,
+        row: usize,
+        slot: i32,
+        scratch: &mut [f32],
+    ) -> Result<usize, Fault> {
         let (words, sequence) = (size.div_ceil(32), row / self.window.max(1) as usize);
         // SAFETY: the caller's promise.
         let (history, settings, logits, allowed) = unsafe {
@@ -90,7 +90,8 @@ impl Draws {
                 (!self.allowed.is_null()).then(|| self.allowed.buffer(row * words, words).as_slice()),
             )
         };
-        let (mut scores, penalty) = (logits.to_vec(), settings.repetition_penalty);
+        let ((scores, scratch), penalty) = (scratch.split_at_mut(drawable), settings.repetition_penalty);
+        scores.copy_from_slice(logits);
         for (position, id) in history.iter().map(|&id| id as usize).enumerate().filter(|&(_, id)| id < drawable) {
             let presence = if position >= settings.reply_start as usize { settings.presence_penalty } else { 0.0 };
             scores[id] = if logits[id] < 0.0 { logits[id] * penalty } else { logits[id] / penalty } - presence;
@@ -109,6 +110,6 @@ impl Draws {
         }
         let (temperature, top_k) = (settings.temperature, settings.top_k as usize);
         let rule = Rule { temperature, top_k, top_p: settings.top_p, min_p: settings.min_p };
-        Ok(rule.draw(&scores, top, random_bits(settings.seed, history.len() as u64)))
+        Ok(rule.draw(scores, top, random_bits(settings.seed, history.len() as u64), scratch))
     }
 }

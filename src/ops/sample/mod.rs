@@ -70,9 +70,9 @@ fn spec() -> KernelSpec {
 }
 
 impl Builder {
-    pub fn sample(&mut self, sampling: Argument<Sampling>) {
-        let step = self.step().writes(sampling);
-        step.allocates(move |call, threads| call.argument(sampling).heap_bytes(threads)).compute_or_launch(
+    /// For rows of `vocabulary` logits.
+    pub fn sample(&mut self, sampling: Argument<Sampling>, vocabulary: usize) {
+        self.step().writes(sampling).scratch(vocabulary).compute_or_launch(
             move |frame| *frame.argument(sampling),
             // SAFETY: the argument's buffers are the call's, with `rows` rows.
             |sampling| unsafe { sampling.compute() },

@@ -165,8 +165,7 @@ impl Builder {
             windows.map_or(given, |windows| windows.fill_in(given, frame))
         };
         if self.is_cpu() {
-            let step = self.step().writes(draws).writes(windows);
-            let step = step.allocates(move |call, threads| call.argument(draws).heap_bytes(vocabulary, threads));
+            let step = self.step().writes(draws).writes(windows).scratch(2 * vocabulary.drawable);
             // SAFETY: the argument's buffers are the call's, with rows of this vocabulary.
             return step.compute(move |frame| unsafe { params(frame).compute(vocabulary) });
         }

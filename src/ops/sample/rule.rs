@@ -23,21 +23,20 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// A draw sorts a row, in a vector that is held twice while it doubles.
-    pub fn heap_bytes(vocabulary: usize) -> usize {
-        3 * vocabulary * size_of::<u32>()
-    }
-
-    /// `top` is the greatest of the logits, and finite.
-    pub fn draw(&self, logits: &[f32], top: f32, seed: u64) -> usize {
+    /// `top` is the greatest of the logits, and finite. `scratch` is at least as long as they are.
+    pub fn draw(&self, logits: &[f32], top: f32, seed: u64, scratch: &mut [f32]) -> usize {
         let scale = DEPTHS_PER_NAT as f32 / self.temperature;
         let depths = || logits.iter().map(move |logit| ((top - logit) * scale) as u32);
         let mut limit = TOO_DEEP - 1;
         if self.top_k > 0 || self.top_p < 1.0 {
-            let mut kept: Vec<_> = depths().filter(|&depth| depth <= limit).collect();
+            let mut kept: &mut [u32] = bytemuck::cast_slice_mut(scratch);
+            let count = depths().filter(|&depth| depth <= limit).zip(&mut *kept).map(|(depth, to)| *to = depth).count();
+            kept = &mut kept[..count];
             if (1..=kept.len()).contains(&self.top_k) {
                 limit = *kept.select_nth_unstable(self.top_k - 1).1;
-                kept.retain(|&depth| depth <= limit);
+                let ties = kept[self.top_k..].iter().filter(|&&depth| depth == limit).count();
+                kept = &mut kept[..self.top_k + ties];
+                kept[self.top_k..].fill(limit);
             }
             kept.sort_unstable();
             let weights = || kept.iter().map(|&depth| f64::from(-nats(depth)).exp());

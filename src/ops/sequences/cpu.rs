@@ -21,23 +21,23 @@ pub struct Place {
 }
 
 impl Slots {
-    /// Reports the faulty sequences, and leaves them out.
-    pub unsafe fn places(&self) -> Vec<Place> {
+    /// Reports the faulty sequences as it passes them, and leaves them out.
+    pub unsafe fn places(&self) -> impl Iterator<Item = Place> {
         // SAFETY: the module's rule.
-        unsafe { self.locate() }.into_iter().flatten().collect()
+        unsafe { self.locate() }.flatten()
     }
 
     /// Each sequence's place, or its fault, which is reported. Padding has neither.
-    pub unsafe fn locate(&self) -> Vec<Result<Place, Option<Fault>>> {
+    pub unsafe fn locate(&self) -> impl Iterator<Item = Result<Place, Option<Fault>>> {
         // SAFETY: the module's rule.
         unsafe {
-            let offset = |sequence: i32| self.offsets.get(sequence as usize).unwrap_or(sequence * self.length);
-            let offsets = Vec::from_iter((0..=self.sequences).map(offset));
-            let refuse = |fault| {
+            let offset = move |sequence: i32| self.offsets.get(sequence as usize).unwrap_or(sequence * self.length);
+            let offsets = (0..=self.sequences).map(offset);
+            let refuse = move |fault| {
                 self.report(fault);
                 Err(Some(fault))
             };
-            let place = |(sequence, span): (usize, Option<std::ops::Range<usize>>)| {
+            let place = move |(sequence, span): (usize, Option<std::ops::Range<usize>>)| {
                 let Some(span) = span else { return refuse(Fault::BadOffset) };
                 let (fresh, given) = (self.has_state.get(sequence) == Some(0), self.sources.get(sequence));
                 let named = self.destinations.get(sequence).or(given);
@@ -52,7 +52,7 @@ impl Slots {
                 let (source, destination) = (source as usize, destination as usize);
                 Ok(Place { sequence, start: span.start, length: span.len(), source, destination, fresh })
             };
-            spans(&offsets, self.tokens as usize, self.length as usize).enumerate().map(place).collect()
+            spans(offsets, self.tokens as usize, self.length as usize).enumerate().map(place)
         }
     }
 

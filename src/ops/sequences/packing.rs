@@ -71,14 +71,15 @@ pub struct HostBatch {
 }
 
 /// Each sequence's tokens, or `None` for a bad one, by the rule of kernels/sequences/pack.cu.
-pub fn spans<T: Copy + Into<i64>>(
-    offsets: &[T],
+pub fn spans<T: Into<i64>>(
+    offsets: impl IntoIterator<Item = T>,
     tokens: usize,
     max_length: usize,
 ) -> impl Iterator<Item = Option<Range<usize>>> {
-    let mut furthest_end = 0;
-    offsets.windows(2).map(move |pair| {
-        let (start, end): (i64, i64) = (pair[0].into(), pair[1].into());
+    let (mut offsets, mut furthest_end) = (offsets.into_iter().map(T::into), 0);
+    let mut previous = offsets.next().unwrap_or(0);
+    offsets.map(move |end| {
+        let start = std::mem::replace(&mut previous, end);
         if start < 0 || start > end || end > tokens as i64 || end - start > max_length as i64 {
             return None;
         }
@@ -156,7 +157,7 @@ impl Packed {
         b.step().reads(offsets).writes(self).compute(move |frame| {
             // SAFETY: the frame's promise, for two different values.
             let (offsets, sequences) = unsafe { (frame.get(offsets).as_slice(), self.sequences(frame).as_mut_slice()) };
-            for (sequence, span) in sequences.iter_mut().zip(spans(offsets, frame.tokens, max_length)) {
+            for (sequence, span) in sequences.iter_mut().zip(spans(offsets.iter().copied(), frame.tokens, max_length)) {
                 let (skipped, tokens) = (span.is_none().into(), span.unwrap_or_default());
                 *sequence = Sequence { start: tokens.start as i32, length: tokens.len() as i32, skipped };
                 if !sequence.is_good() {

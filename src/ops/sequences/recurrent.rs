@@ -7,7 +7,8 @@ use crate::ops::conv::ConvPool;
 use crate::program::{Argument, Frame, Home, Memory, NewStep, Value};
 
 /// The views that a call gives, in the order in which its description takes them from [`Rows::of_host`].
-pub const HOST_ROWS: Argument<Vec<View>> = Argument::new("rows");
+pub const HOST_ROWS: Argument<Views> = Argument::new("rows");
+pub type Views = smallvec::SmallVec<[View; 8]>;
 
 /// A row for each token.
 #[derive(Clone, Copy)]

@@ -21,7 +21,7 @@ pub unsafe fn admit(p: &Admit) {
     unsafe {
         let owners = p.roster.owners.buffer(0, p.roster.tokens as usize).as_mut_slice();
         owners.fill(-1);
-        for (sequence, place) in p.slots.locate().into_iter().enumerate() {
+        for (sequence, place) in p.slots.locate().enumerate() {
             let known = |row| p.ids.get(row).is_none_or(|id| (0..p.vocabulary).contains(&id));
             let seat = match place {
                 Ok(Place { start, length, source, destination, fresh, .. }) if (start..start + length).all(known) => {

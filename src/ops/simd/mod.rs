@@ -165,6 +165,23 @@ pub unsafe fn run_apart<V: Vectors, K: Kernel>(kernel: K) {
     unsafe { std::hint::black_box(V::run::<K> as unsafe fn(K))(kernel) }
 }
 
+/// Only as many vectors as there are lanes count.
+///
+/// # Safety
+/// As for [`Vectors`].
+#[inline(always)]
+pub unsafe fn transposed<V: Vectors>(mut square: [V::Floats; 16]) -> [V::Floats; 16] {
+    // Each round rotates the bits of an element's row and column by one.
+    for _ in 0..V::LANES.ilog2() {
+        let before = square;
+        for pair in 0..V::LANES / 2 {
+            // SAFETY: the caller's promise.
+            [square[2 * pair], square[2 * pair + 1]] = unsafe { V::zip(before[pair], before[pair + V::LANES / 2]) };
+        }
+    }
+    square
+}
+
 /// Asks for a line to be in the second-level cache. Any address will do.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {
@@ -177,7 +194,7 @@ pub fn prefetch(address: *const u8) {
     }
 }
 
-/// Gives `work` room for so many floats, at most 5·2¹⁵, which starts at a cache line and is not cleared.
+/// Gives `work` room for so many floats, at most 3·2¹³, which starts at a cache line and is not cleared.
 #[inline(always)]
 pub fn on_stack(floats: usize, mut work: impl FnMut(*mut f32)) {
     #[repr(align(64))]
@@ -191,8 +208,7 @@ pub fn on_stack(floats: usize, mut work: impl FnMut(*mut f32)) {
     let sized = match floats {
         0..=1024 => with::<1024>,
         1025..=12_288 => with::<12_288>,
-        12_289..=32_768 => with::<32_768>,
-        _ => with::<163_840>,
+        _ => with::<24_576>,
     };
     sized(floats, &mut work)
 }

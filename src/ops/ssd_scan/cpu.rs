@@ -4,12 +4,11 @@
 
 use super::{Layer, Scan, SsdScan};
 use crate::cuda::{Half, Ptr};
-use crate::host::{Buffer, Fault, Precision};
+use crate::host::{Buffer, Fault, Precision, parallel};
 use crate::ops::conv::Convolution;
 use crate::ops::math::{dot, inverse_rms, silu, softplus, vectorised};
 use crate::ops::sequences::{Flush, Numbers, Place, State, rounded};
 use crate::program::Builder;
-use rayon::prelude::*;
 
 /// How many tokens pass through the convolution, the scan and the norm together.
 const BLOCK: usize = 32;
@@ -39,7 +38,7 @@ pub fn scan(b: &mut Builder, scan: SsdScan) {
 pub fn flush(b: &mut Builder, state: State, flush: Flush) {
     b.step().updates(state).compute(move |frame| {
         // SAFETY: the slots' arrays are buffers of the call.
-        unsafe { flush.slots(state.slots(frame)).places() };
+        unsafe { flush.slots(state.slots(frame)).places().for_each(drop) };
     });
 }
 
@@ -52,19 +51,21 @@ unsafe fn run(layer: &Layer, stages: &Stages, scratch: [Buffer<f32>; 3]) {
     };
     // SAFETY: the module's rule. Threads take different heads or tokens.
     unsafe {
-        let [states, inputs, results] = scratch.map(|buffer| buffer.as_mut_slice());
-        for place in &scan.slots.places() {
-            states.par_chunks_mut(head_values).enumerate().for_each(|(head, state)| match place.fresh {
+        let ([states, inputs], results) = ([scratch[0], scratch[1]].map(|buffer| buffer.as_mut_slice()), scratch[2]);
+        for place in scan.slots.places() {
+            let place = &place;
+            parallel::each_chunk(states, head_values, 1, |head, state| match place.fresh {
                 true => state.fill(0.0),
                 false => stored(place.source, head).read(state),
             });
             for first in (0..place.length).step_by(BLOCK) {
                 let positions = first..place.length.min(first + BLOCK);
                 let inputs = &mut inputs[..positions.len() * layer.channels()];
-                let rows = inputs.par_chunks_mut(layer.channels()).zip(positions.clone());
-                rows.for_each(|(row, position)| load(layer, stages, place, position, row));
-                let heads = states.par_chunks_mut(head_values).zip(results.par_chunks_mut(BLOCK * layer.head));
-                heads.enumerate().for_each(|(head, (state, results))| {
+                parallel::each_chunk(inputs, layer.channels(), 1, |at, row| {
+                    load(layer, stages, place, first + at, row)
+                });
+                parallel::each_chunk(states, head_values, 1, |head, state| {
+                    let results = results.part(head * BLOCK * layer.head, BLOCK * layer.head).as_mut_slice();
                     for ((row, y), position) in
                         inputs.chunks(layer.channels()).zip(results.chunks_mut(layer.head)).zip(first..)
                     {
@@ -72,21 +73,18 @@ unsafe fn run(layer: &Layer, stages: &Stages, scratch: [Buffer<f32>; 3]) {
                         step(layer, scan, (head, scan.delta(layer, place, position, head)), (state, update), row, y);
                     }
                 });
-                inputs.par_chunks_mut(layer.channels()).zip(positions).for_each(|(row, position)| {
-                    for (to, from) in row.chunks_mut(layer.head).zip(results.chunks(BLOCK * layer.head)) {
-                        to.copy_from_slice(&from[(position - first) * layer.head..][..layer.head]);
+                parallel::each_chunk(inputs, layer.channels(), 1, |at, row| {
+                    for (to, from) in row.chunks_mut(layer.head).zip(results.as_slice().chunks(BLOCK * layer.head)) {
+                        to.copy_from_slice(&from[at * layer.head..][..layer.head]);
                     }
-                    finish(layer, stages, place, position, &mut row[..layer.width()]);
+                    finish(layer, stages, place, first + at, &mut row[..layer.width()]);
                 });
             }
             if let Some(conv) = stages.conv.filter(|_| !scan.trace.inputs.is_null()) {
                 conv.trace(formats, place, scan.trace.inputs);
                 continue;
             }
-            states
-                .par_chunks(head_values)
-                .enumerate()
-                .for_each(|(head, state)| stored(place.destination, head).write(state));
+            parallel::each_chunk(states, head_values, 1, |head, state| stored(place.destination, head).write(state));
             if let Some(conv) = stages.conv {
                 conv.store(formats, place, place.length, conv.pool.slot(formats, place.destination));
             }

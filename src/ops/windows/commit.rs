@@ -2,11 +2,11 @@
 
 use super::{Trace, TraceRows, TraceShape, WINDOWS};
 use crate::cuda::{KernelSpec, Ptr};
+use crate::host::parallel;
 use crate::ops::contexts::{Admitted, Contexts, Extent, POOL};
 use crate::ops::math::vectorised;
 use crate::ops::rows::{row, row_mut};
 use crate::program::{Builder, Frame};
-use rayon::prelude::*;
 
 const THREADS: usize = 256;
 /// A thread takes so many runs of four values.
@@ -75,11 +75,9 @@ impl Commit {
             for (sequence, extent) in self.contexts.extents().iter().enumerate() {
                 let kept = Extent { length: self.counts.get(sequence).unwrap_or(0), ..*extent };
                 let tasks = if kept.length > 0 { self.layers as usize * (shape.heads + 1) } else { 0 };
-                (0..tasks).into_par_iter().for_each(|task| {
-                    match (task / (shape.heads + 1), task % (shape.heads + 1)) {
-                        (layer, head) if head < shape.heads => self.advance_head(shape, kept, layer, head),
-                        (layer, _) => self.advance_conv(shape.channels, kept, layer),
-                    }
+                parallel::each(tasks, 1, |task| match (task / (shape.heads + 1), task % (shape.heads + 1)) {
+                    (layer, head) if head < shape.heads => self.advance_head(shape, kept, layer, head),
+                    (layer, _) => self.advance_conv(shape.channels, kept, layer),
                 });
             }
         }

@@ -10,12 +10,12 @@ mod transcript;
 pub use conversation::{Reply, Rules};
 pub use memory::mask_words;
 
-use super::{Engine, Model, Prompt, Settings, Text};
+use super::{Engine, Model, Prompt, Settings};
 use crate::checkpoint::Tokenizer;
 use crate::cuda::Stream;
 use crate::device::{Device, Mailbox};
 use crate::host::{
-    Arena, Buffer, LARGEST_BUFFER, LogLevel, Result, Threads, check_disjoint, in_range, try_collect, try_with_capacity,
+    Arena, Buffer, LARGEST_BUFFER, LogLevel, Result, check_disjoint, in_range, try_collect, try_with_capacity,
 };
 use conversation::{Conversation, End, Phase, Turn};
 use memory::Memory;
@@ -28,8 +28,6 @@ pub struct Chat {
     engine: Engine,
     device: Device,
     memory: Memory,
-    /// For the tokenizer and the template.
-    worker: Threads,
     conversations: Vec<Conversation>,
     /// The step whose tokens have not been handed out.
     under_way: Option<Plan>,
@@ -66,7 +64,6 @@ impl Chat {
         let memory = Memory::carve(&mut Arena::at(buffer), &settings)?;
         Ok(Self {
             conversations: try_collect((0..settings.capacity.sequences).map(|_| Conversation::default()))?,
-            worker: Text::worker()?,
             // SAFETY: the caller's promise, and the workspace is a part that nothing else uses.
             engine: unsafe { settings.start(|_| Ok(memory.workspace)) }?,
             // SAFETY: the same for the staging part.
@@ -116,7 +113,7 @@ impl Chat {
             "the context is full: the prompt has {bytes} bytes, and at most {most_bytes} are read for max_context, \
              {context}; shorten the prompt, or raise max_context"
         );
-        let (ids, generation_prompt) = model.encode(prompt, self.memory.is_recurrent(), &self.worker)?;
+        let (ids, generation_prompt) = model.encode(prompt, self.memory.is_recurrent())?;
         let length = ids.len();
         ensure!(length > 0, InvalidArgument, "the prompt has no tokens; give it at least one");
         ensure!(

@@ -40,7 +40,7 @@ impl Chat {
     /// Enqueues at most `budget` tokens, and returns how many: none while the step before is still running.
     pub fn step(&mut self, budget: usize, stream: Stream) -> Result<usize> {
         // Refuses a forked child before anything has changed.
-        self.worker.pool()?;
+        self.engine.program.threads().map_or(Ok(()), |threads| threads.check_process())?;
         ensure!(
             !self.device.is_capturing(stream)?,
             InvalidArgument,

@@ -1,4 +1,4 @@
-//! The CPU's products on weights that loading has packed.
+//! The CPU's products on weights in panels, which loading has packed or a task packs as it goes.
 //!
 //! A row's result has the same bits whatever the other rows, its place among them and the number of threads. Nothing
 //! is allocated.
@@ -10,12 +10,14 @@ mod inputs;
 pub mod layout;
 mod low_rank;
 mod product;
+mod strided;
 #[cfg(test)]
 mod tests;
 
 pub use finish::Finish;
 pub use low_rank::RightFactor;
 pub use product::{Product, room_bytes};
+pub use strided::{Matrix, strided_product};
 
 use crate::host::{Buffer, Precision};
 use layout::{Format, PANEL};

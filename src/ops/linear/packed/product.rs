@@ -7,10 +7,9 @@ use super::inputs::{ByteGroup, RoundToBytes, round_to_pairs};
 use super::layout::{Format, LINE, PANEL};
 use super::{Packed, Part};
 use crate::checkpoint::GROUP;
-use crate::host::{Buffer, Precision};
+use crate::host::{Buffer, Precision, parallel};
 use crate::ops::math::{add_to, vectorised};
 use crate::ops::simd::{Isa, on_stack};
-use rayon::prelude::*;
 use std::ops::Range;
 
 /// The rows and the outputs of a task.
@@ -23,7 +22,7 @@ const LINES: usize = 256;
 /// The same for weights that are widened first.
 const WIDENED_GROUPS: usize = 2;
 /// Fewer multiplications take less time than handing them to another thread.
-const LEAST_SHARED: usize = 1 << 15;
+pub(super) const LEAST_SHARED: usize = 1 << 15;
 /// The same for values that are rounded.
 const LEAST_ROUNDED: usize = 1 << 13;
 
@@ -62,12 +61,11 @@ impl Product<'_> {
         let least_tasks = (LEAST_SHARED / (self.rows.clamp(1, ROWS) * STRIP * self.matrix.inputs)).max(1);
         for band in runs(0..self.rows, BAND) {
             if self.matrix.parts().any(|part| self.rounds(part)) {
-                let rows = band.clone().into_par_iter().with_min_len(LEAST_ROUNDED.div_ceil(self.matrix.inputs));
+                let least = LEAST_ROUNDED.div_ceil(self.matrix.inputs);
                 // SAFETY: the caller's promise, and each row has places of its own.
-                rows.for_each(|row| unsafe { self.round(row) });
+                parallel::each(band.len(), least, |row| unsafe { self.round(band.start + row) });
             }
-            let tasks = (0..band.len().div_ceil(ROWS) * strips).into_par_iter();
-            tasks.with_min_len(least_tasks).with_max_len(least_tasks).for_each(|task| {
+            parallel::each(band.len().div_ceil(ROWS) * strips, least_tasks, |task| {
                 let (rows, mut strip, mut first) = (self.tile_of(band.start + task / strips * ROWS), task % strips, 0);
                 for part in parts() {
                     if strip * STRIP < part.outputs {
@@ -215,7 +213,7 @@ impl Product<'_> {
     }
 }
 
-fn runs(all: Range<usize>, each: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn runs(all: Range<usize>, each: usize) -> impl Iterator<Item = Range<usize>> {
     let end = all.end;
     all.step_by(each).map(move |first| first..end.min(first + each))
 }

@@ -1,14 +1,13 @@
 //! The streams' products in plain f32.
 
 use super::{Matrix, Rows, Stream};
+use crate::host::parallel;
 use crate::ops::linear::cpu::{PANEL, normalise_and_rotate};
 use crate::ops::linear::lent::{Block, HEAD, HeadNorms};
-use crate::ops::linear::matrix::{self, strided_product};
+use crate::ops::linear::packed::{self, strided_product};
 use crate::ops::math::{add_to, gelu_tanh, standardise, vectorised};
 use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Builder, Frame, Value};
-use gemm::Parallelism;
-use rayon::prelude::*;
 use std::ops::Range;
 
 /// Room for the rows of a matrix that are widened at a time.
@@ -32,8 +31,7 @@ pub(super) unsafe fn each_panel(
         // SAFETY: the caller's promise, and the frame's.
         unsafe {
             let panel = frame.get(room).part(0, count * inputs).as_mut_slice();
-            let rows = panel.par_chunks_mut(inputs).enumerate();
-            rows.for_each(|(index, row)| matrix.read_row(&given, first + index, row));
+            parallel::each_chunk(panel, inputs, 1, |index, row| matrix.read_row(&given, first + index, row));
             given.bias.inspect(|stored| matrix.read_plain(stored.bytes(), first, &mut bias[..count]));
             visit(first, panel, &bias[..count]);
         }
@@ -52,11 +50,11 @@ unsafe fn multiply(
     (out, stride): (&mut [f32], usize),
 ) {
     let (inputs, start) = (weights.0.shape[1], outputs.start);
-    let (rows, threads) = (x.len() / inputs, Parallelism::Rayon(rayon::current_num_threads()));
+    let rows = x.len() / inputs;
     let product = |first: usize, panel: &[f32], bias: &[f32]| {
-        let [x, panel] = [x, panel].map(|values| matrix::Matrix::new(values, [values.len() / inputs, inputs], inputs));
+        let [x, panel] = [x, panel].map(|values| packed::Matrix::new(values, [values.len() / inputs, inputs], inputs));
         let out = &mut out[first - start..];
-        strided_product(out, stride, x, panel.transposed(), false, threads);
+        strided_product(out, stride, x, panel.transposed(), false);
         out.chunks_mut(stride).take(rows).for_each(|row| add_to(row, bias));
     };
     // SAFETY: the caller's promise.
@@ -96,8 +94,8 @@ pub fn modulated<const STREAMS: usize>(b: &mut Builder, streams: [Stream; STREAM
             let (rows, terms, out) = unsafe {
                 (x.get::<f32>(frame).as_slice(), frame.get(modulation).as_slice(), normed.slice_mut::<f32>(frame))
             };
-            out[first * hidden..].par_chunks_mut(hidden).zip(rows.par_chunks(hidden)).for_each(|(row, x)| {
-                row.copy_from_slice(x);
+            parallel::each_chunk(&mut out[first * hidden..][..rows.len()], hidden, 1, |index, row| {
+                row.copy_from_slice(&rows[index * hidden..][..hidden]);
                 standardise(row, block.epsilon());
                 for ((value, shift), scale) in row.iter_mut().zip(terms).zip(&terms[hidden..]) {
                     *value = *value * (scale + 1.0) + shift;
@@ -144,8 +142,9 @@ fn norm_and_rotate(b: &mut Builder, qkv: Rows, matrix: Matrix, norms: HeadNorms)
             gains.iter_mut().zip(norms.gains).for_each(|(gain, stored)| matrix.read_plain(frame.get(stored), 0, gain));
             (qkv.get::<f32>(frame).as_mut_slice(), frame.get(norms.table.cast::<f32>()).as_slice())
         };
-        let table = table[qkv.span.tokens(frame).start * HEAD..].par_chunks(HEAD);
-        rows.par_chunks_mut(qkv.tensor.width).zip(table).for_each(|(row, rotations)| {
+        let table = &table[qkv.span.tokens(frame).start * HEAD..];
+        parallel::each_chunk(rows, qkv.tensor.width, 1, |index, row| {
+            let rotations = &table[index * HEAD..][..HEAD];
             for (part, gain) in row.chunks_mut(block.hidden).zip(&gains) {
                 part.chunks_mut(HEAD).for_each(|head| normalise_and_rotate(head, gain, rotations, block.epsilon()));
             }
@@ -167,8 +166,9 @@ pub fn gated_add<const STREAMS: usize>(
             // SAFETY: the frame's promise. The slice of x is no longer used when that of `out` is made.
             unsafe {
                 let (sums, gates) = (result.get::<f32>(frame).as_mut_slice(), frame.get(modulation).as_slice());
-                let rows = sums.par_chunks_mut(hidden).zip(x.get::<f32>(frame).as_slice().par_chunks(hidden));
-                rows.for_each(|(row, x)| {
+                let rows = x.get::<f32>(frame).as_slice();
+                parallel::each_chunk(sums, hidden, 1, |index, row| {
+                    let x = &rows[index * hidden..];
                     row.iter_mut().zip(x).zip(&gates[2 * hidden..]).for_each(|((sum, x), gate)| *sum = x + gate * *sum);
                 });
                 out.get(frame).as_mut_slice().copy_from_slice(sums);

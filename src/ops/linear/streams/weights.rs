@@ -3,7 +3,7 @@
 use crate::checkpoint::{Blocks, GROUP};
 use crate::cuda::Half;
 use crate::host::{Buffer, Result, try_collect, try_zeroed};
-use crate::ops::linear::lent::{Block, HostMatrix};
+use crate::ops::linear::lent::{Block, HostMatrices, HostMatrix};
 use crate::ops::linear::records::{self, OCTET};
 use crate::ops::linear::tiled;
 use crate::ops::{Operand, widen_fp8};
@@ -23,7 +23,7 @@ pub enum Form {
 #[derive(Clone, Copy)]
 enum Place {
     /// The so-manieth that a call gives.
-    Lent(Argument<Vec<HostMatrix>>, usize),
+    Lent(Argument<HostMatrices>, usize),
     Loaded(HostMatrix),
     /// A quantised matrix in 16 bits, and its bias.
     Widened(Value<Half>, Option<Buffer<Half>>),
@@ -52,7 +52,7 @@ impl Memory for Matrix {
 
 impl Matrix {
     pub fn lent(
-        (given, index): (Argument<Vec<HostMatrix>>, usize),
+        (given, index): (Argument<HostMatrices>, usize),
         shape: [usize; 2],
         (block, plain): (Block, Operand),
         form: Form,
