@@ -60,6 +60,13 @@ impl TensorMap {
         Self::encode(HALVES, origin, &[columns, tile[0], rows + 1, sequences], &strides, &[tile[1], tile[0], 1, 1])
     }
 
+    /// A dense image with its channels last, read in boxes of 64 channels of a `patch`'s pixels. What lies outside
+    /// reads as zero. A fourth axis has the one image.
+    pub fn image(values: Buffer<Half>, [height, width, channels]: [usize; 3], patch: [usize; 2]) -> Result<Self> {
+        let strides = [1, width, height * width].map(|pixels| pixels * channels);
+        Self::encode(HALVES, values.address, &[channels, width, height, 1], &strides, &[64, patch[1], patch[0], 1])
+    }
+
     /// `strides` count 16-bit elements, whatever the type.
     fn encode(kind: DataType, address: usize, sizes: &[usize], strides: &[usize], tile: &[usize]) -> Result<Self> {
         let swizzle = match tile[0] * if kind == HALVES { 2 } else { 4 } {

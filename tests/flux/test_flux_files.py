@@ -368,7 +368,7 @@ def test_unknown_quantisations_and_other_models_are_refused(model, tmp_path):
             Opened(contents.write(tmp_path / "flux.gguf"))
     with refused(Status.BAD_FILE, "has no blocks of FLUX.1"):
         Opened(kohya(model, tmp_path)[0])
-    with refused(Status.BAD_FILE, "name a safetensors or GGUF file"):
+    with refused(Status.BAD_FILE, "name the file of the weights"):
         Opened(tmp_path)
 
 

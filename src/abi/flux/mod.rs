@@ -3,3 +3,4 @@
 mod blocks;
 mod engine;
 mod model;
+mod vae;

@@ -1,5 +1,7 @@
 //! FLUX.1's transformer: an opened checkpoint, and its weights once they are in the host's buffer.
 
+pub mod vae;
+
 use crate::cuda::Stream;
 use crate::device::Target;
 use crate::host::{Buffer, Location, Precision, Result};

@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod checkpoint;
 mod single_stream;
 pub mod transformer;
+pub mod vae;
 
 pub use single_stream::*;
 

@@ -3,6 +3,7 @@
 pub(super) mod cpu;
 pub(super) mod cuda;
 mod eight_bit;
+mod one_head;
 pub(super) mod tile;
 
 use super::Tensor;

@@ -9,12 +9,18 @@ use serde_json::{Map, Value, json};
 /// The start of the names that diffusers gives its weights' files.
 const STEM: &str = "diffusion_pytorch_model";
 
+fn is_index(path: &Location) -> bool {
+    path.path().extension().is_some_and(|ending| ending == "json")
+}
+
+/// One file, or an index of shards.
+pub fn open_safetensors(path: &Location) -> Result<TensorFile> {
+    if is_index(path) { TensorFile::open_shards(path) } else { TensorFile::open(path) }
+}
+
 pub fn open(path: &Location) -> Result<TensorFile> {
-    if path.path().extension().is_some_and(|ending| ending == "json") {
-        return TensorFile::open_shards(path);
-    }
-    if !Gguf::is_at(path)? {
-        return TensorFile::open(path);
+    if is_index(path) || !Gguf::is_at(path)? {
+        return open_safetensors(path);
     }
     let Gguf { keys, tensors } = Gguf::open(path)?;
     let architecture = keys.text("general.architecture")?.unwrap_or("flux");
@@ -27,13 +33,13 @@ pub fn open(path: &Location) -> Result<TensorFile> {
     Ok(tensors)
 }
 
-/// The file or index that a path names. It may be a transformer's folder, or a whole pipeline's.
-pub fn weights_at(path: &Location) -> Result<Location> {
+/// The file or index that a path names. It may be the folder of a pipeline's `part`, or of the whole pipeline.
+pub fn weights_at(path: &Location, part: &str) -> Result<Location> {
     if !names_folder(path)? {
         return Ok(path.clone());
     }
     let names = [".safetensors", ".safetensors.index.json"].map(|ending| format!("{STEM}{ending}"));
-    for folder in [path, &path.join("transformer")] {
+    for folder in [path, &path.join(part)] {
         for file in names.iter().map(|name| folder.join(name)) {
             if file.exists()? {
                 return Ok(file);
@@ -43,15 +49,21 @@ pub fn weights_at(path: &Location) -> Result<Location> {
     let (folder, [single, index]) = (path.display(), &names);
     Err(error!(
         BadFile,
-        "{folder} has neither {single} nor {index}; name a safetensors or GGUF file, or an index of shards"
+        "neither {folder} nor its folder {part} has {single} or {index}; name the file of the weights, or an index \
+         of shards"
     ))
+}
+
+/// Where diffusers has the config, if it has saved these weights.
+pub fn config_beside(weights: &Location) -> Option<Location> {
+    let is_diffusers = weights.path().file_name().is_some_and(|name| name.to_string_lossy().starts_with(STEM));
+    is_diffusers.then(|| weights.folder().join("config.json"))
 }
 
 /// The tensors give the sizes. The config has what they cannot show, such as RoPE's axes, or blocks that are missing.
 pub fn check_config_beside(weights: &Location, sizes: &Sizes) -> Result {
-    let path = weights.folder().join("config.json");
-    let is_diffusers = weights.path().file_name().is_some_and(|name| name.to_string_lossy().starts_with(STEM));
-    let config: Option<Map<String, Value>> = if is_diffusers { read_optional_json(&path)? } else { None };
+    let Some(path) = config_beside(weights) else { return Ok(()) };
+    let config: Option<Map<String, Value>> = read_optional_json(&path)?;
     let expected = [
         ("_class_name", json!("FluxTransformer2DModel")),
         ("patch_size", json!(1)),

@@ -1,6 +1,6 @@
 //! A FLUX.1 transformer's files, in any naming scheme and number format, as one [`Source`] under BFL's names.
 
-mod files;
+pub(super) mod files;
 mod forms;
 mod listing;
 mod lora;
@@ -49,7 +49,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Checks every name, type and shape, and reads no weights.
     pub fn open(path: &Location, loras: &[Lora]) -> Result<Self> {
-        let path = files::weights_at(path)?;
+        let path = files::weights_at(path, "transformer")?;
         let file = Arc::new(files::open(&path)?);
         let listing = Listing::of(&file)?;
         let finder = Finder::new(&listing, |scheme| scheme.lists().map(|list| format!("{list}.")).into())?;
