@@ -1,5 +1,6 @@
 // Portable attention (attention/attention.cuh). A block takes one unit of work and each warp STRIPS strips of its
 // queries, while keys and values pass through a ring of STAGES asynchronous copies. It also serves f32.
+#pragma once
 #include "attention/attention.cuh"
 #include "common/mma.cuh"
 
@@ -58,8 +59,11 @@ INLINE void add_values(float (&out)[STRIPS][HEAD / 2], const float (&weights)[ST
 #endif
 }
 
-KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !FOR_8_BITS ? 4 : 2)(const
-                                                                                 __grid_constant__ AttentionParams p) {
+constexpr int BLOCKS_PER_SM = STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !FOR_8_BITS ? 4 : 2;
+
+// adjust(scores, head, first query, first key) may change a strip's scores before they are masked and scaled.
+template <class Adjust>
+INLINE void attend(const AttentionParams& p, Adjust adjust) {
     Tiles& tiles = shared_memory<Tiles>();
     const Unit unit = load_unit(p, blockIdx.x, gridDim.x);
     const Tile tile = unit.tile;
@@ -111,6 +115,7 @@ KERNEL(STRIPS == 1 && HEAD <= 64 && STORED_ELEMENTS == 1 && !FOR_8_BITS ? 4 : 2)
                 }
             }
         }
+        UNROLL for (int m = 0; m < STRIPS; ++m) adjust(scores[m], head, query + 16 * m, keys.key(index));
         UNROLL for (int m = 0; m < STRIPS; ++m) Softmax::mask(scores[m], query + 16 * m, keys.key(index), tile.length);
         UNROLL for (int m = 0; m < STRIPS; ++m) {
             softmax[m].update(scores[m], p.scale_log2);

@@ -11,6 +11,7 @@ use safetensors::Dtype;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128_with_seed};
 
 pub(super) const MOST_SHARDS: usize = 512;
@@ -48,11 +49,17 @@ pub(super) struct Tensor {
     pub stored: Stored,
     pub rows: Option<Rows>,
     pub convert: Option<fn(f32) -> f32>,
+    /// Of a matrix: one for all its rows, or one for each.
+    pub scales: Option<Arc<[f32]>>,
 }
 
 impl Tensor {
     pub fn new(name: String, (shard, bytes): (usize, Range<u64>), shape: Vec<usize>, stored: Stored) -> Self {
-        Self { name, shard, bytes, shape, stored, rows: None, convert: None }
+        Self { name, shard, bytes, shape, stored, rows: None, convert: None, scales: None }
+    }
+
+    fn is_as_stored(&self) -> bool {
+        self.convert.is_none() && self.scales.is_none()
     }
 
     /// Where some of its values are among the stored ones.
@@ -149,9 +156,10 @@ impl TensorFile {
         let tensor = self.tensor(name)?;
         Ok(match tensor.stored {
             _ if tensor.convert.is_some() => Precision::F32,
+            Stored::Plain(Dtype::F8_E4M3 | Dtype::F8_E5M2) => Precision::Fp8,
+            _ if tensor.scales.is_some() => Precision::F32,
             Stored::Plain(Dtype::F16) => Precision::F16,
             Stored::Plain(Dtype::BF16) => Precision::Bf16,
-            Stored::Plain(Dtype::F8_E4M3 | Dtype::F8_E5M2) => Precision::Fp8,
             _ => Precision::F32,
         })
     }
@@ -160,14 +168,14 @@ impl TensorFile {
     pub fn blocks(&self, name: &str) -> Result<Option<Blocks>> {
         let tensor = self.tensor(name)?;
         Ok(match tensor.stored {
-            Stored::Blocks(blocks) if tensor.convert.is_none() && tensor.shape.len() > 1 => Some(blocks),
+            Stored::Blocks(blocks) if tensor.is_as_stored() && tensor.shape.len() > 1 => Some(blocks),
             _ => None,
         })
     }
 
     /// Some of a checked tensor's values, counted in row-major order. All must be finite.
     pub fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
-        let tensor = self.tensor(name)?;
+        let (tensor, first) = (self.tensor(name)?, part.start);
         let mut values = match tensor.stored {
             Stored::Blocks(blocks) => self.dequantise(tensor, blocks, part),
             Stored::Plain(Dtype::F16 | Dtype::BF16) => self.widen_halves(name, part),
@@ -179,9 +187,13 @@ impl TensorFile {
         }?;
         if let Some(convert) = tensor.convert {
             values.iter_mut().for_each(|value| *value = convert(*value));
-            if !values.iter().all(|value| value.is_finite()) {
-                return Err(self.is_damaged(tensor, "a value that is out of its range"));
-            }
+        }
+        if let Some(scales) = &tensor.scales {
+            let each = tensor.shape[0] / scales.len() * tensor.shape[1];
+            values.iter_mut().zip(first..).for_each(|(value, index)| *value *= scales[index / each]);
+        }
+        if !tensor.is_as_stored() && !values.iter().all(|value| value.is_finite()) {
+            return Err(self.is_damaged(tensor, "a value that is out of its range"));
         }
         Ok(values)
     }

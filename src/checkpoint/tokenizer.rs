@@ -104,6 +104,13 @@ impl Tokenizer {
         Ok(Self { framing: framing(false), pair_framing: framing(true), inner })
     }
 
+    /// Has these tokens matched whole, unless the files already say how.
+    pub(super) fn add_special<'a>(&mut self, tokens: impl Iterator<Item = &'a str>) -> Result {
+        let is_new = |token: &&str| !self.inner.get_added_vocabulary().get_vocab().contains_key(*token);
+        let tokens = Vec::from_iter(tokens.filter(is_new).map(|token| AddedToken::from(token, true)));
+        attempt(|| self.inner.add_tokens(tokens)).map(drop)
+    }
+
     /// Room for `threads` threads to tokenise these texts and to keep their tokens. Hold it over the calls below.
     pub fn reserve(
         &self,

@@ -58,6 +58,11 @@ impl Device {
         }
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let context = |device: &Self| if let Self::Cuda(context) = device { Some(context.raw()) } else { None };
+        context(self) == context(other)
+    }
+
     /// The CPU has nothing to check, or to wait for.
     fn if_cuda(&self, work: impl FnOnce(&Context) -> Result) -> Result {
         if let Self::Cuda(context) = self { work(context) } else { Ok(()) }

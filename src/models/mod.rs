@@ -9,3 +9,4 @@ pub mod lm;
 pub mod mamba3;
 pub mod modernbert;
 pub mod ssd;
+pub mod text_encoders;

@@ -163,6 +163,11 @@ impl Program {
         layout::size(&self.places)
     }
 
+    /// What each of the CPU's threads needs.
+    pub fn scratch_floats(&self) -> usize {
+        self.steps.iter().map(|step| step.access.scratch_floats).max().unwrap_or(0)
+    }
+
     pub fn load(&self, loader: &Loader) -> Result {
         let jobs = self.loads.iter().flat_map(|Load { job, pieces }| pieces.iter().map(move |rows| (job, rows)));
         loader.each(&Vec::from_iter(jobs), |(job, rows)| job(loader, rows)).map(drop)

@@ -36,6 +36,13 @@ impl<D: Description> Settings<D> {
     /// It must give at least so many aligned bytes of the device, free for each call. Any weights must be those that
     /// the description records.
     pub unsafe fn start(self, workspace: impl FnOnce(usize) -> Result<Buffer<u8>>) -> Result<Engine<D>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start_on(None, workspace) }
+    }
+
+    /// The same, but on the CPU it may share `threads` with engines that never run at the same time. They must have
+    /// the scratch that it needs.
+    pub unsafe fn start_on(self, threads: Option<Arc<Threads>>, workspace: impl FnOnce(usize) -> Result<Buffer<u8>>) -> Result<Engine<D>> {
         let Self { description, placement } = self;
         let (device, weights) = placement.weights.as_ref().map(|model| model.loaded().cloned()).transpose()?.unzip();
         let mut program = Program::record(&description, placement.target, weights)?;
@@ -44,10 +51,10 @@ impl<D: Description> Settings<D> {
         let device = device.map_or_else(|| Device::open(placement.target), Ok)?;
         device.check_lasting(&[("workspace", workspace)])?;
         let executor = match &device {
-            Device::Cpu => {
-                let scratch = program.steps.iter().map(|step| step.access.scratch_floats).max().unwrap_or(0);
-                Executor::Cpu(placement.threads()?.with_scratch(scratch)?.into())
-            }
+            Device::Cpu => Executor::Cpu(match threads {
+                Some(shared) => shared,
+                None => placement.threads()?.with_scratch(program.scratch_floats())?.into(),
+            }),
             Device::Cuda(context) => {
                 let (gpu, runtime) = (context.gpu.within(placement.limits)?, &placement.runtime);
                 let mut kernels = program.plan(&gpu);

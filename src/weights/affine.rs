@@ -95,6 +95,11 @@ impl Affine {
             .transpose()
     }
 
+    /// The same in e4m3, with each one's scale.
+    pub fn read_if_e4m3(&self, outputs: &Range<usize>) -> Result<Option<(Vec<u8>, Vec<f32>)>> {
+        self.file.read_e4m3_rows(&self.weight_name, outputs.clone())
+    }
+
     /// Runs of outputs that are small enough to hold.
     pub fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         pieces(0..self.outputs, self.inputs, 16)

@@ -87,6 +87,12 @@ impl Residence {
         Ok(())
     }
 
+    /// The same model's for an engine that runs only after its owner has put the weights into `buffer`.
+    pub fn promised(&self, device: &Device, buffer: Buffer<u8>) -> Self {
+        let loading = Loading { progress: None, cancel: Cancel::default(), ..self.loading };
+        Self { loaded: (device.clone(), buffer).into(), ..Self::new(device.target(), self.runtime.clone(), loading) }
+    }
+
     pub fn loaded(&self) -> Result<&(Device, Buffer<u8>)> {
         self.loaded
             .get()

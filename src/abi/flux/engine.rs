@@ -9,16 +9,16 @@ use crate::abi::handles;
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Stream;
 use crate::host::{Buffer, Result, Uses, in_range};
+use crate::jobs::flux::{self as jobs, Conditions};
 use crate::models::flux::transformer::{self as names, Transformer};
-use crate::models::flux::{Sizes, sigma};
+use crate::models::flux::{Scheduler, Sizes};
 use crate::ops::latent::GivenRows;
 use crate::ops::linear::streams::{LENGTHS, Lengths};
-use crate::ops::modulation::schedule::STEPS_AT_ONCE;
 use crate::program::{Call, Engine, Settings};
 use std::ffi::c_void;
 
-const MOST_STEPS: usize = 10_000;
-const LARGEST_GUIDANCE: f32 = 1000.0;
+pub const MOST_STEPS: usize = 10_000;
+pub const LARGEST_GUIDANCE: f32 = 1000.0;
 
 handle! {
     /// Runs a FLUX.1 transformer within fixed capacities. One call at a time.
@@ -138,32 +138,18 @@ unsafe fn modulate(engine: &Engine<Transformer>, args: &flux_modulate_args, stre
     let (model, mut uses) = (&engine.description.model, engine.uses());
     ensure!(model.has_modulations, InvalidArgument, "the model was opened without its modulations; set config.parts");
     let (steps, Sizes { hidden, pooled, .. }) = (in_range("args.steps", args.steps, 1, MOST_STEPS)?, model.sizes);
-    let vec = uses.optional_input::<f32>(named!(args.vec), steps * hidden, 16)?;
-    let (sigmas, pooled, guidance) = match vec {
-        Some(_) => (&[][..], None, 0.0),
-        None => (
+    let conditions = match uses.optional_input(named!(args.vec), steps * hidden, 16)? {
+        Some(vec) => Conditions::Summed(vec),
+        None => Conditions::Separate {
             // SAFETY: the calling rules.
-            unsafe { sigmas(args.sigmas, steps) }?,
-            Some(uses.input::<f32>(named!(args.pooled), pooled, 16)?),
-            convert::float(named!(args.guidance), -LARGEST_GUIDANCE..=LARGEST_GUIDANCE)?,
-        ),
+            sigmas: unsafe { sigmas(args.sigmas, steps) }?,
+            pooled: uses.input(named!(args.pooled), pooled, 16)?,
+            guidance: convert::float(named!(args.guidance), -LARGEST_GUIDANCE..=LARGEST_GUIDANCE)?,
+        },
     };
-    let each = model.sizes.modulations();
-    let out = uses.output(named!(args.out), steps * each, 16)?;
-    for first in (0..steps).step_by(STEPS_AT_ONCE) {
-        let count = STEPS_AT_ONCE.min(steps - first);
-        let times = std::array::from_fn(|step| sigmas.get(first + step).copied().unwrap_or(0.0));
-        let guidance = [guidance; STEPS_AT_ONCE];
-        let call = Call::new(0, count)
-            .with(names::SIGMAS, &times)
-            .with(names::GUIDANCE, &guidance)
-            .with_buffer(names::POOLED.cast(), pooled)
-            .with_buffer(names::VEC.cast(), vec.map(|vec| vec.part(first * hidden, count * hidden)))
-            .with_buffer(names::MODULATIONS, out.part(first * each, count * each));
-        // SAFETY: the caller's promise; counts and alignments were checked.
-        unsafe { engine.run(&call, &uses, stream) }?;
-    }
-    Ok(())
+    let out = uses.output(named!(args.out), steps * model.sizes.modulations(), 16)?;
+    // SAFETY: the caller's promise; counts and alignments were checked.
+    unsafe { jobs::modulate(engine, conditions, out, &uses, stream) }
 }
 
 /// What all the steps of a call have in common.
@@ -307,7 +293,8 @@ pub unsafe extern "C" fn flux_schedule(steps: i64, image_tokens: i64, sigmas: *m
         let tokens = in_range("image_tokens", image_tokens, 0, MOST_TOKENS)?;
         // SAFETY: the calling rules.
         let sigmas = unsafe { buffer(named!(sigmas), steps + 1, align_of::<f32>())?.as_mut_slice() };
-        sigmas.iter_mut().enumerate().for_each(|(step, level)| *level = sigma(step, steps, tokens));
+        let scheduler = Scheduler::published(tokens > 0);
+        sigmas.iter_mut().enumerate().for_each(|(step, level)| *level = scheduler.sigma(step, steps, tokens));
         Ok(())
     })
 }

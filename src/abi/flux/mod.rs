@@ -3,4 +3,6 @@
 mod blocks;
 mod engine;
 mod model;
+mod pipeline;
+mod text;
 mod vae;

@@ -95,6 +95,11 @@ impl Location {
         self.files.at(path)
     }
 
+    /// Another path among the same files.
+    pub fn with_path(&self, path: &Path) -> Self {
+        self.files.at(path)
+    }
+
     /// The one that holds this file.
     pub fn folder(&self) -> Self {
         let path = self.path.to_string_lossy();

@@ -1,6 +1,13 @@
 //! FLUX.1's transformer: an opened checkpoint, and its weights once they are in the host's buffer.
 
+mod modulations;
+mod noise;
+pub mod pipeline;
+mod text;
 pub mod vae;
+
+pub use modulations::{Conditions, modulate};
+pub use text::{TextModel, TokenizerPlace};
 
 use crate::cuda::Stream;
 use crate::device::Target;
@@ -24,6 +31,8 @@ pub enum Parts {
 
 pub struct Model {
     pub model: flux::Model,
+    /// As the host named it.
+    pub path: Location,
     pub residence: Arc<Residence>,
     pub weights_size: usize,
     pub changed_matrices: usize,
@@ -65,7 +74,7 @@ impl Model {
             has_modulations: parts != Parts::Blocks,
         };
         let weights_size = Program::record(&model.least_transformer(), residence.target, None)?.weights_size;
-        Ok(Self { model, residence, weights_size, changed_matrices })
+        Ok(Self { model, path: path.clone(), residence, weights_size, changed_matrices })
     }
 
     /// # Safety

@@ -15,7 +15,6 @@ use std::sync::Arc;
 const USUAL_T5_LENGTH: usize = 512;
 
 pub struct TextModel {
-    pub kind: TextEncoder,
     /// With the least capacity.
     pub encoder: Encoder,
     pub precision: Precision,
@@ -72,7 +71,7 @@ impl TextModel {
                 open_tokenizer(path, kind).map(Some)
             }
         })?;
-        Ok(Self { kind, encoder, precision, tokenizer, residence, weights_size })
+        Ok(Self { encoder, precision, tokenizer, residence, weights_size })
     }
 
     /// # Safety
@@ -83,6 +82,10 @@ impl TextModel {
         unsafe { self.residence.load(weights, 0, stream, |loader| program.load(loader)) }
     }
 
+    pub fn kind(&self) -> TextEncoder {
+        self.encoder.checkpoint.kind()
+    }
+
     pub fn sizes(&self) -> Sizes {
         self.encoder.checkpoint.sizes
     }
@@ -90,7 +93,7 @@ impl TextModel {
     /// The length to which diffusers cuts and pads a prompt.
     pub fn usual_length(&self) -> usize {
         let (most, saved) = (self.sizes().max_length, self.tokenizer.as_ref().and_then(|own| own.max_length));
-        if self.kind == TextEncoder::T5 { USUAL_T5_LENGTH } else { saved.unwrap_or(most).max(2).min(most) }
+        if self.kind() == TextEncoder::T5 { USUAL_T5_LENGTH } else { saved.unwrap_or(most).max(2).min(most) }
     }
 
     pub fn tokenizer(&self, name: &str) -> Result<&PromptTokenizer> {
@@ -101,7 +104,7 @@ impl TextModel {
     /// A named text's ids, cut and padded to a named length, and how many of them are not padding.
     pub fn tokenise(&self, text: (&str, &str), (name, length): (&str, i64)) -> Result<(Vec<i32>, usize)> {
         let (tokenizer, Sizes { max_length, vocabulary, .. }) = (self.tokenizer("model")?, self.sizes());
-        let (mut ids, kind) = (vec![0; in_range(name, length, tokenizer.framing(), max_length)?], self.kind.name());
+        let (mut ids, kind) = (vec![0; in_range(name, length, tokenizer.framing(), max_length)?], self.kind().name());
         let (count, is_cut) = tokenizer.fill(text, &mut ids)?;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(error!(

@@ -2,10 +2,12 @@
 
 pub mod blocks;
 pub mod checkpoint;
+mod scheduler;
 mod single_stream;
 pub mod transformer;
 pub mod vae;
 
+pub use scheduler::Scheduler;
 pub use single_stream::*;
 
 use crate::host::Precision;
@@ -47,12 +49,4 @@ impl Model {
     pub fn least_transformer(&self) -> Transformer {
         Transformer { model: self.clone(), text_tokens: 1, image_tokens: 1, widen_fp8: false, attention_8bit: false }
     }
-}
-
-/// The noise level before the so-manieth of some steps. More image tokens keep it high for longer, and with none it
-/// falls evenly.
-pub fn sigma(step: usize, steps: usize, image_tokens: usize) -> f32 {
-    let shift = if image_tokens == 0 { 1.0 } else { (0.5 + 0.65 * (image_tokens as f64 - 256.0) / 3840.0).exp() };
-    let left = 1.0 - step as f64 / steps as f64;
-    (shift * left / (1.0 + (shift - 1.0) * left)) as f32
 }

@@ -79,7 +79,7 @@ impl Stored {
     pub fn shape(&self, name: &str) -> Result<[usize; 2]> {
         let name = format!("{}{name}", self.prefix);
         match *self.file.shape(&name)? {
-            [rows @ 1.., columns @ 1..] => Ok([rows, columns]),
+            [rows, columns] if rows > 0 && columns > 0 => Ok([rows, columns]),
             ref other => {
                 let (name, path) = (self.file.stored_name(&name), self.file.path().display());
                 Err(error!(BadFile, "{name} in {path} has shape {other:?}, which is no matrix's; use another copy"))

@@ -73,6 +73,10 @@ impl Checkpoint {
         let is_fp8 = file.dtype(&format!("{prefix}{matrix}"))? == Some(safetensors::Dtype::F8_E4M3);
         Ok(Self { file: file.into(), prefix, sizes, settings, is_fp8 })
     }
+
+    pub fn kind(&self) -> TextEncoder {
+        if matches!(self.settings, Settings::Clip(_)) { TextEncoder::Clip } else { TextEncoder::T5 }
+    }
 }
 
 impl Sizes {
@@ -118,7 +122,7 @@ impl Description for Encoder {
 impl Encoder {
     /// These modules, each of this shape, one below the other.
     fn layer(&self, b: &mut Builder, w: &Modules, names: &[&str], shape: [usize; 2]) -> Result<Layer> {
-        let has_bias = matches!(self.checkpoint.settings, Settings::Clip(_));
+        let has_bias = self.checkpoint.kind() == TextEncoder::Clip;
         let parts = names.iter().map(|name| w.get(name, &shape, has_bias)).collect::<Result<Vec<Affine>>>()?;
         Ok(b.layer(parts, self.activations, self.in_fp8))
     }

@@ -7,9 +7,10 @@ use crate::ops::linear::gemm::Rows;
 use crate::ops::sequences::{Tile, WorkList};
 use crate::ops::{Operand, Quantised, Tensor};
 use crate::program::Builder;
+use std::f32::consts::LOG2_E;
 
 device_struct! {
-    struct AttentionParams {
+    pub(super) struct AttentionParams {
         q_map: TensorMap,
         k_map: TensorMap,
         v_map: TensorMap,
@@ -42,7 +43,7 @@ pub enum Sequences<'a> {
 }
 
 pub struct Attention {
-    kernel: Kernel,
+    pub(super) kernel: Kernel,
     heads: Heads,
     /// The type of q, k and v.
     stored: Operand,
@@ -50,6 +51,8 @@ pub struct Attention {
     queries: usize,
     keys: usize,
     cluster: usize,
+    /// Multiplies the scores, with log2(e).
+    scale_log2: f32,
 }
 
 impl Attention {
@@ -65,9 +68,31 @@ impl Attention {
 
     /// For a result that is such an operand, from inputs of its stored type. In f32, heads are at most 64 wide.
     pub fn new(kernels: &mut Kernels, gpu: &Gpu, rows: Rows, heads: Heads, operand: Operand) -> Self {
-        let (queries, stored) = (Self::query_tile(gpu, rows, heads.size, operand), operand.stored());
-        let hopper = gpu.has_hopper_path() && queries >= 128;
-        let wide = heads.size > 64;
+        let queries = Self::query_tile(gpu, rows, heads.size, operand);
+        Self::plan(kernels, (queries, gpu.has_hopper_path() && queries >= 128), None, heads, operand, |spec| spec)
+    }
+
+    /// For a kernel's name and file that change the scores of kernels/attention/attention_sm80.cuh, and for any scale.
+    /// Its tiles are small, so that a few hundred tokens fill a GPU.
+    pub(super) fn adjusted(
+        kernels: &mut Kernels,
+        kernel: (&str, &'static str),
+        heads: Heads,
+        (operand, scale): (Operand, f32),
+        specialise: impl FnOnce(KernelSpec) -> KernelSpec,
+    ) -> Self {
+        Self { scale_log2: LOG2_E * scale, ..Self::plan(kernels, (64, false), Some(kernel), heads, operand, specialise) }
+    }
+
+    fn plan(
+        kernels: &mut Kernels,
+        (queries, hopper): (usize, bool),
+        portable_kernel: Option<(&str, &'static str)>,
+        heads: Heads,
+        operand: Operand,
+        specialise: impl FnOnce(KernelSpec) -> KernelSpec,
+    ) -> Self {
+        let (stored, wide) = (operand.stored(), heads.size > 64);
         let (keys, stages, query_stages) = match (hopper, heads.window) {
             (true, _) if wide => (128, 3, 1),
             (true, None) => (128, 5, 2),
@@ -87,7 +112,8 @@ impl Attention {
                 .define("QUERY_STAGES", query_stages)
                 .define("TAKE_TURNS", take_turns)
         } else {
-            KernelSpec::new(name, "attention/attention_sm80.cu", 128, tiles)
+            let (name, file) = portable_kernel.unwrap_or((&name, "attention/attention_sm80.cu"));
+            KernelSpec::new(name, file, 128, tiles)
         };
         let spec = spec
             .clustered(cluster)
@@ -101,7 +127,8 @@ impl Attention {
             .define("STAGES", stages)
             .using::<Tile>()
             .using::<AttentionParams>();
-        Self { kernel: kernels.add(spec), heads, stored, hopper, queries, keys, cluster }
+        let scale_log2 = LOG2_E / (heads.size as f32).sqrt();
+        Self { kernel: kernels.add(specialise(spec)), heads, stored, hopper, queries, keys, cluster, scale_log2 }
     }
 
     /// A row of `qkv` is all heads of q, then of k, then of v. A result in FP8 goes to `quantised`. For INT8, that
@@ -116,9 +143,24 @@ impl Attention {
         sequences: Sequences,
         tokens: usize,
         qkv: Buffer<Half>,
-        (out, out_stride): (Buffer<Half>, usize),
+        out: (Buffer<Half>, usize),
         quantised: Quantised,
     ) -> Result {
+        let (blocks, params) = self.arguments(launcher, sequences, tokens, qkv, out, quantised)?;
+        // SAFETY: the caller's promise; `arguments` has checked the sizes.
+        unsafe { launcher.launch(self.kernel, blocks, arguments!(&params)) }
+    }
+
+    /// The blocks and the parameters of that launch.
+    pub(super) fn arguments(
+        &self,
+        launcher: &Launcher,
+        sequences: Sequences,
+        tokens: usize,
+        qkv: Buffer<Half>,
+        (out, out_stride): (Buffer<Half>, usize),
+        quantised: Quantised,
+    ) -> Result<(usize, AttentionParams)> {
         let width = self.stored.elements(self.heads.count * self.heads.size);
         let [q, k, v] = [0, 1, 2].map(|index| qkv.part(index * width, (3 * tokens - 2) * width));
         let map = |values, rows| match self.hopper {
@@ -152,10 +194,9 @@ impl Attention {
             units: units as i32,
             heads: self.heads.count as i32,
             backwards: launcher.backwards(),
-            scale_log2: std::f32::consts::LOG2_E / (self.heads.size as f32).sqrt(),
+            scale_log2: self.scale_log2,
         };
-        // SAFETY: the caller's promise; `part` has checked the sizes.
-        unsafe { launcher.launch(self.kernel, blocks, arguments!(&params)) }
+        Ok((blocks, params))
     }
 }
 

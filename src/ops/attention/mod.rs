@@ -1,5 +1,6 @@
 //! Attention within each sequence. On a residual stream it is an ending of [`super::linear`].
 
+mod biased;
 pub(super) mod cpu;
 pub(super) mod cuda;
 mod eight_bit;

@@ -51,7 +51,21 @@ impl Head<'_> {
         isa: Isa,
         count: usize,
         scratch: &mut [f32],
+        query: impl FnMut(usize, &mut [f32]) -> Range<usize>,
+        result: impl FnMut(usize, &mut [f32]),
+    ) {
+        self.attend_adjusted(isa, count, scratch, query, |_, _, _| (), result)
+    }
+
+    /// `adjust` may change the so-manieth query's scores for the keys from a position on. They have been multiplied by
+    /// the scale and by log2(e).
+    pub fn attend_adjusted(
+        &self,
+        isa: Isa,
+        count: usize,
+        scratch: &mut [f32],
         mut query: impl FnMut(usize, &mut [f32]) -> Range<usize>,
+        adjust: impl Fn(usize, usize, &mut [f32]),
         mut result: impl FnMut(usize, &mut [f32]),
     ) {
         assert!(count <= MOST_QUERIES && self.size <= LARGEST_HEAD && scratch.len() >= scratch_floats(self.size));
@@ -71,9 +85,10 @@ impl Head<'_> {
             // SAFETY: the rest of the room is for the blocks.
             let block = unsafe { self.block(isa, first, needed, scores.add(TILE_ROWS * (BLOCK + width))) };
             let rows = queries.chunks(TILE_ROWS * width).zip(sums.chunks_mut(TILE_ROWS * width));
-            for (states, (queries, sums)) in states.chunks_mut(TILE_ROWS).zip(rows) {
+            for (tile, (states, (queries, sums))) in states.chunks_mut(TILE_ROWS).zip(rows).enumerate() {
+                let adjust = |row, key, scores: &mut [f32]| adjust(tile * TILE_ROWS + row, key, scores);
                 // SAFETY: the block has every key of its range that these queries see.
-                unsafe { block.attend(states, queries, scores, sums) };
+                unsafe { block.attend(states, queries, scores, sums, adjust) };
             }
         }
         for (index, (state, sums)) in states.iter().zip(sums.chunks_mut(width)).enumerate() {
@@ -131,7 +146,7 @@ impl Block {
     /// # Safety
     /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those, and `scores` has
     /// room for a block and a padded result for each.
-    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], scores: *mut f32, sums: &mut [f32]) {
+    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], scores: *mut f32, sums: &mut [f32], adjust: impl Fn(usize, usize, &mut [f32])) {
         let (Self { isa, width, stride, .. }, block) = (*self, self.first..self.first + BLOCK);
         let seen = union(states, block.clone());
         if seen.is_empty() {
@@ -155,6 +170,9 @@ impl Block {
                 adds: false,
             };
             isa.run(scoring.of::<F32>());
+            for row in 0..states.len() {
+                adjust(row, self.first + seen.start, from_raw_parts_mut(scores.add(row * BLOCK + seen.start), seen.len()));
+            }
             let columns = panels.start * PANEL..panels.end * PANEL;
             isa.run(Weigh { states, block: block.clone(), scores, columns, sums, width });
             // In one long sum, the many small weights would be rounded away beside a large one.

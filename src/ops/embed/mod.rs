@@ -4,6 +4,7 @@ mod backward;
 mod cpu;
 mod cuda;
 pub mod enter;
+mod tokens;
 
 use super::norm::LayerNorm;
 use super::residual::{Residual, Stack, Storage};

@@ -6,7 +6,7 @@ use crate::ops::math::add_to;
 use crate::ops::rows::{put, row, row_mut};
 use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Builder, Frame, Value};
-use crate::weights::Affine;
+use crate::weights::{Affine, pieces};
 
 device_struct! {
     struct TokenRows {
@@ -35,11 +35,9 @@ impl Builder {
         let (vocabulary, width) = (table.outputs, table.inputs);
         let positions = positions.map_or(Value::NONE, |positions| self.vector(positions, |value| value));
         let (values, row_bytes) = (self.weight::<u8>(vocabulary * width * activations.bytes()), width * activations.bytes());
-        self.load(move |loader| {
-            table.each_piece(loader, |rows| {
+        self.load_pieces(pieces(0..vocabulary, width, 1), move |loader, rows| {
                 let bytes = activations.round_checked(&table.name, &table.read_rows(rows.clone())?.weight)?;
                 loader.write(values.part(rows.start * row_bytes, bytes.len()), &bytes)
-            })
         });
         let h = self.tensor(Per::Token, width, Operand::F32);
         let params = move |frame: &Frame| TokenRows {

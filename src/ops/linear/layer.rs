@@ -10,7 +10,7 @@ use crate::cuda::{Half, KernelSpec, Ptr};
 use crate::host::{Buffer, Precision, Result, try_collect, try_zeroed};
 use crate::ops::{Operand, Tensor, largest_magnitude, round_to_fp8};
 use crate::program::{Builder, Value};
-use crate::weights::Affine;
+use crate::weights::{Affine, pieces};
 use std::ops::Range;
 
 /// `[outputs][inputs]`, and its bias.
@@ -124,12 +124,10 @@ fn store_in_fp8(b: &mut Builder, parts: Vec<Affine>, outputs: usize) -> Weights 
     for part in parts {
         let first = next;
         next += part.outputs;
-        b.load(move |loader| {
-            part.each_piece(loader, |rows| {
+        b.load_pieces(pieces(0..part.outputs, inputs, 1), move |loader, rows| {
                 let (values, factors) = part.read_if_e4m3(rows)?.map_or_else(|| quantise(&part, rows), Ok)?;
                 loader.write(bytes.part((first + rows.start) * inputs, values.len()), &values)?;
                 loader.write(scales.part(first + rows.start, rows.len()), &factors)
-            })
         });
     }
     Weights::Fp8(bytes, scales)

@@ -29,8 +29,9 @@ device_struct! {
 }
 
 pub fn multiply(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tensor, ending: Ending, out: Tensor) {
+    assert_eq!(x.stride, matrix.inputs, "the shared product takes both operands with one stride");
     if !weights.is_quantised() {
-        return product(b, matrix, weights.parts()[0].values.cast().into(), x, ending, out);
+        return product(b, (matrix.outputs, matrix.is_gated), weights.parts()[0].values.cast().into(), x, ending, out);
     }
     let Stacked { outputs, inputs, is_gated, .. } = matrix;
     let each = outputs.div_ceil((outputs * inputs).div_ceil(PANEL_VALUES)).next_multiple_of(PANEL_UNIT);
@@ -45,7 +46,7 @@ pub fn multiply(b: &mut Builder, (matrix, weights): (Stacked, Weights), x: Tenso
             }
         }
         let out = out.columns(panel.start / per_result..panel.end / per_result);
-        product(b, Stacked { outputs: panel.len(), ..matrix }, room, x, ending, out);
+        product(b, (panel.len(), is_gated), room, x, ending, out);
     }
 }
 
@@ -73,16 +74,16 @@ pub(super) fn dequantise(
     });
 }
 
-fn product(b: &mut Builder, matrix: Stacked, weights: Value<Half>, x: Tensor, ending: Ending, out: Tensor) {
-    assert_eq!(x.stride, matrix.inputs, "the shared product takes both operands with one stride");
-    let (Stacked { outputs, inputs, .. }, most_rows) = (matrix, x.per.most_rows(b.capacity));
+/// `weights` has so many outputs in the type of `x`, whose stride is their number of inputs.
+pub(super) fn product(b: &mut Builder, (outputs, is_gated): (usize, bool), weights: Value<Half>, x: Tensor, ending: Ending, out: Tensor) {
+    let (inputs, most_rows) = (x.stride, x.per.most_rows(b.capacity));
     let linear = Linear { outputs, inputs, stride: out.stride, wide: out.element == Operand::F32 };
     b.step().reads(x).reads_early(weights).writes(out).launch(move |kernels, gpu| {
         let plain = Plain::new(
             kernels,
             gpu,
-            (linear, matrix.is_gated),
-            matrix.activations.precision(),
+            (linear, is_gated),
+            x.element.precision(),
             most_rows,
             Sums::InOrder,
         );

@@ -50,13 +50,13 @@ impl RowParams {
     }
 }
 
-/// Without a norm, it scales to unit length.
-pub fn in_place(b: &mut Builder, x: Tensor, norm: Option<&LayerNorm>) {
+/// Without a norm, it scales to unit length. `out` has the stride of `x`, and may be `x`.
+pub fn rows(b: &mut Builder, x: Tensor, norm: Option<&LayerNorm>, out: Tensor) {
     let weights = norm.map(|norm| NormWeights::load_with(b, norm, true));
-    b.step().writes(x).launch(move |kernels, _| {
+    b.step().reads(x).writes(out).launch(move |kernels, _| {
         let kernel = kernels.add(RowParams::spec());
         move |frame, launcher| {
-            let mut params = RowParams::in_place(frame, x);
+            let mut params = RowParams { out: frame.ptr(out.values.cast()), ..RowParams::in_place(frame, x) };
             if let Some(NormWeights { gain, bias, epsilon }) = weights {
                 params = RowParams { gain: gain.into(), bias: bias.into(), epsilon, ..params };
             }

@@ -10,7 +10,7 @@ pub use rms::{Norm, RmsNorm};
 pub use rms_backward::{NormGradients, rms_backward};
 pub use rms_rows::Rms;
 
-use super::Tensor;
+use super::{Operand, Tensor};
 use crate::host::Buffer;
 use crate::program::Builder;
 use crate::weights::Affine;
@@ -48,14 +48,28 @@ impl NormWeights {
     }
 }
 
+impl Builder {
+    /// The norm of rows of f32, as new rows of any type.
+    pub fn layer_normed(&mut self, x: Tensor, norm: &LayerNorm, element: Operand) -> Tensor {
+        let normed = self.tensor(x.per, x.width, Operand::F32);
+        if self.is_cpu() { cpu::layer_norm(self, x, norm, normed) } else { cuda::rows(self, x, Some(norm), normed) }
+        if element == Operand::F32 {
+            return normed;
+        }
+        let rounded = self.tensor(x.per, x.width, element);
+        self.copy_rows(normed, rounded);
+        rounded
+    }
+}
+
 /// These work in place, on rows of f32.
 impl Builder {
     pub fn layer_norm(&mut self, x: Tensor, norm: &LayerNorm) {
-        if self.is_cpu() { cpu::layer_norm(self, x, norm, x) } else { cuda::in_place(self, x, Some(norm)) }
+        if self.is_cpu() { cpu::layer_norm(self, x, norm, x) } else { cuda::rows(self, x, Some(norm), x) }
     }
 
     /// Scales each row to unit length.
     pub fn normalise(&mut self, x: Tensor) {
-        if self.is_cpu() { cpu::normalise(self, x) } else { cuda::in_place(self, x, None) }
+        if self.is_cpu() { cpu::normalise(self, x) } else { cuda::rows(self, x, None, x) }
     }
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod end_row;
 
 use super::norm::{LayerNorm, NormWeights};
 use super::residual::{Residual, Storage};
