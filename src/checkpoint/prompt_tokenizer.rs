@@ -36,7 +36,8 @@ impl PromptTokenizer {
                 path = folder.join("vocab.json");
                 let vocabulary: Value = read_json::<Map<_, _>>(&path)?.into();
                 let text = read_text(folder.join("merges.txt").open()?, Some(LARGEST_MERGES))?;
-                let room = Room::reserve("reading merges.txt", text.lines().count() * MERGE_BYTES + text.len() * TEXT_BYTES)?;
+                let room =
+                    Room::reserve("reading merges.txt", text.lines().count() * MERGE_BYTES + text.len() * TEXT_BYTES)?;
                 let merges = Value::from_iter(text.lines().filter(|line| !line.is_empty()));
                 let model = Value::from_iter([("vocab", vocabulary), ("merges", merges)]);
                 (Value::from_iter([("model", model)]), Some(room))
@@ -96,9 +97,13 @@ impl PromptTokenizer {
         if let Some(side) = config.others.get("padding_side").filter(|&side| side != "right") {
             let file = path.with_file_name("tokenizer_config.json");
             let file = file.display();
-            return Err(error!(Unsupported, "{file}: padding_side is {side}, which is not supported; it must be \"right\""));
+            return Err(error!(
+                Unsupported,
+                "{file}: padding_side is {side}, which is not supported; it must be \"right\""
+            ));
         }
-        whole["added_tokens"] = Some(saved["added_tokens"].take()).filter(|tokens| !tokens.is_null()).unwrap_or(json!([]));
+        whole["added_tokens"] =
+            Some(saved["added_tokens"].take()).filter(|tokens| !tokens.is_null()).unwrap_or(json!([]));
         let mut words = Tokenizer::parse(path, &whole.to_string(), config, false)?;
         words.add_special(roles.iter().filter(|(role, _)| named(config, role).is_none()).map(|&(_, usual)| usual))?;
         let id = |token: &str| {

@@ -42,7 +42,11 @@ impl<D: Description> Settings<D> {
 
     /// The same, but on the CPU it may share `threads` with engines that never run at the same time. They must have
     /// the scratch that it needs.
-    pub unsafe fn start_on(self, threads: Option<Arc<Threads>>, workspace: impl FnOnce(usize) -> Result<Buffer<u8>>) -> Result<Engine<D>> {
+    pub unsafe fn start_on(
+        self,
+        threads: Option<Arc<Threads>>,
+        workspace: impl FnOnce(usize) -> Result<Buffer<u8>>,
+    ) -> Result<Engine<D>> {
         let Self { description, placement } = self;
         let (device, weights) = placement.weights.as_ref().map(|model| model.loaded().cloned()).transpose()?.unzip();
         let mut program = Program::record(&description, placement.target, weights)?;

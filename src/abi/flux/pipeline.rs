@@ -99,12 +99,15 @@ c_struct! {
 /// The calling rules, for the scheduler's path.
 unsafe fn settings(config: &flux_pipeline_config) -> Result<Plan> {
     let (clip, t5) = (handles::share("config.clip", config.clip)?, handles::share("config.t5", config.t5)?);
-    let (transformer, vae) = (handles::share("config.transformer", config.transformer)?, handles::share("config.vae", config.vae)?);
+    let (transformer, vae) =
+        (handles::share("config.transformer", config.transformer)?, handles::share("config.vae", config.vae)?);
     let placement = placement!(config, transformer.residence.target, None);
     // SAFETY: the caller's promise.
     let scheduler = match unsafe { optional_text(named!(config.scheduler_path)) }? {
         Some(path) => Scheduler::open(&placement.runtime.files.at(path))?,
-        None => Scheduler::beside(&transformer.path)?.unwrap_or(Scheduler::published(transformer.model.sizes.has_guidance)),
+        None => {
+            Scheduler::beside(&transformer.path)?.unwrap_or(Scheduler::published(transformer.model.sizes.has_guidance))
+        }
     };
     let plan = Plan {
         max_pixels: in_range("config.max_pixels", config.max_pixels, TOKEN_SIDE * TOKEN_SIDE, MOST_PIXELS)?,
@@ -123,7 +126,11 @@ unsafe fn settings(config: &flux_pipeline_config) -> Result<Plan> {
 
 fn side((name, value): Named<i64>) -> Result<usize> {
     let side = in_range(name, value, TOKEN_SIDE, MOST_PIXELS / TOKEN_SIDE)?;
-    ensure!(side.is_multiple_of(TOKEN_SIDE), InvalidArgument, "{name} is {side}; it must be a multiple of {TOKEN_SIDE}");
+    ensure!(
+        side.is_multiple_of(TOKEN_SIDE),
+        InvalidArgument,
+        "{name} is {side}; it must be a multiple of {TOKEN_SIDE}"
+    );
     Ok(side)
 }
 
@@ -144,18 +151,23 @@ unsafe fn generate(pipeline: &Pipeline, args: &flux_generate_args, stream: Strea
         if args.pixels.is_null() { "NULL" } else { "given" },
         3 * count
     );
-    let noise = optional_buffer::<f32>(named!(args.noise), pipeline.latent_shape(size).iter().product(), align_of::<f32>())?;
+    let noise =
+        optional_buffer::<f32>(named!(args.noise), pipeline.latent_shape(size).iter().product(), align_of::<f32>())?;
     // SAFETY: the calling rules; counts and alignments were checked.
     unsafe {
         let prompt = optional_text(named!(args.prompt))?;
-        let prompt = prompt.ok_or_else(|| error!(InvalidArgument, "args.prompt is NULL; pass a text, which may be empty"))?;
+        let prompt =
+            prompt.ok_or_else(|| error!(InvalidArgument, "args.prompt is NULL; pass a text, which may be empty"))?;
         let other = optional_text(named!(args.t5_prompt))?.filter(|other| !other.is_empty());
         let noise = noise.map(|noise| noise.as_slice());
         if let Some(value) = noise.into_iter().flatten().find(|value| !value.is_finite()) {
             return Err(error!(InvalidArgument, "args.noise holds {value}; pass finite values"));
         }
         let request = Request {
-            prompts: [("args.prompt", prompt), other.map_or(("args.prompt", prompt), |other| ("args.t5_prompt", other))],
+            prompts: [
+                ("args.prompt", prompt),
+                other.map_or(("args.prompt", prompt), |other| ("args.t5_prompt", other)),
+            ],
             text_length: args.text_length,
             size,
             steps: in_range("args.steps, which config.max_steps bounds,", args.steps, 1, max_steps)?,

@@ -117,8 +117,10 @@ pub unsafe extern "C" fn flux_text_model_open(config: *const flux_text_model_con
         // SAFETY: the calling rules.
         let config = unsafe { read_struct("config", config) }?;
         // SAFETY: the calling rules.
-        let (path, folder) = unsafe { (optional_text(named!(config.path))?, optional_text(named!(config.tokenizer_path))?) };
-        let path = path.ok_or_else(|| error!(InvalidArgument, "config.path is NULL; name the encoder's file or folder"))?;
+        let (path, folder) =
+            unsafe { (optional_text(named!(config.path))?, optional_text(named!(config.tokenizer_path))?) };
+        let path =
+            path.ok_or_else(|| error!(InvalidArgument, "config.path is NULL; name the encoder's file or folder"))?;
         let kind = convert::choice(named!(config.encoder), &[TextEncoder::Clip, TextEncoder::T5], |kind| kind as i32)?;
         let target = convert::target(config.device, config.device_index, config.context)?;
         let precision = convert::precision(named!(config.precision), &[Precision::Fp8])?;
@@ -191,14 +193,21 @@ fn settings(config: &flux_text_config) -> Result<Settings<Encoder>> {
         -1 => opened.usual_length(),
         given => in_range("config.max_tokens", given, 1, opened.sizes().max_length)?,
     };
-    Ok(Settings { description: Encoder { max_tokens, ..opened.encoder.clone() }, placement: placement!(config on opened) })
+    Ok(Settings {
+        description: Encoder { max_tokens, ..opened.encoder.clone() },
+        placement: placement!(config on opened),
+    })
 }
 
 unsafe fn forward(engine: &Engine<Encoder>, args: &flux_text_args, stream: Stream) -> Result {
     let (encoder, mut uses) = (&engine.description, engine.uses());
     let (hidden, is_clip) = (encoder.checkpoint.sizes.hidden, encoder.checkpoint.kind() == TextEncoder::Clip);
     let tokens = in_range("args.tokens, which config.max_tokens bounds,", args.tokens, 1, encoder.max_tokens)?;
-    ensure!(is_clip || args.pooled.is_null(), InvalidArgument, "args.pooled is given, but T5 has no such vector; pass NULL");
+    ensure!(
+        is_clip || args.pooled.is_null(),
+        InvalidArgument,
+        "args.pooled is given, but T5 has no such vector; pass NULL"
+    );
     let states = match args.pooled.is_null() {
         true => Some(uses.output(named!(args.hidden_states), tokens * hidden, 16)?),
         false => uses.optional_output(named!(args.hidden_states), tokens * hidden, 16)?,

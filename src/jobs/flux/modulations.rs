@@ -17,7 +17,13 @@ pub enum Conditions<'a> {
 
 /// # Safety
 /// As for [`Engine::run`]. The engine must have its modulations, and `out` a row of them for each step.
-pub unsafe fn modulate(engine: &Engine<Transformer>, conditions: Conditions, out: Buffer<f32>, uses: &Uses, stream: Stream) -> Result {
+pub unsafe fn modulate(
+    engine: &Engine<Transformer>,
+    conditions: Conditions,
+    out: Buffer<f32>,
+    uses: &Uses,
+    stream: Stream,
+) -> Result {
     let sizes = engine.description.model.sizes;
     let (each, steps) = (sizes.modulations(), out.len / sizes.modulations());
     let (sigmas, pooled, guidance, vec) = match conditions {

@@ -22,6 +22,8 @@ mod tests {
         for (power, moment, tolerance) in [(1, 0.0, 0.013), (2, 1.0, 0.018), (4, 3.0, 0.13)] {
             assert!((mean(&|at| first[at].powi(power)) - moment).abs() < tolerance);
         }
-        assert!(mean(&|at| first[at] * second[at]).abs() < 0.013 && mean(&|at| first[at] * first[at - 1]).abs() < 0.013);
+        assert!(
+            mean(&|at| first[at] * second[at]).abs() < 0.013 && mean(&|at| first[at] * first[at - 1]).abs() < 0.013
+        );
     }
 }

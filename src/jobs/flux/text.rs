@@ -113,7 +113,9 @@ impl TextModel {
             ));
         }
         if is_cut {
-            self.residence.runtime.log(LogLevel::Warning, &format!("{kind} takes only the first {length} tokens of the prompt"));
+            self.residence
+                .runtime
+                .log(LogLevel::Warning, &format!("{kind} takes only the first {length} tokens of the prompt"));
         }
         Ok((ids, count))
     }

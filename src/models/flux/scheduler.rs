@@ -76,7 +76,8 @@ impl Scheduler {
 
     /// The noise level before the so-manieth of some steps, and 0 after the last.
     pub fn sigma(&self, step: usize, steps: usize, image_tokens: usize) -> f32 {
-        let share = (image_tokens as f64 - self.base_image_seq_len) / (self.max_image_seq_len - self.base_image_seq_len);
+        let share =
+            (image_tokens as f64 - self.base_image_seq_len) / (self.max_image_seq_len - self.base_image_seq_len);
         let mu = self.base_shift + share * (self.max_shift - self.base_shift);
         let shift = match (self.use_dynamic_shifting, self.time_shift_type.as_str()) {
             (false, _) => self.shift,

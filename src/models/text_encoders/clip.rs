@@ -65,7 +65,8 @@ pub fn read(stored: &Stored) -> Result<(Sizes, Settings)> {
         let heads = Heads { count, size: hidden / count, window: None };
         // CLIP-L's own config has 2, which is no end token. transformers then takes the highest id.
         let end = (config.eos_token_id != 2).then_some(config.eos_token_id.min(i32::MAX as u32) as i32);
-        let (curve, epsilon) = (curve("hidden_act", &config.hidden_act)?, epsilon("layer_norm_eps", config.layer_norm_eps)?);
+        let (curve, epsilon) =
+            (curve("hidden_act", &config.hidden_act)?, epsilon("layer_norm_eps", config.layer_norm_eps)?);
         Ok((Sizes { hidden, mlp, layers, heads, vocabulary, max_length }.checked()?, Settings { curve, epsilon, end }))
     })
 }

@@ -66,7 +66,10 @@ impl Stored {
         };
         let prefix = prefixes.iter().find(|prefix| file.contains(&format!("{prefix}{matrix}"))).ok_or_else(|| {
             let (path, matrix, name) = (file.path().display(), file.stored_name(matrix), kind.name());
-            error!(BadFile, "{path} has no tensor {matrix}, so it does not hold {name}; name {name}'s folder or its file")
+            error!(
+                BadFile,
+                "{path} has no tensor {matrix}, so it does not hold {name}; name {name}'s folder or its file"
+            )
         })?;
         Ok(Self { file: file.with_scales_applied(prefix)?, prefix, config, keys })
     }
@@ -131,7 +134,8 @@ pub fn open_tokenizer(path: &Location, kind: TextEncoder) -> Result<PromptTokeni
             return if kind == TextEncoder::Clip { PromptTokenizer::clip(folder) } else { PromptTokenizer::t5(folder) };
         }
     }
-    let files = if kind == TextEncoder::Clip { "vocab.json and merges.txt, or tokenizer.json" } else { "tokenizer.json" };
+    let files =
+        if kind == TextEncoder::Clip { "vocab.json and merges.txt, or tokenizer.json" } else { "tokenizer.json" };
     Err(error!(
         BadFile,
         "{}'s tokenizer is neither in {} nor in a folder {own} there; name a folder with its {files} as \

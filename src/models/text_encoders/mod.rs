@@ -114,7 +114,9 @@ impl Description for Encoder {
         };
         // The file may hold other models too.
         let layers = format!("{prefix}{layers}");
-        w.check_all_are_used(|name| !(name.starts_with(&layers) || name.starts_with("enc.")) || name.ends_with(".bias"))?;
+        w.check_all_are_used(|name| {
+            !(name.starts_with(&layers) || name.starts_with("enc.")) || name.ends_with(".bias")
+        })?;
         w.check_none_is_left_out()
     }
 }

@@ -45,12 +45,17 @@ pub struct Settings {
 }
 
 pub fn read(stored: &Stored) -> Result<(Sizes, Settings)> {
-    let table = if stored.has("encoder.embed_tokens.weight") && !stored.has("shared.weight") { "encoder.embed_tokens" } else { "shared" };
+    let table = if stored.has("encoder.embed_tokens.weight") && !stored.has("shared.weight") {
+        "encoder.embed_tokens"
+    } else {
+        "shared"
+    };
     let [vocabulary, hidden] = stored.shape(&format!("{table}.weight"))?;
     let ([inner, _], [buckets, count]) = (stored.shape(MATRIX)?, stored.shape(&format!("{BIAS}.weight"))?);
     let [_, mlp] = stored.shape("encoder.block.0.layer.1.DenseReluDense.wo.weight")?;
     let is_gated = !stored.has("encoder.block.0.layer.1.DenseReluDense.wi.weight");
-    let (layers, config) = (stored.count_layers(LAYERS, "layer.0.layer_norm")?, stored.config::<Config>()?.unwrap_or_default());
+    let (layers, config) =
+        (stored.count_layers(LAYERS, "layer.0.layer_norm")?, stored.config::<Config>()?.unwrap_or_default());
     let gguf_layers = stored.number("block_count")?.map(|count| count as usize);
     let saved_epsilon = config.layer_norm_epsilon.or(stored.number("attention.layer_norm_rms_epsilon")?);
     stored.checking(|| {
@@ -72,7 +77,8 @@ pub fn read(stored: &Stored) -> Result<(Sizes, Settings)> {
         let wanted = if is_gated { "gated, as the tensors are" } else { "without a gate, as the tensors are" };
         require(form.starts_with("gated-") == is_gated, "feed_forward_proj", form, wanted)?;
         let activation = if form == "gated-gelu" { "gelu_new" } else { form.trim_start_matches("gated-") };
-        let (curve, epsilon) = (curve("feed_forward_proj", activation)?, epsilon("layer_norm_epsilon", saved_epsilon.unwrap_or(1e-6))?);
+        let (curve, epsilon) =
+            (curve("feed_forward_proj", activation)?, epsilon("layer_norm_epsilon", saved_epsilon.unwrap_or(1e-6))?);
         let max_distance = size("relative_attention_max_distance", config.relative_attention_max_distance, LONGEST)?;
         let wanted = "at least 4, and under four times relative_attention_max_distance";
         require((4..4 * max_distance).contains(&buckets), "relative_attention_num_buckets", buckets, wanted)?;
@@ -85,7 +91,8 @@ impl Settings {
     pub fn describe(&self, b: &mut Builder, encoder: &Encoder, w: &Modules) -> Result {
         let Sizes { hidden, mlp, layers, heads, vocabulary, .. } = encoder.checkpoint.sizes;
         let (inner, &Self { buckets, max_distance, epsilon, .. }) = (heads.count * heads.size, self);
-        let h = b.embed_tokens((IDS, STATUS), w.get(self.table, &[vocabulary, hidden], false)?, None, encoder.activations);
+        let h =
+            b.embed_tokens((IDS, STATUS), w.get(self.table, &[vocabulary, hidden], false)?, None, encoder.activations);
         let table = w.get(BIAS, &[buckets, heads.count], false)?;
         let bias = b.distance_bias(heads, max_distance, move |distance| {
             let bucket = bucket(distance, buckets, max_distance);
@@ -98,7 +105,8 @@ impl Settings {
             Ok(out)
         };
         for index in 0..layers {
-            let (first, second) = (&w.under(&format!("{LAYERS}{index}.layer.0")), &w.under(&format!("{LAYERS}{index}.layer.1")));
+            let (first, second) =
+                (&w.under(&format!("{LAYERS}{index}.layer.0")), &w.under(&format!("{LAYERS}{index}.layer.1")));
             let (attention, dense) = (&first.under("SelfAttention"), &second.under("DenseReluDense"));
             let qkv = encoder.layer(b, attention, &["q", "k", "v"], [inner, hidden])?;
             let out = encoder.layer(b, attention, &["o"], [hidden, inner])?;
@@ -110,7 +118,8 @@ impl Settings {
             let up = encoder.layer(b, dense, if self.is_gated { &["wi_0", "wi_1"] } else { &["wi"] }, [mlp, hidden])?;
             let down = encoder.layer(b, dense, &["wo"], [hidden, mlp])?;
             let x = norm(b, second, "layer_norm", None)?;
-            let activated = if self.is_gated { b.linear(x, up).glu(self.curve) } else { b.linear(x, up).through(self.curve) };
+            let activated =
+                if self.is_gated { b.linear(x, up).glu(self.curve) } else { b.linear(x, up).through(self.curve) };
             b.linear(activated, down).add_to(h);
         }
         norm(b, w, "encoder.final_layer_norm", Some(encoder.states())).map(drop)

@@ -1,8 +1,8 @@
 //! Attention over one sequence, whose scores get a term for their head and for the distance from query to key.
 
+use super::Heads;
 use super::cuda::{Attention, Sequences};
 use super::tile::{Head, MOST_QUERIES, scratch_floats};
-use super::Heads;
 use crate::cuda::Ptr;
 use crate::host::{Result, parallel, try_zeroed};
 use crate::ops::simd::Isa;
@@ -45,7 +45,9 @@ impl Builder {
 
     /// Hides the keys after each query.
     pub fn causal_mask(&mut self, heads: Heads) -> DistanceBias {
-        self.distance_bias(heads, 1, move |distance| Ok(vec![if distance > 0 { f32::NEG_INFINITY } else { 0.0 }; heads.count]))
+        self.distance_bias(heads, 1, move |distance| {
+            Ok(vec![if distance > 0 { f32::NEG_INFINITY } else { 0.0 }; heads.count])
+        })
     }
 
     /// softmax((q·kᵀ + bias)·scale)·v, where a dense row of `qkv` is all heads of q, then of k, then of v.
@@ -57,12 +59,19 @@ impl Builder {
     }
 }
 
-fn on_cpu(b: &mut Builder, [qkv, out]: [Tensor; 2], heads: Heads, scale: f32, DistanceBias { terms, reach }: DistanceBias) {
+fn on_cpu(
+    b: &mut Builder,
+    [qkv, out]: [Tensor; 2],
+    heads: Heads,
+    scale: f32,
+    DistanceBias { terms, reach }: DistanceBias,
+) {
     let (Heads { count, size, .. }, width) = (heads, out.width);
     b.step().reads(qkv).writes(out).scratch(scratch_floats(size)).compute(move |frame| {
         let (length, results) = (frame.tokens, frame.get(out.values.cast::<f32>()));
         // SAFETY: the frame's promise, and the step writes neither.
-        let (rows, terms, tiles) = unsafe { (qkv.slice::<f32>(frame), frame.get(terms).as_slice(), length.div_ceil(MOST_QUERIES)) };
+        let (rows, terms, tiles) =
+            unsafe { (qkv.slice::<f32>(frame), frame.get(terms).as_slice(), length.div_ceil(MOST_QUERIES)) };
         parallel::each_with_scratch(count * tiles, |tile, scratch| {
             let (head, first) = (tile / tiles, tile % tiles * MOST_QUERIES);
             let (rows, terms) = (&rows[head * size..], &terms[head * (2 * reach + 1)..]);
@@ -81,22 +90,34 @@ fn on_cpu(b: &mut Builder, [qkv, out]: [Tensor; 2], heads: Heads, scale: f32, Di
                 },
                 |index, result| {
                     // SAFETY: these results are this tile's alone.
-                    unsafe { results.part((first + index) * width + head * size, size).as_mut_slice() }.copy_from_slice(result)
+                    unsafe { results.part((first + index) * width + head * size, size).as_mut_slice() }
+                        .copy_from_slice(result)
                 },
             );
         });
     });
 }
 
-fn on_cuda(b: &mut Builder, [qkv, out]: [Tensor; 2], heads: Heads, scale: f32, DistanceBias { terms, reach }: DistanceBias) {
+fn on_cuda(
+    b: &mut Builder,
+    [qkv, out]: [Tensor; 2],
+    heads: Heads,
+    scale: f32,
+    DistanceBias { terms, reach }: DistanceBias,
+) {
     b.step().reads(qkv).writes(out).launch(move |kernels, _| {
-        let attention = Attention::adjusted(kernels, ("attention_biased", "attention/biased.cu"), heads, (qkv.element, scale), |spec| {
-            spec.define("REACH", reach).using::<BiasParams>()
-        });
+        let attention = Attention::adjusted(
+            kernels,
+            ("attention_biased", "attention/biased.cu"),
+            heads,
+            (qkv.element, scale),
+            |spec| spec.define("REACH", reach).using::<BiasParams>(),
+        );
         move |frame, launcher| {
             let (sequences, bias) = (Sequences::Uniform(frame.tokens), BiasParams { terms: frame.ptr(terms) });
             let (qkv, out) = (frame.get(qkv.values.cast()), (frame.get(out.values.cast()), out.stride));
-            let (blocks, params) = attention.arguments(launcher, sequences, frame.tokens, qkv, out, Quantised::default())?;
+            let (blocks, params) =
+                attention.arguments(launcher, sequences, frame.tokens, qkv, out, Quantised::default())?;
             // SAFETY: the frame's promise; the sequence is the call's tokens, and the table has a row for each head.
             unsafe { launcher.launch(attention.kernel, blocks, arguments!(&params, &bias)) }
         }

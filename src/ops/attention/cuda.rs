@@ -81,7 +81,10 @@ impl Attention {
         (operand, scale): (Operand, f32),
         specialise: impl FnOnce(KernelSpec) -> KernelSpec,
     ) -> Self {
-        Self { scale_log2: LOG2_E * scale, ..Self::plan(kernels, (64, false), Some(kernel), heads, operand, specialise) }
+        Self {
+            scale_log2: LOG2_E * scale,
+            ..Self::plan(kernels, (64, false), Some(kernel), heads, operand, specialise)
+        }
     }
 
     fn plan(

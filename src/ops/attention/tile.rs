@@ -146,7 +146,14 @@ impl Block {
     /// # Safety
     /// The block must hold the keys that the queries see in it. There are at most `TILE_ROWS` of those, and `scores` has
     /// room for a block and a padded result for each.
-    unsafe fn attend(&self, states: &mut [Softmax], queries: &[f32], scores: *mut f32, sums: &mut [f32], adjust: impl Fn(usize, usize, &mut [f32])) {
+    unsafe fn attend(
+        &self,
+        states: &mut [Softmax],
+        queries: &[f32],
+        scores: *mut f32,
+        sums: &mut [f32],
+        adjust: impl Fn(usize, usize, &mut [f32]),
+    ) {
         let (Self { isa, width, stride, .. }, block) = (*self, self.first..self.first + BLOCK);
         let seen = union(states, block.clone());
         if seen.is_empty() {
@@ -171,7 +178,11 @@ impl Block {
             };
             isa.run(scoring.of::<F32>());
             for row in 0..states.len() {
-                adjust(row, self.first + seen.start, from_raw_parts_mut(scores.add(row * BLOCK + seen.start), seen.len()));
+                adjust(
+                    row,
+                    self.first + seen.start,
+                    from_raw_parts_mut(scores.add(row * BLOCK + seen.start), seen.len()),
+                );
             }
             let columns = panels.start * PANEL..panels.end * PANEL;
             isa.run(Weigh { states, block: block.clone(), scores, columns, sums, width });

@@ -34,10 +34,11 @@ impl Builder {
     ) -> Tensor {
         let (vocabulary, width) = (table.outputs, table.inputs);
         let positions = positions.map_or(Value::NONE, |positions| self.vector(positions, |value| value));
-        let (values, row_bytes) = (self.weight::<u8>(vocabulary * width * activations.bytes()), width * activations.bytes());
+        let (values, row_bytes) =
+            (self.weight::<u8>(vocabulary * width * activations.bytes()), width * activations.bytes());
         self.load_pieces(pieces(0..vocabulary, width, 1), move |loader, rows| {
-                let bytes = activations.round_checked(&table.name, &table.read_rows(rows.clone())?.weight)?;
-                loader.write(values.part(rows.start * row_bytes, bytes.len()), &bytes)
+            let bytes = activations.round_checked(&table.name, &table.read_rows(rows.clone())?.weight)?;
+            loader.write(values.part(rows.start * row_bytes, bytes.len()), &bytes)
         });
         let h = self.tensor(Per::Token, width, Operand::F32);
         let params = move |frame: &Frame| TokenRows {
@@ -51,7 +52,8 @@ impl Builder {
             vocabulary: vocabulary as i32,
         };
         let spec = KernelSpec::new("embed_tokens", "embed/tokens.cu", 256, 0).with_operand(activations);
-        let (step, spec) = (self.step().reads(ids).writes(status).writes(h), spec.with_status_bits().using::<TokenRows>());
+        let (step, spec) =
+            (self.step().reads(ids).writes(status).writes(h), spec.with_status_bits().using::<TokenRows>());
         // SAFETY: there is an id and a position for each of the call's rows, and ids are checked against the table.
         unsafe { step.compute_or_kernel(params, |p| p.compute(), spec, |p| [p.tokens as usize, 1]) };
         h

@@ -125,9 +125,9 @@ fn store_in_fp8(b: &mut Builder, parts: Vec<Affine>, outputs: usize) -> Weights 
         let first = next;
         next += part.outputs;
         b.load_pieces(pieces(0..part.outputs, inputs, 1), move |loader, rows| {
-                let (values, factors) = part.read_if_e4m3(rows)?.map_or_else(|| quantise(&part, rows), Ok)?;
-                loader.write(bytes.part((first + rows.start) * inputs, values.len()), &values)?;
-                loader.write(scales.part(first + rows.start, rows.len()), &factors)
+            let (values, factors) = part.read_if_e4m3(rows)?.map_or_else(|| quantise(&part, rows), Ok)?;
+            loader.write(bytes.part((first + rows.start) * inputs, values.len()), &values)?;
+            loader.write(scales.part(first + rows.start, rows.len()), &factors)
         });
     }
     Weights::Fp8(bytes, scales)

@@ -75,18 +75,18 @@ pub(super) fn dequantise(
 }
 
 /// `weights` has so many outputs in the type of `x`, whose stride is their number of inputs.
-pub(super) fn product(b: &mut Builder, (outputs, is_gated): (usize, bool), weights: Value<Half>, x: Tensor, ending: Ending, out: Tensor) {
+pub(super) fn product(
+    b: &mut Builder,
+    (outputs, is_gated): (usize, bool),
+    weights: Value<Half>,
+    x: Tensor,
+    ending: Ending,
+    out: Tensor,
+) {
     let (inputs, most_rows) = (x.stride, x.per.most_rows(b.capacity));
     let linear = Linear { outputs, inputs, stride: out.stride, wide: out.element == Operand::F32 };
     b.step().reads(x).reads_early(weights).writes(out).launch(move |kernels, gpu| {
-        let plain = Plain::new(
-            kernels,
-            gpu,
-            (linear, is_gated),
-            x.element.precision(),
-            most_rows,
-            Sums::InOrder,
-        );
+        let plain = Plain::new(kernels, gpu, (linear, is_gated), x.element.precision(), most_rows, Sums::InOrder);
         move |frame, launcher| {
             let (operands, out) = ([frame.ptr(x.values).cast(), frame.ptr(weights).cast()], frame.ptr(out.values));
             let added = if ending == Ending::Add { out.cast() } else { Ptr::default() };

@@ -52,7 +52,11 @@ impl Builder {
     /// The norm of rows of f32, as new rows of any type.
     pub fn layer_normed(&mut self, x: Tensor, norm: &LayerNorm, element: Operand) -> Tensor {
         let normed = self.tensor(x.per, x.width, Operand::F32);
-        if self.is_cpu() { cpu::layer_norm(self, x, norm, normed) } else { cuda::rows(self, x, Some(norm), normed) }
+        if self.is_cpu() {
+            cpu::layer_norm(self, x, norm, normed)
+        } else {
+            cuda::rows(self, x, Some(norm), normed)
+        }
         if element == Operand::F32 {
             return normed;
         }

@@ -42,7 +42,8 @@ impl EndRow {
         // SAFETY: the rule of `ops::rows`.
         unsafe {
             let ids = self.ids.buffer(0, self.tokens as usize).as_slice();
-            let rank = |&token: &usize| Reverse(if self.end < 0 { ids[token] } else { (ids[token] == self.end).into() });
+            let rank =
+                |&token: &usize| Reverse(if self.end < 0 { ids[token] } else { (ids[token] == self.end).into() });
             let token = (0..ids.len()).min_by_key(rank).expect("a call has tokens");
             row_mut(self.out, 0, width).copy_from_slice(row(self.rows, token, width));
         }

@@ -104,13 +104,15 @@ impl Pipeline {
         unsafe {
             let engine = part.take_turn(&self.device, cancel, stream)?;
             self.device.write(self.carried.ids, ids, stream)?;
-            let call = Call::new(ids.len(), 1).until(cancel).with_buffer(IDS, self.carried.ids).with_buffer(result, out);
+            let call =
+                Call::new(ids.len(), 1).until(cancel).with_buffer(IDS, self.carried.ids).with_buffer(result, out);
             engine.run(&call, &engine.uses(), stream)
         }
     }
 
     unsafe fn modulate(&self, sigmas: &[f32], &Request { guidance, cancel, .. }: &Request, stream: Stream) -> Result {
-        let (part, Carried { pooled, modulations, .. }) = (self.modulations.as_ref().unwrap_or(&self.transformer), &self.carried);
+        let (part, Carried { pooled, modulations, .. }) =
+            (self.modulations.as_ref().unwrap_or(&self.transformer), &self.carried);
         let out = modulations.part(0, sigmas.len() * part.description().model.sizes.modulations());
         let conditions = Conditions::Separate { sigmas, pooled: *pooled, guidance };
         // SAFETY: the promise that `generate` makes.
@@ -131,8 +133,10 @@ impl Pipeline {
         // SAFETY: the promise that `generate` makes.
         let engine = unsafe { self.transformer.take_turn(&self.device, cancel, stream) }?;
         let sizes = engine.description.model.sizes;
-        let (lengths, each) = (Lengths { text: text.len / sizes.text, generated: latent.len / sizes.output }, sizes.modulations());
-        let (images, residuals) = ([size, [0; 2]], GivenRows::from_elem(None, sizes.double_blocks + sizes.single_blocks));
+        let (lengths, each) =
+            (Lengths { text: text.len / sizes.text, generated: latent.len / sizes.output }, sizes.modulations());
+        let (images, residuals) =
+            ([size, [0; 2]], GivenRows::from_elem(None, sizes.double_blocks + sizes.single_blocks));
         for (index, levels) in sigmas.windows(2).enumerate() {
             let factor = levels[1] - levels[0];
             let call = Call::new(lengths.text + lengths.generated, 1)
@@ -153,7 +157,13 @@ impl Pipeline {
         Ok(())
     }
 
-    unsafe fn decode(&self, (latent, size): (Buffer<f32>, [usize; 2]), out: Buffer<u8>, cancel: Cancel, stream: Stream) -> Result {
+    unsafe fn decode(
+        &self,
+        (latent, size): (Buffer<f32>, [usize; 2]),
+        out: Buffer<u8>,
+        cancel: Cancel,
+        stream: Stream,
+    ) -> Result {
         let (device, status, mut faults) = (&self.device, self.carried.status, [0]);
         let call = Call::new(size[0] * size[1], 1)
             .until(cancel)

@@ -60,10 +60,12 @@ pub struct Pipeline {
 impl Plan {
     /// Refuses models that do not fit together.
     pub fn checked(self) -> Result<Self> {
-        let (flux::Model { sizes, has_blocks, has_modulations, .. }, vae) = (&self.transformer.model, &self.vae.decoder.checkpoint);
-        for (name, model, kind, width) in
-            [("config.clip", &self.clip, TextEncoder::Clip, sizes.pooled), ("config.t5", &self.t5, TextEncoder::T5, sizes.text)]
-        {
+        let (flux::Model { sizes, has_blocks, has_modulations, .. }, vae) =
+            (&self.transformer.model, &self.vae.decoder.checkpoint);
+        for (name, model, kind, width) in [
+            ("config.clip", &self.clip, TextEncoder::Clip, sizes.pooled),
+            ("config.t5", &self.t5, TextEncoder::T5, sizes.text),
+        ] {
             let (own, hidden) = (model.kind().name(), model.sizes().hidden);
             ensure!(model.kind() == kind, InvalidArgument, "{name} is a model of {own}; pass one of {}", kind.name());
             ensure!(
@@ -73,7 +75,11 @@ impl Plan {
             );
             model.tokenizer(name)?;
         }
-        ensure!(*has_blocks && *has_modulations, InvalidArgument, "config.transformer has only some of its parts; open it with all");
+        ensure!(
+            *has_blocks && *has_modulations,
+            InvalidArgument,
+            "config.transformer has only some of its parts; open it with all"
+        );
         ensure!(
             sizes.input == sizes.output,
             Unsupported,
@@ -89,10 +95,19 @@ impl Plan {
             sizes.output / 4
         );
         let tokens = self.latent_pixels() / 4;
-        ensure!(tokens <= 1 << 18, InvalidArgument, "config.max_pixels makes {tokens} tokens with this VAE; the limit is {}", 1 << 18);
+        ensure!(
+            tokens <= 1 << 18,
+            InvalidArgument,
+            "config.max_pixels makes {tokens} tokens with this VAE; the limit is {}",
+            1 << 18
+        );
         for (name, model) in self.residences() {
             let is_alike = matches!(model.target, Target::Cpu) == self.stage.placement.is_cpu();
-            ensure!(is_alike, InvalidArgument, "{name} is for another device than config.transformer; open all for one");
+            ensure!(
+                is_alike,
+                InvalidArgument,
+                "{name} is for another device than config.transformer; open all for one"
+            );
         }
         Ok(self)
     }
@@ -152,7 +167,10 @@ impl Plan {
         let mut first: Option<&Device> = None;
         for (name, model) in self.residences() {
             let (device, weights) = model.loaded().map_err(|_| {
-                error!(InvalidArgument, "{name} has no weights yet; call {}, or set config.load_in_turn", model.loading.call)
+                error!(
+                    InvalidArgument,
+                    "{name} has no weights yet; call {}, or set config.load_in_turn", model.loading.call
+                )
             })?;
             let is_alike = first.get_or_insert(device).is_same_as(device);
             ensure!(is_alike, InvalidArgument, "{name} is in another context than config.transformer; load all in one");
