@@ -16,6 +16,7 @@ SUITES = {
     "flux": ("flux_rows", "rows"),
     "flux-step": ("flux_step_rows", "rows"),
     "flux-patch": ("flux_patch_rows", "rows"),
+    "flux-vae": ("flux_vae_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),
     "m3": ("mamba3_rows", "rows"),

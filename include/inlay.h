@@ -229,6 +229,13 @@ typedef struct flux_engine flux_engine;
 // A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
 typedef struct flux_model flux_model;
 
+// Decodes latents up to a fixed size. One call at a time.
+typedef struct flux_vae_engine flux_vae_engine;
+
+// The decoder of FLUX.1's VAE for one device: in f32 on the CPU, and in bf16 on CUDA. Once it is loaded, engines on
+// any threads may share it.
+typedef struct flux_vae_model flux_vae_model;
+
 // Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
 typedef struct gdn_verify_engine gdn_verify_engine;
 
@@ -631,6 +638,79 @@ typedef struct flux_model_info {
   // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
   int64_t merged_matrices;
 } flux_model_info;
+
+typedef struct flux_vae_model_config {
+  uint64_t struct_size;
+  // A safetensors file such as ae.safetensors, or diffusers' folder of the VAE or of its pipeline. Without
+  // diffusers' config, the latent's factors are FLUX.1's. No default.
+  const char *path;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `flux_vae_model_load`, else the primary one.
+  void *context;
+  // The most threads that `flux_vae_model_load` uses, counting the caller's. Default: 16.
+  int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `flux_vae_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} flux_vae_model_config;
+
+typedef struct flux_vae_config {
+  uint64_t struct_size;
+  // Gives the device and the context. No default.
+  const struct flux_vae_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most that a latent's height times its width may be, up to 1,048,576. Default: 16,384, for a picture of
+  // 1024 x 1024.
+  int64_t max_latent_pixels;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+} flux_vae_config;
+
+// Pointers are to dense memory of the model's device, aligned to their elements, except `cancel`.
+typedef struct flux_vae_args {
+  uint64_t struct_size;
+  // Of the latent.
+  int64_t height;
+  int64_t width;
+  // `[latent_channels][height][width]`, as `flux_engine_sample` leaves it.
+  const float *latent;
+  // Receives `[scale * height][scale * width][3]`: red, green and blue from 0 to 255, with the top row first.
+  // It may be NULL if `values` is not.
+  uint8_t *pixels;
+  // NULL, or receives the same before it is clamped and rounded. -1 is black, and 1 is white.
+  float *values;
+  // NULL, or a status word. It gets `INLAY_FAULT_NON_FINITE`.
+  uint32_t *status;
+  // NULL, or a flag in host memory. While it is not 0, the call fails with `INLAY_STATUS_CANCELLED`. On the CPU
+  // another thread may set it to stop a call that has begun, whose results are then garbage.
+  const int32_t *cancel;
+} flux_vae_args;
+
+typedef struct flux_vae_model_info {
+  uint64_t struct_size;
+  // 16 in FLUX.1.
+  int32_t latent_channels;
+  // A picture's sides over its latent's: 8 in FLUX.1.
+  int32_t scale;
+  // `flux_vae_forward` starts from `latent / scaling_factor + shift_factor`.
+  float scaling_factor;
+  float shift_factor;
+} flux_vae_model_info;
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
@@ -2250,6 +2330,51 @@ int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_
 
 // What was made from the model keeps working, as long as its weight buffer lasts.
 int32_t flux_model_destroy(struct flux_model *model);
+
+void flux_vae_model_config_init(struct flux_vae_model_config *config, size_t struct_size);
+
+void flux_vae_config_init(struct flux_vae_config *config, size_t struct_size);
+
+void flux_vae_args_init(struct flux_vae_args *args, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_vae_model *flux_vae_model_open(const struct flux_vae_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_vae_model_get_info(const struct flux_vae_model *model,
+                                struct flux_vae_model_info *info,
+                                size_t struct_size);
+
+// Decodes one latent, whole and without tiles. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_vae_forward(struct flux_vae_engine *engine, const struct flux_vae_args *args, void *stream);
+
+// The bytes that `flux_vae_model_load` needs, or 0 on failure.
+size_t flux_vae_model_weights_size(const struct flux_vae_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_vae_model_load(struct flux_vae_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_vae_model_destroy(struct flux_vae_model *model);
+
+// The bytes that `flux_vae_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_vae_workspace_size(const struct flux_vae_config *config);
+
+// Puts the kernels that `flux_vae_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t flux_vae_precompile(const struct flux_vae_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_vae_engine *flux_vae_create(const struct flux_vae_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_vae_destroy(struct flux_vae_engine *engine);
 
 void gdn_args_init(struct gdn_args *args, size_t struct_size);
 

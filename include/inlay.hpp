@@ -42,6 +42,9 @@ INLAY_DEFAULTS(flux_model_config)
 INLAY_DEFAULTS(flux_modulate_args)
 INLAY_DEFAULTS(flux_single_args)
 INLAY_DEFAULTS(flux_step_args)
+INLAY_DEFAULTS(flux_vae_args)
+INLAY_DEFAULTS(flux_vae_config)
+INLAY_DEFAULTS(flux_vae_model_config)
 INLAY_DEFAULTS(ssb_config)
 INLAY_DEFAULTS(ssb_forward_args)
 INLAY_DEFAULTS(gdn_args)
@@ -83,6 +86,8 @@ struct Destroy {
     void operator()(flux_blocks* handle) const noexcept { flux_blocks_destroy(handle); }
     void operator()(flux_engine* handle) const noexcept { flux_engine_destroy(handle); }
     void operator()(flux_model* handle) const noexcept { flux_model_destroy(handle); }
+    void operator()(flux_vae_engine* handle) const noexcept { flux_vae_destroy(handle); }
+    void operator()(flux_vae_model* handle) const noexcept { flux_vae_model_destroy(handle); }
     void operator()(ssb_engine* handle) const noexcept { ssb_engine_destroy(handle); }
     void operator()(gdn_verify_engine* handle) const noexcept { gdn_verify_destroy(handle); }
     void operator()(ssd_engine* handle) const noexcept { ssd_destroy(handle); }

@@ -34,7 +34,8 @@ struct Copier {
 
     INLINE void start_patch(SwizzledTile<TILE_M, TILE_K>& patch) const {
         const u32 row = threadIdx.x / Patch::CHUNKS, chunk = threadIdx.x % Patch::CHUNKS;
-        const int top = tile.top() + tap / TAPS + row / PATCH_WIDTH, left = tile.left() + tap % TAPS + row % PATCH_WIDTH;
+        const int top = tile.top() + tap / TAPS + row / PATCH_WIDTH,
+                  left = tile.left() + tap % TAPS + row % PATCH_WIDTH;
         const Half* own = p.image + (i64(top) * p.width + left) * p.inputs + (input + 8 * chunk);
         UNROLL for (int pass = 0; pass < Patch::PASSES; ++pass) {
             const int down = pass * Patch::PASS / PATCH_WIDTH, across = pass * Patch::PASS % PATCH_WIDTH;

@@ -2,7 +2,7 @@
 #include "common/activation.cuh"
 #include "group_norm/run.cuh"
 
-KERNEL(2)(const __grid_constant__ GroupNormParams p) {
+KERNEL(3)(const __grid_constant__ GroupNormParams p) {
     const Run run(p, gridDim.x - 1 - blockIdx.x);
     uint4 words[PASSES];
     wait_for_previous_kernel();

@@ -4,17 +4,16 @@
 
 struct Run {
     // The pixels of one pass, and the thread's among them. Threads that are left over have none.
-    int rows, row, channel;
-    i64 first;
+    int rows, row, channel, first;
 
     INLINE Run(const GroupNormParams& p, u32 index) {
         const u32 chunks = p.stride / 8;
         rows = THREADS / chunks, row = threadIdx.x / chunks, channel = threadIdx.x % chunks * 8;
-        first = row < rows ? i64(index) * rows * PASSES + row : p.pixels;
+        first = row < rows ? index * rows * PASSES + row : p.pixels;
     }
 
     INLINE bool has(const GroupNormParams& p, int pass) const { return first + pass * rows < p.pixels; }
-    INLINE i64 place(const GroupNormParams& p, int pass) const { return first * p.stride + pass * rows * p.stride + channel; }
+    INLINE i64 place(const GroupNormParams& p, int pass) const { return i64(first + pass * rows) * p.stride + channel; }
 
     // All are in flight together. Those past the image are zero.
     INLINE void load(const GroupNormParams& p, uint4 (&words)[PASSES]) const {

@@ -1,7 +1,7 @@
 // Each group's sum and sum of squares over one run of pixels, into sums [groups][runs][2].
 #include "group_norm/run.cuh"
 
-KERNEL(2)(const __grid_constant__ GroupNormParams p) {
+KERNEL(3)(const __grid_constant__ GroupNormParams p) {
     // [rows][stride]
     float2(&own)[8 * THREADS] = shared_memory<float2[8 * THREADS]>();
     const Run run(p, blockIdx.x);

@@ -312,6 +312,56 @@ class flux_model_info(Structure):
     )
 
 
+class flux_vae_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("path", c_char_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_vae_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_latent_pixels", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+    )
+
+
+class flux_vae_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("height", c_int64),
+        ("width", c_int64),
+        ("latent", c_void_p),
+        ("pixels", c_void_p),
+        ("values", c_void_p),
+        ("status", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_vae_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("latent_channels", c_int32),
+        ("scale", c_int32),
+        ("scaling_factor", c_float),
+        ("shift_factor", c_float),
+    )
+
+
 class gdn_args(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -1207,6 +1257,19 @@ SIGNATURES: dict[str, list[Any]] = {
     "flux_model_weights_size": [c_size_t, c_void_p],
     "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "flux_model_destroy": [c_int32, c_void_p],
+    "flux_vae_model_config_init": [None, POINTER(flux_vae_model_config), c_size_t],
+    "flux_vae_config_init": [None, POINTER(flux_vae_config), c_size_t],
+    "flux_vae_args_init": [None, POINTER(flux_vae_args), c_size_t],
+    "flux_vae_model_open": [c_void_p, POINTER(flux_vae_model_config)],
+    "flux_vae_model_get_info": [c_int32, c_void_p, POINTER(flux_vae_model_info), c_size_t],
+    "flux_vae_forward": [c_int32, c_void_p, POINTER(flux_vae_args), c_void_p],
+    "flux_vae_model_weights_size": [c_size_t, c_void_p],
+    "flux_vae_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "flux_vae_model_destroy": [c_int32, c_void_p],
+    "flux_vae_workspace_size": [c_size_t, POINTER(flux_vae_config)],
+    "flux_vae_precompile": [c_int32, POINTER(flux_vae_config), c_int32],
+    "flux_vae_create": [c_void_p, POINTER(flux_vae_config), c_void_p, c_size_t],
+    "flux_vae_destroy": [c_int32, c_void_p],
     "gdn_args_init": [None, POINTER(gdn_args), c_size_t],
     "gdn_verify": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
     "gdn_commit": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],

@@ -26,6 +26,7 @@ ENGINES: dict[str, tuple[str, list[Kind]]] = {
     "mbert": ("mbert", [native.mbert_model_config, native.mbert_config]),
     "flux": ("ssb_engine", [native.ssb_config]),
     "flux-dll": ("ssb", [_DllSizes]),
+    "flux-vae": ("flux_vae", [native.flux_vae_model_config, native.flux_vae_config]),
     "gdn": ("gdn_verify", [native.gdn_verify_config]),
     "ssd": ("ssd", [native.ssd_config]),
     "m3": ("m3_engine", [native.m3_shape, native.m3_model_config, native.m3_engine_config]),
@@ -79,6 +80,11 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
             raise ValueError("the engine needs model=FOLDER, or a name on the hub")
         kind, family = kinds[0], kinds[0].__name__.removesuffix("_model_config")
         fields |= {**_values(kind, settings), "folder": checkpoint_folder(checkpoint), "load_tokenizer": 0}
+    elif kinds[0].__name__.startswith("flux_"):
+        if checkpoint is None:
+            raise ValueError("the engine needs model=PATH")
+        kind, family = kinds[0], kinds[0].__name__.removesuffix("_model_config")
+        fields |= {**_values(kind, settings), "path": checkpoint}
     elif native.m3_model_config in kinds:
         kind, family = native.m3_model_config, "m3"
         fields |= _values(kind, settings)

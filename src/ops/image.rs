@@ -136,7 +136,8 @@ impl Builder {
 fn enter(p: &PlanesParams) {
     let (pixels, channels) = (p.pixels as usize, p.channels as usize);
     // SAFETY: the frame's promise; the host's planes are only read.
-    let (planes, out) = unsafe { (p.planes.buffer(0, channels * pixels).as_slice(), row_mut(p.out, 0, channels * pixels)) };
+    let (planes, out) =
+        unsafe { (p.planes.buffer(0, channels * pixels).as_slice(), row_mut(p.out, 0, channels * pixels)) };
     for (index, value) in out.iter_mut().enumerate() {
         *value = planes[index % channels * pixels + index / channels] / p.divisor + p.shift;
     }

@@ -55,6 +55,7 @@ VALID = {
     "flux_engine_(step|sample)": "reference=NULL base=NULL *_residuals=NULL *_residuals[[]0]=NULL factor=0,-1",
     "flux_engine_step": "steps=* sigmas=NULL",
     "flux_engine_sample": "factor=*",
+    "flux_vae_forward": "pixels=NULL values=NULL status=NULL cancel=NULL",
     # Gated DeltaNet. Each call on a whole layer reads only the arguments that it needs.
     "gdn_verify_(.*_size|precompile|create)": "beta_scale=0",
     "gdn_(verify|commit|flush|decode|prefill|delta_rule|state_.*)": _POOLS,

@@ -17,7 +17,7 @@ from tests.abi import flux_calls
 from tests.abi.header import EXPORTS
 from tests.abi.sweep import Sweep
 from tests.client import text_args
-from tests.flux import tiny_model
+from tests.flux import tiny_model, tiny_vae
 from tests.flux.opened import host_floats
 from tests.lm import fixed_model
 from tests.lm.slot_calls import SAMPLING, samplings
@@ -150,6 +150,18 @@ def flux_model(s, scratch):
     s.call("flux_model_destroy", model)
     header = json.dumps({name: {"dtype": "F16", "shape": shape} for name, shape in tiny_model.shapes().items()})
     s.call("flux_find_single_block", header.encode(), 0, np.zeros(8192, np.uint8))
+
+
+def flux_vae(s, scratch):
+    path = tiny_vae.save(Path(scratch) / "ae.safetensors", widths=[32])
+    model = loaded_model(s, "flux_vae", s.make("flux_vae_model_config", path=str(path), device=s.kind))
+    s.fill("flux_vae_model_get_info", model, struct="flux_vae_model_info")
+    engine, cancel = s.engine("flux_vae", s.make("flux_vae_config", model=model, max_latent_pixels=6)), ctypes.c_int32()
+    given = buffers(s, latent=6 * 16 * 4, pixels=6 * 3, values=6 * 3 * 4, status=4)
+    args = s.make("flux_vae_args", height=2, width=3, cancel=ctypes.addressof(cancel), **given)
+    s.call("flux_vae_forward", engine, args, None)
+    s.call("flux_vae_destroy", engine)
+    s.call("flux_vae_model_destroy", model)
 
 
 def flux_dll(s):
@@ -410,7 +422,7 @@ def main(device, presence, folder, scratch):
     plain = [platform, flux, flux_calls.blocks, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
     with Sweep(device, presence == "present") as s:
         with_files = [(modernbert, folder), (mamba3, scratch), (language_model, scratch), (conversations, folder)]
-        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch)]:
+        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch), (flux_vae, scratch)]:
             family(s, *paths)
             s.free_memory()
     finish(outcomes=s.outcomes, counts=s.counts, faults=s.faults)

@@ -11,7 +11,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from transformers import ModernBertForSequenceClassification, ModernBertForTokenClassification
 
 from inlay.mamba3 import Shape
-from tests.flux import tiny_model
+from tests.flux import tiny_model, tiny_vae
 from tests.lm import checkpoints as language_models
 from tests.lm import fixed_model, gguf_files, talkers
 from tests.lm.gguf_files import Contents, encode
@@ -185,6 +185,16 @@ def flux_fp8(folder):
     notes = {"_quantization_metadata": json.dumps({"layers": {"img_in": {"format": "float8_e4m3fn"}}})}
     save_file(tensors, folder / "model.safetensors", notes)
     tiny_model.save_lora(folder / "lora.safetensors")
+
+
+def vae_file(folder):
+    tiny_vae.save(folder / "ae.safetensors", widths=[32, 32])
+
+
+def vae_folder(folder):
+    from tests.oracles.flux_vae import random_vae
+
+    random_vae(widths=(4, 8), norm_num_groups=2, layers_per_block=1, use_post_quant_conv=True).save_pretrained(folder)
 
 
 def flux_gguf(folder):

@@ -23,6 +23,7 @@ from inlay._device import Device
 from inlay._native import lib, make
 from tests.checkpoint.mutations import mutate
 from tests.client import Host
+from tests.flux.decoders import Decoder, random_latent
 from tests.flux.opened import Opened
 from tests.lm import fixed_model, slot_calls
 from tests.lm.chats import Chat
@@ -177,6 +178,11 @@ def flux_model(folder):
         host.start().sample(np.ones((16, 2, 2)), text, pooled, [1, 0], 3.5)
 
 
+def flux_vae(folder):
+    with Decoder(next(folder.glob("ae.*"), folder), max_latent_pixels=2, max_threads=1) as decoder:
+        decoder(random_latent(1, 2, decoder.info.latent_channels))
+
+
 def attempt(reader, folder, what):
     announce(what)
     try:
@@ -237,7 +243,7 @@ def mutated_run(reader, folder, seed, count):
 
 
 def main(name, folder, seed=None, count=0):
-    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux, flux_model)
+    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux, flux_model, flux_vae)
     reader = {reader.__name__: reader for reader in readers}[name]
     # The warning about texts that are cut would go to stderr.
     logging.disable()

@@ -52,7 +52,11 @@ fn on_cpu(b: &mut Builder, qkv: [Image; 3], scale: f32, out: Image) {
     b.step().reads(qkv).writes(scores).writes(out).compute(move |frame| {
         // SAFETY: the frame's promise, for five different values.
         let ([q, k, v], scores, results) = unsafe {
-            (qkv.map(|image| image.get(frame).as_slice()), frame.get(scores).as_mut_slice(), out.get(frame).as_mut_slice())
+            (
+                qkv.map(|image| image.get(frame).as_slice()),
+                frame.get(scores).as_mut_slice(),
+                out.get(frame).as_mut_slice(),
+            )
         };
         let rows_of = |values| Matrix::new(values, [values.len() / channels, channels], channels);
         let keys = out.pixels(frame.tokens);
@@ -87,8 +91,10 @@ fn on_cuda(b: &mut Builder, [x, q, k]: [Image; 3], v: Filter, scale: f32, out: I
     let weights = b.value::<Half>(CUDA_BAND.min(most) * half.padded(most));
     let transposed = b.value::<Half>(stride * half.padded(most));
     b.step().reads([x, q, k]).writes(scores).writes([weights, transposed]).writes(out).launch(move |kernels, gpu| {
-        let [to_halves, to_floats] = [half, Operand::F32].map(|out| Product::new(kernels, gpu, Window::Point, out, false));
-        let softmax = KernelSpec::new("attention_softmax", "attention/softmax.cu", THREADS, THREADS / 32 * size_of::<f32>());
+        let [to_halves, to_floats] =
+            [half, Operand::F32].map(|out| Product::new(kernels, gpu, Window::Point, out, false));
+        let softmax =
+            KernelSpec::new("attention_softmax", "attention/softmax.cu", THREADS, THREADS / 32 * size_of::<f32>());
         let softmax = kernels.add(softmax.with_half(HALF).using::<SoftmaxParams>());
         move |frame, launcher| {
             let keys = x.pixels(frame.tokens);
@@ -108,8 +114,10 @@ fn on_cuda(b: &mut Builder, [x, q, k]: [Image; 3], v: Filter, scale: f32, out: I
             unsafe { to_halves.launch(launcher, by_keys(v.matrices.cast(), x.get(frame), transposed.bytes())) }?;
             (0..keys).step_by(CUDA_BAND).try_for_each(|first| {
                 let count = CUDA_BAND.min(keys - first);
-                let [queries, results] = [q, out].map(|image| image.get::<Half>(frame).part(first * stride, count * stride));
-                let (scores, weights) = (frame.get(scores).part(0, count * columns), frame.get(weights).part(0, count * columns));
+                let [queries, results] =
+                    [q, out].map(|image| image.get::<Half>(frame).part(first * stride, count * stride));
+                let (scores, weights) =
+                    (frame.get(scores).part(0, count * columns), frame.get(weights).part(0, count * columns));
                 let params = SoftmaxParams {
                     scores: scores.into(),
                     weights: weights.into(),

@@ -29,7 +29,12 @@ pub fn convolve(b: &mut Builder, x: Image, filter: Filter, adds: bool, out: Imag
         parallel::each(height * runs * phases * strips, 1, |index| {
             let (column, phase, run) = (index % strips * STRIP, index / strips % phases, index / strips / phases);
             let (y, first) = (run / runs, run % runs * RUN);
-            let task = Task { y, pixels: first..width.min(first + RUN), phase, outputs: column..out.channels.min(column + STRIP) };
+            let task = Task {
+                y,
+                pixels: first..width.min(first + RUN),
+                phase,
+                outputs: column..out.channels.min(column + STRIP),
+            };
             on_stack(RUN * STRIP, |room| {
                 // SAFETY: the room holds a task's sums, and each task has results of its own.
                 unsafe {
@@ -65,7 +70,8 @@ impl Convolution<'_> {
     /// `sums` must have room for `[RUN][STRIP]`.
     unsafe fn sum(&self, task: &Task, sums: *mut f32) {
         let Self { filter: Filter { window, rows, .. }, inputs, width, .. } = *self;
-        let (taps, panels, padding) = (window.taps(), task.outputs.len().div_ceil(PANEL), usize::from(window != Window::Point));
+        let (taps, panels, padding) =
+            (window.taps(), task.outputs.len().div_ceil(PANEL), usize::from(window != Window::Point));
         let (depth, bias) = (taps * taps * inputs, &self.bias[task.outputs.start..][..panels * PANEL]);
         let weights = &self.matrices[(task.phase * rows + task.outputs.start) * depth..][..panels * PANEL * depth];
         for pixel in 0..task.pixels.len() {
@@ -76,7 +82,8 @@ impl Convolution<'_> {
             let (down, across) = (task.phase / 2 + tap / taps, task.phase % 2 + tap % taps);
             let Some(y) = (task.y + down).checked_sub(padding).filter(|&y| y < self.height) else { continue };
             // Those whose tap lies in the image.
-            let pixels = task.pixels.start.max(padding.saturating_sub(across))..task.pixels.end.min(width + padding - across);
+            let pixels =
+                task.pixels.start.max(padding.saturating_sub(across))..task.pixels.end.min(width + padding - across);
             for first in (0..inputs).step_by(DEPTH).filter(|_| !pixels.is_empty()) {
                 let x = &self.image[(y * width + pixels.start + across - padding) * inputs..][..pixels.len() * inputs];
                 let product = FloatProduct {
@@ -107,7 +114,8 @@ impl Convolution<'_> {
             let pixel = (scale * task.y + task.phase / 2) * scale * self.width + scale * x + task.phase % 2;
             let results = out.part(pixel * channels + task.outputs.start, count);
             // SAFETY: the caller's promise.
-            let (results, sums) = unsafe { (results.as_mut_slice(), std::slice::from_raw_parts(sums.add(index * STRIP), count)) };
+            let (results, sums) =
+                unsafe { (results.as_mut_slice(), std::slice::from_raw_parts(sums.add(index * STRIP), count)) };
             if adds { add_to(results, sums) } else { results.copy_from_slice(sums) }
         }
     }

@@ -71,8 +71,13 @@ impl Product {
                 .define("WEIGHT_SLOTS", weight_slots)
         } else {
             let stages = 3;
-            KernelSpec::new(name, "conv2d/conv_sm80.cu", 128, stages * (TILE_PIXELS + tile_columns) * 32 * size_of::<Half>())
-                .define("STAGES", stages)
+            KernelSpec::new(
+                name,
+                "conv2d/conv_sm80.cu",
+                128,
+                stages * (TILE_PIXELS + tile_columns) * 32 * size_of::<Half>(),
+            )
+            .define("STAGES", stages)
         };
         let spec = spec
             .with_half(HALF)
@@ -109,8 +114,10 @@ impl Product {
         let tiles_of_patch = self.window.phases() * columns.div_ceil(self.tile_columns);
         let mut blocks = patches * tiles_of_patch;
         if self.is_hopper {
-            params.image_map = TensorMap::image(image, [height, width, inputs], [self.patch[0] + taps - 1, self.patch[1]])?;
-            params.weight_map = TensorMap::padded(weights, [weight_rows, depth], depth, [self.tile_columns / CLUSTER, 64])?;
+            params.image_map =
+                TensorMap::image(image, [height, width, inputs], [self.patch[0] + taps - 1, self.patch[1]])?;
+            params.weight_map =
+                TensorMap::padded(weights, [weight_rows, depth], depth, [self.tile_columns / CLUSTER, 64])?;
             let clusters = patches.div_ceil(CLUSTER) * tiles_of_patch;
             blocks = CLUSTER * clusters.min(launcher.multiprocessors().div_ceil(CLUSTER));
         }

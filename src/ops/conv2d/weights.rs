@@ -37,7 +37,8 @@ impl Filter {
             (0..window.phases()).try_for_each(|phase| {
                 let mut matrix = try_zeroed::<f32>(piece.len() * depth)?;
                 for at in 0..side * side {
-                    let first = (tap(window, phase / 2, at / side) * window.taps() + tap(window, phase % 2, at % side)) * x.stride;
+                    let first = (tap(window, phase / 2, at / side) * window.taps() + tap(window, phase % 2, at % side))
+                        * x.stride;
                     for (row, weights) in stored.chunks(source.inputs).enumerate() {
                         (0..x.channels).for_each(|channel| {
                             matrix[place(row, first + channel)] += weights[channel * side * side + at];

@@ -24,7 +24,8 @@ pub fn group_norm(b: &mut Builder, x: Image, norm: Loaded, out: Image) {
             parallel::each_chunk(sums, 2 * channels, 1, |index, sums| add_up(run(index).as_slice(), sums));
 
             let (factors, offsets) = frame.get(terms).as_mut_slice().split_at_mut(channels);
-            let (gain, bias, size) = (frame.get(norm.gain).as_slice(), frame.get(norm.bias).as_slice(), channels / norm.groups);
+            let (gain, bias, size) =
+                (frame.get(norm.gain).as_slice(), frame.get(norm.bias).as_slice(), channels / norm.groups);
             for first in (0..channels).step_by(size) {
                 let [mean, square] = [first, channels + first].map(|at| {
                     sums.chunks(2 * channels).flat_map(|run| &run[at..at + size]).sum::<f64>() / (pixels * size) as f64

@@ -7,7 +7,7 @@ use crate::program::Builder;
 
 const THREADS: usize = 256;
 /// The loads of each thread.
-const PASSES: usize = 16;
+const PASSES: usize = 8;
 
 device_struct! {
     struct GroupNormParams {
@@ -34,7 +34,10 @@ pub fn group_norm(b: &mut Builder, x: Image, norm: Loaded, out: Image) {
     let terms = b.value(2 * x.stride);
     b.step().reads(x).writes([sums, terms]).writes(out).launch(move |kernels, _| {
         let spec = |name, file, shared_bytes| {
-            KernelSpec::new(name, file, THREADS, shared_bytes).with_half(HALF).define("PASSES", PASSES).using::<GroupNormParams>()
+            KernelSpec::new(name, file, THREADS, shared_bytes)
+                .with_half(HALF)
+                .define("PASSES", PASSES)
+                .using::<GroupNormParams>()
         };
         let add_up = kernels.add(spec("group_norm_sums", "group_norm/sums.cu", THREADS * 8 * size_of::<[f32; 2]>()));
         let make_terms = kernels.add(spec("group_norm_terms", "group_norm/terms.cu", THREADS / 32 * size_of::<f32>()));

@@ -111,7 +111,8 @@ impl Checkpoint {
             )
         })?;
         let names = if has(prefix, BFL.last_norm) { &BFL } else { &DIFFUSERS };
-        let stated = config_beside(&path).map(|path| Ok(read_optional_json::<Config>(&path)?.map(|config| (config, path))));
+        let stated =
+            config_beside(&path).map(|path| Ok(read_optional_json::<Config>(&path)?.map(|config| (config, path))));
         let (config, source) = match stated.transpose()?.flatten() {
             Some(stated) => stated,
             None => (Config::of_tensors(&file, prefix, names)?, path),
