@@ -7,7 +7,7 @@ use crate::program::Builder;
 
 const THREADS: usize = 256;
 /// The loads of each thread.
-const PASSES: usize = 16;
+const PASSES: usize = 8;
 
 device_struct! {
     struct GroupNormParams {
