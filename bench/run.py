@@ -16,6 +16,8 @@ SUITES = {
     "flux": ("flux_rows", "rows"),
     "flux-step": ("flux_step_rows", "rows"),
     "flux-patch": ("flux_patch_rows", "rows"),
+    "flux-text": ("flux_image_rows", "text_rows"),
+    "flux-image": ("flux_image_rows", "image_rows"),
     "flux-vae": ("flux_vae_rows", "rows"),
     "gdn": ("gdn_rows", "rows"),
     "ssd": ("ssd_rows", "rows"),

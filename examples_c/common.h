@@ -31,13 +31,14 @@ static inline void use_utf8(int* argc, char*** argv) {
 #endif
 }
 
-static inline FILE* open_to_read(const char* utf8_path) {
+static inline FILE* open_file(const char* utf8_path, const char* mode) {
 #ifdef _WIN32
-    static wchar_t wide[32768];
+    static wchar_t wide[32768], wide_mode[8];
     MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, wide, sizeof wide / sizeof *wide);
-    return _wfopen(wide, L"rb");
+    MultiByteToWideChar(CP_UTF8, 0, mode, -1, wide_mode, sizeof wide_mode / sizeof *wide_mode);
+    return _wfopen(wide, wide_mode);
 #else
-    return fopen(utf8_path, "rb");
+    return fopen(utf8_path, mode);
 #endif
 }
 

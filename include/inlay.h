@@ -219,6 +219,14 @@ typedef enum flux_parts {
   FLUX_PARTS_MODULATIONS = 2,
 } flux_parts;
 
+// One of FLUX.1's two text encoders.
+typedef enum flux_text_encoder {
+  // CLIP-L's text model, which gives the pooled vector.
+  FLUX_TEXT_ENCODER_CLIP = 1,
+  // T5's encoder, which gives the text's tokens.
+  FLUX_TEXT_ENCODER_T5 = 2,
+} flux_text_encoder;
+
 // Runs double-stream and single-stream blocks. It holds no weights, so one serves a whole model. One call at a
 // time.
 typedef struct flux_blocks flux_blocks;
@@ -228,6 +236,16 @@ typedef struct flux_engine flux_engine;
 
 // A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
 typedef struct flux_model flux_model;
+
+// Makes images with FLUX.1's four models. One call at a time.
+typedef struct flux_pipeline flux_pipeline;
+
+// Runs a text encoder on one text at a time.
+typedef struct flux_text_engine flux_text_engine;
+
+// CLIP's text model or T5's encoder, for one device and precision. Once it is loaded, engines on any threads may
+// share it.
+typedef struct flux_text_model flux_text_model;
 
 // Decodes latents up to a fixed size. One call at a time.
 typedef struct flux_vae_engine flux_vae_engine;
@@ -638,6 +656,156 @@ typedef struct flux_model_info {
   // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
   int64_t merged_matrices;
 } flux_model_info;
+
+// The four models are for one device. They have no defaults, and may be destroyed once the pipeline is created.
+typedef struct flux_pipeline_config {
+  uint64_t struct_size;
+  // With its tokenizer.
+  const struct flux_text_model *clip;
+  // With its tokenizer.
+  const struct flux_text_model *t5;
+  // With all its parts.
+  const struct flux_model *transformer;
+  const struct flux_vae_model *vae;
+  // diffusers' scheduler_config.json, or the folder of the scheduler or of its pipeline. Default: NULL, for
+  // that of the pipeline in whose folder the transformer was opened. Without one, the schedule is dev's if the
+  // transformer has guidance, and else schnell's.
+  const char *scheduler_path;
+  // Gives the scheduler's file. Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most that an image's width times its height may be, from 256 to 8192 x 8192. Default: 1024 x 1024.
+  int64_t max_pixels;
+  // Of T5, up to 8,192. Default: 512.
+  int64_t max_text_tokens;
+  // Up to 10,000. Each takes 4 MB of the workspace. Default: 50.
+  int64_t max_steps;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // 1 computes the transformer's attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
+  int32_t attention_8bit;
+  // With 1 the models are only opened, and each call loads them from their files into the workspace, one after
+  // the other, in the transformer's context. Default: 0, for models that you have loaded.
+  int32_t load_in_turn;
+} flux_pipeline_config;
+
+// Pointers are to host memory, except `device_pixels`.
+typedef struct flux_generate_args {
+  uint64_t struct_size;
+  // It may be empty. Each encoder takes as many of its tokens as fit.
+  const char *prompt;
+  // Another prompt for T5. Default: NULL, which like an empty one stands for `prompt`.
+  const char *t5_prompt;
+  // Multiples of 16. Default: 1,024 each.
+  int64_t width;
+  int64_t height;
+  // From 1 to `max_steps`. schnell is made for 4. Default: 28.
+  int64_t steps;
+  // The tokens to which T5's prompt is cut and padded, up to `max_text_tokens`. Default: 512.
+  int64_t text_length;
+  // From -1,000 to 1,000. A model without guidance ignores it. Default: 3.5.
+  double guidance;
+  // Gives the same noise on every device, but not PyTorch's. Default: 0.
+  uint64_t seed;
+  // NULL, or standard normal noise in place of the seed's: `[latent_channels][height / scale][width / scale]`
+  // by `flux_vae_model_info`, which is `[16][height / 8][width / 8]`.
+  const float *noise;
+  // Receives `[height][width][3]`: red, green and blue, with the top row first. A call that fails leaves it.
+  uint8_t *pixels;
+  // The same in memory of the device, where a call that fails while it decodes leaves garbage. Give one of the two.
+  uint8_t *device_pixels;
+  // Is told at the start, after the text, after each step and at the end, of `steps + 2` in all. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`.
+  void *progress_user;
+  // NULL, or a flag that any thread may set. While it is not 0, the call stops with `INLAY_STATUS_CANCELLED`:
+  // at once while it loads or on the CPU, and on CUDA after the current step.
+  const int32_t *cancel;
+} flux_generate_args;
+
+typedef struct flux_text_model_config {
+  uint64_t struct_size;
+  // diffusers' folder of the encoder or of its pipeline, a safetensors file, an index of shards, or for T5 a
+  // GGUF file. No default.
+  const char *path;
+  // The folder of the tokenizer or of a pipeline. Default: NULL, for the one that goes with the folder at
+  // `path`. A single file has none.
+  const char *tokenizer_path;
+  // A `flux_text_encoder`. No default.
+  int32_t encoder;
+  // 0 reads no tokenizer, for a host that has the ids. Default: 1.
+  int32_t load_tokenizer;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `flux_text_model_load`, else the primary one.
+  void *context;
+  // An `inlay_precision`: F32 on the CPU, and on CUDA BF16 or FP8. FP8 holds the matrices in e4m3, and multiplies
+  // in BF16. In the others, GGUF's quantised matrices stay so. The default on CUDA is FP8 if the file is in
+  // e4m3, and else BF16.
+  int32_t precision;
+  // The most threads that `flux_text_model_load` uses, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // Gives the files, and is told of texts that are cut. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `flux_text_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} flux_text_model_config;
+
+typedef struct flux_text_config {
+  uint64_t struct_size;
+  // Gives the device, the context and the precision. No default.
+  const struct flux_text_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // Up to the model's `max_length`. Default: -1, for its `usual_length`.
+  int64_t max_tokens;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+} flux_text_config;
+
+// Pointers are to dense memory of the model's device.
+typedef struct flux_text_args {
+  uint64_t struct_size;
+  // From 1 to `max_tokens`, with any padding. T5 attends to that too, so it changes the image.
+  int64_t tokens;
+  // `[tokens]`. One that is outside the vocabulary makes all results NaN, and sets `INLAY_FAULT_BAD_INDEX`.
+  const int32_t *token_ids;
+  // Receives `[tokens][hidden_size]`, aligned to 16. T5's are the `text` of `flux_step_args`. With CLIP it may
+  // be NULL.
+  float *hidden_states;
+  // NULL, or with CLIP it receives `[hidden_size]`, aligned to 16: the `pooled` of `flux_modulate_args`.
+  float *pooled;
+  // NULL, or a status word.
+  uint32_t *status;
+} flux_text_args;
+
+typedef struct flux_text_model_info {
+  uint64_t struct_size;
+  int32_t hidden_size;
+  int32_t layers;
+  int32_t vocabulary_size;
+  // The length to which diffusers cuts and pads a prompt: 77 for CLIP-L, and 512 for T5.
+  int32_t usual_length;
+  // The most tokens that it can take.
+  int32_t max_length;
+  // The `inlay_precision` in use.
+  int32_t precision;
+} flux_text_model_info;
 
 typedef struct flux_vae_model_config {
   uint64_t struct_size;
@@ -2330,6 +2498,81 @@ int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_
 
 // What was made from the model keeps working, as long as its weight buffer lasts.
 int32_t flux_model_destroy(struct flux_model *model);
+
+void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struct_size);
+
+void flux_generate_args_init(struct flux_generate_args *args, size_t struct_size);
+
+// Makes one image. Waits for the stream, so it cannot be captured.
+int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux_generate_args *args, void *stream);
+
+// The bytes that `flux_pipeline_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
+
+// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
+                                           void *workspace,
+                                           size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_pipeline_destroy(struct flux_pipeline *pipeline);
+
+void flux_text_model_config_init(struct flux_text_model_config *config, size_t struct_size);
+
+void flux_text_config_init(struct flux_text_config *config, size_t struct_size);
+
+void flux_text_args_init(struct flux_text_args *args, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_text_model *flux_text_model_open(const struct flux_text_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_text_model_get_info(const struct flux_text_model *model,
+                                 struct flux_text_model_info *info,
+                                 size_t struct_size);
+
+// Writes exactly `length` ids to host memory: the text's, cut if it has more, and then padding. Returns how many are
+// not padding, or -1. Needs no GPU, and no loaded weights.
+int64_t flux_text_tokenize(const struct flux_text_model *model, const char *text, int32_t *token_ids, int64_t length);
+
+// Encodes one text. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_text_forward(struct flux_text_engine *engine, const struct flux_text_args *args, void *stream);
+
+// The bytes that `flux_text_model_load` needs, or 0 on failure.
+size_t flux_text_model_weights_size(const struct flux_text_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_text_model_load(struct flux_text_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_text_model_destroy(struct flux_text_model *model);
+
+// The bytes that `flux_text_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_text_workspace_size(const struct flux_text_config *config);
+
+// Puts the kernels that `flux_text_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+int32_t flux_text_precompile(const struct flux_text_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_text_engine *flux_text_create(const struct flux_text_config *config,
+                                          void *workspace,
+                                          size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_text_destroy(struct flux_text_engine *engine);
 
 void flux_vae_model_config_init(struct flux_vae_model_config *config, size_t struct_size);
 

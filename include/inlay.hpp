@@ -38,10 +38,15 @@ INLAY_DEFAULTS(flux_blocks_config)
 INLAY_DEFAULTS(flux_blocks_modulate_args)
 INLAY_DEFAULTS(flux_config)
 INLAY_DEFAULTS(flux_double_args)
+INLAY_DEFAULTS(flux_generate_args)
 INLAY_DEFAULTS(flux_model_config)
 INLAY_DEFAULTS(flux_modulate_args)
+INLAY_DEFAULTS(flux_pipeline_config)
 INLAY_DEFAULTS(flux_single_args)
 INLAY_DEFAULTS(flux_step_args)
+INLAY_DEFAULTS(flux_text_args)
+INLAY_DEFAULTS(flux_text_config)
+INLAY_DEFAULTS(flux_text_model_config)
 INLAY_DEFAULTS(flux_vae_args)
 INLAY_DEFAULTS(flux_vae_config)
 INLAY_DEFAULTS(flux_vae_model_config)
@@ -86,6 +91,9 @@ struct Destroy {
     void operator()(flux_blocks* handle) const noexcept { flux_blocks_destroy(handle); }
     void operator()(flux_engine* handle) const noexcept { flux_engine_destroy(handle); }
     void operator()(flux_model* handle) const noexcept { flux_model_destroy(handle); }
+    void operator()(flux_pipeline* handle) const noexcept { flux_pipeline_destroy(handle); }
+    void operator()(flux_text_engine* handle) const noexcept { flux_text_destroy(handle); }
+    void operator()(flux_text_model* handle) const noexcept { flux_text_model_destroy(handle); }
     void operator()(flux_vae_engine* handle) const noexcept { flux_vae_destroy(handle); }
     void operator()(flux_vae_model* handle) const noexcept { flux_vae_model_destroy(handle); }
     void operator()(ssb_engine* handle) const noexcept { ssb_engine_destroy(handle); }

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from . import __version__, _doctor, _native, _precompile, _terminal
+from . import __version__, _doctor, _image_command, _native, _precompile, _terminal
 from ._language_model import LanguageModel
 
 
@@ -93,6 +93,11 @@ def main() -> None:
     command.add_argument("--temperature", type=float, help="0 is greedy; by default as the checkpoint says")
     command.add_argument("--seed", type=int)
     command.add_argument("--drafts", type=int, default=0, metavar="N", help="guessed tokens to verify in each step")
+
+    purpose = "make an image from a prompt with FLUX.1; needs no PyTorch"
+    command = commands.add_parser("image", help=purpose, description=purpose)
+    command.set_defaults(run=_image_command.run)
+    _image_command.add_arguments(command)
 
     options = parser.parse_args()
     try:

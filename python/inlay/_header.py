@@ -89,6 +89,8 @@ LM_END_NO_TURN = 6
 FLUX_PARTS_ALL = 0
 FLUX_PARTS_BLOCKS = 1
 FLUX_PARTS_MODULATIONS = 2
+FLUX_TEXT_ENCODER_CLIP = 1
+FLUX_TEXT_ENCODER_T5 = 2
 
 inlay_log_callback = CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 inlay_open_callback = CFUNCTYPE(c_int32, c_void_p, c_char_p, c_int32, POINTER(c_void_p), c_void_p)
@@ -309,6 +311,100 @@ class flux_model_info(Structure):
         ("has_guidance", c_int32),
         ("precision", c_int32),
         ("merged_matrices", c_int64),
+    )
+
+
+class flux_pipeline_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("clip", c_void_p),
+        ("t5", c_void_p),
+        ("transformer", c_void_p),
+        ("vae", c_void_p),
+        ("scheduler_path", c_char_p),
+        ("runtime", c_void_p),
+        ("max_pixels", c_int64),
+        ("max_text_tokens", c_int64),
+        ("max_steps", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("attention_8bit", c_int32),
+        ("load_in_turn", c_int32),
+    )
+
+
+class flux_generate_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("prompt", c_char_p),
+        ("t5_prompt", c_char_p),
+        ("width", c_int64),
+        ("height", c_int64),
+        ("steps", c_int64),
+        ("text_length", c_int64),
+        ("guidance", c_double),
+        ("seed", c_uint64),
+        ("noise", c_void_p),
+        ("pixels", c_void_p),
+        ("device_pixels", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_text_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("path", c_char_p),
+        ("tokenizer_path", c_char_p),
+        ("encoder", c_int32),
+        ("load_tokenizer", c_int32),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("precision", c_int32),
+        ("max_threads", c_int32),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_text_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+    )
+
+
+class flux_text_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("tokens", c_int64),
+        ("token_ids", c_void_p),
+        ("hidden_states", c_void_p),
+        ("pooled", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class flux_text_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
+        ("layers", c_int32),
+        ("vocabulary_size", c_int32),
+        ("usual_length", c_int32),
+        ("max_length", c_int32),
+        ("precision", c_int32),
     )
 
 
@@ -1257,6 +1353,27 @@ SIGNATURES: dict[str, list[Any]] = {
     "flux_model_weights_size": [c_size_t, c_void_p],
     "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "flux_model_destroy": [c_int32, c_void_p],
+    "flux_pipeline_config_init": [None, POINTER(flux_pipeline_config), c_size_t],
+    "flux_generate_args_init": [None, POINTER(flux_generate_args), c_size_t],
+    "flux_pipeline_generate": [c_int32, c_void_p, POINTER(flux_generate_args), c_void_p],
+    "flux_pipeline_workspace_size": [c_size_t, POINTER(flux_pipeline_config)],
+    "flux_pipeline_precompile": [c_int32, POINTER(flux_pipeline_config), c_int32],
+    "flux_pipeline_create": [c_void_p, POINTER(flux_pipeline_config), c_void_p, c_size_t],
+    "flux_pipeline_destroy": [c_int32, c_void_p],
+    "flux_text_model_config_init": [None, POINTER(flux_text_model_config), c_size_t],
+    "flux_text_config_init": [None, POINTER(flux_text_config), c_size_t],
+    "flux_text_args_init": [None, POINTER(flux_text_args), c_size_t],
+    "flux_text_model_open": [c_void_p, POINTER(flux_text_model_config)],
+    "flux_text_model_get_info": [c_int32, c_void_p, POINTER(flux_text_model_info), c_size_t],
+    "flux_text_tokenize": [c_int64, c_void_p, c_char_p, c_void_p, c_int64],
+    "flux_text_forward": [c_int32, c_void_p, POINTER(flux_text_args), c_void_p],
+    "flux_text_model_weights_size": [c_size_t, c_void_p],
+    "flux_text_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "flux_text_model_destroy": [c_int32, c_void_p],
+    "flux_text_workspace_size": [c_size_t, POINTER(flux_text_config)],
+    "flux_text_precompile": [c_int32, POINTER(flux_text_config), c_int32],
+    "flux_text_create": [c_void_p, POINTER(flux_text_config), c_void_p, c_size_t],
+    "flux_text_destroy": [c_int32, c_void_p],
     "flux_vae_model_config_init": [None, POINTER(flux_vae_model_config), c_size_t],
     "flux_vae_config_init": [None, POINTER(flux_vae_config), c_size_t],
     "flux_vae_args_init": [None, POINTER(flux_vae_args), c_size_t],

@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from typing import Any
 _FILES = ["*.json", "*.jinja", "model.safetensors", "*/model.safetensors", "*model*-*-of-*.safetensors"]
 
 
-def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> str:
+def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None, more_files: Sequence[str] = (), **options: Any) -> str:
     """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub.
 
     So is owner/model/file.gguf, with the other parts of a split file. The result is then that file.
-    `options` are those of `snapshot_download`.
+    `more_files` are patterns of what else a folder needs, and `options` are those of `snapshot_download`.
     """
     path = Path(name).expanduser()
     found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:/(.+\.gguf))?", name) if isinstance(name, str) else None
@@ -29,8 +30,8 @@ def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None,
     if file:
         parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-?????\1", glob.escape(file))
         return str(Path(download(allow_patterns=[parts]), file))
-    folder = download(allow_patterns=_FILES)
-    if not any(Path(folder).glob("model*.safetensors")):
+    folder = download(allow_patterns=[*_FILES, *more_files])
+    if not more_files and not any(Path(folder).glob("model*.safetensors")):
         # The library then says how to convert it.
         download(allow_patterns=["pytorch_model*.bin"])
     return folder

@@ -25,6 +25,7 @@ WEIGHT_FORMATS = _choices("SSB_WEIGHT_FORMAT_")
 ACTIVATIONS = _choices("M3_ACTIVATION_")
 NO_DECAY = _choices("M3_NO_DECAY_")
 SETTINGS = _choices("M3_SETTING_")
+TEXT_ENCODERS = _choices("FLUX_TEXT_ENCODER_")
 ENDS = _choices("LM_END_")
 # By sentence-transformers' names.
 POOLINGS = {

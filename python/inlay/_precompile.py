@@ -26,6 +26,8 @@ ENGINES: dict[str, tuple[str, list[Kind]]] = {
     "mbert": ("mbert", [native.mbert_model_config, native.mbert_config]),
     "flux": ("ssb_engine", [native.ssb_config]),
     "flux-dll": ("ssb", [_DllSizes]),
+    "flux-text": ("flux_text", [native.flux_text_model_config, native.flux_text_config]),
+    "flux-transformer": ("flux_engine", [native.flux_model_config, native.flux_config]),
     "flux-vae": ("flux_vae", [native.flux_vae_model_config, native.flux_vae_config]),
     "gdn": ("gdn_verify", [native.gdn_verify_config]),
     "ssd": ("ssd", [native.ssd_config]),
@@ -39,6 +41,7 @@ _CHOICES = {
     "state_precision": native.PRECISIONS,
     "a_activation": native.ACTIVATIONS,
     "no_decay": native.NO_DECAY,
+    "encoder": native.TEXT_ENCODERS,
 }
 _NUMBERS = {ctypes.c_int32: int, ctypes.c_int64: int, ctypes.c_float: float, ctypes.c_double: float}
 _NOT_SETTINGS = {"device", "device_index", "given_settings", "load_tokenizer", "reserved"}
@@ -85,6 +88,7 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
             raise ValueError("the engine needs model=PATH")
         kind, family = kinds[0], kinds[0].__name__.removesuffix("_model_config")
         fields |= {**_values(kind, settings), "path": checkpoint}
+        fields |= {"load_tokenizer": 0} if kind is native.flux_text_model_config else {}
     elif native.m3_model_config in kinds:
         kind, family = native.m3_model_config, "m3"
         fields |= _values(kind, settings)

@@ -55,6 +55,14 @@ VALID = {
     "flux_engine_(step|sample)": "reference=NULL base=NULL *_residuals=NULL *_residuals[[]0]=NULL factor=0,-1",
     "flux_engine_step": "steps=* sigmas=NULL",
     "flux_engine_sample": "factor=*",
+    "flux_text_model_open": "load_tokenizer=0 tokenizer_path=NULL",
+    "flux_text_(workspace_size|precompile|create)": "max_tokens=-1",
+    "flux_text_forward": "hidden_states=NULL pooled=NULL status=NULL",
+    "flux_pipeline_(workspace_size|precompile|create)": "scheduler_path=NULL load_in_turn=0",
+    "flux_pipeline_generate": """
+        t5_prompt=NULL guidance=0,-1 seed=* noise=NULL progress=NULL progress_user=NULL cancel=NULL
+    """,
+    "flux_pipeline_destroy": "pipeline=NULL",
     "flux_vae_forward": "pixels=NULL values=NULL status=NULL cancel=NULL",
     # Gated DeltaNet. Each call on a whole layer reads only the arguments that it needs.
     "gdn_verify_(.*_size|precompile|create)": "beta_scale=0",

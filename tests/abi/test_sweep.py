@@ -21,7 +21,7 @@ PRECOMPILES = {name for name in EXPORTS if name.endswith("_precompile")}
 # An engine on a model needs its weights first, so it is the model's load that meets the missing driver.
 NEED_A_DRIVER = {name for name in EXPORTS if name.endswith(("_create", "_model_load")) or name.startswith("inlay_gpu_")}
 NEED_A_DRIVER -= {"inlay_runtime_create", "inlay_stream_create", "mbert_create", "m3_engine_create"}
-NEED_A_DRIVER -= {"lm_create", "lm_chat_create", "flux_engine_create", "flux_vae_create"}
+NEED_A_DRIVER -= {"lm_create", "lm_chat_create", "flux_engine_create", "flux_text_create", "flux_vae_create"}
 
 
 @pytest.fixture(scope="module")

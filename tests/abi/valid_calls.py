@@ -17,7 +17,7 @@ from tests.abi import flux_calls
 from tests.abi.header import EXPORTS
 from tests.abi.sweep import Sweep
 from tests.client import text_args
-from tests.flux import tiny_model, tiny_vae
+from tests.flux import tiny_model, tiny_pipeline, tiny_vae
 from tests.flux.opened import host_floats
 from tests.lm import fixed_model
 from tests.lm.slot_calls import SAMPLING, samplings
@@ -162,6 +162,21 @@ def flux_vae(s, scratch):
     s.call("flux_vae_forward", engine, args, None)
     s.call("flux_vae_destroy", engine)
     s.call("flux_vae_model_destroy", model)
+
+
+def flux_images(s, scratch):
+    folder = str(tiny_pipeline.save(Path(scratch) / "pipeline"))
+    place = {"path": folder, "device": s.kind}
+    config = s.make("flux_text_model_config", encoder=native.FLUX_TEXT_ENCODER_CLIP, tokenizer_path=folder, **place)
+    clip = loaded_model(s, "flux_text", config)
+    s.fill("flux_text_model_get_info", clip, struct="flux_text_model_info")
+    s.call("flux_text_tokenize", clip, b"tide", np.zeros(4, np.int32), 4)
+    engine = s.engine("flux_text", s.make("flux_text_config", model=clip, max_tokens=4))
+    given = buffers(s, hidden_states=2 * 64 * 4, pooled=64 * 4, status=4)
+    s.call("flux_text_forward", engine, s.make("flux_text_args", tokens=2, token_ids=s.values([1, 2]), **given), None)
+    s.call("flux_text_destroy", engine)
+    flux_calls.pipeline(s, clip, place)
+    s.call("flux_text_model_destroy", clip)
 
 
 def flux_dll(s):
@@ -422,7 +437,7 @@ def main(device, presence, folder, scratch):
     plain = [platform, flux, flux_calls.blocks, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
     with Sweep(device, presence == "present") as s:
         with_files = [(modernbert, folder), (mamba3, scratch), (language_model, scratch), (conversations, folder)]
-        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch), (flux_vae, scratch)]:
+        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch), (flux_vae, scratch), (flux_images, scratch)]:
             family(s, *paths)
             s.free_memory()
     finish(outcomes=s.outcomes, counts=s.counts, faults=s.faults)

@@ -215,7 +215,7 @@ def mutate(rng, name, content):
         return of_safetensors(rng, content)
     if name.endswith(".gguf"):
         return of_gguf(rng, content)
-    if rng.random() < 0.2:
+    if rng.random() < 0.2 or name.endswith(".txt"):
         return of_bytes(rng, content)
     text, what = of_template(rng, content.decode()) if name.endswith(".jinja") else of_json(rng, content)
     return text.encode(), what

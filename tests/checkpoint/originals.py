@@ -11,7 +11,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, pro
 from transformers import ModernBertForSequenceClassification, ModernBertForTokenClassification
 
 from inlay.mamba3 import Shape
-from tests.flux import tiny_model, tiny_vae
+from tests.flux import encoder_files, tiny_model, tiny_pipeline, tiny_vae
 from tests.lm import checkpoints as language_models
 from tests.lm import fixed_model, gguf_files, talkers
 from tests.lm.gguf_files import Contents, encode
@@ -185,6 +185,19 @@ def flux_fp8(folder):
     notes = {"_quantization_metadata": json.dumps({"layers": {"img_in": {"format": "float8_e4m3fn"}}})}
     save_file(tensors, folder / "model.safetensors", notes)
     tiny_model.save_lora(folder / "lora.safetensors")
+
+
+def flux_pipeline(folder):
+    tiny_pipeline.save(folder)
+
+
+def t5_scaled(folder):
+    state = {name: torch.tensor(values) for name, values in tiny_pipeline.t5_tensors().items()}
+    encoder_files.save_fp8(state, folder / "t5.safetensors", "weight_scale")
+
+
+def t5_gguf(folder):
+    encoder_files.save_gguf({name: torch.tensor(one) for name, one in tiny_pipeline.t5_tensors().items()}, folder / "t5.gguf")
 
 
 def vae_file(folder):

@@ -21,9 +21,11 @@ from inlay import InlayError, Status
 from inlay import _native as native
 from inlay._device import Device
 from inlay._native import lib, make
+from inlay.flux import Pipeline
 from tests.checkpoint.mutations import mutate
 from tests.client import Host
 from tests.flux.decoders import Decoder, random_latent
+from tests.flux.encoders import Encoder
 from tests.flux.opened import Opened
 from tests.lm import fixed_model, slot_calls
 from tests.lm.chats import Chat
@@ -178,6 +180,16 @@ def flux_model(folder):
         host.start().sample(np.ones((16, 2, 2)), text, pooled, [1, 0], 3.5)
 
 
+def flux_pipeline(folder):
+    with Pipeline(folder, max_threads=1) as pipeline:
+        pipeline.generate(TEXTS[2], 16, 16, 1, seed=0, text_length=8)
+
+
+def t5(folder):
+    with Encoder(next(folder.glob("t5.*"), folder), "t5", load_tokenizer=0) as encoder:
+        encoder.start(max_tokens=3, max_threads=1)([0, 1, 2])
+
+
 def flux_vae(folder):
     with Decoder(next(folder.glob("ae.*"), folder), max_latent_pixels=2, max_threads=1) as decoder:
         decoder(random_latent(1, 2, decoder.info.latent_channels))
@@ -243,12 +255,12 @@ def mutated_run(reader, folder, seed, count):
 
 
 def main(name, folder, seed=None, count=0):
-    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux, flux_model, flux_vae)
+    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux, flux_model, flux_vae, flux_pipeline, t5)
     reader = {reader.__name__: reader for reader in readers}[name]
     # The warning about texts that are cut would go to stderr.
     logging.disable()
     if reader is flux:
-        import inlay.flux  # noqa: F401
+        from inlay.flux import load  # noqa: F401
     cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     status, message = attempt(reader, Path(folder), "the files as they are")

@@ -37,6 +37,9 @@ RUNS = {
     ("flux", "flux_block"): 300,
     ("flux_model", "flux_fp8"): 80,
     ("flux_model", "flux_gguf"): 80,
+    ("flux_pipeline", "flux_pipeline"): 120,
+    ("t5", "t5_scaled"): 80,
+    ("t5", "t5_gguf"): 80,
     ("flux_vae", "vae_file"): 80,
     ("flux_vae", "vae_folder"): 120,
 }

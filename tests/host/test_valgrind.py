@@ -7,7 +7,7 @@ import pytest
 from transformers import ModernBertForSequenceClassification
 
 from tests.checkpoint import originals
-from tests.flux import tiny_model
+from tests.flux import tiny_model, tiny_pipeline
 from tests.host.native_hosts import MOST_BYTES_A_LOAD
 from tests.lm import talkers
 from tests.mbert import checkpoints
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.full
 # Valgrind emulates each fused multiply-add, so the long examples run with less of the same work.
 LESS = {
     "flux_block": {"TEXT": 1, "SIDE": 1},
+    "flux_image": {"STEPS": 1, "TEXT": 2},
     "flux_sample": {"STEPS": 2, "TEXT": 2},
     "gdn_speculate": {"TOKENS": 12},
     "m3_agents": {"AGENTS": 50, "FRAMES": 12},
@@ -35,6 +36,8 @@ def assert_clean(*command, loads=1, leaks="definite,indirect"):
 
 
 def arguments(name, folder):
+    if name == "flux_image":
+        return [tiny_pipeline.save(folder / "pipeline"), "The tide", 16, folder / "image.bmp"]
     if name == "flux_sample":
         return [tiny_model.save(folder / "flux.safetensors"), 16]
     if name == "m3_train":
