@@ -30,7 +30,9 @@ Configs = dict[str, dict[str, Any]]
 
 
 def errors(ours: np.ndarray, peer: np.ndarray, reference: np.ndarray) -> dict[str, float]:
-    return {name: float(f"{relative_error(one, reference):.3g}") for name, one in [("error", ours), ("peer_error", peer)]}
+    return {
+        name: float(f"{relative_error(one, reference):.3g}") for name, one in [("error", ours), ("peer_error", peer)]
+    }
 
 
 def save_parameters(model: nn.Module, path: Path) -> None:
@@ -53,10 +55,17 @@ def text_rows(with_peer: bool, device: str = "cuda", configs: Configs | None = N
             with Encoder(path, kind, Backend(device, "default"), load_tokenizer=0) as ours:
                 args, buffers = ours.start().prepare(ids)
                 forward = partial(lib.flux_text_forward, ours.engine, args)
-                us = graph_us([partial(_on_current_stream, forward)]) if device == "cuda" else wall_us(partial(forward, None), 1)
+                us = (
+                    graph_us([partial(_on_current_stream, forward)])
+                    if device == "cuda"
+                    else wall_us(partial(forward, None), 1)
+                )
                 measured = errors(buffers["hidden_states"].read(), peer, reference)
         too_inexact += [] if measured["error"] <= 1.25 * measured["peer_error"] else [kind]
-        yield f"flux-{kind}-{tokens}", {"tokens": tokens, "ours_us": us, **measured, **(RECORDED_T5 if kind == "t5" else {})}
+        yield (
+            f"flux-{kind}-{tokens}",
+            {"tokens": tokens, "ours_us": us, **measured, **(RECORDED_T5 if kind == "t5" else {})},
+        )
     if too_inexact:
         raise ArithmeticError(f"these are much less accurate than the peer: {too_inexact}")
 

@@ -51,7 +51,7 @@ def fastest_us(name: str, row: dict[str, Any]) -> float | None:
 
 
 def has_floor(name: str, row: dict[str, Any]) -> bool:
-    return "cpu" not in name and (fastest_us(name, row) is not None or "floor_us" in row)
+    return not re.search("cpu|^image-", name) and (fastest_us(name, row) is not None or "floor_us" in row)
 
 
 def table(rows: Results) -> str:
@@ -142,6 +142,22 @@ def agents_table(rows: Results) -> str:
     return markdown([cells(row) for row in chosen]) if chosen else "No figures are recorded.\n"
 
 
+def images_table(rows: Results) -> str:
+    def cells(name: str, row: dict[str, Any]) -> dict[str, str]:
+        return {
+            "Row": f"`{name}`",
+            "Inlay, s": f"{row['ours_us'] / 1e6:.2f}",
+            "diffusers, s": f"{row['peer_us'] / 1e6:.2f}",
+            "Inlay, GiB": f"{row['ours_bytes'] / 2**30:.1f}",
+            "diffusers, GiB": f"{row['peer_bytes'] / 2**30:.1f}",
+            "Error": f"{row['error']:.1e}",
+            "diffusers' error": f"{row['peer_error']:.1e}",
+        }
+
+    chosen = [cells(name, row) for name, row in rows.items() if name.startswith("image-")]
+    return markdown(chosen) if chosen else "No figures are recorded.\n"
+
+
 def markdown(lines: list[dict[str, str]]) -> str:
     titles = [title for title in lines[0] if any(line[title] for line in lines)]
     grid = [titles, ["---", *["--:"] * (len(titles) - 1)], *([line[title] for title in titles] for line in lines)]
@@ -157,6 +173,7 @@ def page(path: Path) -> str:
             "summary": summary_table,
             "drafts": drafts_table,
             "agents": agents_table,
+            "images": images_table,
         }
         results, special = read(match[2]), specials.get(match[3])
         rows = {name: row for name, row in results.items() if re.match(match[3], name)}

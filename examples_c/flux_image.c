@@ -1,5 +1,5 @@
-// Makes an image from a prompt with a FLUX.1 pipeline, on the GPU if there is one, and writes it as a BMP file. The four
-// parts take turns in one buffer, so the largest sets the memory.
+// Makes an image from a prompt with a FLUX.1 pipeline, on the GPU if there is one, and writes it as a BMP file. The
+// four parts take turns in one buffer, so the largest sets the memory.
 //
 //   flux_image [--cpu] FOLDER PROMPT PIXELS FILE.bmp
 #include "common.h"
@@ -88,7 +88,9 @@ int main(int argc, char** argv) {
     if (!is_written) perror(output);
 
     free(args.pixels);
-    check(flux_pipeline_destroy(pipeline) == 0 && flux_text_model_destroy(clip) == 0 && flux_text_model_destroy(t5) == 0);
-    check(flux_model_destroy(transformer) == 0 && flux_vae_model_destroy(vae) == 0 && inlay_device_destroy(device) == 0);
+    check(flux_pipeline_destroy(pipeline) == 0 && flux_text_model_destroy(clip) == 0 &&
+          flux_text_model_destroy(t5) == 0);
+    check(flux_model_destroy(transformer) == 0 && flux_vae_model_destroy(vae) == 0 &&
+          inlay_device_destroy(device) == 0);
     return !is_written;
 }

@@ -13,7 +13,9 @@ from typing import Any
 _FILES = ["*.json", "*.jinja", "model.safetensors", "*/model.safetensors", "*model*-*-of-*.safetensors"]
 
 
-def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None, more_files: Sequence[str] = (), **options: Any) -> str:
+def checkpoint_folder(
+    name: str | os.PathLike[str], revision: str | None = None, more_files: Sequence[str] = (), **options: Any
+) -> str:
     """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub.
 
     So is owner/model/file.gguf, with the other parts of a split file. The result is then that file.

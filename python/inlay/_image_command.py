@@ -59,7 +59,11 @@ def run(options: argparse.Namespace) -> None:
     output = named or _free_name()
     if output.suffix.lower() != ".png":
         raise ValueError(f"--output is {output}; it must end in .png")
-    if output.is_dir() or not output.parent.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+    if (
+        output.is_dir()
+        or not output.parent.is_dir()
+        or not os.access(output if output.exists() else output.parent, os.W_OK)
+    ):
         raise OSError(f"cannot write {output}; name a file in a folder that exists and is writable")
     seed = secrets.randbits(32) if options.seed is None else options.seed
     parts = {part: path for part in ("clip", "t5", "transformer", "vae") if (path := getattr(options, part))}

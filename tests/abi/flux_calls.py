@@ -30,13 +30,17 @@ def pipeline(s, clip, place):
     """For the folder of tests/flux/tiny_pipeline.py."""
 
     def opened(prefix, **fields):
-        model = getattr(native.lib, f"{prefix}_open")(native.make(getattr(native, f"{prefix}_config"), **place, **fields))
+        model = getattr(native.lib, f"{prefix}_open")(
+            native.make(getattr(native, f"{prefix}_config"), **place, **fields)
+        )
         s.callback(getattr(native.lib, f"{prefix}_destroy"), model)
         return model
 
     fields = {"t5": opened("flux_text_model", encoder=native.FLUX_TEXT_ENCODER_T5), "vae": opened("flux_vae_model")}
     fields |= {"clip": clip, "transformer": opened("flux_model"), "scheduler_path": place["path"], "load_in_turn": 1}
-    handle = s.engine("flux_pipeline", s.make("flux_pipeline_config", max_pixels=256, max_text_tokens=2, max_steps=1, **fields))
+    handle = s.engine(
+        "flux_pipeline", s.make("flux_pipeline_config", max_pixels=256, max_text_tokens=2, max_steps=1, **fields)
+    )
     noise, pixels, cancel = np.zeros(64, np.float32), np.zeros(3 * 256, np.uint8), ctypes.c_int32()
     fields = {"prompt": "tide", "t5_prompt": "a", "width": 16, "height": 16, "steps": 1, "text_length": 2}
     fields |= {"noise": noise.ctypes.data, "pixels": pixels.ctypes.data, "cancel": ctypes.addressof(cancel)}

@@ -437,7 +437,13 @@ def main(device, presence, folder, scratch):
     plain = [platform, flux, flux_calls.blocks, flux_dll, gated_delta_net, mamba2, mamba3_mixer]
     with Sweep(device, presence == "present") as s:
         with_files = [(modernbert, folder), (mamba3, scratch), (language_model, scratch), (conversations, folder)]
-        for family, *paths in [*zip(plain), *with_files, (flux_model, scratch), (flux_vae, scratch), (flux_images, scratch)]:
+        for family, *paths in [
+            *zip(plain),
+            *with_files,
+            (flux_model, scratch),
+            (flux_vae, scratch),
+            (flux_images, scratch),
+        ]:
             family(s, *paths)
             s.free_memory()
     finish(outcomes=s.outcomes, counts=s.counts, faults=s.faults)

@@ -197,7 +197,9 @@ def t5_scaled(folder):
 
 
 def t5_gguf(folder):
-    encoder_files.save_gguf({name: torch.tensor(one) for name, one in tiny_pipeline.t5_tensors().items()}, folder / "t5.gguf")
+    encoder_files.save_gguf(
+        {name: torch.tensor(one) for name, one in tiny_pipeline.t5_tensors().items()}, folder / "t5.gguf"
+    )
 
 
 def vae_file(folder):

@@ -255,7 +255,21 @@ def mutated_run(reader, folder, seed, count):
 
 
 def main(name, folder, seed=None, count=0):
-    readers = (modernbert, mamba3, resume, state, lm, lm_text, gguf, lm_slot, flux, flux_model, flux_vae, flux_pipeline, t5)
+    readers = (
+        modernbert,
+        mamba3,
+        resume,
+        state,
+        lm,
+        lm_text,
+        gguf,
+        lm_slot,
+        flux,
+        flux_model,
+        flux_vae,
+        flux_pipeline,
+        t5,
+    )
     reader = {reader.__name__: reader for reader in readers}[name]
     # The warning about texts that are cut would go to stderr.
     logging.disable()

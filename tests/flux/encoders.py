@@ -10,7 +10,6 @@ from inlay._native import lib
 from tests.client import CPU, Buffer
 
 
-
 class Encoder(ExitStack):
     """`fields` are those of flux_text_model_config."""
 
@@ -18,7 +17,9 @@ class Encoder(ExitStack):
         super().__init__()
         self.kind, self.backend = kind, backend
         place = {"device": native.DEVICES[backend.engine_device], "precision": native.PRECISIONS.get(backend.precision)}
-        config = native.make(native.flux_text_model_config, path=str(path), encoder=native.TEXT_ENCODERS[kind], **place, **fields)
+        config = native.make(
+            native.flux_text_model_config, path=str(path), encoder=native.TEXT_ENCODERS[kind], **place, **fields
+        )
         self.model = lib.flux_text_model_open(config)
         self.callback(lib.flux_text_model_destroy, self.model)
         self.info = native.get_info(native.flux_text_model_info, lib.flux_text_model_get_info, self.model)
@@ -43,7 +44,10 @@ class Encoder(ExitStack):
     def prepare(self, ids):
         """The arguments of a call, and its buffers."""
         width = self.info.hidden_size
-        buffers = {"token_ids": Buffer(self.device, len(ids), np.int32, ids), "status": Buffer(self.device, 1, np.uint32, [0])}
+        buffers = {
+            "token_ids": Buffer(self.device, len(ids), np.int32, ids),
+            "status": Buffer(self.device, 1, np.uint32, [0]),
+        }
         buffers["hidden_states"] = Buffer(self.device, (len(ids), width), np.float32)
         buffers |= {"pooled": Buffer(self.device, width, np.float32)} if self.kind == "clip" else {}
         addresses = {name: buffer.address for name, buffer in buffers.items()}

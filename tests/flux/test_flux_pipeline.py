@@ -2,8 +2,12 @@
 
 import copy
 import ctypes
+import json
+import math
+import os
 import shutil
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -14,8 +18,10 @@ from inlay import Status
 from inlay import _native as native
 from inlay._native import lib
 from inlay.flux import Pipeline
-from tests.client import Buffer
-from tests.flux import tiny_model, tiny_pipeline
+from tests.client import Backend, Buffer
+from tests.flux import tiny_model, tiny_pipeline, tiny_vae
+from tests.flux.encoders import Encoder
+from tests.flux.steps import open_model
 from tests.mbert.checkpoints import edit_json
 from tests.oracles import flux_model, flux_vae
 from tests.oracles.flux_pipeline import image, pipeline_of
@@ -69,7 +75,13 @@ def test_it_gives_diffusers_image(ours, theirs, prompt, caplog):
     "config",
     [
         {"shift": 2.0},
-        {"use_dynamic_shifting": True, "base_shift": 1.0, "max_shift": 2.0, "base_image_seq_len": 2, "max_image_seq_len": 9},
+        {
+            "use_dynamic_shifting": True,
+            "base_shift": 1.0,
+            "max_shift": 2.0,
+            "base_image_seq_len": 2,
+            "max_image_seq_len": 9,
+        },
         {"use_dynamic_shifting": True, "time_shift_type": "linear", "shift_terminal": 0.1},
     ],
 )
@@ -90,7 +102,9 @@ def test_another_scheduler_is_refused(saved, tmp_path, change):
         Pipeline(tmp_path / "copy")
 
 
-@pytest.mark.parametrize("part", ["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2", "transformer", "vae", "scheduler"])
+@pytest.mark.parametrize(
+    "part", ["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2", "transformer", "vae", "scheduler"]
+)
 def test_a_missing_part_is_named(saved, tmp_path_factory, part):
     folder = shutil.copytree(saved, tmp_path_factory.mktemp("lacking") / "copy", ignore=shutil.ignore_patterns(part))
     with refused(Status.BAD_FILE, part):
@@ -153,6 +167,39 @@ def test_in_turn_it_takes_less_memory_for_the_same_bits_also_after_a_cancel_and_
         args.width = 40
         with refused(Status.INVALID_ARGUMENT, "args.width is 40", "multiple of 16"):
             lib.flux_pipeline_generate(engine, args, None)
+
+
+def save_sparse(path, shapes):
+    """Zeros in bf16, which take no room on the disk."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    os.truncate(path, path.write_bytes(len(text).to_bytes(8, "little") + text) + end)
+    return str(path)
+
+
+def test_in_turn_flux_1_fits_in_11_gib(saved, tmp_path):
+    shapes = {
+        "clip": tiny_pipeline.clip_shapes(768),
+        "t5": tiny_pipeline.t5_shapes(4096, 10240, layers=24, vocabulary=32128),
+        "transformer": tiny_model.shapes(3072, 12288, doubles=19, singles=38, text=4096, pooled=768),
+        "vae": tiny_vae.shapes((512, 512, 256, 128), blocks=3),
+    }
+    with ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, tmp_path)
+        paths = {name: save_sparse(tmp_path / name, own) for name, own in shapes.items()}
+        encoders = [
+            Encoder(paths[kind], kind, Backend("cuda", "bf16"), tokenizer_path=str(saved)) for kind in ("clip", "t5")
+        ]
+        models = {one.kind: cleanup.enter_context(one).model for one in encoders}
+        models["transformer"] = open_model(cleanup, paths["transformer"], "cuda", "fp8")
+        models["vae"] = lib.flux_vae_model_open(
+            native.make(native.flux_vae_model_config, path=paths["vae"], device=native.DEVICES["cuda"])
+        )
+        cleanup.callback(lib.flux_vae_model_destroy, models["vae"])
+        size = lib.flux_pipeline_workspace_size(native.make(native.flux_pipeline_config, load_in_turn=1, **models))
+        assert lib.flux_text_model_weights_size(models["t5"]) < size < 11 << 30
 
 
 def test_the_c_example_writes_the_image_by_the_folders_scheduler(saved, tmp_path):

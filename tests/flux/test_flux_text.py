@@ -27,7 +27,13 @@ HOPPER, PORTABLE = (Backend(GPU_MEMORY, "bf16", portable) for portable in (False
 DEVICES = [HOPPER] if SIMULATED else [CPU, HOPPER]
 # Neither width is a whole number of tiles.
 SMALL = {
-    "clip": {"vocab_size": 600, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "clip": {
+        "vocab_size": 600,
+        "hidden_size": 128,
+        "intermediate_size": 160,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    },
     "t5": {"vocab_size": 600, "d_model": 96, "d_ff": 160, "num_layers": 2, "num_heads": 2},
 }
 LONGEST = {"clip": 77, "t5": 150}
@@ -58,7 +64,9 @@ def assert_matches(ours, model, ids):
     results, reference = ours(ids), encode(model, ids)
     peer = None if ours.backend.engine_device == "cpu" else encode(copy.deepcopy(model).bfloat16(), ids)
     for name, wanted in reference.items():
-        assert relative_error(results[name], wanted) < (1.25 * relative_error(peer[name], wanted) if peer else 5e-6), name
+        assert relative_error(results[name], wanted) < (1.25 * relative_error(peer[name], wanted) if peer else 5e-6), (
+            name
+        )
     assert results["status"] == 0
 
 
@@ -80,9 +88,25 @@ def test_it_matches_transformers_at_any_length_and_reports_a_bad_id(saved, kind,
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
-        ("clip", {"hidden_size": 20, "num_attention_heads": 4, "intermediate_size": 37, "hidden_act": "gelu", "eos_token_id": 7}),
+        (
+            "clip",
+            {
+                "hidden_size": 20,
+                "num_attention_heads": 4,
+                "intermediate_size": 37,
+                "hidden_act": "gelu",
+                "eos_token_id": 7,
+            },
+        ),
         ("t5", {"d_model": 33, "d_kv": 7, "d_ff": 37, "feed_forward_proj": "relu", "layer_norm_epsilon": 0.1}),
-        ("t5", {"relative_attention_num_buckets": 10, "relative_attention_max_distance": 21, "feed_forward_proj": "gated-silu"}),
+        (
+            "t5",
+            {
+                "relative_attention_num_buckets": 10,
+                "relative_attention_max_distance": 21,
+                "feed_forward_proj": "gated-silu",
+            },
+        ),
     ],
 )
 def test_other_sizes_and_settings_on_the_cpu(tmp_path, kind, config):
@@ -95,7 +119,9 @@ def test_other_sizes_and_settings_on_the_cpu(tmp_path, kind, config):
 
 FILES = {
     "fp8": encoder_files.save_fp8,
-    "scaled": lambda state, path: encoder_files.save_fp8(state, path, "scale_weight", "text_encoders.t5xxl.transformer."),
+    "scaled": lambda state, path: encoder_files.save_fp8(
+        state, path, "scale_weight", "text_encoders.t5xxl.transformer."
+    ),
     "rows": lambda state, path: encoder_files.save_fp8(state, path, "weight_scale"),
     "gguf": encoder_files.save_gguf,
 }
@@ -125,7 +151,9 @@ def test_16_bit_weights_are_rounded_to_fp8_by_rows(saved):
 
 def test_clips_single_file_takes_a_tokenizer_from_elsewhere(saved, pipeline, tmp_path):
     model, path = saved["clip"][0], tmp_path / "clip_l.safetensors"
-    state = {f"text_model.{name.removeprefix('text_model.')}": values.numpy() for name, values in model.state_dict().items()}
+    state = {
+        f"text_model.{name.removeprefix('text_model.')}": values.numpy() for name, values in model.state_dict().items()
+    }
     save_file(state | {"text_projection.weight": np.ones((8, 128), np.float16)}, path)
     with refused(Status.INVALID_ARGUMENT, "config.tokenizer_path", "single file"):
         Encoder(path, "clip")
@@ -137,7 +165,23 @@ def test_clips_single_file_takes_a_tokenizer_from_elsewhere(saved, pipeline, tmp
 
 def assert_same_ids(ours, theirs):
     rng = random.Random(0)
-    parts = [" ", "  ", "\n", "\u00a0", "'s", "the", "Tide", "in", "ö", "東", "42", "?!", "e\u0301", "</s>", "<|endoftext|>"]
+    parts = [
+        " ",
+        "  ",
+        "\n",
+        "\u00a0",
+        "'s",
+        "the",
+        "Tide",
+        "in",
+        "ö",
+        "東",
+        "42",
+        "?!",
+        "e\u0301",
+        "</s>",
+        "<|endoftext|>",
+    ]
     for text in TEXTS + ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(200)]:
         ids, count = ours.tokenize(text)
         wanted = theirs(text, padding="max_length", max_length=len(ids), truncation=True)
@@ -151,7 +195,9 @@ def test_tokenizers_give_transformers_ids_as_published_as_saved_anew_and_from_wi
     for path in shutil.copytree(pipeline / name, tmp_path / "windows").iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     for folder in (None, tmp_path / "anew", tmp_path / "windows"):
-        with Encoder(pipeline / name.replace("tokenizer", "text_encoder"), kind, tokenizer_path=folder and str(folder)) as ours:
+        with Encoder(
+            pipeline / name.replace("tokenizer", "text_encoder"), kind, tokenizer_path=folder and str(folder)
+        ) as ours:
             assert ours.info.usual_length == theirs.model_max_length
             assert_same_ids(ours, theirs)
 
@@ -194,7 +240,9 @@ def test_every_kernel_compiles(pipeline, tmp_path, caplog, capability):
     caplog.set_level(logging.INFO, "inlay")
     for kind, precision in [("clip", "bf16"), ("t5", "fp8")]:
         with Encoder(pipeline, kind, Backend("cuda", precision)) as ours:
-            tensors.precompile("flux_text", native.flux_text_config, tmp_path, capability, model=ours.model, max_tokens=8)
+            tensors.precompile(
+                "flux_text", native.flux_text_config, tmp_path, capability, model=ours.model, max_tokens=8
+            )
     names = assert_no_warning_and_few_spills(caplog.messages)
     assert {"attention_biased", "embed_tokens", "end_row", "finish", "widen_rows"} < set(names)
 

@@ -12,7 +12,13 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 MERGES = ["t h", "th e</w>", "i n", "t i", "ti d", "tid e</w>", "Ã ¶", "' s</w>", "in g</w>"]
 LETTERS = sorted(ByteLevel.alphabet())
 START, END = "<|startoftext|>", "<|endoftext|>"
-CLIP_TOKENS = [*LETTERS, *(f"{letter}</w>" for letter in LETTERS), *(merge.replace(" ", "") for merge in MERGES), START, END]
+CLIP_TOKENS = [
+    *LETTERS,
+    *(f"{letter}</w>" for letter in LETTERS),
+    *(merge.replace(" ", "") for merge in MERGES),
+    START,
+    END,
+]
 T5_PIECES = ["<pad>", "</s>", "<unk>", *"▁abcdefghijklmnopqrstuvwxyzT.,", "▁the", "▁tide", "in", "▁a"]
 
 
@@ -22,7 +28,11 @@ def write_json(path, content):
 
 
 def _added(content, normalized=False):
-    return dict.fromkeys(["lstrip", "rstrip", "single_word"], False) | {"content": content, "normalized": normalized, "special": True}
+    return dict.fromkeys(["lstrip", "rstrip", "single_word"], False) | {
+        "content": content,
+        "normalized": normalized,
+        "special": True,
+    }
 
 
 def save_tokenizers(folder):
@@ -30,7 +40,10 @@ def save_tokenizers(folder):
     (folder / "tokenizer/merges.txt").write_text("\n".join(["#version: 0.2", *MERGES, ""]), encoding="utf-8")
     table = {CLIP_TOKENS.index(token): _added(token, token == START) for token in (START, END)}
     config = {"bos_token": START, "eos_token": END, "pad_token": END, "unk_token": END, "added_tokens_decoder": table}
-    write_json(folder / "tokenizer/tokenizer_config.json", config | {"model_max_length": 77, "tokenizer_class": "CLIPTokenizer"})
+    write_json(
+        folder / "tokenizer/tokenizer_config.json",
+        config | {"model_max_length": 77, "tokenizer_class": "CLIPTokenizer"},
+    )
 
     pieces = [[piece, 0.0 if id < 3 else -3 - id / 100] for id, piece in enumerate(T5_PIECES)]
     texts = [{"Sequence": {"id": id, "type_id": 0}} for id in "AB"]
@@ -38,9 +51,16 @@ def save_tokenizers(folder):
     steps = {
         "added_tokens": [_added(piece) | {"id": id} for id, piece in enumerate(T5_PIECES[:3])],
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
-        "post_processor": {"type": "TemplateProcessing", "single": [texts[0], end], "pair": texts, "special_tokens": ends},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [texts[0], end],
+            "pair": texts,
+            "special_tokens": ends,
+        },
     }
-    write_json(folder / "tokenizer_2/tokenizer.json", steps | {"model": {"type": "Unigram", "unk_id": 2, "vocab": pieces}})
+    write_json(
+        folder / "tokenizer_2/tokenizer.json", steps | {"model": {"type": "Unigram", "unk_id": 2, "vocab": pieces}}
+    )
     config = {"eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>", "extra_ids": 0, "model_max_length": 512}
     write_json(folder / "tokenizer_2/tokenizer_config.json", config | {"tokenizer_class": "T5TokenizerFast"})
 
@@ -50,30 +70,38 @@ def _random(shapes):
     return {name: rng.normal("norm" in name, 0.1, shape).astype(np.float16) for name, shape in shapes.items()}
 
 
-def clip_tensors(width=64):
+def clip_shapes(width=64):
     modules = {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
     modules |= {"mlp.fc1": (width, width), "mlp.fc2": (width, width), "layer_norm1": (width,), "layer_norm2": (width,)}
     modules = {f"encoder.layers.0.{name}": shape for name, shape in modules.items()} | {"final_layer_norm": (width,)}
-    shapes = {"embeddings.token_embedding.weight": (len(CLIP_TOKENS), width), "embeddings.position_embedding.weight": (77, width)}
+    shapes = {
+        "embeddings.token_embedding.weight": (len(CLIP_TOKENS), width),
+        "embeddings.position_embedding.weight": (77, width),
+    }
     for name, shape in modules.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    return _random({f"text_model.{name}": shape for name, shape in shapes.items()})
+    return {f"text_model.{name}": shape for name, shape in shapes.items()}
 
 
-def t5_tensors(width=64):
-    names = [f"0.SelfAttention.{name}" for name in "qkvo"] + [f"1.DenseReluDense.{name}" for name in ("wi_0", "wi_1", "wo")]
-    layer = dict.fromkeys(names, (width, width)) | {"0.layer_norm": (width,), "1.layer_norm": (width,)}
-    layer["0.SelfAttention.relative_attention_bias"] = 32, 1
-    shapes = {f"encoder.block.0.layer.{name}": shape for name, shape in layer.items()}
-    shapes |= {"shared": (len(T5_PIECES), width), "encoder.final_layer_norm": (width,)}
-    return _random({f"{name}.weight": shape for name, shape in shapes.items()})
+def t5_shapes(width=64, mlp=64, layers=1, vocabulary=64):
+    layer = {f"0.SelfAttention.{name}": (width, width) for name in "qkvo"}
+    layer |= {f"1.DenseReluDense.wi_{half}": (mlp, width) for half in (0, 1)} | {"1.DenseReluDense.wo": (width, mlp)}
+    layer |= {"0.layer_norm": (width,), "1.layer_norm": (width,)}
+    shapes = {f"encoder.block.{index}.layer.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    shapes["encoder.block.0.layer.0.SelfAttention.relative_attention_bias"] = 32, width // 64
+    shapes |= {"shared": (vocabulary, width), "encoder.final_layer_norm": (width,)}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def t5_tensors():
+    return _random(t5_shapes())
 
 
 def save_encoders(folder):
     save_tokenizers(folder)
     config = {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 1, "hidden_act": "quick_gelu"}
     write_json(folder / "text_encoder/config.json", config | {"eos_token_id": 2, "layer_norm_eps": 1e-5})
-    save_file(clip_tensors(), folder / "text_encoder/model.safetensors")
+    save_file(_random(clip_shapes()), folder / "text_encoder/model.safetensors")
     config = {"d_model": 64, "num_layers": 1, "feed_forward_proj": "gated-gelu", "layer_norm_epsilon": 1e-6}
     write_json(folder / "text_encoder_2/config.json", config | {"relative_attention_max_distance": 128})
     save_file(t5_tensors(), folder / "text_encoder_2/model.safetensors")

@@ -17,7 +17,9 @@ def pipeline_of(parts: dict[str, nn.Module], tokenizers: Path, **scheduler: obje
     return pipeline
 
 
-def image(pipeline: FluxPipeline, noise: np.ndarray, steps: int, guidance: float = 3.5, **options: object) -> np.ndarray:
+def image(
+    pipeline: FluxPipeline, noise: np.ndarray, steps: int, guidance: float = 3.5, **options: object
+) -> np.ndarray:
     planes = torch.from_numpy(noise).to(pipeline.transformer.device, pipeline.transformer.dtype)
     tokens = nn.functional.pixel_unshuffle(planes, 2).flatten(1).T[None]
     height, width = (side * pipeline.vae_scale_factor for side in noise.shape[1:])

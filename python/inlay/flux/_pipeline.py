@@ -80,25 +80,31 @@ class Pipeline(Owner):
         with ExitStack() as cleanup:
             self._device, cancel = Device(device, cleanup), Cancel()
             replaced = [f"{_PARTS[name][1]}/*" for name in given]
-            folder = checkpoint_folder(model, revision, more_files=_HUB_FILES, ignore_patterns=replaced)
+            folder = os.path.abspath(checkpoint_folder(model, revision, _HUB_FILES, ignore_patterns=replaced))
             own["clip"]["tokenizer_path"] = own["t5"]["tokenizer_path"] = folder
             shared = {"runtime": create_runtime(cache_dir, cleanup), "max_threads": max_threads}
             place = {"device": self._device.kind, "context": self._device.context, "cancel": cancel.address}
             models = {}
             for name, (prefix, _) in _PARTS.items():
                 fields = {"path": given.get(name, folder), **shared, **place, **own[name]}
-                models[name] = getattr(lib, f"{prefix}_open")(native.make(getattr(native, f"{prefix}_config"), **fields))
+                models[name] = getattr(lib, f"{prefix}_open")(
+                    native.make(getattr(native, f"{prefix}_config"), **fields)
+                )
                 cleanup.callback(getattr(lib, f"{prefix}_destroy"), models[name])
             self._fields: dict[str, object] = {**models, **shared, "scheduler_path": folder}
             self._fields |= {"load_in_turn": load_in_turn, "attention_8bit": attention_8bit}
             # Parts that do not fit together are refused here, before the long wait.
-            lib.flux_pipeline_workspace_size(native.make(native.flux_pipeline_config, **self._fields, **_LEAST_CAPACITY))
+            lib.flux_pipeline_workspace_size(
+                native.make(native.flux_pipeline_config, **self._fields, **_LEAST_CAPACITY)
+            )
             self._vae = native.get_info(native.flux_vae_model_info, lib.flux_vae_model_get_info, models["vae"])
             info = native.get_info(native.flux_model_info, lib.flux_model_get_info, models["transformer"])
             self._usual_steps, self._stream = 28 if info.has_guidance else 4, self._device.create_stream()
             for name, (prefix, _) in {} if load_in_turn else _PARTS.items():
                 size = getattr(lib, f"{prefix}_weights_size")(models[name])
-                cancel.load(getattr(lib, f"{prefix}_load"), models[name], self._device.allocate(size), size, self._stream)
+                cancel.load(
+                    getattr(lib, f"{prefix}_load"), models[name], self._device.allocate(size), size, self._stream
+                )
             # The engine and its workspace, which grow with the images.
             self._engine_cleanup = cleanup.enter_context(ExitStack())
             self._engine: int | None = None
@@ -127,7 +133,7 @@ class Pipeline(Owner):
         text_length: int = 512,
         progress: Callable[[int, int], object] | None = None,
     ) -> NDArray[np.uint8]:
-        """Makes an image of height × width × 3. Ctrl-C stops it.
+        """Makes an image of shape (height, width, 3). Ctrl-C stops it.
 
         Args:
             prompt: It may be empty. Each encoder takes as many of its tokens as fit.
@@ -173,7 +179,9 @@ class Pipeline(Owner):
             **{name: operator.index(size) for name, size in sizes.items()},
         )
         with self._lock:
-            engine = self._engine_for(max_pixels=args.width * args.height, max_text_tokens=args.text_length, max_steps=args.steps)
+            engine = self._engine_for(
+                max_pixels=args.width * args.height, max_text_tokens=args.text_length, max_steps=args.steps
+            )
             pixels = np.empty((height, width, 3), np.uint8)
             args.pixels = pixels.ctypes.data
             try:
