@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import shutil
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from tests.client import CPU, GPU_MEMORY, NON_FINITE, SIMULATED, Backend, relati
 from tests.flux import tiny_vae
 from tests.flux.decoders import Decoder, Decoding, open_vae, random_latent
 from tests.oracles import flux_vae as oracle
-from tests.support import assert_no_warning_and_few_spills, cases, every_capability, refused, sanitize
+from tests.support import assert_no_warning_and_few_spills, cases, every_capability, refused, run, sanitize
 from tests.tensors import behind_a_slow_kernel
 
 GPU_BACKENDS = [Backend(GPU_MEMORY, "bf16", portable) for portable in (False, True)]
@@ -209,6 +210,11 @@ def test_every_kernel_compiles(real_size, tmp_path, caplog, capability):
     assert {"conv2d_2x2_128", "group_norm_apply", "attention_softmax"} < set(
         assert_no_warning_and_few_spills(caplog.messages)
     )
+
+
+def test_the_command_precompiles_with_the_oldest_nvrtc(real_size, tmp_path):
+    fill = ["precompile", "flux-vae", f"model={real_size}", "--cache", tmp_path, "--for", "90"]
+    assert run(sys.executable, "-m", "inlay", *fill).startswith("sm_90: compiled 12 kernels, using libnvrtc.so.12")
 
 
 @pytest.mark.gpu
