@@ -20,6 +20,7 @@ FAMILIES = {
     "mbert-": ("ModernBERT", "`torch.compile` with FlashAttention-2"),
     "flux-(?=step|patch)": ("A step of FLUX.1", "compiled diffusers"),
     "flux-vae": ("FLUX.1's VAE", "compiled diffusers"),
+    "flux-t5": ("FLUX.1's T5", "compiled transformers"),
     "flux-(fp8|bf16|dll|portable)": ("A FLUX block", "`torch.compile` with cuDNN"),
     "gdn-": ("Gated DeltaNet", "vLLM, flash-linear-attention"),
     "ssd-": ("Mamba-2", "mamba-ssm, vLLM"),
