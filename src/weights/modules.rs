@@ -43,7 +43,10 @@ impl Modules {
     /// The same as [`Self::check_none_is_left_out`] for all the file's tensors, but those that `has_no_effect`.
     pub fn check_all_are_used(&self, has_no_effect: impl Fn(&str) -> bool) -> Result {
         let used = self.used.borrow();
-        let is_used = |name: &str| used.contains_key(name) || used.contains_key(name.trim_end_matches(".weight"));
+        let is_bias = |name: &str| name.strip_suffix(".bias").is_some_and(|module| used.get(module) == Some(&true));
+        let is_used = |name: &str| {
+            used.contains_key(name) || used.contains_key(name.trim_end_matches(".weight")) || is_bias(name)
+        };
         let extra = self.file.names().into_iter().find(|name| !is_used(name) && !has_no_effect(name));
         extra.map_or(Ok(()), |name| Err(self.has_no_place_for(&name)))
     }
