@@ -112,11 +112,9 @@ impl Description for Encoder {
             Settings::Clip(settings) => settings.describe(b, self, &w).map(|()| clip::LAYERS)?,
             Settings::T5(settings) => settings.describe(b, self, &w).map(|()| t5::LAYERS)?,
         };
-        // The file may hold other models too.
+        // The file may hold other models too. GGUF's names that are left over start with "enc.".
         let layers = format!("{prefix}{layers}");
-        w.check_all_are_used(|name| {
-            !(name.starts_with(&layers) || name.starts_with("enc.")) || name.ends_with(".bias")
-        })?;
+        w.check_all_are_used(|name| !name.starts_with(&layers) && !name.starts_with("enc."))?;
         w.check_none_is_left_out()
     }
 }
