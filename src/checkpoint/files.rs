@@ -67,7 +67,11 @@ pub fn read_python_json<T: DeserializeOwned>(path: &Location) -> Result<T> {
 fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     let _room = json_room::reserve(&path.display(), text.as_bytes(), 0)?;
     // By way of a `Value`, in which the last of two equal keys wins, as it does in Python.
-    let value: serde_json::Value = serde_json::from_str(text).map_err(|cause| malformed(path, &cause))?;
+    from_json(path, serde_json::from_str(text).map_err(|cause| malformed(path, &cause))?)
+}
+
+/// `value` is what the file at `path` holds.
+pub fn from_json<T: DeserializeOwned>(path: &Path, value: serde_json::Value) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|cause| malformed(path, &cause))
 }
 

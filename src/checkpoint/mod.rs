@@ -25,7 +25,7 @@ mod words;
 pub use blocks::{Blocks, GROUP, Group};
 pub use chat_template::{ChatTemplate, Dialogue, Messages};
 pub use control_tokens::{ControlTokens, LONGEST_TEXT, Trust};
-pub use files::{module_folder, names_folder, read_json, read_optional_json, read_python_json};
+pub use files::{from_json, module_folder, names_folder, read_json, read_optional_json, read_python_json};
 pub use generation::Generation;
 pub use gguf::{Gguf, Keys, Vocabulary};
 pub use spelling::Spelling;

@@ -76,7 +76,7 @@ fn read_heads(
     if let (Ok(head), Some(kept)) = (&mut embedding, sentence.truncate_dim) {
         head.dimension = head.dimension.min(kept);
     }
-    let scores = ClassifierConfig::read(&modules.encoder_folder).and_then(|config| {
+    let scores = ClassifierConfig::read(&modules.encoder_folder)?.and_then(|config| {
         let head = scoring.map_or_else(|| config.head(architecture, file), Ok)?;
         let activation = sentence.score_activation.map_or_else(|| config.score_activation(&head), Ok)?;
         Ok((config.labels(head.width), activation, head))

@@ -2,7 +2,7 @@
 
 use super::architecture::Architecture;
 use super::head::{Head, Shortcut, Step};
-use crate::checkpoint::{TensorFile, read_json};
+use crate::checkpoint::{TensorFile, from_json, read_json};
 use crate::host::{Location, Result};
 use crate::models::checks::{in_file, one_of, size};
 use crate::ops::Activation;
@@ -38,10 +38,11 @@ struct CrossEncoderConfig {
 }
 
 impl ClassifierConfig {
-    pub fn read(folder: &Location) -> Result<Self> {
+    /// The outer error is that of reading the file, and the inner one that of these fields.
+    pub fn read(folder: &Location) -> Result<Result<Self>> {
         let path = folder.join("config.json");
-        let config = read_json(&path)?;
-        Ok(Self { path: path.path().into(), ..config })
+        let config = from_json(path.path(), read_json(&path)?);
+        Ok(config.map(|config| Self { path: path.path().into(), ..config }))
     }
 
     /// classifier(norm(activation(dense(x)))), where x is a pooled vector or each token's embedding.
