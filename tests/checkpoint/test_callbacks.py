@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import threading
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -102,9 +103,7 @@ def test_a_pack_gives_what_the_disk_does(original, name):
     assert not [name for name in names if ":" in name or "\\" in name or {"", "."} & set(name.split("/"))]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in ("tagger", "flux_gguf"))) for name in MODELS]
-)
+@pytest.mark.parametrize("name", MODELS)
 def test_each_failing_callback_names_its_file_and_leaves_none_open(original, name):
     pack = Pack.of(original(name), f"{FOLDER}/")
     assert set(fail_each_in_turn(pack, lambda: contents_of(name, FOLDER, pack))) == {"open", "read", "close"}
@@ -166,13 +165,21 @@ def test_a_model_outlives_its_runtime_and_loads_after_a_failure(original):
     assert not pack.open_files
 
 
+class PatientPack(Pack):
+    """Gives a worker time to arrive, however busy the machine is."""
+
+    def _read(self, user, file, offset, target, size):
+        time.sleep(0.2 * (size > 1 << 19 and self.threads == {threading.get_ident()}))
+        return super()._read(user, file, offset, target, size)
+
+
 def test_only_concurrent_reads_come_from_other_threads(tmp_path):
     shape = Shape(320, 2, 640, 64, 64, mlp_size=1024, vocabulary_size=9008, logits_size=9008)
     folder = mamba3.save_official(tmp_path, shape, mamba3.random_weights(shape))
     expected = contents("m3", folder)
     assert len(expected[1]) > 8 << 20
     for is_concurrent in (False, True):
-        pack = Pack.of(folder, f"{FOLDER}/")
+        pack = (PatientPack if is_concurrent else Pack).of(folder, f"{FOLDER}/")
         assert contents("m3", FOLDER, pack, concurrent_reads=is_concurrent) == expected
         has_others = pack.threads != {threading.get_ident()}
         assert has_others == is_concurrent or (len(os.sched_getaffinity(0)) == 1 and not has_others)

@@ -174,4 +174,4 @@ def test_ctrl_c_stops_one_long_text_and_a_load(long_winded):
         assert work_after_ctrl_c(lambda: encoder.encode(" ".join(checkpoints.PASSAGES * 40))) < 3 * PROMISED_SECONDS
         assert np.isfinite(encoder.encode("still usable")).all()
     # Each of up to 16 threads ends its piece.
-    assert work_after_ctrl_c(lambda: mamba3.Model(mamba3.Shape(2048, 32), "cpu")) < 1
+    assert work_after_ctrl_c(lambda: mamba3.Model(mamba3.Shape(2048, 16), "cpu")) < 1

@@ -36,7 +36,7 @@ pub fn rotate_and_attend(b: &mut Builder, qkv: Tensor, packed: Packed, heads: He
         // SAFETY: the frame's promise, for three different values. Good sequences share no token, and each one's rows
         // are all rotated before any attends.
         unsafe {
-            out.slice_mut::<f32>(frame).fill(0.0);
+            out.each_row(frame, |_, row| row.fill(0.0));
             let sequences = packed.sequences(frame).as_slice();
             let short = LONGEST_SHORT.min(frame.tokens / (SHORT_IN_A_SHARE * parallel::threads()));
             let rows_within = |sequence: &Sequence, lengths: Range<usize>| {

@@ -15,12 +15,12 @@ pub fn embed(b: &mut Builder, ids: Value<i32>, packed: Packed, tensor: Affine, n
         loader.write(table.part(rows.start * hidden, rows.len() * hidden), &tensor.read_rows(rows.clone())?.weight)
     });
     packed.check_on_cpu(b);
+    h.update_rows(b, |row| row.fill(0.0));
     b.step().writes(packed).writes(h).compute(move |frame| {
         // SAFETY: the frame's promise. The table is loaded, and only the two values of the workspace are written.
         let (ids, table, sequences, h) = unsafe {
             (frame.get(ids).as_slice(), table.as_slice(), packed.sequences(frame).as_mut_slice(), h.slice_mut(frame))
         };
-        h.fill(0.0);
         for sequence in sequences.iter_mut().filter(|sequence| sequence.is_good()) {
             if ids[sequence.tokens()].iter().any(|&id| id as usize >= vocabulary) {
                 sequence.skip();
