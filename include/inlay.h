@@ -345,7 +345,8 @@ typedef struct inlay_runtime_config {
   void *log_user;
   // With these three, every file that is read for this runtime comes from you. They must not throw, and must stay
   // valid until the runtime and all that was made with it are destroyed. They run only inside your calls, on the
-  // calling thread. A model's weight files stay open until then too. Default: NULL, for the disk.
+  // calling thread. A model's weight files are closed when the last of it and its engines and trainers is
+  // destroyed. Default: NULL, for the disk.
   inlay_open_callback open_file;
   inlay_read_callback read_file;
   inlay_close_callback close_file;
