@@ -64,9 +64,8 @@ def assert_matches(ours, model, ids):
     results, reference = ours(ids), encode(model, ids)
     peer = None if ours.backend.engine_device == "cpu" else encode(copy.deepcopy(model).bfloat16(), ids)
     for name, wanted in reference.items():
-        assert relative_error(results[name], wanted) < (1.25 * relative_error(peer[name], wanted) if peer else 5e-6), (
-            name
-        )
+        most = 1.25 * relative_error(peer[name], wanted) if peer else CPU.tolerance
+        assert relative_error(results[name], wanted) < most, name
     assert results["status"] == 0
 
 
