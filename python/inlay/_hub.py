@@ -5,21 +5,20 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 # The ONNX and OpenVINO exports that many repositories also hold are left out.
 _FILES = ["*.json", "*.jinja", "model.safetensors", "*/model.safetensors", "*model*-*-of-*.safetensors"]
+# A pipeline of diffusers has these too.
+_FILES += ["tokenizer*/merges.txt", "*/diffusion_pytorch_model.safetensors"]
 
 
-def checkpoint_folder(
-    name: str | os.PathLike[str], revision: str | None = None, more_files: Sequence[str] = (), **options: Any
-) -> str:
+def checkpoint_folder(name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> str:
     """A string of the form owner/model that names nothing on disk is fetched from the Hugging Face hub.
 
     So is owner/model/file.gguf, with the other parts of a split file. The result is then that file.
-    `more_files` are patterns of what else a folder needs, and `options` are those of `snapshot_download`.
+    `options` are those of `snapshot_download`.
     """
     path = Path(name).expanduser()
     found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?:/(.+\.gguf))?", name) if isinstance(name, str) else None
@@ -32,8 +31,8 @@ def checkpoint_folder(
     if file:
         parts = re.sub(r"-\d{5}(-of-\d{5}\.gguf)$", r"-?????\1", glob.escape(file))
         return str(Path(download(allow_patterns=[parts]), file))
-    folder = download(allow_patterns=[*_FILES, *more_files])
-    if not more_files and not any(Path(folder).glob("model*.safetensors")):
+    folder = download(allow_patterns=_FILES)
+    if not any(Path(folder).glob("model*.safetensors")) and not Path(folder, "model_index.json").exists():
         # The library then says how to convert it.
         download(allow_patterns=["pytorch_model*.bin"])
     return folder

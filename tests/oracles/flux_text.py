@@ -8,7 +8,6 @@ from transformers import CLIPTextConfig, CLIPTextModel, T5Config, T5EncoderModel
 CLIP_L = {"vocab_size": 49408, "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
 CLIP_L |= {"num_attention_heads": 12, "bos_token_id": 0, "eos_token_id": 2}
 T5_XXL = {"vocab_size": 32128, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "d_kv": 64}
-T5_XXL |= {"feed_forward_proj": "gated-gelu"}
 
 
 def random_encoder(kind: str, device: str = "cpu", **config: object) -> nn.Module:
@@ -17,7 +16,7 @@ def random_encoder(kind: str, device: str = "cpu", **config: object) -> nn.Modul
         if kind == "clip":
             model = CLIPTextModel(CLIPTextConfig(**{**CLIP_L, **config}))
         else:
-            model = T5EncoderModel(T5Config(**{**T5_XXL, **config}))
+            model = T5EncoderModel(T5Config(**{"feed_forward_proj": "gated-gelu", **T5_XXL, **config}))
     generator = torch.Generator(device).manual_seed(0)
     for name, values in model.requires_grad_(False).named_parameters():
         values.normal_(generator=generator)

@@ -27,7 +27,6 @@ _PARTS = {
     "transformer": ("flux_model", "transformer"),
     "vae": ("flux_vae_model", "vae"),
 }
-_HUB_FILES = ["*/merges.txt", "*/diffusion_pytorch_model.safetensors"]
 _TOKEN_SIDE = 16
 _LEAST_CAPACITY = {"max_pixels": _TOKEN_SIDE**2, "max_text_tokens": 1, "max_steps": 1}
 
@@ -80,7 +79,7 @@ class Pipeline(Owner):
         with ExitStack() as cleanup:
             self._device, cancel = Device(device, cleanup), Cancel()
             replaced = [f"{_PARTS[name][1]}/*" for name in given]
-            folder = os.path.abspath(checkpoint_folder(model, revision, _HUB_FILES, ignore_patterns=replaced))
+            folder = os.path.abspath(checkpoint_folder(model, revision, ignore_patterns=replaced))
             own["clip"]["tokenizer_path"] = own["t5"]["tokenizer_path"] = folder
             shared = {"runtime": create_runtime(cache_dir, cleanup), "max_threads": max_threads}
             place = {"device": self._device.kind, "context": self._device.context, "cancel": cancel.address}
