@@ -22,7 +22,6 @@ pub struct Layer {
 }
 
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "it exists only while a description is recorded")]
 enum Weights {
     Cpu(Packed),
     Cuda(Stacked),
