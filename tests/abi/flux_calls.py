@@ -26,18 +26,16 @@ def engine(s, model):
     s.call("flux_engine_destroy", handle)
 
 
-def pipeline(s, clip, place):
+def pipeline(s, encoders, place):
     """For the folder of tests/flux/tiny_pipeline.py."""
 
-    def opened(prefix, **fields):
-        model = getattr(native.lib, f"{prefix}_open")(
-            native.make(getattr(native, f"{prefix}_config"), **place, **fields)
-        )
+    def opened(prefix):
+        model = getattr(native.lib, f"{prefix}_open")(native.make(getattr(native, f"{prefix}_config"), **place))
         s.callback(getattr(native.lib, f"{prefix}_destroy"), model)
         return model
 
-    fields = {"t5": opened("flux_text_model", encoder=native.FLUX_TEXT_ENCODER_T5), "vae": opened("flux_vae_model")}
-    fields |= {"clip": clip, "transformer": opened("flux_model"), "scheduler_path": place["path"], "load_in_turn": 1}
+    fields = {**encoders, "transformer": opened("flux_model"), "vae": opened("flux_vae_model")}
+    fields |= {"scheduler_path": place["path"], "load_in_turn": 1}
     handle = s.engine(
         "flux_pipeline", s.make("flux_pipeline_config", max_pixels=256, max_text_tokens=2, max_steps=1, **fields)
     )

@@ -166,17 +166,20 @@ def flux_vae(s, scratch):
 
 def flux_images(s, scratch):
     folder = str(tiny_pipeline.save(Path(scratch) / "pipeline"))
-    place = {"path": folder, "device": s.kind}
-    config = s.make("flux_text_model_config", encoder=native.FLUX_TEXT_ENCODER_CLIP, tokenizer_path=folder, **place)
-    clip = loaded_model(s, "flux_text", config)
-    s.fill("flux_text_model_get_info", clip, struct="flux_text_model_info")
-    s.call("flux_text_tokenize", clip, b"tide", np.zeros(4, np.int32), 4)
-    engine = s.engine("flux_text", s.make("flux_text_config", model=clip, max_tokens=4))
-    given = buffers(s, hidden_states=2 * 64 * 4, pooled=64 * 4, status=4)
-    s.call("flux_text_forward", engine, s.make("flux_text_args", tokens=2, token_ids=s.values([1, 2]), **given), None)
-    s.call("flux_text_destroy", engine)
-    flux_calls.pipeline(s, clip, place)
-    s.call("flux_text_model_destroy", clip)
+    place, encoders = {"path": folder, "device": s.kind}, {}
+    for name, kind in native.TEXT_ENCODERS.items():
+        config = s.make("flux_text_model_config", encoder=kind, tokenizer_path=folder, **place)
+        model = encoders[name] = loaded_model(s, "flux_text", config)
+        s.fill("flux_text_model_get_info", model, struct="flux_text_model_info")
+        s.call("flux_text_tokenize", model, b"tide", np.zeros(4, np.int32), 4)
+        engine = s.engine("flux_text", s.make("flux_text_config", model=model, max_tokens=4))
+        given = buffers(s, hidden_states=2 * 64 * 4, status=4, **{"pooled": 64 * 4} if name == "clip" else {})
+        args = s.make("flux_text_args", tokens=2, token_ids=s.values([1, 2]), **given)
+        s.call("flux_text_forward", engine, args, None)
+        s.call("flux_text_destroy", engine)
+    flux_calls.pipeline(s, encoders, place)
+    for model in encoders.values():
+        s.call("flux_text_model_destroy", model)
 
 
 def flux_dll(s):

@@ -202,6 +202,7 @@ def test_in_turn_flux_1_fits_in_11_gib(saved, tmp_path):
         assert lib.flux_text_model_weights_size(models["t5"]) < size < 11 << 30
 
 
+@pytest.mark.full
 def test_the_c_example_writes_the_image_by_the_folders_scheduler(saved, tmp_path):
     folder, program = shutil.copytree(saved, tmp_path / "copy"), build_c(ROOT / "examples_c/flux_image.c", tmp_path)
     edit_json(folder / "scheduler/scheduler_config.json", use_dynamic_shifting=False)
