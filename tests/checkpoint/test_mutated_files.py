@@ -38,7 +38,7 @@ RUNS = {
     ("flux_model", "flux_fp8"): 80,
     ("flux_model", "flux_gguf"): 80,
     ("flux_vae", "vae_file"): 80,
-    ("flux_vae", "vae_folder"): 120,
+    ("flux_vae", "vae_folder"): 60,
 }
 
 

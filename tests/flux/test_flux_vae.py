@@ -39,6 +39,8 @@ MODELS = {
     | {"use_quant_conv": True, "use_post_quant_conv": True, "scaling_factor": 1.5, "shift_factor": None},
     "unattended": {"widths": (4, 4), "norm_num_groups": 4, "mid_block_add_attention": False},
 }
+# Of latents, the largest first.
+SIZES = {"ragged": [(9, 17)], "deep": [(3, 2) if SIMULATED else (11, 14)], "other": [(3, 200), (137, 1), (8, 16)]}
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +62,7 @@ def assert_decodes(ours, backend, model, size):
     most = CPU_TOLERANCE
     if backend is not CPU:
         most = 1.25 * relative_error(oracle.decode(torch.nn.Module.bfloat16(copy.deepcopy(model)), latent), expected)
-    error = relative_error(result.values, expected)
-    print(f"{size}: {error:.2g} of {most:.2g}")
-    assert error <= most and result.status == 0
+    assert relative_error(result.values, expected) <= most and result.status == 0
     [picture] = VaeImageProcessor().postprocess(torch.from_numpy(result.values).permute(2, 0, 1)[None])
     assert np.array_equal(result.pixels, picture)
     if backend is CPU:
@@ -70,11 +70,9 @@ def assert_decodes(ours, backend, model, size):
 
 
 @pytest.mark.parametrize("backend", cases(BACKENDS))
-@pytest.mark.parametrize(
-    ("name", "sizes"), [("ragged", [(9, 17)]), ("deep", [(3, 2)]), ("other", [(3, 200), (37, 1), (8, 16)])]
-)
-def test_any_size_within_the_capacity_gives_diffusers_picture(saved, backend, name, sizes):
-    model, folder = saved(name)
+@pytest.mark.parametrize("name", SIZES)
+def test_any_size_within_the_capacity_gives_diffusers_picture(saved, backend, name):
+    (model, folder), sizes = saved(name), SIZES[name]
     with Decoder(folder, backend, max_latent_pixels=np.prod(sizes[0])) as ours:
         for size in sizes:
             assert_decodes(ours, backend, model, size)
@@ -212,6 +210,7 @@ def test_every_kernel_compiles(real_size, tmp_path, caplog, capability):
     )
 
 
+@pytest.mark.full
 def test_the_command_precompiles_with_the_oldest_nvrtc(real_size, tmp_path):
     fill = ["precompile", "flux-vae", f"model={real_size}", "--cache", tmp_path, "--for", "90"]
     assert run(sys.executable, "-m", "inlay", *fill).startswith("sm_90: compiled 12 kernels, using libnvrtc.so.12")
