@@ -2132,6 +2132,11 @@ const char *inlay_last_error(void);
 // The `inlay_status` of this thread's last call.
 int32_t inlay_last_status(void);
 
+// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
+// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
+// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
+int32_t inlay_retire(const void *handle);
+
 void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
 
 // Copies the settings. Loads nothing and needs no GPU.

@@ -1173,6 +1173,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "inlay_version": [c_char_p],
     "inlay_last_error": [c_char_p],
     "inlay_last_status": [c_int32],
+    "inlay_retire": [c_int32, c_void_p],
     "inlay_runtime_config_init": [None, POINTER(inlay_runtime_config), c_size_t],
     "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
     "inlay_runtime_destroy": [c_int32, c_void_p],

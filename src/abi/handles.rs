@@ -2,9 +2,11 @@
 
 use crate::host::{Held, Lock, Result};
 use std::any::Any;
+use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering};
+use std::time::Duration;
 
 /// An opaque C type that stands for a value.
 pub trait Handle {
@@ -19,8 +21,23 @@ struct Entry {
     id: usize,
     kind: &'static str,
     value: Arc<dyn Any + Send + Sync>,
+    usage: Arc<Usage>,
+}
+
+#[derive(Default)]
+struct Usage {
     /// The process whose call has the handle to itself, or 0.
-    user: Arc<AtomicU32>,
+    process: AtomicU32,
+    /// The thread of that call.
+    thread: AtomicUsize,
+    /// It can then only be removed.
+    is_retired: AtomicBool,
+}
+
+/// std's own id would leave memory behind in the host's thread.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 static LOCK: Lock = Lock::new();
@@ -63,21 +80,32 @@ impl Table {
         last + 16
     }
 
-    /// The entry and value of a live handle that no call has to itself.
-    fn find<H: Handle>(&self, name: &str, handle: *const H) -> Result<(&Entry, Arc<H::Value>)> {
-        let wanted = H::NAME;
-        ensure!(!handle.is_null(), InvalidHandle, "{name} is NULL; pass a live {wanted}");
-        let index = self.entries().binary_search_by_key(&handle.addr(), |entry| entry.id).map_err(|_| {
+    fn entry(&self, name: &str, id: usize, wanted: &str) -> Result<&Entry> {
+        ensure!(id != 0, InvalidHandle, "{name} is NULL; pass a live {wanted}");
+        let index = self.entries().binary_search_by_key(&id, |entry| entry.id).map_err(|_| {
             error!(
                 InvalidHandle,
-                "{name} is {handle:p}, which was destroyed or never created by this load of the library; pass a live \
+                "{name} is {id:#x}, which was destroyed or never created by this load of the library; pass a live \
                  {wanted}"
             )
         })?;
-        let entry @ Entry { kind, value, user, .. } = &self.entries()[index];
+        Ok(&self.entries()[index])
+    }
+
+    /// What `find` gives, unless the handle is retired.
+    fn find_for_call<H: Handle>(&self, name: &str, handle: *const H) -> Result<(&Entry, Arc<H::Value>)> {
+        let is_retired = self.entry(name, handle.addr(), H::NAME)?.usage.is_retired.load(Ordering::Relaxed);
+        ensure!(!is_retired, InvalidHandle, "{name} is retired, and can only be destroyed; pass a live {}", H::NAME);
+        self.find(name, handle)
+    }
+
+    /// The entry and value of a live handle that no call has to itself.
+    fn find<H: Handle>(&self, name: &str, handle: *const H) -> Result<(&Entry, Arc<H::Value>)> {
+        let wanted = H::NAME;
+        let entry @ Entry { kind, value, usage, .. } = self.entry(name, handle.addr(), wanted)?;
         let value = value.clone().downcast().ok().filter(|_| *kind == wanted);
         let value = value.ok_or_else(|| error!(InvalidHandle, "{name} is a live {kind}; pass a live {wanted}"))?;
-        match user.load(Ordering::Acquire) {
+        match usage.process.load(Ordering::Acquire) {
             0 => Ok((entry, value)),
             process if process == std::process::id() => Err(error!(
                 Busy,
@@ -90,7 +118,7 @@ impl Table {
 
 pub fn insert<H: Handle>(value: H::Value) -> *mut H {
     let mut table = Table::lock();
-    let entry = Entry { id: table.next_id(), kind: H::NAME, value: Arc::new(value), user: Arc::default() };
+    let entry = Entry { id: table.next_id(), kind: H::NAME, value: Arc::new(value), usage: Arc::default() };
     let (handle, entries) = (std::ptr::without_provenance_mut(entry.id), [table.entries(), &[entry]].concat());
     table.replace(entries);
     handle
@@ -98,20 +126,42 @@ pub fn insert<H: Handle>(value: H::Value) -> *mut H {
 
 /// A value that calls on several threads may use at once.
 pub fn share<H: Handle>(name: &str, handle: *const H) -> Result<Arc<H::Value>> {
-    Ok(Table::lock().find(name, handle)?.1)
+    Ok(Table::lock().find_for_call(name, handle)?.1)
 }
 
 /// Runs `body` as the handle's only user.
 pub fn exclusively<H: Handle, T>(handle: *const H, body: impl FnOnce(&H::Value) -> Result<T>) -> Result<T> {
     let table = Table::lock();
-    let (entry, value) = table.find(H::ARGUMENT, handle)?;
-    entry.user.store(std::process::id(), Ordering::Relaxed);
-    let _release = scopeguard::guard(entry.user.clone(), |user| user.store(0, Ordering::Release));
+    let (entry, value) = table.find_for_call(H::ARGUMENT, handle)?;
+    entry.usage.process.store(std::process::id(), Ordering::Relaxed);
+    entry.usage.thread.store(this_thread(), Ordering::Relaxed);
+    let _release = scopeguard::guard(entry.usage.clone(), |usage| usage.process.store(0, Ordering::Release));
     drop(table);
     let result = body(&value);
     // Before the release, so that a destroy which follows it holds the last reference and ends the threads itself.
     drop(value);
     result
+}
+
+/// Refuses all further calls on a handle of any type, and waits for the one that has it to itself.
+pub fn retire(handle: *const c_void) -> Result {
+    if handle.is_null() {
+        return Ok(());
+    }
+    let table = Table::lock();
+    let usage = table.entry("handle", handle.addr(), "handle")?.usage.clone();
+    let is_in_use = || usage.process.load(Ordering::Acquire) == std::process::id();
+    ensure!(
+        !is_in_use() || usage.thread.load(Ordering::Relaxed) != this_thread(),
+        Busy,
+        "handle is in use by the call that this callback runs in; retire it once that has returned"
+    );
+    usage.is_retired.store(true, Ordering::Relaxed);
+    drop(table);
+    while is_in_use() {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
 }
 
 /// Ends a handle and returns its value, to be dropped outside the table's lock. NULL gives `None`.

@@ -24,6 +24,7 @@ VALID = {
         parallel_for*=NULL,0
     """,
     "inlay_diagnose": "runtime=NULL",
+    "inlay_retire": "handle=NULL",
     "inlay_free": "memory=NULL",
     "inlay_copy_.*": "size=0 stream=NULL",
     "inlay_stream_(wait|destroy)": "stream=NULL",

@@ -37,7 +37,7 @@ def test_last_error_belongs_to_the_thread_and_lasts_until_the_next_call():
 @pytest.mark.parametrize("name", [name for name, types in native.SIGNATURES.items() if len(types) > 1])
 def test_every_export_survives_nulls_and_zeros(name):
     arguments = [kind() for kind in native.SIGNATURES[name][1:]]
-    if name.endswith("_destroy") and len(arguments) == 1:
+    if name.endswith(("_destroy", "_retire")) and len(arguments) == 1:
         assert getattr(lib, name)(*arguments) == 0
     else:
         with pytest.raises(InlayError) as caught:

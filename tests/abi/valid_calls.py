@@ -44,6 +44,7 @@ def platform(s):
     packed = s.make("inlay_runtime_config", **Pack().fields, file_user=1, concurrent_reads=1)
     lib.inlay_runtime_destroy(s.create("inlay_runtime_create", packed))
     s.call("inlay_diagnose", runtime, report, report.size)
+    s.call("inlay_retire", runtime)
     s.call("inlay_runtime_destroy", runtime)
 
     device = s.create("inlay_device_create", s.make("inlay_device_config", device=s.kind))

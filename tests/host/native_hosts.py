@@ -60,6 +60,10 @@ class Programs:
         return self.build(HERE / "endings.cpp", "endings")
 
     @functools.cached_property
+    def owners(self):
+        return self.build(HERE / "owners.cpp", "owners", *self.inlay)
+
+    @functools.cached_property
     def _fake_folder(self):
         (self.folder / "fake").mkdir()
         library = self.build(ROOT / "tests/cuda/fake_cuda.cpp", "fake/libcuda.so.1", *SHARED, "-Wl,-z,nodelete")

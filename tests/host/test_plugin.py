@@ -26,6 +26,14 @@ def test_the_header_knows_every_struct_and_handle():
     assert set(re.findall(r"\{ (\w+_destroy)\(", text)) == destroys
 
 
+@pytest.mark.parametrize(
+    "scene", ["drop-during-call", "drop-during-loop", "drop-shared", "retire-in-callback", "callbacks", "save"]
+)
+def test_the_headers_owners_and_callbacks(programs, tiny, scene):
+    # glibc then overwrites what is freed, so that a call which still used it would give other results.
+    assert run(programs.owners, scene, tiny, timeout=60, MALLOC_PERTURB_=255) == "done\n"
+
+
 def test_the_plugin_plays_the_same_after_a_reload(programs, place, tiny):
     lines = run(*programs.game, tiny, *["--cpu"] * (place.device == "cpu"), **place.environment).splitlines()
     assert lines[:3] == lines[5:8] and lines[4] == lines[9] == "The plugin is unloaded"

@@ -44,6 +44,14 @@ pub extern "C" fn inlay_last_status() -> i32 {
     guard::last_status() as i32
 }
 
+/// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
+/// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
+/// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
+#[unsafe(no_mangle)]
+pub extern "C" fn inlay_retire(handle: *const c_void) -> i32 {
+    guard_status(|| handles::retire(handle))
+}
+
 handle! {
     /// The settings of one user of the library. Any number of threads and engines may share it.
     inlay_runtime(runtime) = Runtime
