@@ -29,11 +29,12 @@ ifeq ($(BUILD),1)
 	ln -sf libinlay.so target/release/$(SONAME)
 endif
 
-include packaging/install.mk
+include packaging/install.mk packaging/csharp.mk
 
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
 	$(PYTHON) packaging/python_header.py include/inlay.h > python/inlay/_header.py
+	$(PYTHON) packaging/csharp_header.py include/inlay.h > csharp/Native.g.cs
 
 # Records what the header has gained as released.
 abi:
@@ -76,9 +77,9 @@ comfyui: all $(READY)
 	.venv/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-# The download and the build overlap.
+# The downloads and the build overlap.
 setup:
-	$(MAKE) -j2 all $(READY)
+	$(MAKE) -j2 all $(READY) $(DOTNET_READY)
 
 # Two workers of one thread each get through the small shapes faster than one of two.
 test: setup lint test-rust
@@ -111,7 +112,7 @@ soak: all $(READY)
 test-rust:
 	cargo test --release --locked
 
-lint: $(READY)
+lint: $(READY) lint-csharp
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	$(TOOLS)clang-format --dry-run -Werror $(C_SOURCES)
@@ -119,7 +120,7 @@ lint: $(READY)
 	$(TOOLS)ruff check
 	$(TOOLS)mypy
 
-format: $(READY)
+format: $(READY) format-csharp
 	cargo fmt
 	$(TOOLS)clang-format -i $(C_SOURCES)
 	$(TOOLS)ruff check --fix-only --quiet

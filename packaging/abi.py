@@ -58,7 +58,11 @@ def format_record(abi: Abi) -> str:
     return "# The released ABI. `make abi` adds to it.\n" + "".join(lines)
 
 
-def _fields(struct: str) -> list[str]:
+def named(abi: Abi, kind: str) -> dict[str, str]:
+    return {item.split()[1]: form for item, form in abi.items() if item.split()[0] == kind}
+
+
+def fields(struct: str) -> list[str]:
     return struct.removesuffix(";").split("; ")
 
 
@@ -69,8 +73,8 @@ def breaks(released: Abi, current: Abi) -> list[str]:
         if new is None:
             found.append(f"{item} was removed")
         elif item.startswith("struct "):
-            fields = zip(_fields(old), [*_fields(new), "nothing"], strict=False)
-            found += [f"{item} has `{now}` where `{was}` was" for was, now in fields if was != now][:1]
+            pairs = zip(fields(old), [*fields(new), "nothing"], strict=False)
+            found += [f"{item} has `{now}` where `{was}` was" for was, now in pairs if was != now][:1]
         elif new != old and not (item == "constant INLAY_ABI_VERSION" and int(new) > int(old)):
             found.append(f"{item} was `{old}` and is `{new}`")
     return found

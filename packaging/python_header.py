@@ -5,17 +5,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from abi import Abi, parse_header
+from abi import Abi, named, parse_header
 
 _NUMBERS = {"int": "c_int32", "size_t": "c_size_t", "float": "c_float", "double": "c_double", "char": "c_char"}
 _NUMBERS |= {f"{kind}_t": f"c_{kind}" for kind in ("int32", "int64", "uint32", "uint64")}
 # Other pointers to numbers are addresses, since they may be a device's. These fields keep a ctypes array alive.
 _HOST_ARRAYS = {"lengths", "second_lengths"}
 _LINE = 120
-
-
-def _named(abi: Abi, kind: str) -> dict[str, str]:
-    return {item.split()[1]: form for item, form in abi.items() if item.split()[0] == kind}
 
 
 def _ctype(abi: Abi, declaration: str, is_field: bool = False) -> str:
@@ -51,17 +47,17 @@ def _listed(start: str, items: list[str], end: str) -> str:
 
 
 def _declarations(abi: Abi) -> Iterator[str]:
-    yield from (f"{name} = {value}" for name, value in _named(abi, "constant").items())
+    yield from (f"{name} = {value}" for name, value in named(abi, "constant").items())
     yield ""
-    for name, form in _named(abi, "callback").items():
+    for name, form in named(abi, "callback").items():
         yield _listed(f"{name} = CFUNCTYPE(", _signature(abi, form), ")")
-    for name, form in _named(abi, "struct").items():
+    for name, form in named(abi, "struct").items():
         fields = {re.findall(r"[a-z]\w*", field)[-1]: field for field in form.removesuffix(";").split("; ")}
         yield f"\n\nclass {name}(Structure):"
         yield _listed("    _fields_ = (", [f'("{key}", {_ctype(abi, it, True)})' for key, it in fields.items()], ")")
     yield "\n\n# The result, then the arguments.\nSIGNATURES: dict[str, list[Any]] = {"
     yield from (
-        _listed(f'    "{name}": [', _signature(abi, form), "],") for name, form in _named(abi, "function").items()
+        _listed(f'    "{name}": [', _signature(abi, form), "],") for name, form in named(abi, "function").items()
     )
     yield "}"
 

@@ -1,4 +1,4 @@
-"""The header, the library's exports and the ctypes declarations agree."""
+"""The header, the library's exports and the declarations for ctypes and C# agree."""
 
 import ctypes
 import re
@@ -26,9 +26,12 @@ def test_exports_are_the_headers_functions():
     assert exported == set(EXPORTS) == set(native.SIGNATURES)
 
 
-def test_the_ctypes_declarations_are_made_from_the_header():
-    generated = run(sys.executable, ROOT / "packaging/python_header.py", ROOT / "include/inlay.h")
-    assert generated == (ROOT / "python/inlay/_header.py").read_text(), "it is stale: make header"
+@pytest.mark.parametrize(
+    ("language", "file"), [("python", "python/inlay/_header.py"), ("csharp", "csharp/Native.g.cs")]
+)
+def test_the_declarations_are_made_from_the_header(language, file):
+    generated = run(sys.executable, ROOT / f"packaging/{language}_header.py", ROOT / "include/inlay.h")
+    assert generated == (ROOT / file).read_text(), "it is stale: make header"
 
 
 @pytest.mark.parametrize(
