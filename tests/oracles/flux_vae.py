@@ -1,5 +1,7 @@
 """Random VAEs of diffusers, and their pictures for latents as the library takes them."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
@@ -17,7 +19,7 @@ def empty_vae(widths: tuple[int, ...] = (128, 256, 512, 512), **config: object) 
         return AutoencoderKL(**{**FLUX, **blocks, "block_out_channels": widths, **config}).requires_grad_(False).eval()
 
 
-def random_vae(device: str = "cpu", **config: object) -> AutoencoderKL:
+def random_vae(device: str = "cpu", **config: Any) -> AutoencoderKL:
     """Every value is one of bf16. Convolutions keep their input's RMS, and attention has a few favourites."""
     model, generator, state = empty_vae(**config), torch.Generator(device).manual_seed(0), {}
     for name, empty in model.state_dict().items():
