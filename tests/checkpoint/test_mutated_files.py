@@ -41,7 +41,7 @@ RUNS = {
     ("t5", "t5_scaled"): 80,
     ("t5", "t5_gguf"): 80,
     ("flux_vae", "vae_file"): 80,
-    ("flux_vae", "vae_folder"): 120,
+    ("flux_vae", "vae_folder"): 60,
 }
 
 
