@@ -11,13 +11,19 @@ from pathlib import Path
 library = functools.cache(lambda: ctypes.CDLL("libcuda.so.1"))
 
 
+def path():
+    """Of the driver's own file."""
+    library()
+    mapped = (line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    return next(file for file in mapped if "/libcuda.so" in file)
+
+
 def allow_fewer_multiprocessors():
     """Call it before Inlay looks for the driver, which it first does by a name that PyTorch does not use."""
     try:
-        library()
+        real = path()
     except OSError:
         return
-    real = next(line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libcuda.so" in line)
     with tempfile.TemporaryDirectory() as folder:
         source, shim = Path(__file__).with_name("fewer_multiprocessors.c"), f"{folder}/libcuda.so"
         flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so,--no-as-needed", real, "-ldl"]
