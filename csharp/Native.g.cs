@@ -65,6 +65,7 @@ namespace Inlay.Interop
         public IntPtr parallel_for;
         public IntPtr parallel_for_user;
         public long parallel_for_threads;
+        public byte* shipped_kernels;
     }
 
     public unsafe struct flux_blocks_config
@@ -1732,6 +1733,9 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern IntPtr ssb_create(int batch, int seq_len, IntPtr workspace_buf, nuint workspace_buf_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr ssb_create_with_runtime(IntPtr runtime, int batch, int seq_len, IntPtr workspace_buf, nuint workspace_buf_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int ssb_destroy(IntPtr engine);

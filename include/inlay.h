@@ -95,7 +95,7 @@ typedef enum inlay_missing {
   INLAY_MISSING_DRIVER = 1,
   // A GPU of compute capability 8.0 or later.
   INLAY_MISSING_GPU = 2,
-  // An NVRTC for the driver and every such GPU. Only kernels that are not in the cache need it.
+  // An NVRTC for the driver and every such GPU. Only kernels that are neither shipped nor cached need it.
   INLAY_MISSING_NVRTC = 4,
   // cuBLASLt. Only Mamba-3's training needs it.
   INLAY_MISSING_CUBLASLT = 8,
@@ -365,6 +365,9 @@ typedef struct inlay_runtime_config {
   // How many tasks it can run at once, up to 1024. A loop has no more than this, nor than a config's
   // `max_threads`. Default: 0, for the number of cores.
   int64_t parallel_for_threads;
+  // A folder that the `_precompile` calls have filled, whose kernels go before the cache's and NVRTC. It is only
+  // read, and through the file callbacks if there are any. Default: NULL, for none.
+  const char *shipped_kernels;
 } inlay_runtime_config;
 
 typedef struct flux_blocks_config {
@@ -2177,7 +2180,8 @@ int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_block
 size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
 
 // Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2215,7 +2219,8 @@ size_t flux_engine_workspace_size(const struct flux_config *config);
 size_t flux_engine_modulations_size(const struct flux_config *config);
 
 // Puts the kernels that `flux_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t flux_engine_precompile(const struct flux_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2303,7 +2308,8 @@ size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
 size_t gdn_verify_records_size(const struct gdn_verify_config *config);
 
 // Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2414,7 +2420,8 @@ size_t lm_workspace_size(const struct lm_config *config);
 size_t lm_slot_size(const struct lm_config *config);
 
 // Puts the kernels that `lm_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2539,7 +2546,8 @@ void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
 size_t m3_engine_workspace_size(const struct m3_engine_config *config);
 
 // Puts the kernels that `m3_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2582,7 +2590,8 @@ size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
 size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
 
 // Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2681,7 +2690,8 @@ size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
 size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
 
 // Puts the kernels that `m3_trainer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2730,7 +2740,8 @@ int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_ar
 size_t mbert_workspace_size(const struct mbert_config *config);
 
 // Puts the kernels that `mbert_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2814,7 +2825,8 @@ size_t ssb_engine_workspace_size(const struct ssb_config *config);
 size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
 
 // Puts the kernels that `ssb_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2837,6 +2849,13 @@ int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_l
 
 // An engine for exactly this size. It holds no weights, and its workspace is scratch.
 void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
+
+// Not one of the DLL's: `ssb_create` with a runtime's cache, shipped kernels and log. NULL gives default settings.
+void *ssb_create_with_runtime(const struct inlay_runtime *runtime,
+                              int batch,
+                              int seq_len,
+                              void *workspace_buf,
+                              size_t workspace_buf_size);
 
 int ssb_destroy(void *engine);
 
@@ -2937,7 +2956,8 @@ size_t ssd_workspace_size(const struct ssd_config *config);
 size_t ssd_records_size(const struct ssd_config *config);
 
 // Puts the kernels that `ssd_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned

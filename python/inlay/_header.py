@@ -137,6 +137,7 @@ class inlay_runtime_config(Structure):
         ("parallel_for", inlay_parallel_for),
         ("parallel_for_user", c_void_p),
         ("parallel_for_threads", c_int64),
+        ("shipped_kernels", c_char_p),
     )
 
 
@@ -1364,6 +1365,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "ssb_workspace_size": [c_size_t, c_int32, c_int32],
     "ssb_precompile": [c_int32, c_void_p, c_int32, c_int32, c_int32],
     "ssb_create": [c_void_p, c_int32, c_int32, c_void_p, c_size_t],
+    "ssb_create_with_runtime": [c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_size_t],
     "ssb_destroy": [c_int32, c_void_p],
     "ssb_prepare": [
         c_int32,

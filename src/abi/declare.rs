@@ -76,7 +76,8 @@ macro_rules! engine_exports {
         })*)?
 
         #[doc = concat!(" Puts the kernels that `", stringify!($create), "` would need into the runtime's cache,")]
-        /// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+        /// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+        /// weights.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $precompile(config: *const $config, compute_capability: i32) -> i32 {
             let gpu = || $crate::cuda::Gpu::of_capability(compute_capability);

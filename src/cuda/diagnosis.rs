@@ -1,7 +1,8 @@
 //! What this machine has of all that the CUDA device needs, and what to do about the rest.
 
+use super::code_target::CodeTarget;
 use super::nvrtc::{Needs, Nvrtc};
-use super::{GpuFacts, Limits, blas, cache, driver, gpu_count};
+use super::{Gpu, GpuFacts, Limits, blas, cache, driver, gpu_count};
 use crate::host::{Result, Runtime};
 use std::collections::BTreeSet;
 
@@ -13,7 +14,7 @@ pub enum Missing {
     Driver = 1,
     /// A GPU of compute capability 8.0 or later.
     Gpu = 2,
-    /// An NVRTC for the driver and every such GPU. Only kernels that are not in the cache need it.
+    /// An NVRTC for the driver and every such GPU. Only kernels that are neither shipped nor cached need it.
     Nvrtc = 4,
     /// cuBLASLt. Only Mamba-3's training needs it.
     Cublaslt = 8,
@@ -43,8 +44,7 @@ impl Diagnosis {
             capabilities.insert(80);
         }
         for capability in capabilities {
-            let needs = Needs { capability, fp8_mma: capability >= 89 };
-            let place = Nvrtc::find(runtime, newest_major, needs).map(|(_, place)| place);
+            let place = describe_nvrtc(runtime, newest_major, capability);
             diagnosis.note(&format!("NVRTC for sm_{capability}"), Missing::Nvrtc, place);
         }
         diagnosis.note("cuBLASLt, for training Mamba-3", Missing::Cublaslt, blas::find(runtime, newest_major));
@@ -79,6 +79,19 @@ impl Diagnosis {
         }
         capabilities
     }
+}
+
+/// One that is too old for the GPU will do if it knows an architecture that the GPU runs.
+fn describe_nvrtc(runtime: &Runtime, newest_major: i32, capability: u32) -> Result<String> {
+    let gpu = Gpu { capability, multiprocessors: 1, shared_bytes: 0 };
+    let find = |for_gpu: Gpu| {
+        let needs = Needs { capability: for_gpu.capability, fp8_mma: gpu.has_fp8() };
+        Nvrtc::find(runtime, newest_major, needs).map(|(_, place)| place)
+    };
+    find(gpu).or_else(|cause| {
+        let describe = |target: CodeTarget| Some(format!("{}, which compiles for {target}", find(target.gpu).ok()?));
+        gpu.code_targets().into_iter().find_map(describe).ok_or(cause)
+    })
 }
 
 fn describe_cache(runtime: &Runtime) -> Result<String> {

@@ -8,8 +8,12 @@ use std::ffi::CStr;
 /// The shared memory that the portable kernels stay within: what CUDA-in-graphics leaves on a consumer card.
 const PORTABLE_SHARED_BYTES: usize = 83 << 10;
 
+/// Each compute capability, with the shared memory that it allows a block.
+const SHARED_KIB: [(u32, usize); 10] =
+    [(80, 163), (86, 99), (87, 163), (89, 99), (90, 227), (100, 227), (103, 227), (110, 227), (120, 99), (121, 99)];
+
 /// What kernel choice depends on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gpu {
     /// Such as 90 for an H100.
     pub capability: u32,
@@ -26,20 +30,19 @@ pub struct Limits {
 }
 
 impl Gpu {
-    /// Stands for any GPU of a compute capability, to compile for one that is absent.
+    /// One GPU of each compute capability, from the oldest, to plan for those that are absent.
+    pub(super) fn known() -> impl DoubleEndedIterator<Item = Self> {
+        let gpu = |(capability, kib): (u32, usize)| Self { capability, multiprocessors: 1, shared_bytes: kib << 10 };
+        SHARED_KIB.into_iter().map(gpu)
+    }
+
     pub fn of_capability(capability: i32) -> Result<Self> {
-        let shared_kib = match capability {
-            80 | 87 => 163,
-            86 | 89 | 120 | 121 => 99,
-            90 | 100 | 103 | 110 => 227,
-            _ => {
-                return Err(error!(
-                    InvalidArgument,
-                    "compute_capability is {capability}; use 80, 86, 87, 89, 90, 100, 103, 110, 120 or 121"
-                ));
-            }
-        };
-        Ok(Self { capability: capability as u32, multiprocessors: 1, shared_bytes: shared_kib << 10 })
+        Self::known().find(|gpu| gpu.capability as i32 == capability).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "compute_capability is {capability}; use 80, 86, 87, 89, 90, 100, 103, 110, 120 or 121"
+            )
+        })
     }
 
     pub(super) fn query(device: CUdevice) -> Result<Self> {
@@ -62,8 +65,13 @@ impl Gpu {
             self.capability / 10,
             self.capability % 10
         );
-        let cap = if limits.portable { PORTABLE_SHARED_BYTES } else { usize::MAX };
-        Ok(Self { shared_bytes: self.shared_bytes.min(limits.shared_bytes).min(cap), ..self })
+        let gpu = Self { shared_bytes: self.shared_bytes.min(limits.shared_bytes), ..self };
+        Ok(if limits.portable { gpu.portable() } else { gpu })
+    }
+
+    /// With the shared memory that every GPU and context has.
+    pub fn portable(self) -> Self {
+        Self { shared_bytes: self.shared_bytes.min(PORTABLE_SHARED_BYTES), ..self }
     }
 
     /// Whether the wgmma kernels apply. They are sized for the whole of Hopper's shared memory.

@@ -1,6 +1,6 @@
 //! Kernels loaded into a context, and their launch.
 
-use super::{Compiler, Context, Entered, KernelSpec, Stream};
+use super::{Context, Entered, Gpu, KernelSpec, Stream};
 use crate::host::Result;
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
 use std::cell::OnceCell;
@@ -15,7 +15,9 @@ pub struct Kernel(usize);
 #[derive(Default)]
 pub struct Kernels {
     specs: Vec<KernelSpec>,
-    loaded: Vec<Option<Function>>,
+    loaded: Vec<Function>,
+    /// Code for an older architecture does not wait for the previous kernel, even on a GPU that could overlap them.
+    may_start_early: bool,
 }
 
 struct Function {
@@ -36,28 +38,35 @@ impl Kernels {
         self.specs.iter().collect()
     }
 
-    pub fn load(&mut self, context: &Arc<Context>, compiler: &Compiler) -> Result {
-        compiler.check_fit(&self.specs())?;
-        // A cached cubin may come from a compiler newer than this driver. Then it fails to load, and is replaced.
-        let from_cache = |spec| Function::load(context, spec, &compiler.cached(spec)?).ok();
-        self.loaded = self.specs.iter().map(from_cache).collect();
-        let (missing, slots): (Vec<_>, Vec<_>) =
-            self.specs.iter().zip(&mut self.loaded).filter(|(_, slot)| slot.is_none()).unzip();
-        let cubins = compiler.compile(&missing, context.driver_version / 1000)?;
-        for ((spec, slot), cubin) in missing.iter().zip(slots).zip(cubins) {
-            *slot = Some(Function::load(context, spec, &cubin)?);
-        }
+    pub fn check_fit(&self, gpu: &Gpu) -> Result {
+        let needed = self.specs.iter().map(|spec| spec.shared_bytes).max().unwrap_or(0);
+        ensure!(
+            needed <= gpu.shared_bytes,
+            Unsupported,
+            "the kernels need {needed} bytes of shared memory, but {} are allowed; raise max_shared_bytes, or use a \
+             GPU or context that has more",
+            gpu.shared_bytes
+        );
+        Ok(())
+    }
+
+    /// There is an image for each spec, compiled for `gpu`.
+    pub(super) fn load(&mut self, context: &Arc<Context>, gpu: &Gpu, images: &[Vec<u8>]) -> Result {
+        let functions = self.specs.iter().zip(images).map(|(spec, image)| Function::load(context, spec, image));
+        self.loaded = functions.collect::<Result<_>>()?;
+        self.may_start_early = gpu.capability >= 90;
         Ok(())
     }
 }
 
 impl Function {
-    fn load(context: &Arc<Context>, spec: &KernelSpec, cubin: &[u8]) -> Result<Self> {
+    fn load(context: &Arc<Context>, spec: &KernelSpec, image: &[u8]) -> Result<Self> {
         let _entered = context.enter_relaxed()?;
         let name = CString::new(spec.name.as_str()).expect("kernel names hold no NUL");
-        // SAFETY: the context is current, and the image is a whole cubin: fresh from NVRTC, or checked by the cache.
+        // SAFETY: the context is current, and the image is a whole cubin, or PTX with its NUL: fresh from NVRTC, or
+        // checked against its seal.
         unsafe {
-            let module = driver_get!(cuModuleLoadData(cubin.as_ptr().cast()))?;
+            let module = driver_get!(cuModuleLoadData(image.as_ptr().cast()))?;
             let mut loaded = Self { context: context.clone(), module: module as usize, function: 0 };
             let function = driver_get!(cuModuleGetFunction(module, name.as_ptr()))?;
             let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -80,7 +89,7 @@ impl Drop for Function {
 
 /// Enqueues the kernels of one call.
 ///
-/// From sm_90 on, each but the first may start before the one ahead of it has ended, so every kernel must call
+/// In code for sm_90 or later, each but the first may start before the one ahead of it has ended, so all must call
 /// `wait_for_previous_kernel` (kernels/common/prelude.cuh). The first waits in full for the host's earlier work.
 pub struct Launcher<'a> {
     entered: Entered<'a>,
@@ -163,11 +172,11 @@ impl<'a> Launcher<'a> {
         let grid = i32::try_from(blocks)
             .map_err(|_| error!(Unsupported, "{} would need {blocks} blocks; split the call", spec.name))?
             as u32;
-        let function = self.kernels.loaded[kernel.0].as_ref().expect("kernels are loaded at create").function;
+        let function = self.kernels.loaded[kernel.0].function;
         // SAFETY: zero is a valid launch attribute, which the driver ignores; the rest is the caller's promise.
         unsafe {
             let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
-            if std::mem::replace(&mut self.early, true) && self.entered.context.gpu.capability >= 90 {
+            if std::mem::replace(&mut self.early, true) && self.kernels.may_start_early {
                 attributes[0].id = AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attributes[0].value.programmaticStreamSerializationAllowed = 1;
             }

@@ -9,6 +9,7 @@ mod params;
 
 pub mod blas;
 mod cache;
+mod code_target;
 mod compiler;
 mod context;
 mod diagnosis;
@@ -18,6 +19,7 @@ mod kernel;
 mod nvrtc;
 mod pinned;
 mod spec;
+mod supply;
 mod tensor_map;
 mod transfer;
 

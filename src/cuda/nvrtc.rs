@@ -1,5 +1,6 @@
 //! NVRTC, bound by hand so that one binary serves CUDA 12 and 13.
 
+use super::code_target::Format;
 use super::libraries::{self, Wanted, symbol};
 use crate::host::{Hazard, Result, Runtime};
 use libloading::Library;
@@ -38,13 +39,23 @@ functions! {
         log: nvrtcGetProgramLog(Program, *mut u8),
         cubin_size: nvrtcGetCUBINSize(Program, *mut usize),
         cubin: nvrtcGetCUBIN(Program, *mut u8),
+        ptx_size: nvrtcGetPTXSize(Program, *mut usize),
+        ptx: nvrtcGetPTX(Program, *mut u8),
     }
 }
 
 pub struct Compiled {
-    pub cubin: Vec<u8>,
+    cubin: Vec<u8>,
+    /// With its NUL.
+    ptx: Vec<u8>,
     /// Warnings, and each kernel's registers and spills.
     pub log: String,
+}
+
+impl Compiled {
+    pub fn image(&self, format: Format) -> &[u8] {
+        if format == Format::Cubin { &self.cubin } else { &self.ptx }
+    }
 }
 
 impl Nvrtc {
@@ -102,10 +113,10 @@ impl Nvrtc {
                 bytes
             };
             let log = String::from_utf8_lossy(&read(self.log_size, self.log)).trim_end_matches(['\0', '\n']).to_owned();
-            let cubin = read(self.cubin_size, self.cubin);
+            let (cubin, ptx) = (read(self.cubin_size, self.cubin), read(self.ptx_size, self.ptx));
             (self.destroy)(&mut program);
             ensure!(code == 0, Cuda, "NVRTC cannot compile {} (code {code}): {log}", sources[0].0);
-            Ok(Compiled { cubin, log })
+            Ok(Compiled { cubin, ptx, log })
         })
     }
 }

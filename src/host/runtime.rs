@@ -1,6 +1,6 @@
 //! Settings that belong to one user of the library: kernel cache, library folders, files, threads and log.
 
-use super::{Files, ParallelFor};
+use super::{Files, Location, ParallelFor};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,6 +22,8 @@ pub struct Runtime {
     /// Searched for NVIDIA's libraries before anywhere else.
     pub library_dirs: Vec<PathBuf>,
     pub files: Files,
+    /// A folder of compiled kernels among those files, which is only read.
+    pub shipped_kernels: Option<Location>,
     /// Call it only while the runtime [is open](Self::is_open).
     pub parallel_for: Option<ParallelFor>,
     log: Option<Log>,
@@ -38,7 +40,15 @@ impl Runtime {
         };
         let library_path = setting(library_path, "INLAY_LIBRARY_PATH").unwrap_or_default();
         let library_dirs = std::env::split_paths(&library_path).filter(|dir| !dir.as_os_str().is_empty()).collect();
-        Self { cache_dir, library_dirs, files: Files::disk(), parallel_for: None, log, closed: AtomicBool::new(false) }
+        Self {
+            cache_dir,
+            library_dirs,
+            files: Files::disk(),
+            shipped_kernels: None,
+            parallel_for: None,
+            log,
+            closed: AtomicBool::new(false),
+        }
     }
 
     /// Call this on the host's thread only: the callback is promised never to run on one of ours.

@@ -5,7 +5,7 @@ use super::step::{Access, Step, Work};
 use super::{Call, Description, Frame, Placement, Program};
 use crate::cuda::{Compiler, Context, Gpu, Kernels, Launcher, Stream};
 use crate::device::Device;
-use crate::host::{Buffer, LogLevel, Result, Room, Threads, Uses, check_disjoint, parallel};
+use crate::host::{Buffer, Result, Room, Threads, Uses, check_disjoint, parallel};
 use std::sync::Arc;
 
 const WEIGHTS: &str = "the model's weights";
@@ -21,13 +21,21 @@ impl<D: Description> Settings<D> {
         Ok(Program::record(&self.description, self.placement.target, None)?.workspace_size())
     }
 
-    /// Compiles into the cache every kernel that an engine would need on such a GPU.
+    /// Compiles into the cache every kernel that an engine would need on such a GPU. Except on Hopper's path, it adds
+    /// those for a card or context with less shared memory, which are mostly the same.
     pub fn precompile(&self, gpu: Gpu) -> Result {
         let Self { description, placement } = self;
         ensure!(!placement.is_cpu(), InvalidArgument, "the config is for the CPU, which has no kernels; choose CUDA");
         let gpu = gpu.within(placement.limits)?;
-        let kernels = Program::record(description, placement.target, None)?.plan(&gpu);
-        Compiler { runtime: &placement.runtime, max_threads: placement.max_threads, gpu }.fill_cache(&kernels.specs())
+        let compiler = Compiler { runtime: &placement.runtime, max_threads: placement.max_threads, gpu };
+        let plan = |gpu: &Gpu| Program::record(description, placement.target, None).map(|mut all| all.plan(gpu));
+        let mut kernels = plan(&gpu)?;
+        kernels.check_fit(&gpu)?;
+        let smaller = plan(&gpu.portable())?;
+        if !gpu.has_hopper_path() && smaller.check_fit(&gpu.portable()).is_ok() {
+            smaller.specs().into_iter().for_each(|spec| _ = kernels.add(spec.clone()));
+        }
+        compiler.fill_cache(&kernels.specs())
     }
 
     /// `workspace` gets the bytes that are needed. On CUDA, threads live only as long as kernels compile.
@@ -50,10 +58,14 @@ impl<D: Description> Settings<D> {
             }
             Device::Cuda(context) => {
                 let (gpu, runtime) = (context.gpu.within(placement.limits)?, &placement.runtime);
-                let mut kernels = program.plan(&gpu);
-                kernels.load(context, &Compiler { runtime, max_threads: placement.max_threads, gpu })?;
-                let (path, architecture) = (gpu.path_name(), gpu.architecture());
-                runtime.log(LogLevel::Info, &format!("using the {path} kernels for {architecture}"));
+                let plan = |gpu: &Gpu| {
+                    let mut program = Program::record(&description, placement.target, weights)?;
+                    let kernels = program.plan(gpu);
+                    Ok((program, kernels))
+                };
+                let kernels;
+                (program, kernels) =
+                    Compiler { runtime, max_threads: placement.max_threads, gpu }.load_best(context, plan)?;
                 program.libraries.iter().try_for_each(|library| library.open(context, runtime, workspace))?;
                 Executor::Cuda(kernels, context.clone())
             }

@@ -22,6 +22,7 @@ VALID = {
     "inlay_runtime_create": """
         cache_dir=NULL library_path=NULL log=NULL log_user=NULL write_file=NULL file_user=NULL concurrent_reads=0
         parallel_for*=NULL,0
+        shipped_kernels=NULL
     """,
     "inlay_diagnose": "runtime=NULL",
     "inlay_retire": "handle=NULL",
@@ -46,7 +47,7 @@ VALID = {
     "mbert_tokenize": "pooling=* normalize=* dimension=* raw_logits=*",
     # FLUX
     "ssb_engine_forward": "*_format=0 fp8_scratch=NULL",
-    "ssb_create": "workspace_buf_size=max,half",
+    "ssb_create.*": "workspace_buf_size=max,half",
     "ssb_(prepare|finish|forward)": "fp8_mask=*",
     "ssb_finish": "l2w_scale=NULL",
     "flux_blocks_destroy": "blocks=NULL",

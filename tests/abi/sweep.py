@@ -143,7 +143,7 @@ class Sweep(ExitStack):
         return self.create(f"{prefix}_create", config, self.memory(size), size)
 
     def create(self, name, *arguments, **options):
-        destroy = getattr(native.lib, re.sub("(create|open)$", "destroy", name))
+        destroy = getattr(native.lib, re.sub("(create|create_with_runtime|open)$", "destroy", name))
         return self.call(name, *arguments, undo=destroy, **options)
 
     def _contents(self):

@@ -41,7 +41,7 @@ def platform(s):
     threads = {"parallel_for": loop, "parallel_for_user": 1, "parallel_for_threads": 2}
     config = s.make("inlay_runtime_config", cache_dir="cache", library_path="libraries", log=log, log_user=1, **threads)
     runtime, report = s.create("inlay_runtime_create", config), np.zeros(4096, np.uint8)
-    packed = s.make("inlay_runtime_config", **Pack().fields, file_user=1, concurrent_reads=1)
+    packed = s.make("inlay_runtime_config", **Pack().fields, file_user=1, concurrent_reads=1, shipped_kernels="kernels")
     lib.inlay_runtime_destroy(s.create("inlay_runtime_create", packed))
     s.call("inlay_diagnose", runtime, report, report.size)
     s.call("inlay_retire", runtime)
@@ -158,6 +158,8 @@ def flux_dll(s):
     tokens, hidden, mlp = 4, 3072, 12288
     size = s.call("ssb_workspace_size", 1, tokens)
     s.call("ssb_precompile", None, 1, tokens, 80, may_fail=not s.on_gpu)
+    other = s.create("ssb_create_with_runtime", None, 1, tokens, s.memory(size), size, may_fail=not s.on_gpu)
+    lib.ssb_destroy(other)
     engine = s.create("ssb_create", 1, tokens, s.memory(size), size, may_fail=not s.on_gpu)
     halves = {
         **dict.fromkeys(["d_x", "d_q", "d_k", "d_v", "d_attn", "d_out"], tokens * hidden),

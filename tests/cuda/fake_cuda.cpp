@@ -5,6 +5,7 @@
 //
 // FAKE_CUDA_GPUS lists the compute capabilities, such as "90 75", and FAKE_CUDA_VERSION is such as 13000.
 // FAKE_CUDA_MULTIPROCESSORS is 132 by default. FAKE_CUDA_LAUNCHES names a file that gets a line for each launch.
+// FAKE_CUDA_GRAPHICS_SHARED_BYTES makes every context a CUDA-in-graphics one, with that limit.
 #include <elf.h>
 #include <unistd.h>
 
@@ -30,7 +31,7 @@
 namespace {
 
 constexpr int OK = 0, BAD_VALUE = 1, NO_MEMORY = 2, NO_DEVICE = 100, BAD_IMAGE = 200, BAD_CONTEXT = 201,
-              BAD_HANDLE = 400;
+              NO_BINARY_FOR_GPU = 209, BAD_HANDLE = 400;
 constexpr int NOT_READY = 600, LAUNCH_FAILED = 719, IN_CAPTURE = 900, RELAXED = 2, BLAS_NO_MEMORY = 3;
 constexpr size_t MAPPING_BYTES = 256;
 
@@ -43,8 +44,9 @@ struct Object {
     bool capturing = false;
     // Of a buffer, as with virtual memory. The rest of it is only reserved.
     size_t mapped = SIZE_MAX;
-    // Of a module: a hash of its cubin, and its kernel's name.
+    // Of a module: a hash of its image, the compute capability that it is for, and its kernel's name.
     size_t code = 0;
+    int capability = 0;
     std::string name = {};
     std::shared_ptr<simulator::Kernel> kernel = nullptr;
     // What a stream has captured, or a graph holds.
@@ -75,7 +77,15 @@ thread_local int depth, capture_mode;
 
 void* current() { return depth ? stack[depth - 1] : nullptr; }
 bool fails() { return driver.calls_until_failure > 0 && --driver.calls_until_failure == 0; }
-unsigned most_shared_bytes(int capability) { return (capability == 80 ? 163 : capability == 90 ? 227 : 99) << 10; }
+unsigned most_shared_bytes(int capability) {
+    return (capability == 80 || capability == 87 ? 163 : capability >= 90 && capability < 120 ? 227 : 99) << 10;
+}
+
+// Zero in an ordinary context.
+unsigned graphics_shared_bytes() {
+    const char* bytes = std::getenv("FAKE_CUDA_GRAPHICS_SHARED_BYTES");
+    return bytes ? std::atoi(bytes) : 0;
+}
 
 int make(void** handle, const char* kind, size_t size = 1) {
     char* memory = static_cast<char*>(std::aligned_alloc(256, (size + 255) / 256 * 256));
@@ -121,14 +131,31 @@ int copy(void* target, const void* source, size_t size, void* stream) {
     return enqueue(stream, [=] { return std::memcpy(target, source, size), true; });
 }
 
-// A cubin ends with one of its two tables.
-size_t hash_of_cubin(const char* image) {
-    Elf64_Ehdr elf;
-    std::memcpy(&elf, image, sizeof elf);
-    const size_t size =
-        std::max(elf.e_shoff + elf.e_shnum * elf.e_shentsize, elf.e_phoff + elf.e_phnum * elf.e_phentsize);
-    return std::hash<std::string_view>()({image, size});
-}
+struct Image {
+    std::string_view bytes;
+    int capability;
+    bool is_ptx;
+
+    // The capability is 0 for what is neither a cubin nor PTX.
+    static Image of(const char* start) {
+        if (std::memcmp(start, ELFMAG, SELFMAG) != 0) {
+            const std::string_view text = start, target = ".target sm_";
+            const size_t at = text.find(target);
+            return {text, at == text.npos ? 0 : std::atoi(start + at + target.size()), true};
+        }
+        Elf64_Ehdr elf;
+        std::memcpy(&elf, start, sizeof elf);
+        // It ends with one of its two tables. The architecture moved by a byte in version 8.
+        const size_t size =
+            std::max(elf.e_shoff + elf.e_shnum * elf.e_shentsize, elf.e_phoff + elf.e_phnum * elf.e_phentsize);
+        return {{start, size}, int(elf.e_flags >> (elf.e_ident[EI_ABIVERSION] < 8 ? 0 : 8) & 0xff), false};
+    }
+
+    // The library's code for Hopper is all for sm_90a.
+    bool runs_on(int gpu) const {
+        return capability == gpu || (capability < gpu && capability != 90 && (is_ptx || capability / 10 == gpu / 10));
+    }
+};
 
 // A line starts with the test that is running, so that the lines of several processes can be told apart.
 void record(const std::string& work) {
@@ -217,7 +244,11 @@ int cuCtxDestroy_v2(void* context) { return destroy(context, "context"); }
 int cuCtxGetCurrent(void** context) { return *context = current(), OK; }
 int cuCtxGetId(void* context, uint64_t* id) { return *id = reinterpret_cast<uintptr_t>(context), OK; }
 int cuCtxGetDevice(int* device) { return *device = 0, current() ? OK : BAD_CONTEXT; }
-int cuCtxGetLimit(size_t*, int) { return BAD_VALUE; }
+int cuCtxGetLimit(size_t* value, int limit) {
+    constexpr int SHARED_BYTES = 7, IS_IN_GRAPHICS = 8;
+    REQUIRE(graphics_shared_bytes() && (limit == SHARED_BYTES || limit == IS_IN_GRAPHICS), BAD_VALUE);
+    return *value = limit == SHARED_BYTES ? graphics_shared_bytes() : 1, OK;
+}
 int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), OK; }
 
 int nvmlInit_v2() { return OK; }
@@ -344,18 +375,17 @@ int cuGraphDestroy(void* graph) { return destroy(graph, "graph"); }
 int cuGraphExecDestroy(void* executable) { return destroy(executable, "executable graph"); }
 
 // A module stands for its one kernel.
-int cuModuleLoadData(void** module, const char* image) {
+int cuModuleLoadData(void** module, const char* start) {
     SLOW;
-    if (std::memcmp(image, "\177ELF", 4) == 0) {
-        REQUIRE(make(module, "module") == OK, NO_MEMORY);
-        return find(*module, "module")->code = hash_of_cubin(image), OK;
-    }
-    if constexpr (SIMULATOR) {
-        const auto kernel = simulator::load(image);
-        REQUIRE(kernel && make(module, "module") == OK, BAD_IMAGE);
-        return find(*module, "module")->kernel = kernel, OK;
-    }
-    return BAD_IMAGE;
+    const Image image = Image::of(start);
+    REQUIRE(image.capability != 0, BAD_IMAGE);
+    REQUIRE(image.runs_on(driver.gpus[0]), NO_BINARY_FOR_GPU);
+    std::shared_ptr<simulator::Kernel> kernel;
+    if constexpr (SIMULATOR) REQUIRE(!image.is_ptx || (kernel = simulator::load(start)), BAD_IMAGE);
+    REQUIRE(make(module, "module") == OK, NO_MEMORY);
+    Object& loaded = *find(*module, "module");
+    loaded.code = std::hash<std::string_view>()(image.bytes), loaded.capability = image.capability;
+    return loaded.kernel = kernel, OK;
 }
 int cuModuleUnload(void* module) { return destroy(module, "module"); }
 int cuModuleGetFunction(void** function, void* module, const char* name) {
@@ -399,6 +429,9 @@ int cuLaunchKernelEx(const Launch* launch, void* function, void** arguments, voi
     REQUIRE(module && module->context == current(), BAD_HANDLE);
     const bool fits = launch->grid[0] > 0 && launch->grid[1] - 1 < 65535 && launch->block[0] - 1 < 1024;
     REQUIRE(fits && launch->shared_bytes <= module->shared_bytes, BAD_VALUE);
+    REQUIRE(!graphics_shared_bytes() || launch->shared_bytes <= graphics_shared_bytes(), BAD_VALUE);
+    // The driver would take this, and the kernel would race with the one before, for which older code cannot wait.
+    REQUIRE(module->capability >= 90 || !launch->attribute(Launch::STARTS_EARLY, 0), BAD_VALUE);
     record(launch->describe(*module));
     if constexpr (SIMULATOR) {
         if (!module->kernel) return OK;

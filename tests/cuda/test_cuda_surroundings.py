@@ -34,6 +34,19 @@ def build(source, library, *flags):
     return library.parent
 
 
+def nvrtc_12():
+    folders = filter(None, library_path().split(os.pathsep))
+    [real] = (path for folder in folders for path in Path(folder).glob("libnvrtc.so.12"))
+    return real
+
+
+def altered_nvrtc(source, scratch):
+    """The folder of an NVRTC 12 in which the functions of this source take the place of its own."""
+    # It has the real one's soname, so it must name that by its path.
+    by_path = build("", scratch / "link/real.so", f"-Wl,-soname,{nvrtc_12()}") / "real.so"
+    return build(source, scratch / "old/libnvrtc.so.12", "-Wl,-soname,libnvrtc.so.12,--no-as-needed", by_path)
+
+
 def doctor(**environment):
     return attempt(sys.executable, "-m", "inlay", "doctor", **environment).stdout
 
@@ -61,13 +74,8 @@ for call, kind in [(lib.ssb_engine_precompile, ssb_config), (lib.ssd_precompile,
 @native_hosts
 def test_an_nvrtc_without_fp8_products_is_passed_over_for_them(programs, tmp_path):
     """The copy is NVRTC 12 itself, but says that it is 12.3."""
-    [real] = (
-        path for folder in library_path().split(os.pathsep) if folder for path in Path(folder).glob("libnvrtc.so.12")
-    )
     source = "int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 3, 0; }"
-    # It has the real one's soname, so it must name that by its path.
-    by_path = build("", tmp_path / "link/real.so", f"-Wl,-soname,{real}") / "real.so"
-    old = build(source, tmp_path / "old/libnvrtc.so.12", "-Wl,-soname,libnvrtc.so.12,--no-as-needed", by_path)
+    old, real = altered_nvrtc(source, tmp_path), nvrtc_12()
     machine = programs.fake_cuda("89", nvrtc=False) | {"INLAY_LIBRARY_PATH": old, "INLAY_CACHE_DIR": tmp_path / "cache"}
     reason = "version 12.3, but FP8 products on sm_89 need 12.4"
     report = json.loads(run_python(DIAGNOSE, **machine))[1]

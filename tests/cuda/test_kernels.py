@@ -145,7 +145,7 @@ def test_the_key_covers_constants_and_architecture(tiny, tmp_path):
     counts = []
     for backend, capability in [(CUDA, 80), (CUDA, 80), (Backend("cuda", "bf16"), 80), (CUDA, 86)]:
         precompile(tiny, tmp_path, capability, backend, max_tokens=16)
-        counts.append(len(entries(tmp_path)))
+        counts.append(len(list(tmp_path.glob("*.cubin"))))
     # Only the kernels that cut sequences into tiles and that write pooled rows are the same in both precisions.
     assert counts == [counts[0], counts[0], 2 * counts[0] - 2, 3 * counts[0] - 2]
 

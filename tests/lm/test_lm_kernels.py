@@ -64,7 +64,7 @@ def test_an_engine_starts_from_a_filled_cache_and_compiles_nothing(programs, tin
     settings = [f"model={folder}", "precision=bf16", "max_tokens=40", "max_sequences=2", "max_context=100"]
     output = run(sys.executable, "-m", "inlay", "precompile", "lm", *settings, "--cache", tmp_path, "--for", capability)
     written = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
-    assert output.startswith(f"sm_{capability}: compiled {len(written)} kernels")
+    assert output.startswith(f"sm_{capability}: compiled {len(list(tmp_path.glob('*.cubin')))} kernels")
     run_python(START, folder, INLAY_CACHE_DIR=tmp_path, **(programs.fake_cuda(gpu, nvrtc=False) if gpu else {}))
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == written
 

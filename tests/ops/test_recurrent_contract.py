@@ -287,7 +287,8 @@ def test_every_kernel_compiles(tmp_path, caplog, family, capability):
     caplog.set_level(logging.INFO, "inlay")
     shape = {"key_heads": 16, "value_heads": 48} if family == "gdn" else {"heads": 24}
     precompile(*ENGINES[family], tmp_path, capability, **shape)
-    counts = {"gdn": 15, "ssd": 10} if capability == 90 else {"gdn": 13, "ssd": 7}
+    # Mamba-2's two scans come a second time, for less shared memory.
+    counts = {"gdn": 15, "ssd": 10} if capability == 90 else {"gdn": 13, "ssd": 9}
     assert len(assert_no_warning_and_few_spills(caplog.messages)) == counts[family]
 
 

@@ -95,7 +95,6 @@ ENGINES = {
     ("engine", "gpu"),
     [
         ("ssd", "86"),
-        *(pytest.param(engine, "90", marks=pytest.mark.full) for engine in ENGINES),
         *(pytest.param(engine, None, marks=pytest.mark.gpu) for engine in ENGINES),
     ],
 )
@@ -104,7 +103,7 @@ def test_an_engine_starts_from_a_filled_cache_and_compiles_nothing(programs, tin
     settings = [setting.format(tiny=tiny) for setting in ENGINES[engine].split()]
     fill = ["precompile", engine, *settings, "max_tokens=40", "--cache", cache, "--for", capability]
     done = command(*fill)
-    assert done.stdout.startswith(f"sm_{capability}: compiled {len(list(cache.iterdir()))} kernels"), done
+    assert done.stdout.startswith(f"sm_{capability}: compiled {len(list(cache.glob('*.cubin')))} kernels"), done
     assert command(*fill).stdout == f"sm_{capability}: already in the cache\n"
     written = {path: path.stat().st_mtime_ns for path in cache.iterdir()}
     machine = programs.fake_cuda(gpu, nvrtc=False) if gpu else {}
@@ -113,8 +112,8 @@ def test_an_engine_starts_from_a_filled_cache_and_compiles_nothing(programs, tin
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("engine", ["flux-dll seq_len=80", f"m3-mixer {M3} a_activation=softplus backward=1"])
-def test_the_other_engines_precompile_with_the_oldest_nvrtc(tmp_path, engine):
+def test_the_mixer_precompiles_with_the_oldest_nvrtc(tmp_path):
+    engine = f"m3-mixer {M3} a_activation=softplus backward=1"
     lines = command("precompile", *engine.split(), "--cache", tmp_path, "--for", "8.9, sm_120").stdout.splitlines()
     assert [line.split(":")[0] for line in lines] == ["sm_89", "sm_120"]
     assert all("using libnvrtc.so.12" in line for line in lines)

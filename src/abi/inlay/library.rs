@@ -100,6 +100,9 @@ c_struct! {
         /// How many tasks it can run at once, up to 1024. A loop has no more than this, nor than a config's
         /// `max_threads`. Default: 0, for the number of cores.
         parallel_for_threads: i64,
+        /// A folder that the `_precompile` calls have filled, whose kernels go before the cache's and NVRTC. It is only
+        /// read, and through the file callbacks if there are any. Default: NULL, for none.
+        shipped_kernels: *const c_char,
     }
 }
 
@@ -121,6 +124,7 @@ pub unsafe extern "C" fn inlay_runtime_create(config: *const inlay_runtime_confi
         let mut runtime = Runtime::new(cache_dir, optional_text(named!(config.library_path))?, log);
         runtime.files = files(&config)?;
         runtime.parallel_for = parallel_for(&config)?;
+        runtime.shipped_kernels = optional_text(named!(config.shipped_kernels))?.map(|folder| runtime.files.at(folder));
         Ok(handles::insert(runtime))
     })
 }

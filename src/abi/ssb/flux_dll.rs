@@ -1,4 +1,4 @@
-//! The seven exports of the Flux DLL, and a way to compile for them, on the same engine as `ssb_engine_`.
+//! The seven exports of the Flux DLL, and ways to give them a runtime, on the same engine as `ssb_engine_`.
 #![allow(clippy::too_many_arguments)]
 
 use super::engine::{self, Input, LARGEST_BATCH, MOST_TOKENS, WeightFormat, linear, ssb_config};
@@ -142,6 +142,19 @@ pub unsafe extern "C" fn ssb_create(
     workspace_buf: *mut c_void,
     workspace_buf_size: usize,
 ) -> *mut c_void {
+    // SAFETY: the calling rules.
+    unsafe { ssb_create_with_runtime(null(), batch, seq_len, workspace_buf, workspace_buf_size) }
+}
+
+/// Not one of the DLL's: `ssb_create` with a runtime's cache, shipped kernels and log. NULL gives default settings.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ssb_create_with_runtime(
+    runtime: *const inlay_runtime,
+    batch: c_int,
+    seq_len: c_int,
+    workspace_buf: *mut c_void,
+    workspace_buf_size: usize,
+) -> *mut c_void {
     guard(null_mut(), || {
         let aligned = |used| {
             let needed = used + ALIGNMENT;
@@ -153,7 +166,7 @@ pub unsafe extern "C" fn ssb_create(
             Ok(Buffer::new(buffer::<u8>(named!(workspace_buf), needed, 16)?.address.next_multiple_of(ALIGNMENT), used))
         };
         // SAFETY: the calling rules; the aligned part lies within the host's buffer.
-        let engine = unsafe { settings(null(), batch, seq_len)?.start(aligned) }?;
+        let engine = unsafe { settings(runtime, batch, seq_len)?.start(aligned) }?;
         Ok(handles::insert::<DllEngine>(engine).cast())
     })
 }

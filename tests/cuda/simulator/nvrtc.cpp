@@ -26,6 +26,8 @@ int nvrtcCreateProgram(void** program, char* text, char* name, int headers, char
 int nvrtcDestroyProgram(void** program) { return real(__func__, program); }
 int nvrtcGetProgramLogSize(void* program, size_t* size) { return real(__func__, program, size); }
 int nvrtcGetProgramLog(void* program, char* log) { return real(__func__, program, log); }
+int nvrtcGetPTXSize(void* program, size_t* size) { return real(__func__, program, size); }
+int nvrtcGetPTX(void* program, char* text) { return real(__func__, program, text); }
 int nvrtcGetCUBINSize(void* program, size_t* size) { return real("nvrtcGetPTXSize", program, size); }
 int nvrtcGetCUBIN(void* program, char* text) { return real("nvrtcGetPTX", program, text); }
 
