@@ -17,10 +17,10 @@ LIBRARY := $(if $(filter 1,$(BUILD)),$(BUILT),$(INLAY_LIBRARY))
 LINK := build/$(SONAME) -ldl -Wl,-rpath,'$$ORIGIN'
 DEMO_ENV := $(CURDIR)/build/demo-env
 READY := $(if $(TOOLS),.venv/installed)
-C_SOURCES = $(shell find kernels examples_c include tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
+C_SOURCES = $(shell find kernels examples_c include packaging tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)' \
 	! -path include/inlay.h)
 
-.PHONY: all header abi demo chat plugin blender comfyui setup test test-full test-rust soak lint format bench bench-cpu clean
+.PHONY: all header abi demo chat plugin vulkan blender comfyui setup test test-full test-rust soak lint format bench bench-cpu clean
 
 # A program that links the library asks for it by its soname.
 all:
@@ -29,7 +29,7 @@ ifeq ($(BUILD),1)
 	ln -sf libinlay.so target/release/$(SONAME)
 endif
 
-include packaging/install.mk packaging/csharp.mk
+include packaging/install.mk packaging/csharp.mk packaging/flux_dll/flux_dll.mk
 
 header:
 	INLAY_WRITE_HEADER=1 cargo test --release --locked --test header
@@ -52,6 +52,15 @@ plugin: link
 	$(CXX) -std=c++17 -O2 examples_c/plugin/game.cpp -o build/game -ldl
 	$(CXX) -std=c++17 -O2 -Iinclude examples_c/plugin/plugin.cpp -o build/plugin.so -shared -fPIC -pthread $(LINK) \
 		-Wl,--version-script=examples_c/plugin/exports.map
+
+# Debian 12's headers are too old for CUDA-in-graphics. Without micromamba, the tests that need these are skipped by name.
+build/vulkan:
+	$(if $(shell command -v micromamba),micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge "libvulkan-headers=1.4.341")
+
+CUDA_HOME ?= /usr/local/cuda
+vulkan: link $(if $(VULKAN_SDK),,build/vulkan)
+	$(CXX) -std=c++20 -O2 -Iinclude -I"$(or $(VULKAN_SDK),build/vulkan)/include" -I"$(CUDA_HOME)/include" \
+		examples_c/vulkan/agents.cpp -o build/vulkan_agents $(LINK) -l:libvulkan.so.1 -L"$(CUDA_HOME)/lib64/stubs" -lcuda
 
 # Where there is a GPU, NVRTC 12 serves every supported driver.
 $(DEMO_ENV)/installed:
@@ -101,7 +110,8 @@ build/frameworks/installed: tests/requirements-frameworks.txt | $(READY)
 build/llama.cpp:
 	$(if $(shell command -v micromamba),micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge "llama.cpp=9222=cpu*")
 
-test-full: setup lint test-rust build/ray-env/installed build/frameworks/installed build/llama.cpp test-simulated
+test-full: setup lint test-rust build/ray-env/installed build/frameworks/installed build/llama.cpp build/vulkan \
+		test-simulated
 	OMP_NUM_THREADS=1 $(TOOLS)pytest -n 2 --full $(PYTEST)
 
 include tests/gpu.mk

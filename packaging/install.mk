@@ -14,7 +14,7 @@ LIBDIR_TO_PREFIX = $(shell realpath -ms --relative-to="/$(LIBDIR)" /)
 configure = sed 's|@VERSION@|$(VERSION)|; s|@MAJOR@|$(MAJOR)|; s|@UP@|$(LIBDIR_TO_PREFIX)|' packaging/$(1).in \
 	> "$(2)/$(1)" && chmod 644 "$(2)/$(1)"
 
-.PHONY: install uninstall install-interface windows aarch64 test-aarch64 debian-packages
+.PHONY: install uninstall install-interface windows-library windows aarch64 test-aarch64 debian-packages
 
 install: all install-interface
 	install -m 755 "$(LIBRARY)" "$$TO_LIB/libinlay.so.$(VERSION)"
@@ -35,10 +35,12 @@ uninstall:
 	rm -rf "$$TO_LIB/cmake/Inlay"
 
 # Where Rust does not come from rustup, cargo says which target is missing.
-# lld-link writes an import library in MSVC's format, which MinGW reads too.
-windows:
+windows-library:
 	-rustup --quiet target add x86_64-pc-windows-gnu
 	cargo build --release --locked --target x86_64-pc-windows-gnu
+
+# lld-link writes an import library in MSVC's format, which MinGW reads too.
+windows: windows-library
 	$(MAKE) install-interface DESTDIR= PREFIX=build/windows LIBDIR=lib
 	install -D target/x86_64-pc-windows-gnu/release/inlay.dll build/windows/bin/inlay.dll
 	gendef - build/windows/bin/inlay.dll > build/windows/lib/inlay.def

@@ -32,12 +32,13 @@ launches: setup simulator
 	sort --stable --field-separator="$$(printf '\t')" --key=1,1 --output=build/launches.txt build/launches.txt
 
 # The kernels are those that the rehearsal has compiled.
-pack: launches
+pack: launches build/vulkan
 	PYTHONPATH=python $(TOOLS)python -m tests.pack $(LIBRARY) build/packed-kernels build/inlay-tests.tar \
 		$(if $(filter-out mbert,$(FAMILY)),--no-checkpoints)
 
 # Few multiprocessors make small shapes take the plans of large ones.
-SIMULATED ?= tests/ops/test_write_interval.py tests/gdn/test_gdn_pending.py tests/cuda/test_other_cards.py -k "not (m3 or a100)"
+SIMULATED ?= tests/ops/test_write_interval.py tests/gdn/test_gdn_pending.py tests/cuda/test_other_cards.py \
+	tests/cuda/test_shipped_kernels.py -k "not (m3 or a100)"
 test-simulated: setup simulator
 	$(STAND_IN) FAKE_CUDA_MULTIPROCESSORS=6 SIMULATED_NVRTC=$(NVRTC)/libnvrtc.so.13 \
 		INLAY_LIBRARY_PATH=$(CURDIR)/$(SIMULATOR)/nvrtc INLAY_CACHE_DIR=$(CURDIR)/build/ptx-cache \

@@ -16,6 +16,13 @@ CHECKPOINTS = [
 ]
 # The oracles that images with PyTorch and transformers tend to lack. They are plain Python.
 PACKAGES = ["diffusers", "gguf", "importlib_metadata", "zipp"]
+# Without these, their tests are skipped by name.
+IF_BUILT = [
+    "build/flux-dll/libssb.so",
+    "build/vulkan/include/vk_video",
+    "build/vulkan/include/vulkan/vk_platform.h",
+    "build/vulkan/include/vulkan/vulkan_core.h",
+]
 
 
 def contents(library, kernels, checkpoints):
@@ -24,6 +31,8 @@ def contents(library, kernels, checkpoints):
     )
     files = {name: ROOT / name for name in listed.stdout.decode().split("\0") if (ROOT / name).is_file()}
     files |= {"packed/libinlay.so": library, "build/kernel-cache": kernels}
+    built = (path for pattern in IF_BUILT for path in ROOT.glob(pattern))
+    files |= {str(path.relative_to(ROOT)): path for path in built}
     files |= {f"packed/models/{name.split('/')[1]}": checkpoint_folder(name) for name in checkpoints}
     for package in map(importlib.metadata.distribution, PACKAGES):
         own = (file for file in package.files if file.parts[0] != ".." and file.suffix != ".pyc")

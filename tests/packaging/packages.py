@@ -17,6 +17,10 @@ CLEAN = {
     **dict.fromkeys(["PYTHONPATH", "INLAY_LIBRARY_PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "MAKEFLAGS", "MAKELEVEL"]),
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
 }
+FLUX_DLL = ROOT / "build/flux-dll"
+FLUX_DLL_EXPORTS = {
+    f"ssb_{name}" for name in ("workspace_size", "create", "destroy", "prepare", "finish", "forward", "last_error")
+}
 
 
 def make(*arguments, **options):

@@ -11,7 +11,16 @@ import pytest
 
 from inlay import _native as native
 from inlay._device import create_runtime
-from tests.packaging.packages import assert_embeds, cmake_build, make, pkg_config, snippet, write_project
+from tests.packaging.packages import (
+    FLUX_DLL,
+    FLUX_DLL_EXPORTS,
+    assert_embeds,
+    cmake_build,
+    make,
+    pkg_config,
+    snippet,
+    write_project,
+)
 from tests.support import ROOT, STRICT, WARNINGS, attempt, build_c, require, run
 
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("cross")]
@@ -67,12 +76,27 @@ def build_exe(windows, name, folder):
     return program
 
 
-def test_the_dll_exports_the_header_and_imports_only_windows(windows):
-    tables = run("x86_64-w64-mingw32-objdump", "-p", windows / "bin/inlay.dll")
+def assert_exports_and_imports_only_windows(dll, names):
+    tables = run("x86_64-w64-mingw32-objdump", "-p", dll)
     exports = tables.partition("[Ordinal/Name Pointer] Table")[2].partition("\n\n")[0]
-    assert {line.split()[-1] for line in exports.strip().splitlines() if "[" in line} == set(native.SIGNATURES)
+    assert {line.split()[-1] for line in exports.strip().splitlines() if "[" in line} == names
     imports = [name.lower() for name in re.findall(r"DLL Name: (\S+)", tables)]
     assert "kernel32.dll" in imports and not [name for name in imports if name.startswith(("lib", "nv", "cu"))]
+
+
+def test_the_dll_exports_the_header_and_imports_only_windows(windows):
+    assert_exports_and_imports_only_windows(windows / "bin/inlay.dll", set(native.SIGNATURES))
+
+
+def test_the_flux_dll_needs_only_a_driver(wine, tmp_path):
+    make("flux-dll-windows", silent=False, timeout=3600)
+    dll, host = shutil.copy(FLUX_DLL / "ssb.dll", tmp_path), tmp_path / "host.exe"
+    assert_exports_and_imports_only_windows(dll, FLUX_DLL_EXPORTS)
+    run(MINGW, *STRICT, ROOT / "tests/packaging/flux_dll_host.c", dll, "-o", host)
+    assert "install NVIDIA's driver" in wine(host, status=1)
+    run(MINGW, *WARNINGS, "-shared", ROOT / "tests/packaging/windows_driver.c", "-o", tmp_path / "nvcuda.dll")
+    for card, kind in [(86, "cubin"), (89, "cubin"), (130, "PTX")]:
+        assert set(wine(host, FAKE_CUDA_GPUS=card).split()) == {kind}
 
 
 def test_an_msvc_style_linker_takes_the_import_library(windows, wine, tmp_path):
