@@ -13,13 +13,12 @@ import pytest
 
 from inlay import Status
 from inlay import _native as native
-from inlay._device import Device
 from inlay._native import lib, make
 from inlay.mamba3 import Shape
 from tests.checkpoint import originals
 from tests.client import Host
 from tests.flux import tiny_model
-from tests.models import load, open_model
+from tests.models import load, open_model, trainer_of
 from tests.oracles import mamba3
 from tests.packs import FAILURE, Pack
 from tests.support import ROOT, build_c, refused, run
@@ -185,24 +184,11 @@ def test_only_concurrent_reads_come_from_other_threads(tmp_path):
         assert has_others == is_concurrent or (len(os.sched_getaffinity(0)) == 1 and not has_others)
 
 
-def trainer_of(cleanup, runtime):
-    model = open_model(cleanup, "m3", ROOT / "tests/states/mamba3-model-2.safetensors")
-    config, device = make(native.m3_trainer_config, model=model, runtime=runtime, max_tokens=4), Device("cpu", cleanup)
-    for name in ("parameters", "gradients", "activations"):
-        size = getattr(lib, f"m3_trainer_{name}_size")(config)
-        setattr(config, name, device.allocate(size))
-        setattr(config, f"{name}_size", size)
-    size = lib.m3_trainer_workspace_size(config)
-    trainer = lib.m3_trainer_create(config, device.allocate(size), size)
-    cleanup.callback(lib.m3_trainer_destroy, trainer)
-    return trainer
-
-
 def test_a_trainer_saves_and_resumes_as_on_the_disk_and_no_failure_costs_the_old_file(original, tmp_path):
     stored = original("trained") / "model.safetensors"
     pack = Pack({"user://old.safetensors": stored.read_bytes()})
     with ExitStack() as cleanup:
-        on_disk, packed = trainer_of(cleanup, None), trainer_of(cleanup, pack.runtime(cleanup))
+        on_disk, packed = trainer_of(cleanup), trainer_of(cleanup, pack.runtime(cleanup))
         lib.m3_trainer_resume(on_disk, bytes(stored), None)
         lib.m3_trainer_save(on_disk, bytes(tmp_path / "new"), 0, None)
 

@@ -15,6 +15,7 @@ from inlay import _native as native
 from inlay._device import Device
 from inlay._native import lib
 from inlay.mamba3 import Shape
+from tests import models
 from tests.client import BACKENDS, CPU, MORE_PRECISIONS, Buffer, Host, open_model, relative_error
 from tests.mbert import checkpoints
 from tests.oracles import mamba3
@@ -84,6 +85,30 @@ def test_a_mamba3_state_names_the_same_weights_however_they_were_cut(lab, tmp_pa
     pool = lab.states(LANGUAGE, 2)
     lab.open(tmp_path / "run").load_state(pool[1], lab.open(LANGUAGE, seed=5).save_state(pool[0]))
     assert torch.equal(LANGUAGE.pieces(pool).ssm[1], LANGUAGE.pieces(pool).ssm[0])
+
+
+def test_a_mamba3_trainer_on_the_cpu_gives_its_weights_to_any_device(device):
+    place = device.engine_device
+    with ExitStack() as cleanup:
+        stored, trainer = (
+            models.open_model(cleanup, "m3", models.STORED_MAMBA3, device=place),
+            models.trainer_of(cleanup),
+        )
+        shape = native.get_info(native.m3_shape, lib.m3_model_get_shape, stored)
+        model = lib.m3_model_open(
+            native.make(native.m3_model_config, device=native.DEVICES[place], shape=ctypes.addressof(shape))
+        )
+        cleanup.callback(lib.m3_model_destroy, model)
+        weights = Buffer(Device(place, cleanup), lib.m3_model_weights_size(model))
+        with refused(Status.INVALID_ARGUMENT, "m3_trainer_initialize"):
+            lib.m3_trainer_copy_weights(trainer, model, None, None)
+        lib.m3_trainer_initialize(trainer, None)
+        with refused(Status.INVALID_ARGUMENT, "m3_model_load"):
+            lib.m3_trainer_copy_weights(trainer, model, None, None)
+        lib.m3_model_load(model, weights.address, weights.size, None)
+        seeded = weights.read().tobytes()
+        lib.m3_trainer_copy_weights(trainer, model, None, None)
+        assert weights.read().tobytes() == models.load(cleanup, "m3", stored, place) != seeded
 
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -175,6 +200,7 @@ import re, sys
 from contextlib import ExitStack
 from pathlib import Path
 from inlay._device import Device
+from tests import models
 from tests.client import Backend, Buffer, lib, open_model
 def mib(field):
     return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
