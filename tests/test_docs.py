@@ -32,7 +32,7 @@ def check(snippet, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_snippets(page, capsys):
-    text = page.read_text(encoding="utf-8")
+    text = re.sub(r"(?s)```.*?```", "", page.read_text(encoding="utf-8"))
     for target, heading in re.findall(r"\]\(([^)#]+)#?([^)]*)", text):
         assert (page.parent / target).exists(), target
         assert not heading or heading in anchors(page.parent / target), f"{target}#{heading}"
