@@ -185,9 +185,8 @@ class Host(ExitStack):
             self.weights = Buffer(self.device, lib.mbert_model_weights_size(self.model))
             lib.mbert_model_load(self.model, self.weights.address, self.weights.size, None)
             self.weights.check_guards()
-            config = backend.limits | config
-            runtime = create_runtime(cache_dir, cleanup)
-            self.config = native.make(native.mbert_config, model=self.model, runtime=runtime, **config)
+            config = backend.limits | {"runtime": create_runtime(cache_dir, cleanup)} | config
+            self.config = native.make(native.mbert_config, model=self.model, **config)
             self.workspace = Buffer(self.device, lib.mbert_workspace_size(self.config))
             self.engine = lib.mbert_create(self.config, self.workspace.address, self.workspace.size)
             cleanup.callback(lambda: lib.mbert_destroy(self.engine))

@@ -35,8 +35,8 @@ def total(measurements):
 
 
 def assert_flat(first, *later, exact=False):
-    """Resident memory may differ by the depth of stacks. Unless `exact`, the heap may differ by what a driver holds
-    and by what ended threads have left for the thread pool to collect."""
+    """Resident memory may differ by the depth of stacks. Unless `exact`, the heap may differ by what a driver and
+    ended threads hold."""
     growths = {
         figures["at"]: {name: figures[name] - first[name] for name in first if name != "at"} for figures in later
     }

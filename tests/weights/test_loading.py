@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from inlay._native import lib
 from inlay.mamba3 import Shape
 from tests import models
 from tests.client import BACKENDS, CPU, MORE_PRECISIONS, Buffer, Host, open_model, relative_error
+from tests.job_system import JobSystem
 from tests.mbert import checkpoints
 from tests.oracles import mamba3
 from tests.support import cases, refused, run_python
@@ -67,6 +69,17 @@ def test_mbert_is_right_across_the_seams_of_its_pieces(wide, precision):
 def test_threads_do_not_change_mbert(wide, precision):
     one, many = (open_model(wide, precision, max_threads=count) for count in (1, 16))
     assert np.array_equal(loaded_bytes("mbert", one, precision), loaded_bytes("mbert", many, precision))
+
+
+def test_the_hosts_threads_load_the_same_bytes_while_the_caller_reports(wide, device):
+    reported, workers, before = [], set(), set(worker_threads())
+    progress = native.inlay_progress_callback(lambda _, done, total: reported.append(done / total) or 0)
+    with ExitStack() as cleanup:
+        jobs = JobSystem(cleanup, threads=2)
+        jobs.before_a_loop = lambda: (workers.update(worker_threads()), time.sleep(0.025))
+        shared = loaded_bytes("mbert", open_model(wide, device, runtime=jobs.runtime, progress=progress), device)
+    assert np.array_equal(shared, loaded_bytes("mbert", open_model(wide, device, max_threads=1), device))
+    assert workers <= before and jobs.loops > 0 and len(reported) > jobs.loops
 
 
 @pytest.mark.parametrize("source", ["seed", "file"])

@@ -4,14 +4,15 @@
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "it is all one kernel, under the rules of `Kernel::run` and `ops::rows`")]
 
+use super::update::{OfWidth, Update};
 use super::{Activation, Mix, Shape};
 use crate::cuda::Ptr;
 use crate::host::Fault;
-use crate::ops::math::{branchless, inverse_rms, silu, sin_cos};
+use crate::ops::math::{branchless, inverse_rms, sin_cos};
 use crate::ops::rows::{row, row_mut};
 use crate::ops::sequences::{Seat, report};
-use crate::ops::simd::math::reduce_each;
-use crate::ops::simd::{Factors, Kernel, Vectors, prefetch};
+use crate::ops::simd::math::silu;
+use crate::ops::simd::{Factors, Kernel, Vectors, prefetch, run_apart};
 use std::f64::consts::TAU;
 use std::ops::Range;
 
@@ -87,11 +88,6 @@ impl Kernel for Advance<'_> {
         let [s, v, k, angles] = run.state(spare);
         // The states of many sequences come from memory, which is slower than the arithmetic on them.
         let mut ahead = if next.is_null() || to.is_null() { 0 } else { next.address().wrapping_sub(to.address()) };
-        for piece in [&*v, &*k, &*angles] {
-            for line in piece.chunks(LANES) {
-                prefetch(line.as_ptr().cast::<u8>().wrapping_add(ahead));
-            }
-        }
         scratch.angles[..angles.len()].copy_from_slice(angles);
         let (columns, size, keys) = (shape.columns(), shape.head_size, shape.state_size);
         let channels = run.heads.start * size..run.heads.end * size;
@@ -102,7 +98,7 @@ impl Kernel for Advance<'_> {
             };
             let (x, y, gates) = (&projected[columns.x..][channels.clone()], own(p.gated), run.gates(projected));
             run.turn(&projected[columns.theta..columns.end], &gates, scratch);
-            run.keys(projected, scratch);
+            run_apart::<V, _>(MakeKeys(&run, projected, scratch));
             for (index, head) in run.heads.clone().enumerate() {
                 let update = Update {
                     s: s.as_mut_ptr().add(index * size * keys),
@@ -110,16 +106,25 @@ impl Kernel for Advance<'_> {
                     values: [&*v, x].map(|all| all.as_ptr().add(index * size)),
                     factors: [gates.decay[index], gates.earlier[index], gates.own[index], row(p.weights.d, head, 1)[0]],
                     y: y.as_mut_ptr().add(index * size),
+                    size,
                     width: keys,
                     ahead,
                 };
-                for first in (0..size).step_by(V::LANES) {
-                    // A head's size is a multiple of 8.
-                    if first + V::LANES <= size {
-                        update.rows::<V>(first, V::LANES)
-                    } else {
-                        update.rows::<V>(first, V::LANES / 2)
+                // Spread over the heads, these do not fill the queue of loads.
+                for (piece, skipped) in
+                    [(&*v, ahead), (&*k, ahead), (&*angles, ahead), (projected, size_of_val(projected))]
+                {
+                    let mut at = index * LANES;
+                    while at < piece.len() {
+                        prefetch(piece.as_ptr().add(at).cast::<u8>().wrapping_add(skipped));
+                        at += run.heads.len() * LANES;
                     }
+                }
+                // With a short row, finding the rows of S would take as long as updating them.
+                match keys {
+                    16 => run_apart::<V, _>(OfWidth::<16>(&update)),
+                    32 => run_apart::<V, _>(OfWidth::<32>(&update)),
+                    _ => run_apart::<V, _>(OfWidth::<0>(&update)),
                 }
             }
             ahead = 0;
@@ -132,7 +137,7 @@ impl Kernel for Advance<'_> {
             if p.scanned.address() != p.gated.address() {
                 own(p.scanned).copy_from_slice(y);
             }
-            run.gate(y, &projected[channels.clone()]);
+            run.gate::<V>(y, &projected[channels.clone()]);
         }
         angles.copy_from_slice(&scratch.angles[..angles.len()]);
     }
@@ -222,29 +227,46 @@ impl Run<'_> {
     #[inline(always)]
     unsafe fn keys(&self, projected: &[f32], scratch: &mut Scratch) {
         let (shape, weights, size, pairs) = (self.shape, &self.p.weights, self.shape.state_size, self.shape.angles());
-        let (each, starts) = (shape.heads() / shape.groups, shape.columns().keys);
-        for (side, (gain, biases)) in
-            [(weights.b_norm, weights.b_bias), (weights.c_norm, weights.c_bias)].into_iter().enumerate()
-        {
-            let (normed, keys) = (&mut scratch.normed[side][..size], &mut *scratch.keys[side]);
-            for group in self.heads.start / each..self.heads.end.div_ceil(each) {
-                let raw = &projected[starts[side] + group * size..][..size];
-                let factor = inverse_rms(raw, shape.mixer_epsilon);
-                for ((normed, raw), gain) in normed.iter_mut().zip(raw).zip(row(gain, 0, size)) {
-                    *normed = raw * factor * gain;
+        let (each, starts, mut group) = (shape.heads() / shape.groups, shape.columns().keys, 0..0);
+        for (index, head) in self.heads.clone().enumerate() {
+            if !group.contains(&head) {
+                group = head / each * each..(head / each + 1) * each;
+                for (side, gain) in [weights.b_norm, weights.c_norm].into_iter().enumerate() {
+                    let raw = &projected[starts[side] + head / each * size..][..size];
+                    let factor = inverse_rms(raw, shape.mixer_epsilon);
+                    for ((normed, raw), gain) in scratch.normed[side].iter_mut().zip(raw).zip(row(gain, 0, size)) {
+                        *normed = raw * factor * gain;
+                    }
                 }
-                for head in self.heads.start.max(group * each)..self.heads.end.min((group + 1) * each) {
-                    let index = head - self.heads.start;
-                    let rotations = [&*scratch.sines, &*scratch.cosines].map(|all| &all[index * pairs..][..pairs]);
-                    add_and_rotate(&mut keys[index * size..][..size], [normed, row(biases, head, size)], rotations);
-                }
+            }
+            let Scratch { normed: [b, c], keys: [k, q], sines, cosines, .. } = scratch;
+            let keys = Keys {
+                out: [k.as_mut_ptr().add(index * size), q.as_mut_ptr().add(index * size)],
+                normed: [b.as_ptr(), c.as_ptr()],
+                biases: [row(weights.b_bias, head, size).as_ptr(), row(weights.c_bias, head, size).as_ptr()],
+                sines: sines.as_ptr().add(index * pairs),
+                cosines: cosines.as_ptr().add(index * pairs),
+            };
+            // A head may have few pairs, so it goes by the most that short vectors hold.
+            let mut pair = 0;
+            while pair + 4 <= pairs {
+                pair += keys.write::<4>(pair, true);
+            }
+            while pair < pairs {
+                pair += keys.write::<1>(pair, true);
+            }
+            while pair + 4 <= size / 2 {
+                pair += keys.write::<4>(pair, false);
+            }
+            while pair < size / 2 {
+                pair += keys.write::<1>(pair, false);
             }
         }
     }
 
     /// In place, with the output norm first.
     #[inline(always)]
-    unsafe fn gate(&self, y: &mut [f32], z: &[f32]) {
+    unsafe fn gate<V: Vectors>(&self, y: &mut [f32], z: &[f32]) {
         if self.shape.output_norm {
             for (y, head) in y.chunks_mut(self.shape.head_size).zip(self.heads.clone()) {
                 let (factor, gains) =
@@ -254,92 +276,145 @@ impl Run<'_> {
                 }
             }
         }
-        for (y, &z) in y.iter_mut().zip(z) {
-            *y *= silu(z);
-        }
-    }
-}
-
-/// out = a + b, with its first pairs rotated. It goes by fours of pairs where it can, since a head may have few.
-#[inline(always)]
-fn add_and_rotate(out: &mut [f32], [a, b]: [&[f32]; 2], [sines, cosines]: [&[f32]; 2]) {
-    let ((eights, rest), fours) = (out.as_chunks_mut::<8>(), sines.len() / 4);
-    let ((a_eights, a_rest), (b_eights, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    for (index, ((out, a), b)) in eights.iter_mut().zip(a_eights).zip(b_eights).enumerate() {
-        let mut sums = [0.0; 8];
-        for at in 0..8 {
-            sums[at] = a[at] + b[at];
-        }
-        if index < fours {
-            let (sin, cos) = (sines.as_chunks::<4>().0[index], cosines.as_chunks::<4>().0[index]);
-            for (pair, values) in sums.as_chunks_mut().0.iter_mut().enumerate() {
-                *values = rotated(*values, sin[pair], cos[pair]);
-            }
-        }
-        *out = sums;
-    }
-    for ((out, a), b) in rest.iter_mut().zip(a_rest).zip(b_rest) {
-        *out = a + b;
-    }
-    for pair in 4 * fours..sines.len() {
-        let values = &mut out.as_chunks_mut().0[pair];
-        *values = rotated(*values, sines[pair], cosines[pair]);
-    }
-}
-
-#[inline(always)]
-fn rotated([even, odd]: [f32; 2], sin: f32, cos: f32) -> [f32; 2] {
-    [even * cos + odd * -sin, odd * cos + even * sin]
-}
-
-/// One head's S and y, in one token.
-#[derive(Clone, Copy)]
-struct Update {
-    s: *mut f32,
-    /// The k of the token before, and this one's k and q.
-    keys: [*const f32; 3],
-    /// The x of the token before, and this one's.
-    values: [*const f32; 2],
-    /// α, α·w, γ and D.
-    factors: [f32; 4],
-    y: *mut f32,
-    /// The keys in a row of S.
-    width: usize,
-    /// The bytes from S to what is prefetched.
-    ahead: usize,
-}
-
-impl Update {
-    /// At most as many as there are lanes.
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices also give addresses")]
-    unsafe fn rows<V: Vectors>(self, first: usize, count: usize) {
-        let Self { keys: [k, key, query], factors: [decay, earlier, own, d], width, ahead, .. } = self;
-        let (s, v, x) = (self.s.add(first * width), self.values[0].add(first), self.values[1].add(first));
-        let (whole, mut sums, mut y) = (width - width % V::LANES, [V::splat(0.0); 16], [0.0; 16]);
+        let (whole, mut last) = (y.len() - y.len() % V::LANES, [0.0; LANES]);
         for at in (0..whole).step_by(V::LANES) {
-            let (k, key) = (V::mul(V::load(k.add(at)), V::splat(earlier)), V::mul(V::load(key.add(at)), V::splat(own)));
-            let query = V::load(query.add(at));
-            for row in 0..count {
-                let s = s.add(row * width + at);
-                prefetch(s.cast::<u8>().wrapping_add(ahead));
-                let carried = V::mul_add(k, V::splat(*v.add(row)), V::mul(V::load(s), V::splat(decay)));
-                let state = V::mul_add(key, V::splat(*x.add(row)), carried);
-                V::store(s, state);
-                sums[row] = V::mul_add(state, query, sums[row]);
+            let y = y.as_mut_ptr().add(at);
+            V::store(y, V::mul(V::load(y), silu::<V>(V::load(z.as_ptr().add(at)))));
+        }
+        if whole < y.len() {
+            last[..y.len() - whole].copy_from_slice(&z[whole..]);
+            V::store(last.as_mut_ptr(), silu::<V>(V::load(last.as_ptr())));
+            for (y, gate) in y[whole..].iter_mut().zip(last) {
+                *y *= gate;
             }
         }
-        V::store(y.as_mut_ptr(), reduce_each::<V, true>(sums));
-        for row in 0..if whole < width { count } else { 0 } {
-            for at in whole..width {
-                let s = &mut *s.add(row * width + at);
-                *s = decay * *s + earlier * *k.add(at) * *v.add(row) + own * *key.add(at) * *x.add(row);
-                y[row] += *s * *query.add(at);
+    }
+}
+
+/// [`Run::keys`] as a kernel of its own, which keeps its few registers.
+struct MakeKeys<'a, 'b>(&'a Run<'a>, &'a [f32], &'a mut Scratch<'b>);
+
+impl Kernel for MakeKeys<'_, '_> {
+    const FACTORS: Factors = Factors::Floats;
+
+    #[inline(always)]
+    unsafe fn run<V: Vectors>(self) {
+        self.0.keys(self.1, self.2)
+    }
+}
+
+/// One head's k and q, and what they are made of.
+struct Keys {
+    out: [*mut f32; 2],
+    normed: [*const f32; 2],
+    biases: [*const f32; 2],
+    sines: *const f32,
+    cosines: *const f32,
+}
+
+impl Keys {
+    /// Returns `PAIRS`.
+    #[inline(always)]
+    unsafe fn write<const PAIRS: usize>(&self, first: usize, rotates: bool) -> usize {
+        // It keeps the compiler from making wider vectors of the loop, whose checks would cost more than they save.
+        let first = std::hint::black_box(first);
+        for side in 0..2 {
+            let mut pairs = self.normed[side].add(2 * first).cast::<[[f32; 2]; PAIRS]>().read();
+            let biases = self.biases[side].add(2 * first).cast::<[[f32; 2]; PAIRS]>().read();
+            for (index, (pair, bias)) in pairs.iter_mut().zip(biases).enumerate() {
+                let (even, odd) = (pair[0] + bias[0], pair[1] + bias[1]);
+                *pair = [even, odd];
+                if rotates {
+                    let (sin, cos) = (*self.sines.add(first + index), *self.cosines.add(first + index));
+                    *pair = [even * cos - odd * sin, odd * cos + even * sin];
+                }
+            }
+            self.out[side].add(2 * first).cast::<[[f32; 2]; PAIRS]>().write(pairs);
+        }
+        PAIRS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::head::Head;
+    use super::*;
+    use crate::host::Buffer;
+    use crate::ops::seeded::Seeded;
+    use crate::ops::simd::Isa;
+
+    fn random_shape(random: &mut Seeded) -> Shape {
+        let (head_size, groups) = (8 + 8 * random.below(4), 1 + random.below(3));
+        Shape {
+            hidden_size: 8,
+            layers: 1,
+            inner_size: head_size * groups * (1 + random.below(7)),
+            head_size,
+            state_size: [8, 16, 22, 32, 50][random.below(5)],
+            groups,
+            rope_fraction: [0.5, 1.0][random.below(2)],
+            a_activation: [Activation::HeavyTail, Activation::Softplus][random.below(2)],
+            a_floor: 0.5,
+            output_norm: random.below(2) == 1,
+            mlp_size: 0,
+            vocabulary_size: 0,
+            input_size: 0,
+            logits_size: 0,
+            tie_embeddings: false,
+            norm_epsilon: 1e-5,
+            mixer_epsilon: 1e-5,
+        }
+    }
+
+    fn pointer<T>(values: *const f32) -> Ptr<T> {
+        Buffer::new(values as usize, 1).into()
+    }
+
+    #[test]
+    fn any_run_of_heads_has_the_same_bits_and_follows_the_recurrence() {
+        const TOKENS: usize = 3;
+        let random = &mut Seeded(1);
+        for _ in 0..40 {
+            let (shape, mut p) = (&random_shape(random), Mix::default());
+            let [projected, weights, before] = [TOKENS * shape.row(), 2000, shape.slot()].map(|len| random.floats(len));
+            let w = &mut p.weights;
+            let all =
+                [&mut w.dt_bias, &mut w.d, &mut w.b_norm, &mut w.c_norm, &mut w.b_bias, &mut w.c_bias, &mut w.norm];
+            all.into_iter().enumerate().for_each(|(index, each)| *each = pointer(weights[index..].as_ptr()));
+            p.projected = pointer(projected.as_ptr());
+            let advance = |isa: Isa, each: usize| {
+                let [mut y, mut gated, mut after] =
+                    [TOKENS * shape.inner_size, TOKENS * shape.inner_size, shape.slot()].map(|len| vec![0.0; len]);
+                let p = &mut { p };
+                (p.scanned, p.gated) = (pointer(y.as_mut_ptr()), pointer(gated.as_mut_ptr()));
+                let seat = Seat { length: TOKENS as i32, ..Seat::default() };
+                for first in (0..shape.heads()).step_by(each) {
+                    let (heads, next) = (first..shape.heads().min(first + each), Ptr::default());
+                    let states = [pointer(before.as_ptr()), pointer(after.as_mut_ptr())];
+                    let scratch = &mut vec![f32::NAN; scratch_floats(shape)];
+                    // SAFETY: each buffer has the shape's size.
+                    unsafe { isa.run(Advance(Run { shape, p, seat, heads, states, next }, scratch)) };
+                }
+                [y, gated, after]
+            };
+            let mut expected = vec![0.0; TOKENS * shape.inner_size];
+            for index in 0..shape.heads() {
+                // SAFETY: the same.
+                let head = unsafe { Head::new(shape, &p.weights, index) };
+                // SAFETY: the same.
+                let mut state = unsafe { head.load(pointer(before.as_ptr())) };
+                for (projected, y) in projected.chunks(shape.row()).zip(expected.chunks_mut(shape.inner_size)) {
+                    head.step(&mut state, projected, &mut y[index * shape.head_size..]);
+                }
+            }
+            for isa in Isa::all() {
+                let together = advance(isa, most_heads(shape));
+                assert_eq!(together, advance(isa, 1), "{shape:?}, {isa:?}");
+                assert!(
+                    together[0].iter().zip(&expected).all(|(y, exact)| (y - exact).abs() < 1e-4),
+                    "{shape:?}, {isa:?}"
+                );
             }
         }
-        for row in 0..count {
-            y[row] += d * *x.add(row);
-        }
-        self.y.add(first).copy_from_nonoverlapping(y.as_ptr(), count);
     }
 }

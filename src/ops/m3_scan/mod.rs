@@ -8,6 +8,7 @@ mod forward;
 mod head;
 mod setup;
 mod shape;
+mod update;
 
 pub use crate::cuda::Real;
 pub use setup::{FLAT_THREADS, REDUCE_BYTES, Setup, warp_blocks};

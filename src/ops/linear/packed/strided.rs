@@ -5,6 +5,7 @@ use super::floats::{F32, FloatProduct, TILE_ROWS};
 use super::layout::{LINE, PANEL};
 use super::product::{LEAST_SHARED, STRIP, runs};
 use crate::host::{Buffer, parallel};
+use crate::ops::math::{dot, vectorised};
 use crate::ops::simd::{Factors, Isa, Kernel, Vectors, on_stack, prefetch, transposed};
 use std::ops::Range;
 
@@ -14,6 +15,8 @@ const DEPTH: usize = 256;
 const BAND: usize = 512;
 /// The rows whose sums are held at once.
 const ROWS: usize = 4 * TILE_ROWS;
+/// Up to so many rows, the time goes into reading the right matrix, which is quickest in its own order.
+const FEW_ROWS: usize = 2;
 /// So many tasks for each thread even out their ends.
 const TASKS_EACH: usize = 2;
 
@@ -61,6 +64,7 @@ fn product_in(isa: Isa, (out, stride): (&mut [f32], usize), a: Matrix, b: Matrix
     }
     let (out, strips, threads) =
         (Buffer::<f32>::new(out.as_mut_ptr() as usize, out.len()), n.div_ceil(STRIP), parallel::threads());
+    let kernel = if m <= FEW_ROWS && !a.is_transposed && b.is_transposed { dots } else { strip };
     // With a band or more for each thread, the rows that it writes are those that it reads in the next step.
     let bands = m.div_ceil(BAND).max((TASKS_EACH * threads).div_ceil(strips)).next_multiple_of(threads);
     let each = m.div_ceil(bands).next_multiple_of(TILE_ROWS).max(2 * ROWS);
@@ -69,7 +73,9 @@ fn product_in(isa: Isa, (out, stride): (&mut [f32], usize), a: Matrix, b: Matrix
         let (rows, columns) = (row..m.min(row + each), column..n.min(column + STRIP));
         let own = out.part(row * stride + column, (rows.len() - 1) * stride + columns.len());
         // SAFETY: they lie within `out`, and each task has results of its own.
-        unsafe { strip(isa, (own.address as *mut f32, stride), a.part(&rows, &(0..k)), b.part(&(0..k), &columns), add) }
+        unsafe {
+            kernel(isa, (own.address as *mut f32, stride), a.part(&rows, &(0..k)), b.part(&(0..k), &columns), add)
+        }
     });
 }
 
@@ -118,6 +124,25 @@ unsafe fn strip(isa: Isa, (out, out_stride): (*mut f32, usize), a: Matrix, b: Ma
             }
         }
     })
+}
+
+/// # Safety
+/// As for [`strip`]. Only `b` is transposed.
+unsafe fn dots(_: Isa, (out, out_stride): (*mut f32, usize), a: Matrix, b: Matrix, add: bool) {
+    let ([m, k], width) = (a.shape, b.shape[1]);
+    vectorised(
+        #[inline(always)]
+        || {
+            for column in 0..width {
+                for row in 0..m {
+                    let sum = dot(&a.values[row * a.stride..][..k], &b.values[column * b.stride..][..k]);
+                    // SAFETY: the caller's promise.
+                    let out = unsafe { &mut *out.add(row * out_stride + column) };
+                    *out = if add { *out + sum } else { sum };
+                }
+            }
+        },
+    )
 }
 
 /// Copies a matrix into rows that are `stride` apart.
@@ -176,7 +201,8 @@ mod tests {
     fn any_layout_gives_the_product_with_the_same_bits_on_any_threads() {
         let random = &mut Seeded(1);
         for case in 0..48 {
-            let ([m, k, n], add) = ([120, 600, 150].map(|most| 1 + random.below(most)), case & 4 != 0);
+            let ([m, k, n], add) =
+                ([if case < 16 { 3 } else { 120 }, 600, 150].map(|most| 1 + random.below(most)), case & 4 != 0);
             let stored = [([m, k], case & 1 != 0), ([k, n], case & 2 != 0)].map(|([rows, columns], is_transposed)| {
                 let shape = if is_transposed { [columns, rows] } else { [rows, columns] };
                 let stride = shape[1] + random.below(3);
