@@ -2522,7 +2522,8 @@ int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux
 size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
 
 // Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2573,7 +2574,8 @@ int32_t flux_text_model_destroy(struct flux_text_model *model);
 size_t flux_text_workspace_size(const struct flux_text_config *config);
 
 // Puts the kernels that `flux_text_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t flux_text_precompile(const struct flux_text_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
@@ -2620,7 +2622,8 @@ int32_t flux_vae_model_destroy(struct flux_vae_model *model);
 size_t flux_vae_workspace_size(const struct flux_vae_config *config);
 
 // Puts the kernels that `flux_vae_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89. Needs NVRTC, but no GPU and no loaded weights.
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
 int32_t flux_vae_precompile(const struct flux_vae_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
