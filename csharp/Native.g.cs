@@ -30,25 +30,6 @@ namespace Inlay.Interop
     [UnmanagedFunctionPointer(CallingConvention.Cdecl)]
     public unsafe delegate int inlay_progress_callback(IntPtr user, long done, long total);
 
-    public unsafe struct inlay_gpu_info
-    {
-        public ulong struct_size;
-        public fixed byte name[256];
-        public ulong memory_bytes;
-        public ulong shared_bytes;
-        public int compute_capability;
-        public int driver_version;
-    }
-
-    public unsafe struct inlay_device_config
-    {
-        public ulong struct_size;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public long ignore_current_context;
-    }
-
     public unsafe struct inlay_runtime_config
     {
         public ulong struct_size;
@@ -68,82 +49,337 @@ namespace Inlay.Interop
         public byte* shipped_kernels;
     }
 
-    public unsafe struct flux_blocks_config
+    public unsafe struct inlay_gpu_info
+    {
+        public ulong struct_size;
+        public fixed byte name[256];
+        public ulong memory_bytes;
+        public ulong shared_bytes;
+        public int compute_capability;
+        public int driver_version;
+    }
+
+    public unsafe struct inlay_device_config
     {
         public ulong struct_size;
         public int device;
         public int device_index;
         public IntPtr context;
+        public long ignore_current_context;
+    }
+
+    public unsafe struct lm_model_config
+    {
+        public ulong struct_size;
+        public byte* folder;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public int precision;
+        public int load_tokenizer;
+        public long max_threads;
+        public long multi_token_head;
+        public IntPtr runtime;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public int* cancel;
+    }
+
+    public unsafe struct lm_model_info
+    {
+        public ulong struct_size;
+        public int vocabulary_size;
+        public int hidden_size;
+        public int max_positions;
+        public int precision;
+        public int tokenizer_size;
+        public int has_chat_template;
+        public int has_multi_token_head;
+        public int reserved;
+    }
+
+    public unsafe struct lm_turn
+    {
+        public ulong struct_size;
+        public long max_new_tokens;
+        public ulong seed;
+        public float temperature;
+        public int top_k;
+        public float top_p;
+        public float min_p;
+        public float repetition_penalty;
+        public float presence_penalty;
+        public byte** stop;
+        public long stop_count;
+        public uint* allowed;
+        public int ignore_end_tokens;
+        public int reuse;
+        public long drafts;
+    }
+
+    public unsafe struct lm_config
+    {
+        public ulong struct_size;
+        public IntPtr model;
         public IntPtr runtime;
         public long max_tokens;
+        public long max_sequences;
+        public long max_context;
         public long max_shared_bytes;
         public int max_threads;
         public int portable;
+        public long max_window;
+    }
+
+    public unsafe struct lm_message
+    {
+        public byte* role;
+        public byte* content;
+    }
+
+    public unsafe struct lm_prompt
+    {
+        public ulong struct_size;
+        public lm_message* messages;
+        public long message_count;
+        public byte* messages_json;
+        public byte* variables;
+        public byte* text;
+        public long text_bytes;
+        public int* token_ids;
+        public long token_count;
+        public int add_generation_prompt;
+        public int add_special_tokens;
+        public int parse_control_tokens;
+        public int reserved;
+    }
+
+    public unsafe struct lm_reply
+    {
+        public ulong struct_size;
+        public byte* piece;
+        public long piece_bytes;
+        public byte* text;
+        public long text_bytes;
+        public int* token_ids;
+        public long token_count;
+        public long prompt_tokens;
+        public long reused_tokens;
+        public long drafted_tokens;
+        public long accepted_tokens;
+        public int end;
+        public int reserved;
+    }
+
+    public unsafe struct lm_sampling
+    {
+        public ulong seed;
+        public float temperature;
+        public int top_k;
+        public float top_p;
+        public float min_p;
+        public float presence_penalty;
+        public float repetition_penalty;
+        public int reply_start;
+        public int reserved;
+    }
+
+    public unsafe struct lm_forward_args
+    {
+        public ulong struct_size;
+        public IntPtr slots;
+        public long slot_count;
+        public int* slot_ids;
+        public int* token_ids;
+        public int* offsets;
+        public long tokens;
+        public long sequences;
+        public float* logits;
+        public float* token_logits;
+        public float* hidden_states;
+        public uint* status;
+    }
+
+    public unsafe struct lm_sample_args
+    {
+        public ulong struct_size;
+        public IntPtr slots;
+        public long slot_count;
+        public int* slot_ids;
+        public long sequences;
+        public float* logits;
+        public lm_sampling* sampling;
+        public uint* allowed;
+        public int* token_ids;
+        public uint* status;
+    }
+
+    public unsafe struct lm_slots_args
+    {
+        public ulong struct_size;
+        public IntPtr slots;
+        public long slot_count;
+        public int* slot_ids;
+        public long sequences;
+        public int* source_ids;
+        public uint* status;
+    }
+
+    public unsafe struct lm_draft_args
+    {
+        public ulong struct_size;
+        public IntPtr slots;
+        public long slot_count;
+        public int* slot_ids;
+        public long sequences;
+        public long window;
+        public int* token_ids;
+        public int* drafts;
+        public float* logits;
+        public uint* status;
+        public long from_head;
+    }
+
+    public unsafe struct lm_verify_args
+    {
+        public ulong struct_size;
+        public IntPtr slots;
+        public long slot_count;
+        public int* slot_ids;
+        public long sequences;
+        public long window;
+        public int* token_ids;
+        public int* drafts;
+        public lm_sampling* sampling;
+        public uint* allowed;
+        public int* max_lengths;
+        public int* end_ids;
+        public long end_count;
+        public int* emitted;
+        public int* counts;
+        public float* token_logits;
+        public float* hidden_states;
+        public uint* status;
+    }
+
+    public unsafe struct mbert_model_config
+    {
+        public ulong struct_size;
+        public byte* folder;
+        public int device;
+        public int device_index;
+        public IntPtr context;
         public int precision;
-        public int widen_fp8;
-        public int heads;
+        public int load_tokenizer;
+        public long max_threads;
+        public IntPtr runtime;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public int* cancel;
+    }
+
+    public unsafe struct mbert_model_info
+    {
+        public ulong struct_size;
+        public int hidden_size;
+        public int dimension;
+        public int vocabulary_size;
+        public int max_positions;
+        public int max_length;
+        public int pooling;
+        public int normalize;
+        public int precision;
+        public int max_dimension;
+        public int include_prompt;
+        public int labels;
+        public int classifies_tokens;
+    }
+
+    public unsafe struct mbert_config
+    {
+        public ulong struct_size;
+        public IntPtr model;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+    }
+
+    public unsafe struct mbert_forward_args
+    {
+        public ulong struct_size;
+        public int* token_ids;
+        public long* offsets;
+        public long tokens;
+        public long sequences;
+        public float* token_embeddings;
+        public float* pooled;
+        public uint* status;
+        public int pooling;
+        public int normalize;
+        public float* logits;
+        public int dimension;
+        public int prompt_tokens;
+    }
+
+    public unsafe struct mbert_text_args
+    {
+        public ulong struct_size;
+        public byte** texts;
+        public ulong* lengths;
+        public long count;
+        public byte* prompt;
+        public byte* prompt_name;
+        public long max_length;
+        public int pooling;
+        public int normalize;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public byte** second_texts;
+        public ulong* second_lengths;
+        public long* token_spans;
+        public int dimension;
+        public int raw_logits;
+        public int* cancel;
+        public long* cut_count;
+    }
+
+    public unsafe struct flux_model_config
+    {
+        public ulong struct_size;
+        public byte* path;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public int precision;
+        public int parts;
+        public byte** lora_paths;
+        public float* lora_strengths;
+        public int lora_count;
+        public int skip_text_encoder_loras;
+        public long max_threads;
+        public IntPtr runtime;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public int* cancel;
+    }
+
+    public unsafe struct flux_model_info
+    {
+        public ulong struct_size;
+        public int hidden_size;
         public int mlp_size;
-        public long attention_8bit;
-    }
-
-    public unsafe struct flux_linear
-    {
-        public IntPtr weight;
-        public IntPtr key_weight;
-        public IntPtr value_weight;
-        public IntPtr mlp_weight;
-        public float* scale;
-        public IntPtr bias;
-        public long format;
-    }
-
-    public unsafe struct flux_stream
-    {
-        public long length;
-        public IntPtr x;
-        public IntPtr @out;
-        public float* modulation;
-        public IntPtr query_norm;
-        public IntPtr key_norm;
-        public flux_linear qkv;
-        public flux_linear projection;
-        public flux_linear mlp_in;
-        public flux_linear mlp_out;
-    }
-
-    public unsafe struct flux_double_args
-    {
-        public ulong struct_size;
-        public long batch;
-        public float* positions;
-        public long positions_per_item;
-        public flux_stream text;
-        public flux_stream image;
-    }
-
-    public unsafe struct flux_single_args
-    {
-        public ulong struct_size;
-        public long batch;
-        public long length;
-        public IntPtr x;
-        public IntPtr @out;
-        public float* modulation;
-        public float* positions;
-        public long positions_per_item;
-        public IntPtr query_norm;
-        public IntPtr key_norm;
-        public flux_linear linear1;
-        public flux_linear linear2;
-    }
-
-    public unsafe struct flux_blocks_modulate_args
-    {
-        public ulong struct_size;
-        public long batch;
-        public IntPtr vec;
-        public float* @out;
-        public flux_linear matrix;
+        public int double_blocks;
+        public int single_blocks;
+        public int input_size;
+        public int output_size;
+        public int text_size;
+        public int pooled_size;
+        public int has_guidance;
+        public int precision;
+        public long merged_matrices;
     }
 
     public unsafe struct flux_config
@@ -191,80 +427,6 @@ namespace Inlay.Interop
         public double factor;
         public long steps;
         public float* sigmas;
-    }
-
-    public unsafe struct flux_model_config
-    {
-        public ulong struct_size;
-        public byte* path;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public int precision;
-        public int parts;
-        public byte** lora_paths;
-        public float* lora_strengths;
-        public int lora_count;
-        public int skip_text_encoder_loras;
-        public long max_threads;
-        public IntPtr runtime;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public int* cancel;
-    }
-
-    public unsafe struct flux_model_info
-    {
-        public ulong struct_size;
-        public int hidden_size;
-        public int mlp_size;
-        public int double_blocks;
-        public int single_blocks;
-        public int input_size;
-        public int output_size;
-        public int text_size;
-        public int pooled_size;
-        public int has_guidance;
-        public int precision;
-        public long merged_matrices;
-    }
-
-    public unsafe struct flux_pipeline_config
-    {
-        public ulong struct_size;
-        public IntPtr clip;
-        public IntPtr t5;
-        public IntPtr transformer;
-        public IntPtr vae;
-        public byte* scheduler_path;
-        public IntPtr runtime;
-        public long max_pixels;
-        public long max_text_tokens;
-        public long max_steps;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int attention_8bit;
-        public int load_in_turn;
-    }
-
-    public unsafe struct flux_generate_args
-    {
-        public ulong struct_size;
-        public byte* prompt;
-        public byte* t5_prompt;
-        public long width;
-        public long height;
-        public long steps;
-        public long text_length;
-        public double guidance;
-        public ulong seed;
-        public float* noise;
-        public byte* pixels;
-        public byte* device_pixels;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public int* cancel;
     }
 
     public unsafe struct flux_text_model_config
@@ -361,6 +523,429 @@ namespace Inlay.Interop
         public int scale;
         public float scaling_factor;
         public float shift_factor;
+    }
+
+    public unsafe struct flux_pipeline_config
+    {
+        public ulong struct_size;
+        public IntPtr clip;
+        public IntPtr t5;
+        public IntPtr transformer;
+        public IntPtr vae;
+        public byte* scheduler_path;
+        public IntPtr runtime;
+        public long max_pixels;
+        public long max_text_tokens;
+        public long max_steps;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int attention_8bit;
+        public int load_in_turn;
+    }
+
+    public unsafe struct flux_generate_args
+    {
+        public ulong struct_size;
+        public byte* prompt;
+        public byte* t5_prompt;
+        public long width;
+        public long height;
+        public long steps;
+        public long text_length;
+        public double guidance;
+        public ulong seed;
+        public float* noise;
+        public byte* pixels;
+        public byte* device_pixels;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public int* cancel;
+    }
+
+    public unsafe struct flux_blocks_config
+    {
+        public ulong struct_size;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int precision;
+        public int widen_fp8;
+        public int heads;
+        public int mlp_size;
+        public long attention_8bit;
+    }
+
+    public unsafe struct flux_linear
+    {
+        public IntPtr weight;
+        public IntPtr key_weight;
+        public IntPtr value_weight;
+        public IntPtr mlp_weight;
+        public float* scale;
+        public IntPtr bias;
+        public long format;
+    }
+
+    public unsafe struct flux_stream
+    {
+        public long length;
+        public IntPtr x;
+        public IntPtr @out;
+        public float* modulation;
+        public IntPtr query_norm;
+        public IntPtr key_norm;
+        public flux_linear qkv;
+        public flux_linear projection;
+        public flux_linear mlp_in;
+        public flux_linear mlp_out;
+    }
+
+    public unsafe struct flux_double_args
+    {
+        public ulong struct_size;
+        public long batch;
+        public float* positions;
+        public long positions_per_item;
+        public flux_stream text;
+        public flux_stream image;
+    }
+
+    public unsafe struct flux_single_args
+    {
+        public ulong struct_size;
+        public long batch;
+        public long length;
+        public IntPtr x;
+        public IntPtr @out;
+        public float* modulation;
+        public float* positions;
+        public long positions_per_item;
+        public IntPtr query_norm;
+        public IntPtr key_norm;
+        public flux_linear linear1;
+        public flux_linear linear2;
+    }
+
+    public unsafe struct flux_blocks_modulate_args
+    {
+        public ulong struct_size;
+        public long batch;
+        public IntPtr vec;
+        public float* @out;
+        public flux_linear matrix;
+    }
+
+    public unsafe struct m3_shape
+    {
+        public ulong struct_size;
+        public int hidden_size;
+        public int layers;
+        public int inner_size;
+        public int head_size;
+        public int state_size;
+        public int groups;
+        public float rope_fraction;
+        public int a_activation;
+        public float a_floor;
+        public int output_norm;
+        public int mlp_size;
+        public int vocabulary_size;
+        public int input_size;
+        public int logits_size;
+        public int tie_embeddings;
+        public float norm_epsilon;
+        public float mixer_epsilon;
+        public int reserved;
+    }
+
+    public unsafe struct m3_model_config
+    {
+        public ulong struct_size;
+        public byte* path;
+        public m3_shape* shape;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public int precision;
+        public int a_activation;
+        public ulong seed;
+        public double dt_min;
+        public double dt_max;
+        public double dt_init_floor;
+        public long max_threads;
+        public IntPtr runtime;
+        public IntPtr progress;
+        public IntPtr progress_user;
+        public int* cancel;
+    }
+
+    public unsafe struct m3_model_info
+    {
+        public ulong struct_size;
+        public ulong slot_size;
+        public ulong saved_state_size;
+        public long flat_values;
+        public int tensors;
+        public int precision;
+    }
+
+    public unsafe struct m3_tensor_info
+    {
+        public ulong struct_size;
+        public fixed byte name[96];
+        public fixed long shape[3];
+        public long rank;
+        public long offset;
+        public long row_stride;
+    }
+
+    public unsafe struct m3_engine_config
+    {
+        public ulong struct_size;
+        public IntPtr model;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int padding_slot;
+        public int step_only;
+    }
+
+    public unsafe struct m3_args
+    {
+        public ulong struct_size;
+        public long sequences;
+        public long tokens;
+        public int* offsets;
+        public int* slots;
+        public int* destination_slots;
+        public byte* has_state;
+        public long slot_count;
+        public uint* status;
+        public float* states;
+        public int* token_ids;
+        public float* features;
+        public float* hidden;
+        public float* logits;
+        public long last_only;
+    }
+
+    public unsafe struct m3_state_args
+    {
+        public ulong struct_size;
+        public long count;
+        public int* slots;
+        public int* destination_slots;
+        public long slot_count;
+        public float* states;
+        public float* destination_states;
+        public uint* status;
+    }
+
+    public unsafe struct m3_sample_args
+    {
+        public ulong struct_size;
+        public long sequences;
+        public float* logits;
+        public ulong* seeds;
+        public int* token_ids;
+        public uint* status;
+        public float temperature;
+        public float top_p;
+        public long top_k;
+    }
+
+    public unsafe struct m3_trainer_config
+    {
+        public ulong struct_size;
+        public IntPtr model;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public IntPtr parameters;
+        public ulong parameters_size;
+        public float* gradients;
+        public ulong gradients_size;
+        public IntPtr activations;
+        public ulong activations_size;
+        public double learning_rate;
+        public double beta1;
+        public double beta2;
+        public double epsilon;
+        public double weight_decay;
+        public double max_gradient_norm;
+        public double initial_loss_scale;
+        public int growth_interval;
+        public int no_decay;
+        public long given_settings;
+    }
+
+    public unsafe struct m3_forward_args
+    {
+        public ulong struct_size;
+        public long sequences;
+        public long tokens;
+        public int* offsets;
+        public byte* has_state;
+        public uint* status;
+        public int* token_ids;
+        public float* features;
+        public float* initial_states;
+        public float* final_states;
+        public float* outputs;
+    }
+
+    public unsafe struct m3_backward_args
+    {
+        public ulong struct_size;
+        public int* target_ids;
+        public float* target_values;
+        public float* output_gradient;
+        public float* loss;
+        public uint* status;
+        public float* feature_gradient;
+        public float* final_state_gradients;
+        public float* initial_state_gradients;
+        public double scale;
+        public int ignore_index;
+        public int accumulate;
+    }
+
+    public unsafe struct m3_update_args
+    {
+        public ulong struct_size;
+        public float* learning_rate;
+        public uint* status;
+    }
+
+    public unsafe struct m3_trainer_report
+    {
+        public ulong struct_size;
+        public long steps;
+        public long skipped_steps;
+        public float loss;
+        public float gradient_norm;
+        public int applied;
+        public float loss_scale;
+        public double learning_rate;
+    }
+
+    public unsafe struct m3_mixer_config
+    {
+        public ulong struct_size;
+        public m3_shape* shape;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int padding_slot;
+        public int precision;
+        public long backward;
+    }
+
+    public unsafe struct m3_mixer_weights
+    {
+        public ulong struct_size;
+        public IntPtr in_proj;
+        public IntPtr out_proj;
+        public float* dt_bias;
+        public float* d;
+        public float* b_norm;
+        public float* c_norm;
+        public float* b_bias;
+        public float* c_bias;
+        public float* norm;
+    }
+
+    public unsafe struct m3_mixer_args
+    {
+        public ulong struct_size;
+        public long sequences;
+        public long tokens;
+        public int* offsets;
+        public int* slots;
+        public int* destination_slots;
+        public byte* has_state;
+        public long slot_count;
+        public uint* status;
+        public m3_mixer_weights* weights;
+        public IntPtr input;
+        public IntPtr output;
+        public float* initial_states;
+        public float* final_states;
+        public IntPtr activations;
+        public ulong activations_size;
+        public IntPtr output_gradient;
+        public IntPtr input_gradient;
+        public m3_mixer_weights* weight_gradients;
+        public float* final_state_gradients;
+        public float* initial_state_gradients;
+        public long replace_matrix_gradients;
+    }
+
+    public unsafe struct ssb_config
+    {
+        public ulong struct_size;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_batch;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int precision;
+        public int widen_fp8;
+        public int heads;
+        public int mlp_size;
+        public long attention_8bit;
+    }
+
+    public unsafe struct ssb_forward_args
+    {
+        public ulong struct_size;
+        public long batch;
+        public long length;
+        public IntPtr x;
+        public IntPtr vec;
+        public float* positions;
+        public IntPtr @out;
+        public IntPtr modulation_weight;
+        public float* modulation_scale;
+        public IntPtr modulation_bias;
+        public IntPtr linear1_weight;
+        public float* linear1_scale;
+        public IntPtr linear1_bias;
+        public IntPtr linear2_weight;
+        public float* linear2_scale;
+        public IntPtr linear2_bias;
+        public IntPtr query_norm;
+        public IntPtr key_norm;
+        public int modulation_format;
+        public int linear1_format;
+        public int linear2_format;
+        public int positions_per_item;
+        public IntPtr key_weight;
+        public IntPtr value_weight;
+        public IntPtr mlp_weight;
+        public IntPtr fp8_scratch;
     }
 
     public unsafe struct gdn_args
@@ -506,591 +1091,6 @@ namespace Inlay.Interop
         public long h_inter_seq_stride;
     }
 
-    public unsafe struct lm_turn
-    {
-        public ulong struct_size;
-        public long max_new_tokens;
-        public ulong seed;
-        public float temperature;
-        public int top_k;
-        public float top_p;
-        public float min_p;
-        public float repetition_penalty;
-        public float presence_penalty;
-        public byte** stop;
-        public long stop_count;
-        public uint* allowed;
-        public int ignore_end_tokens;
-        public int reuse;
-        public long drafts;
-    }
-
-    public unsafe struct lm_config
-    {
-        public ulong struct_size;
-        public IntPtr model;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_context;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public long max_window;
-    }
-
-    public unsafe struct lm_message
-    {
-        public byte* role;
-        public byte* content;
-    }
-
-    public unsafe struct lm_prompt
-    {
-        public ulong struct_size;
-        public lm_message* messages;
-        public long message_count;
-        public byte* messages_json;
-        public byte* variables;
-        public byte* text;
-        public long text_bytes;
-        public int* token_ids;
-        public long token_count;
-        public int add_generation_prompt;
-        public int add_special_tokens;
-        public int parse_control_tokens;
-        public int reserved;
-    }
-
-    public unsafe struct lm_reply
-    {
-        public ulong struct_size;
-        public byte* piece;
-        public long piece_bytes;
-        public byte* text;
-        public long text_bytes;
-        public int* token_ids;
-        public long token_count;
-        public long prompt_tokens;
-        public long reused_tokens;
-        public long drafted_tokens;
-        public long accepted_tokens;
-        public int end;
-        public int reserved;
-    }
-
-    public unsafe struct lm_draft_args
-    {
-        public ulong struct_size;
-        public IntPtr slots;
-        public long slot_count;
-        public int* slot_ids;
-        public long sequences;
-        public long window;
-        public int* token_ids;
-        public int* drafts;
-        public float* logits;
-        public uint* status;
-        public long from_head;
-    }
-
-    public unsafe struct lm_forward_args
-    {
-        public ulong struct_size;
-        public IntPtr slots;
-        public long slot_count;
-        public int* slot_ids;
-        public int* token_ids;
-        public int* offsets;
-        public long tokens;
-        public long sequences;
-        public float* logits;
-        public float* token_logits;
-        public float* hidden_states;
-        public uint* status;
-    }
-
-    public unsafe struct lm_model_config
-    {
-        public ulong struct_size;
-        public byte* folder;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public int precision;
-        public int load_tokenizer;
-        public long max_threads;
-        public long multi_token_head;
-        public IntPtr runtime;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public int* cancel;
-    }
-
-    public unsafe struct lm_model_info
-    {
-        public ulong struct_size;
-        public int vocabulary_size;
-        public int hidden_size;
-        public int max_positions;
-        public int precision;
-        public int tokenizer_size;
-        public int has_chat_template;
-        public int has_multi_token_head;
-        public int reserved;
-    }
-
-    public unsafe struct lm_sampling
-    {
-        public ulong seed;
-        public float temperature;
-        public int top_k;
-        public float top_p;
-        public float min_p;
-        public float presence_penalty;
-        public float repetition_penalty;
-        public int reply_start;
-        public int reserved;
-    }
-
-    public unsafe struct lm_sample_args
-    {
-        public ulong struct_size;
-        public IntPtr slots;
-        public long slot_count;
-        public int* slot_ids;
-        public long sequences;
-        public float* logits;
-        public lm_sampling* sampling;
-        public uint* allowed;
-        public int* token_ids;
-        public uint* status;
-    }
-
-    public unsafe struct lm_slots_args
-    {
-        public ulong struct_size;
-        public IntPtr slots;
-        public long slot_count;
-        public int* slot_ids;
-        public long sequences;
-        public int* source_ids;
-        public uint* status;
-    }
-
-    public unsafe struct lm_verify_args
-    {
-        public ulong struct_size;
-        public IntPtr slots;
-        public long slot_count;
-        public int* slot_ids;
-        public long sequences;
-        public long window;
-        public int* token_ids;
-        public int* drafts;
-        public lm_sampling* sampling;
-        public uint* allowed;
-        public int* max_lengths;
-        public int* end_ids;
-        public long end_count;
-        public int* emitted;
-        public int* counts;
-        public float* token_logits;
-        public float* hidden_states;
-        public uint* status;
-    }
-
-    public unsafe struct m3_args
-    {
-        public ulong struct_size;
-        public long sequences;
-        public long tokens;
-        public int* offsets;
-        public int* slots;
-        public int* destination_slots;
-        public byte* has_state;
-        public long slot_count;
-        public uint* status;
-        public float* states;
-        public int* token_ids;
-        public float* features;
-        public float* hidden;
-        public float* logits;
-        public long last_only;
-    }
-
-    public unsafe struct m3_state_args
-    {
-        public ulong struct_size;
-        public long count;
-        public int* slots;
-        public int* destination_slots;
-        public long slot_count;
-        public float* states;
-        public float* destination_states;
-        public uint* status;
-    }
-
-    public unsafe struct m3_sample_args
-    {
-        public ulong struct_size;
-        public long sequences;
-        public float* logits;
-        public ulong* seeds;
-        public int* token_ids;
-        public uint* status;
-        public float temperature;
-        public float top_p;
-        public long top_k;
-    }
-
-    public unsafe struct m3_engine_config
-    {
-        public ulong struct_size;
-        public IntPtr model;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int padding_slot;
-        public int step_only;
-    }
-
-    public unsafe struct m3_shape
-    {
-        public ulong struct_size;
-        public int hidden_size;
-        public int layers;
-        public int inner_size;
-        public int head_size;
-        public int state_size;
-        public int groups;
-        public float rope_fraction;
-        public int a_activation;
-        public float a_floor;
-        public int output_norm;
-        public int mlp_size;
-        public int vocabulary_size;
-        public int input_size;
-        public int logits_size;
-        public int tie_embeddings;
-        public float norm_epsilon;
-        public float mixer_epsilon;
-        public int reserved;
-    }
-
-    public unsafe struct m3_mixer_config
-    {
-        public ulong struct_size;
-        public m3_shape* shape;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int padding_slot;
-        public int precision;
-        public long backward;
-    }
-
-    public unsafe struct m3_mixer_weights
-    {
-        public ulong struct_size;
-        public IntPtr in_proj;
-        public IntPtr out_proj;
-        public float* dt_bias;
-        public float* d;
-        public float* b_norm;
-        public float* c_norm;
-        public float* b_bias;
-        public float* c_bias;
-        public float* norm;
-    }
-
-    public unsafe struct m3_mixer_args
-    {
-        public ulong struct_size;
-        public long sequences;
-        public long tokens;
-        public int* offsets;
-        public int* slots;
-        public int* destination_slots;
-        public byte* has_state;
-        public long slot_count;
-        public uint* status;
-        public m3_mixer_weights* weights;
-        public IntPtr input;
-        public IntPtr output;
-        public float* initial_states;
-        public float* final_states;
-        public IntPtr activations;
-        public ulong activations_size;
-        public IntPtr output_gradient;
-        public IntPtr input_gradient;
-        public m3_mixer_weights* weight_gradients;
-        public float* final_state_gradients;
-        public float* initial_state_gradients;
-        public long replace_matrix_gradients;
-    }
-
-    public unsafe struct m3_model_config
-    {
-        public ulong struct_size;
-        public byte* path;
-        public m3_shape* shape;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public int precision;
-        public int a_activation;
-        public ulong seed;
-        public double dt_min;
-        public double dt_max;
-        public double dt_init_floor;
-        public long max_threads;
-        public IntPtr runtime;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public int* cancel;
-    }
-
-    public unsafe struct m3_model_info
-    {
-        public ulong struct_size;
-        public ulong slot_size;
-        public ulong saved_state_size;
-        public long flat_values;
-        public int tensors;
-        public int precision;
-    }
-
-    public unsafe struct m3_tensor_info
-    {
-        public ulong struct_size;
-        public fixed byte name[96];
-        public fixed long shape[3];
-        public long rank;
-        public long offset;
-        public long row_stride;
-    }
-
-    public unsafe struct m3_trainer_config
-    {
-        public ulong struct_size;
-        public IntPtr model;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public IntPtr parameters;
-        public ulong parameters_size;
-        public float* gradients;
-        public ulong gradients_size;
-        public IntPtr activations;
-        public ulong activations_size;
-        public double learning_rate;
-        public double beta1;
-        public double beta2;
-        public double epsilon;
-        public double weight_decay;
-        public double max_gradient_norm;
-        public double initial_loss_scale;
-        public int growth_interval;
-        public int no_decay;
-        public long given_settings;
-    }
-
-    public unsafe struct m3_forward_args
-    {
-        public ulong struct_size;
-        public long sequences;
-        public long tokens;
-        public int* offsets;
-        public byte* has_state;
-        public uint* status;
-        public int* token_ids;
-        public float* features;
-        public float* initial_states;
-        public float* final_states;
-        public float* outputs;
-    }
-
-    public unsafe struct m3_backward_args
-    {
-        public ulong struct_size;
-        public int* target_ids;
-        public float* target_values;
-        public float* output_gradient;
-        public float* loss;
-        public uint* status;
-        public float* feature_gradient;
-        public float* final_state_gradients;
-        public float* initial_state_gradients;
-        public double scale;
-        public int ignore_index;
-        public int accumulate;
-    }
-
-    public unsafe struct m3_update_args
-    {
-        public ulong struct_size;
-        public float* learning_rate;
-        public uint* status;
-    }
-
-    public unsafe struct m3_trainer_report
-    {
-        public ulong struct_size;
-        public long steps;
-        public long skipped_steps;
-        public float loss;
-        public float gradient_norm;
-        public int applied;
-        public float loss_scale;
-        public double learning_rate;
-    }
-
-    public unsafe struct mbert_config
-    {
-        public ulong struct_size;
-        public IntPtr model;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-    }
-
-    public unsafe struct mbert_forward_args
-    {
-        public ulong struct_size;
-        public int* token_ids;
-        public long* offsets;
-        public long tokens;
-        public long sequences;
-        public float* token_embeddings;
-        public float* pooled;
-        public uint* status;
-        public int pooling;
-        public int normalize;
-        public float* logits;
-        public int dimension;
-        public int prompt_tokens;
-    }
-
-    public unsafe struct mbert_model_config
-    {
-        public ulong struct_size;
-        public byte* folder;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public int precision;
-        public int load_tokenizer;
-        public long max_threads;
-        public IntPtr runtime;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public int* cancel;
-    }
-
-    public unsafe struct mbert_model_info
-    {
-        public ulong struct_size;
-        public int hidden_size;
-        public int dimension;
-        public int vocabulary_size;
-        public int max_positions;
-        public int max_length;
-        public int pooling;
-        public int normalize;
-        public int precision;
-        public int max_dimension;
-        public int include_prompt;
-        public int labels;
-        public int classifies_tokens;
-    }
-
-    public unsafe struct mbert_text_args
-    {
-        public ulong struct_size;
-        public byte** texts;
-        public ulong* lengths;
-        public long count;
-        public byte* prompt;
-        public byte* prompt_name;
-        public long max_length;
-        public int pooling;
-        public int normalize;
-        public IntPtr progress;
-        public IntPtr progress_user;
-        public byte** second_texts;
-        public ulong* second_lengths;
-        public long* token_spans;
-        public int dimension;
-        public int raw_logits;
-        public int* cancel;
-        public long* cut_count;
-    }
-
-    public unsafe struct ssb_config
-    {
-        public ulong struct_size;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_batch;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int precision;
-        public int widen_fp8;
-        public int heads;
-        public int mlp_size;
-        public long attention_8bit;
-    }
-
-    public unsafe struct ssb_forward_args
-    {
-        public ulong struct_size;
-        public long batch;
-        public long length;
-        public IntPtr x;
-        public IntPtr vec;
-        public float* positions;
-        public IntPtr @out;
-        public IntPtr modulation_weight;
-        public float* modulation_scale;
-        public IntPtr modulation_bias;
-        public IntPtr linear1_weight;
-        public float* linear1_scale;
-        public IntPtr linear1_bias;
-        public IntPtr linear2_weight;
-        public float* linear2_scale;
-        public IntPtr linear2_bias;
-        public IntPtr query_norm;
-        public IntPtr key_norm;
-        public int modulation_format;
-        public int linear1_format;
-        public int linear2_format;
-        public int positions_per_item;
-        public IntPtr key_weight;
-        public IntPtr value_weight;
-        public IntPtr mlp_weight;
-        public IntPtr fp8_scratch;
-    }
-
     public unsafe struct ssd_args
     {
         public ulong struct_size;
@@ -1171,9 +1171,9 @@ namespace Inlay.Interop
 
     public static unsafe class Native
     {
-        public const int INLAY_FILE_NOT_FOUND = 2;
         public const int INLAY_ABI_VERSION = 2;
         public const int INLAY_STATE_FORMAT_VERSION = 1;
+        public const int INLAY_FILE_NOT_FOUND = 2;
         public const int SSB_FP8_MOD_W = 1;
         public const int SSB_FP8_L1_W = 2;
         public const int SSB_FP8_L2_W = 4;
@@ -1247,6 +1247,33 @@ namespace Inlay.Interop
         public const int FLUX_TEXT_ENCODER_T5 = 2;
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern uint inlay_abi_version();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* inlay_version();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* inlay_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int inlay_last_status();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int inlay_retire(IntPtr handle);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void inlay_runtime_config_init(inlay_runtime_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr inlay_runtime_create(inlay_runtime_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int inlay_runtime_destroy(IntPtr runtime);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int inlay_diagnose(IntPtr runtime, byte* report, nuint size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int inlay_gpu_count();
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1286,64 +1313,217 @@ namespace Inlay.Interop
         public static extern int inlay_stream_destroy(IntPtr device, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern uint inlay_abi_version();
+        public static extern void lm_model_config_init(lm_model_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* inlay_version();
+        public static extern IntPtr lm_model_open(lm_model_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* inlay_last_error();
+        public static extern int lm_model_get_info(IntPtr model, lm_model_info* info, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int inlay_last_status();
+        public static extern nuint lm_model_weights_size(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int inlay_retire(IntPtr handle);
+        public static extern int lm_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void inlay_runtime_config_init(inlay_runtime_config* config, nuint struct_size);
+        public static extern int lm_model_destroy(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr inlay_runtime_create(inlay_runtime_config* config);
+        public static extern void lm_turn_init(lm_turn* turn, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int inlay_runtime_destroy(IntPtr runtime);
+        public static extern nuint lm_chat_memory_size(lm_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int inlay_diagnose(IntPtr runtime, byte* report, nuint size);
+        public static extern IntPtr lm_chat_create(lm_config* config, IntPtr memory, nuint memory_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_blocks_config_init(flux_blocks_config* config, nuint struct_size);
+        public static extern int lm_chat_destroy(IntPtr chat);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_double_args_init(flux_double_args* args, nuint struct_size);
+        public static extern int lm_chat_begin(IntPtr chat, int conversation, lm_prompt* prompt, lm_turn* turn);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_single_args_init(flux_single_args* args, nuint struct_size);
+        public static extern long lm_chat_step(IntPtr chat, long budget, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_blocks_modulate_args_init(flux_blocks_modulate_args* args, nuint struct_size);
+        public static extern int lm_chat_poll(IntPtr chat, int conversation, lm_reply* reply, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_double(IntPtr blocks, flux_double_args* args, IntPtr stream);
+        public static extern int lm_chat_wait(IntPtr chat, int conversation, lm_reply* reply, nuint struct_size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_single(IntPtr blocks, flux_single_args* args, IntPtr stream);
+        public static extern int lm_chat_cancel(IntPtr chat, int conversation);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_modulate(IntPtr blocks, flux_blocks_modulate_args* args, IntPtr stream);
+        public static extern nuint lm_chat_save(IntPtr chat, int conversation, IntPtr bytes, nuint capacity, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint flux_blocks_workspace_size(flux_blocks_config* config);
+        public static extern int lm_chat_load(IntPtr chat, int conversation, IntPtr bytes, nuint size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_precompile(flux_blocks_config* config, int compute_capability);
+        public static extern void lm_prompt_init(lm_prompt* prompt, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr flux_blocks_create(flux_blocks_config* config, IntPtr workspace, nuint workspace_size);
+        public static extern long lm_tokenize(IntPtr model, lm_prompt* prompt, int* token_ids, nuint capacity);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_destroy(IntPtr blocks);
+        public static extern long lm_detokenize(IntPtr model, int* token_ids, long count, int keep_special_tokens, byte* text, nuint capacity);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern long lm_model_end_tokens(IntPtr model, int* token_ids, nuint capacity);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_model_get_sampling(IntPtr model, lm_sampling* sampling);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_config_init(lm_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_forward_args_init(lm_forward_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_prefill(IntPtr engine, lm_forward_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_decode(IntPtr engine, lm_forward_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint lm_workspace_size(lm_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint lm_slot_size(lm_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_precompile(lm_config* config, int compute_capability);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr lm_create(lm_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* lm_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_sample_args_init(lm_sample_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_sample(IntPtr engine, lm_sample_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_slots_args_init(lm_slots_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_reset(IntPtr engine, lm_slots_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_copy(IntPtr engine, lm_slots_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_slot_tokens(IntPtr engine, IntPtr slot, int* token_ids, nuint capacity, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint lm_slot_saved_size(IntPtr engine, long tokens);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint lm_slot_save(IntPtr engine, IntPtr slot, IntPtr bytes, nuint size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_slot_load(IntPtr engine, IntPtr slot, IntPtr bytes, nuint size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_draft_args_init(lm_draft_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_draft(IntPtr engine, lm_draft_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_verify_args_init(lm_verify_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_verify(IntPtr engine, lm_verify_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void mbert_model_config_init(mbert_model_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr mbert_model_open(mbert_model_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_model_get_info(IntPtr model, mbert_model_info* info, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* mbert_model_label(IntPtr model, int index);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint mbert_model_weights_size(IntPtr model);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_model_destroy(IntPtr model);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void mbert_config_init(mbert_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void mbert_forward_args_init(mbert_forward_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_forward(IntPtr engine, mbert_forward_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint mbert_workspace_size(mbert_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_precompile(mbert_config* config, int compute_capability);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr mbert_create(mbert_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* mbert_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void mbert_text_args_init(mbert_text_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_embed(IntPtr engine, mbert_text_args* args, float* vectors, nuint capacity, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_score(IntPtr engine, mbert_text_args* args, float* scores, nuint capacity, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern long mbert_tokenize(IntPtr engine, mbert_text_args* args, int* token_ids, nuint capacity, long* offsets);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_model_config_init(flux_model_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr flux_model_open(flux_model_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_model_get_info(IntPtr model, flux_model_info* info, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_find_single_block(byte* header, int index, byte* found);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint flux_model_weights_size(IntPtr model);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_model_destroy(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_config_init(flux_config* config, nuint struct_size);
@@ -1380,48 +1560,6 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_engine_destroy(IntPtr engine);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_model_config_init(flux_model_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr flux_model_open(flux_model_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_model_get_info(IntPtr model, flux_model_info* info, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_find_single_block(byte* header, int index, byte* found);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint flux_model_weights_size(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_model_destroy(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_pipeline_config_init(flux_pipeline_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_generate_args_init(flux_generate_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_pipeline_generate(IntPtr pipeline, flux_generate_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint flux_pipeline_workspace_size(flux_pipeline_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_pipeline_precompile(flux_pipeline_config* config, int compute_capability);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr flux_pipeline_create(flux_pipeline_config* config, IntPtr workspace, nuint workspace_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_pipeline_destroy(IntPtr pipeline);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_text_model_config_init(flux_text_model_config* config, nuint struct_size);
@@ -1505,286 +1643,58 @@ namespace Inlay.Interop
         public static extern int flux_vae_destroy(IntPtr engine);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_args_init(gdn_args* args, nuint struct_size);
+        public static extern void flux_pipeline_config_init(flux_pipeline_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern void flux_generate_args_init(flux_generate_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_commit(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern int flux_pipeline_generate(IntPtr pipeline, flux_generate_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_flush(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern nuint flux_pipeline_workspace_size(flux_pipeline_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_state_reset(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern int flux_pipeline_precompile(flux_pipeline_config* config, int compute_capability);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_state_copy(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern IntPtr flux_pipeline_create(flux_pipeline_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_decode(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern int flux_pipeline_destroy(IntPtr pipeline);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_prefill(IntPtr engine, gdn_args* args, IntPtr stream);
+        public static extern void flux_blocks_config_init(flux_blocks_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_verify_config_init(gdn_verify_config* config, nuint struct_size);
+        public static extern void flux_double_args_init(flux_double_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint gdn_verify_workspace_size(gdn_verify_config* config);
+        public static extern void flux_single_args_init(flux_single_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint gdn_verify_records_size(gdn_verify_config* config);
+        public static extern void flux_blocks_modulate_args_init(flux_blocks_modulate_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify_precompile(gdn_verify_config* config, int compute_capability);
+        public static extern int flux_blocks_double(IntPtr blocks, flux_double_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr gdn_verify_create(gdn_verify_config* config, IntPtr workspace, nuint workspace_size);
+        public static extern int flux_blocks_single(IntPtr blocks, flux_single_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify_destroy(IntPtr engine);
+        public static extern int flux_blocks_modulate(IntPtr blocks, flux_blocks_modulate_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* gdn_verify_last_error();
+        public static extern nuint flux_blocks_workspace_size(flux_blocks_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_delta_rule_args_init(gdn_delta_rule_args* args, nuint struct_size);
+        public static extern int flux_blocks_precompile(flux_blocks_config* config, int compute_capability);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_verify_fused_conv_kn_args_init(gdn_verify_fused_conv_kn_args* args, nuint struct_size);
+        public static extern IntPtr flux_blocks_create(flux_blocks_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_decode_norm_snap_args_init(gdn_decode_norm_snap_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_delta_rule(IntPtr engine, gdn_delta_rule_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify_fused_conv_kn(IntPtr engine, gdn_verify_fused_conv_kn_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_decode_norm_snap(IntPtr engine, gdn_decode_norm_snap_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_turn_init(lm_turn* turn, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_chat_memory_size(lm_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr lm_chat_create(lm_config* config, IntPtr memory, nuint memory_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_destroy(IntPtr chat);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_begin(IntPtr chat, int conversation, lm_prompt* prompt, lm_turn* turn);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_chat_step(IntPtr chat, long budget, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_poll(IntPtr chat, int conversation, lm_reply* reply, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_wait(IntPtr chat, int conversation, lm_reply* reply, nuint struct_size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_cancel(IntPtr chat, int conversation);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_chat_save(IntPtr chat, int conversation, IntPtr bytes, nuint capacity, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_load(IntPtr chat, int conversation, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_draft_args_init(lm_draft_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_draft(IntPtr engine, lm_draft_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_config_init(lm_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_forward_args_init(lm_forward_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_prefill(IntPtr engine, lm_forward_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_decode(IntPtr engine, lm_forward_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_workspace_size(lm_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_slot_size(lm_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_precompile(lm_config* config, int compute_capability);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr lm_create(lm_config* config, IntPtr workspace, nuint workspace_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_destroy(IntPtr engine);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* lm_last_error();
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_model_config_init(lm_model_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr lm_model_open(lm_model_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_model_get_info(IntPtr model, lm_model_info* info, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_model_weights_size(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_model_destroy(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_sample_args_init(lm_sample_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_sample(IntPtr engine, lm_sample_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_slots_args_init(lm_slots_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_reset(IntPtr engine, lm_slots_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_copy(IntPtr engine, lm_slots_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_slot_tokens(IntPtr engine, IntPtr slot, int* token_ids, nuint capacity, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_slot_saved_size(IntPtr engine, long tokens);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint lm_slot_save(IntPtr engine, IntPtr slot, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_slot_load(IntPtr engine, IntPtr slot, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_prompt_init(lm_prompt* prompt, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_tokenize(IntPtr model, lm_prompt* prompt, int* token_ids, nuint capacity);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_detokenize(IntPtr model, int* token_ids, long count, int keep_special_tokens, byte* text, nuint capacity);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_model_end_tokens(IntPtr model, int* token_ids, nuint capacity);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_model_get_sampling(IntPtr model, lm_sampling* sampling);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_verify_args_init(lm_verify_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_verify(IntPtr engine, lm_verify_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_args_init(m3_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_state_args_init(m3_state_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_sample_args_init(m3_sample_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_step(IntPtr engine, m3_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_burn_in(IntPtr engine, m3_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_prefill(IntPtr engine, m3_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_state_reset(IntPtr engine, m3_state_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_state_copy(IntPtr engine, m3_state_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_sample(IntPtr engine, m3_sample_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_engine_config_init(m3_engine_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint m3_engine_workspace_size(m3_engine_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_engine_precompile(m3_engine_config* config, int compute_capability);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr m3_engine_create(m3_engine_config* config, IntPtr workspace, nuint workspace_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_engine_destroy(IntPtr engine);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* m3_last_error();
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_mixer_config_init(m3_mixer_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_mixer_weights_init(m3_mixer_weights* weights, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_mixer_args_init(m3_mixer_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint m3_mixer_activations_size(m3_mixer_config* config, long tokens);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_step(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_burn_in(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_prefill(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_backward(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint m3_mixer_workspace_size(m3_mixer_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint m3_mixer_slot_size(m3_mixer_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_precompile(m3_mixer_config* config, int compute_capability);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr m3_mixer_create(m3_mixer_config* config, IntPtr workspace, nuint workspace_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_destroy(IntPtr mixer);
+        public static extern int flux_blocks_destroy(IntPtr blocks);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_shape_init(m3_shape* shape, nuint struct_size);
@@ -1821,6 +1731,51 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_model_destroy(IntPtr model);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_engine_config_init(m3_engine_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint m3_engine_workspace_size(m3_engine_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_engine_precompile(m3_engine_config* config, int compute_capability);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr m3_engine_create(m3_engine_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_engine_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* m3_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_args_init(m3_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_state_args_init(m3_state_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_sample_args_init(m3_sample_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_step(IntPtr engine, m3_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_burn_in(IntPtr engine, m3_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_prefill(IntPtr engine, m3_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_state_reset(IntPtr engine, m3_state_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_state_copy(IntPtr engine, m3_state_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_sample(IntPtr engine, m3_sample_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_trainer_config_init(m3_trainer_config* config, nuint struct_size);
@@ -1883,61 +1838,43 @@ namespace Inlay.Interop
         public static extern int m3_trainer_get_report(IntPtr trainer, m3_trainer_report* report, nuint struct_size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void mbert_config_init(mbert_config* config, nuint struct_size);
+        public static extern void m3_mixer_config_init(m3_mixer_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void mbert_forward_args_init(mbert_forward_args* args, nuint struct_size);
+        public static extern void m3_mixer_weights_init(m3_mixer_weights* weights, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_forward(IntPtr engine, mbert_forward_args* args, IntPtr stream);
+        public static extern void m3_mixer_args_init(m3_mixer_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint mbert_workspace_size(mbert_config* config);
+        public static extern nuint m3_mixer_activations_size(m3_mixer_config* config, long tokens);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_precompile(mbert_config* config, int compute_capability);
+        public static extern int m3_mixer_step(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr mbert_create(mbert_config* config, IntPtr workspace, nuint workspace_size);
+        public static extern int m3_mixer_burn_in(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_destroy(IntPtr engine);
+        public static extern int m3_mixer_prefill(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* mbert_last_error();
+        public static extern int m3_mixer_backward(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void mbert_model_config_init(mbert_model_config* config, nuint struct_size);
+        public static extern nuint m3_mixer_workspace_size(m3_mixer_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr mbert_model_open(mbert_model_config* config);
+        public static extern nuint m3_mixer_slot_size(m3_mixer_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_model_get_info(IntPtr model, mbert_model_info* info, nuint struct_size);
+        public static extern int m3_mixer_precompile(m3_mixer_config* config, int compute_capability);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* mbert_model_label(IntPtr model, int index);
+        public static extern IntPtr m3_mixer_create(m3_mixer_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint mbert_model_weights_size(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_model_load(IntPtr model, IntPtr weights, nuint weights_size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_model_destroy(IntPtr model);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void mbert_text_args_init(mbert_text_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_embed(IntPtr engine, mbert_text_args* args, float* vectors, nuint capacity, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_score(IntPtr engine, mbert_text_args* args, float* scores, nuint capacity, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long mbert_tokenize(IntPtr engine, mbert_text_args* args, int* token_ids, nuint capacity, long* offsets);
+        public static extern int m3_mixer_destroy(IntPtr mixer);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void ssb_config_init(ssb_config* config, nuint struct_size);
@@ -1989,6 +1926,69 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern byte* ssb_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_args_init(gdn_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_verify(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_commit(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_flush(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_state_reset(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_state_copy(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_decode(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_prefill(IntPtr engine, gdn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_verify_config_init(gdn_verify_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint gdn_verify_workspace_size(gdn_verify_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint gdn_verify_records_size(gdn_verify_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_verify_precompile(gdn_verify_config* config, int compute_capability);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr gdn_verify_create(gdn_verify_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_verify_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* gdn_verify_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_delta_rule_args_init(gdn_delta_rule_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_verify_fused_conv_kn_args_init(gdn_verify_fused_conv_kn_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_decode_norm_snap_args_init(gdn_decode_norm_snap_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_delta_rule(IntPtr engine, gdn_delta_rule_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_verify_fused_conv_kn(IntPtr engine, gdn_verify_fused_conv_kn_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_decode_norm_snap(IntPtr engine, gdn_decode_norm_snap_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void ssd_args_init(ssd_args* args, nuint struct_size);

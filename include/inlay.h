@@ -1,5 +1,15 @@
 /* Inlay: modern models inside your process, in your GPU memory, on your stream.
  *
+ * The types come first, and then the calls, in this order. A model's come before those that use it.
+ *
+ *   inlay_        the version, errors, the runtime's settings, and memory for a host without a CUDA toolkit
+ *   lm_           language models: chat, tokens, prefill and decode, sampling, slots, speculation
+ *   mbert_        ModernBERT: embedding and reranking
+ *   flux_         FLUX.1: the transformer, the text encoders, the VAE, a prompt to pixels, blocks on your weights
+ *   m3_           Mamba-3: inference, training, the mixer alone
+ *   ssb_          FLUX.1's single-stream block, and the Flux DLL's exports
+ *   gdn_, ssd_    one layer of Gated DeltaNet or of Mamba-2
+ *
  * Calling rules, for every function:
  *
  * - Failure is -1, NULL or a size of 0. inlay_last_error() then says why, and inlay_last_status() gives the
@@ -29,14 +39,14 @@
 #pragma push_macro("slots")
 #undef slots
 
-// What `open_file` returns when no file has that path. It has the value of ENOENT and ERROR_FILE_NOT_FOUND.
-#define INLAY_FILE_NOT_FOUND 2
-
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 2
 
 // Names the layouts of the recurrent and convolution states in a host's pools. Store it with states that you save.
 #define INLAY_STATE_FORMAT_VERSION 1
+
+// What `open_file` returns when no file has that path. It has the value of ENOENT and ERROR_FILE_NOT_FOUND.
+#define INLAY_FILE_NOT_FOUND 2
 
 // In `fp8_mask`: `mod_w` is e4m3 with one f32 scale on the device. Otherwise it is f16, and its scale is not read.
 #define SSB_FP8_MOD_W 1
@@ -298,31 +308,6 @@ typedef struct ssb_engine ssb_engine;
 // Runs Mamba-2 layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
 typedef struct ssd_engine ssd_engine;
 
-typedef struct inlay_gpu_info {
-  uint64_t struct_size;
-  // NUL-terminated, such as "NVIDIA H100 80GB HBM3".
-  char name[256];
-  uint64_t memory_bytes;
-  // The most shared memory that one block may have.
-  uint64_t shared_bytes;
-  // Such as 90 for 9.0. Inlay needs 80 or more.
-  int32_t compute_capability;
-  // The newest CUDA that the driver runs, such as 13000 for 13.0.
-  int32_t driver_version;
-} inlay_gpu_info;
-
-typedef struct inlay_device_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the thread's current one, else the primary one.
-  void *context;
-  // 1 passes over the thread's current context, to reach `device_index` in any case. Default: 0.
-  int64_t ignore_current_context;
-} inlay_device_config;
-
 // Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
 // a call to the library, and must not throw.
 typedef void (*inlay_log_callback)(void *user, int32_t level, const char *message);
@@ -395,123 +380,606 @@ typedef struct inlay_runtime_config {
   const char *shipped_kernels;
 } inlay_runtime_config;
 
-typedef struct flux_blocks_config {
+typedef struct inlay_gpu_info {
+  uint64_t struct_size;
+  // NUL-terminated, such as "NVIDIA H100 80GB HBM3".
+  char name[256];
+  uint64_t memory_bytes;
+  // The most shared memory that one block may have.
+  uint64_t shared_bytes;
+  // Such as 90 for 9.0. Inlay needs 80 or more.
+  int32_t compute_capability;
+  // The newest CUDA that the driver runs, such as 13000 for 13.0.
+  int32_t driver_version;
+} inlay_gpu_info;
+
+typedef struct inlay_device_config {
   uint64_t struct_size;
   // An `inlay_device_kind`. No default.
   int32_t device;
   // The GPU whose primary context is used when there is no other. Default: 0.
   int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  // A `CUcontext`. Default: NULL, for the thread's current one, else the primary one.
   void *context;
+  // 1 passes over the thread's current context, to reach `device_index` in any case. Default: 0.
+  int64_t ignore_current_context;
+} inlay_device_config;
+
+// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
+// call, with `INLAY_STATUS_CANCELLED`.
+typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
+
+typedef struct lm_model_config {
+  uint64_t struct_size;
+  // A Hugging Face folder or a GGUF file of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. Any part of a split
+  // GGUF file stands for all. No default.
+  const char *folder;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `lm_model_load`, else the primary one.
+  void *context;
+  // An `inlay_precision`: quantised matrices stay as the file has them in each, and INT8 quantises the others to
+  // Q8_0 as they load. On the CPU, F32 keeps a product's input exact and BF16 rounds it. INT8 and the default
+  // round it to 8 bits where the matrix is quantised. On CUDA, F16 or BF16 is the type of the activations and
+  // of plain matrices. INT8 and the default take F16 if the embedding table is stored in that, and else BF16.
+  int32_t precision;
+  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
+  // tokenizer opens either way. Default: 1.
+  int32_t load_tokenizer;
+  // The most threads that `lm_model_load` uses, counting the caller's. Default: 16.
+  int64_t max_threads;
+  // 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
+  // there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
+  int64_t multi_token_head;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `lm_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} lm_model_config;
+
+typedef struct lm_model_info {
+  uint64_t struct_size;
+  // The width of a row of logits. It may be padded beyond the tokenizer's ids.
+  int32_t vocabulary_size;
+  // The width of a hidden state.
+  int32_t hidden_size;
+  // The most that `max_context` can be.
+  int32_t max_positions;
+  // The `inlay_precision` in use. The CPU's default gives INT8 if any matrix is quantised, and else F32.
+  int32_t precision;
+  // How many of the ids the tokenizer has, or 0 without one.
+  int32_t tokenizer_size;
+  // 1 if a prompt can be messages.
+  int32_t has_chat_template;
+  // 1 if the model loads one.
+  int32_t has_multi_token_head;
+  int32_t reserved;
+} lm_model_info;
+
+// How one reply is drawn, and where it ends. Pointers are to host memory.
+typedef struct lm_turn {
+  uint64_t struct_size;
+  // 0 only reads the prompt, for later turns to reuse. Default: -1, for as many as the context holds.
+  int64_t max_new_tokens;
+  // With the same seed, the same prompt gets the same reply. Default: 0.
+  uint64_t seed;
+  // These five are as in `lm_sampling`. Default for each: -1, for that of `lm_model_get_sampling`.
+  float temperature;
+  int32_t top_k;
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  // Is subtracted once from the logit of each token of the reply so far. Default: 0.
+  float presence_penalty;
+  // `[stop_count]`: at most 256 strings of 1 to 1,024 bytes. The reply ends before the first that it completes.
+  const char *const *stop;
+  int64_t stop_count;
+  // `[(vocabulary_size + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
+  // Default: NULL, for all.
+  const uint32_t *allowed;
+  // 1 goes on past the model's end tokens. Default: 0.
+  int32_t ignore_end_tokens;
+  // 0 reads the whole prompt afresh, so that not even its rounding depends on earlier turns. Default: 1.
+  int32_t reuse;
+  // The most drafts that a step verifies, below the config's `max_window`. They come from the multi-token head if
+  // that is loaded, and else from the text so far. They change no token. Default: -1, for `max_window` - 1.
+  int64_t drafts;
+} lm_turn;
+
+typedef struct lm_config {
+  uint64_t struct_size;
+  // Gives the device, the context and the precision. No default.
+  const struct lm_model *model;
   // Default: NULL, for default settings.
   const struct inlay_runtime *runtime;
-  // The most tokens in one item of a batch, text and image; up to 1,048,576. Default: 4,608.
+  // The most tokens in one prefill, up to 1,048,576. A longer prompt goes in pieces. Default: 2,048.
   int64_t max_tokens;
+  // The most sequences in one call, up to 4,096. Default: 64.
+  int64_t max_sequences;
+  // The most tokens in a slot, up to the model's `max_positions`. Default: -1, for 4,096 or that.
+  int64_t max_context;
   // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
   int64_t max_shared_bytes;
   // The most threads for CPU work and compiling, counting the caller's. Default: 16.
   int32_t max_threads;
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
-  // An `inlay_precision`, BF16 (the default), F16, or on the CPU F32: the type of weights that are not FP8, of
-  // biases and of norm scales.
+  // The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
+  // engine without that call, its kernels and its part of the workspace.
+  int64_t max_window;
+} lm_config;
+
+// These lie in an array, so they have no `struct_size`. For messages with other fields, see `messages_json`.
+typedef struct lm_message {
+  // Such as "system", "user" or "assistant".
+  const char *role;
+  const char *content;
+} lm_message;
+
+// What a model is to go on from: exactly one of `messages`, `messages_json`, `text` and `token_ids`, in host
+// memory, of at most 16 MiB. Whatever messages and variables hold stays text, and never becomes a control token.
+typedef struct lm_prompt {
+  uint64_t struct_size;
+  // `[message_count]`: the whole conversation so far, for the checkpoint's chat template.
+  const struct lm_message *messages;
+  int64_t message_count;
+  // The same as a JSON list of objects, which may also hold tool calls and lists of parts.
+  const char *messages_json;
+  // A JSON object of further variables for the template, such as {"enable_thinking": false}, `tools` or
+  // `documents`. Default: NULL.
+  const char *variables;
+  // Plain text, for the model to continue.
+  const char *text;
+  // Default: -1, for a text that ends with a NUL.
+  int64_t text_bytes;
+  // `[token_count]`, taken as they are.
+  const int32_t *token_ids;
+  int64_t token_count;
+  // For messages: 1 (the default) ends the prompt with the opening of the assistant's turn.
+  int32_t add_generation_prompt;
+  // For `text`: 1 (the default) adds what the tokenizer puts around a text, such as a start token.
+  int32_t add_special_tokens;
+  // For `text`: 1 lets it spell control tokens, such as `<|im_end|>`. Never set it for a user's text. Default: 0.
+  int32_t parse_control_tokens;
+  // Must be 0.
+  int32_t reserved;
+} lm_prompt;
+
+// A reply so far. Its pointers last until the conversation's next poll, wait, turn or load.
+typedef struct lm_reply {
+  uint64_t struct_size;
+  // What has come since the last poll, in whole UTF-8 characters and with a NUL after it. It may be empty.
+  // Text that could be the start of a stop string comes only once it is known not to be.
+  const char *piece;
+  int64_t piece_bytes;
+  // All the pieces so far, with a NUL after them: the content of the assistant's message in the next turn.
+  const char *text;
+  int64_t text_bytes;
+  // `[token_count]`: all that were drawn, with any that ended the reply.
+  const int32_t *token_ids;
+  int64_t token_count;
+  // The length of the prompt, and how much of that did not have to be read again.
+  int64_t prompt_tokens;
+  int64_t reused_tokens;
+  // How many drafts were verified, and how many of `token_ids` were among those.
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
+  // An `lm_end`: 0 while the reply goes on.
+  int32_t end;
+  int32_t reserved;
+} lm_reply;
+
+// How one sequence's token is drawn. The order is: repetition penalty, presence penalty, the call's mask, temperature,
+// top-k, top-p, min-p. Each filter keeps ties.
+//
+// These lie in an array on the device, so they have no `struct_size`, and no init call. For plain greedy decoding,
+// `top_p` and `repetition_penalty` are 1, and all else is 0.
+typedef struct lm_sampling {
+  // Any number. A draw's noise depends only on this and on the slot's length.
+  uint64_t seed;
+  // Divides the logits: from 1e-6 to 1000. 0 takes the first of the likeliest tokens.
+  float temperature;
+  // Keeps so many of the likeliest tokens. 0 keeps all.
+  int32_t top_k;
+  // Keeps the fewest of those that hold this share of their probability: above 0, up to 1.
+  float top_p;
+  // Keeps those whose probability is at least this share of the likeliest one's: from 0 to 1.
+  float min_p;
+  // Is subtracted once from the logit of each id in the slot from position `reply_start` on: from -1e6 to 1e6.
+  float presence_penalty;
+  // Divides the logit of each id in the slot, or multiplies it if it is negative: from 1e-6 to 1e6.
+  float repetition_penalty;
+  // 0 or more, such as the length of the prompt.
+  int32_t reply_start;
+  // Must be 0.
+  int32_t reserved;
+} lm_sampling;
+
+// All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
+// workspace, and must last until the work is done.
+//
+// A sequence is skipped, with a bit in `status` and its slot as it was, if it has a bad id, slot or offset, if
+// another names its slot too, or if its tokens do not fit in its slot. Its results are NaN, as are those of
+// padding, and of rows that belong to no sequence.
+typedef struct lm_forward_args {
+  uint64_t struct_size;
+  // `slot_count` slots of `lm_slot_size` bytes, aligned to 256. A slot must be reset before its first use.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
+  void *slots;
+#endif
+  int64_t slot_count;
+  // `[sequences]`: each one's slot, or -1 for padding. So a captured call can be replayed on a smaller batch.
+  const int32_t *slot_ids;
+  // `[tokens]` in a prefill, and `[sequences]` in a decode.
+  const int32_t *token_ids;
+  // Only for a prefill. `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A
+  // sequence may be empty, and the last may end before `tokens`.
+  const int32_t *offsets;
+  // Only for a prefill. At most `max_tokens`.
+  int64_t tokens;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // Receives `[sequences][vocabulary_size]`, after each sequence's last token; aligned to 16, or NULL.
+  float *logits;
+  // Receives a row of logits for each of `token_ids`; aligned to 16, or NULL.
+  float *token_logits;
+  // Receives `hidden_size` values for each of `token_ids`, after the last norm; aligned to 16, or NULL.
+  float *hidden_states;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+} lm_forward_args;
+
+// Pointers are to dense memory of the engine's device that lasts until the work is done.
+typedef struct lm_sample_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`. The slots give each sequence's tokens so far, and are left unchanged.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
+  void *slots;
+#endif
+  int64_t slot_count;
+  // `[sequences]`. -1 is padding, which gets the token -1 without a fault.
+  const int32_t *slot_ids;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // `[sequences][vocabulary]`, left unchanged. Minus infinity rules a token out.
+  const float *logits;
+  // `[sequences]`.
+  const struct lm_sampling *sampling;
+  // `[sequences][(vocabulary + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
+  // Default: NULL, for all.
+  const uint32_t *allowed;
+  // Receives `[sequences]`. An id that the model's tokenizer lacks is never drawn.
+  int32_t *token_ids;
+  // One word that gains `inlay_fault` bits, or NULL. A sequence with a bad slot, bad settings, a NaN or plus
+  // infinity among its logits, or no token left to draw gets the token -1.
+  uint32_t *status;
+} lm_sample_args;
+
+// Pointers are to memory of the engine's device that lasts until the work is done.
+typedef struct lm_slots_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
+  void *slots;
+#endif
+  int64_t slot_count;
+  // `[sequences]`: the slots to empty, or to copy to. -1 is padding.
+  const int32_t *slot_ids;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // `[sequences]`: the slots to copy from, which may repeat. NULL for `lm_reset`.
+  const int32_t *source_ids;
+  // One word that gains `inlay_fault` bits, or NULL. A bad slot is skipped.
+  uint32_t *status;
+} lm_slots_args;
+
+// Pointers are to dense memory of the engine's device that lasts until the work is done. Those that
+// `lm_verify_args` has too can be the same.
+typedef struct lm_draft_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`. Each slot goes on as it would have without this call.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
+  void *slots;
+#endif
+  int64_t slot_count;
+  // `[sequences]`. -1 is padding.
+  const int32_t *slot_ids;
+  // At most `max_sequences`. With `window`, it may make at most 64 rows.
+  int64_t sequences;
+  // One more than the drafts of each sequence: from 2 to `max_window`.
+  int64_t window;
+  // `[sequences]`: each one's last drawn token, which is not in its slot yet. With -1 it gets no drafts.
+  const int32_t *token_ids;
+  // Receives `[sequences][window - 1]`, with -1 where there is no guess, or no room in the slot.
+  int32_t *drafts;
+  // Only for the head. Receives `[sequences][window - 1][vocabulary_size]`, NaN where it has not run; or NULL.
+  float *logits;
+  // One word that gains `inlay_fault` bits, or NULL. A sequence with a bad slot or id, or with a slot that another
+  // names too, gets no drafts.
+  uint32_t *status;
+  // 1 takes the likeliest tokens of the multi-token head, which must be loaded. 0 takes what followed the longest
+  // earlier match of the text's last 2 to 32 tokens, or the latest of those. Default: -1, for the head if it is loaded.
+  int64_t from_head;
+} lm_draft_args;
+
+// A sequence's window is its last drawn token and then its drafts. It is cut where the slot would pass
+// `max_context` or its entry of `max_lengths`. Pointers are to dense memory of the engine's device that lasts
+// until the work is done, and the buffers must not overlap.
+//
+// A sequence is skipped, with a bit in `status` and its slot as it was, if it has a bad id or slot, if another
+// names its slot too, or if its slot is full. A position that cannot be drawn gives its bit too, and the sequence
+// stops before it. What goes wrong after a rejected draft is not reported.
+typedef struct lm_verify_args {
+  uint64_t struct_size;
+  // As in `lm_forward_args`.
+#ifdef __cplusplus
+  union { void *slots, *slots_; };
+#else
+  void *slots;
+#endif
+  int64_t slot_count;
+  // `[sequences]`. -1 is padding.
+  const int32_t *slot_ids;
+  // At most `max_sequences`. With `window`, it may make at most 64 rows.
+  int64_t sequences;
+  // One more than the most drafts of a sequence: from 1 to `max_window`. Default: 1.
+  int64_t window;
+  // `[sequences]`: each one's last drawn token, which is not yet in its slot, or -1 to leave it out. Receives
+  // the last token that it emits, or -1 if that is one of its `end_ids`.
+  int32_t *token_ids;
+  // `[sequences][window - 1]`: guesses at the tokens that follow. -1 ends a sequence's.
+  const int32_t *drafts;
+  // `[sequences]`.
+  const struct lm_sampling *sampling;
+  // `[sequences][window][(vocabulary + 31) / 32]`: as in `lm_sample_args`, for each position. Default: NULL.
+  const uint32_t *allowed;
+  // `[sequences]`: a slot grows to at most so many tokens, and then emits none. Default: NULL, for no limit.
+  const int32_t *max_lengths;
+  // `[sequences][end_count]`, where -1 is padding: a sequence stops once it has emitted one of its own.
+  const int32_t *end_ids;
+  // At most 256. Default: 0.
+  int64_t end_count;
+  // Receives `[sequences][window]`: the new tokens, and then -1.
+  int32_t *emitted;
+  // Receives `[sequences]`: how many each has emitted, and so how many tokens its slot has gained.
+  int32_t *counts;
+  // Receives `[sequences][window][vocabulary_size]`, with NaN past a window's end; aligned to 16, or NULL.
+  float *token_logits;
+  // The same for `hidden_size` values after the last norm.
+  float *hidden_states;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+} lm_verify_args;
+
+typedef struct mbert_model_config {
+  uint64_t struct_size;
+  // A Hugging Face or sentence-transformers folder. No default.
+  const char *folder;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `mbert_model_load`, else the primary one.
+  void *context;
+  // An `inlay_precision`: F32, the default, BF16 or INT8 on the CPU; any on CUDA, where the default is F16.
   int32_t precision;
-  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
-  int32_t widen_fp8;
-  // Up to 64. The hidden size is 128 times this. Default: 24.
-  int32_t heads;
-  // A multiple of 128, up to 32,768. Default: 12,288.
+  // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
+  int32_t load_tokenizer;
+  // The most threads that `mbert_model_load` uses, counting the caller's. Default: 16.
+  int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `mbert_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} mbert_model_config;
+
+typedef struct mbert_model_info {
+  uint64_t struct_size;
+  // The width of a token embedding.
+  int32_t hidden_size;
+  // The width of a pooled vector, unless a call cuts it. 0 for a reranker that gives none.
+  int32_t dimension;
+  int32_t vocabulary_size;
+  // The longest sequence that the encoder takes.
+  int32_t max_positions;
+  // Where the checkpoint cuts texts, special tokens included.
+  int32_t max_length;
+  // The checkpoint's `mbert_pooling`, or 0 if it joins several.
+  int32_t pooling;
+  // 1 if the checkpoint scales its vectors to unit length.
+  int32_t normalize;
+  // The `inlay_precision` in use.
+  int32_t precision;
+  // The most that a call's `dimension` can be: the width before the checkpoint's own cut.
+  int32_t max_dimension;
+  // 0 if pooling leaves out a prompt's tokens.
+  int32_t include_prompt;
+  // How many logits the classifier gives, or 0 if there is none. Most rerankers give one.
+  int32_t labels;
+  // 1 if it gives them for each token, and not for each sequence.
+  int32_t classifies_tokens;
+} mbert_model_info;
+
+typedef struct mbert_config {
+  uint64_t struct_size;
+  // Gives the device, the context and the precision. No default.
+  const struct mbert_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one forward pass, up to 16,777,216. Default: 16,384.
+  int64_t max_tokens;
+  // The most sequences in one forward pass, up to 16,777,216. Default: 1,024.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work, tokenising and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+} mbert_config;
+
+// All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
+// workspace, and must last until the work is done.
+typedef struct mbert_forward_args {
+  uint64_t struct_size;
+  // `[tokens]`: all sequences one after another, with their special tokens and without padding.
+  const int32_t *token_ids;
+  // `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be
+  // empty, and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
+  const int64_t *offsets;
+  // At most `max_tokens`.
+  int64_t tokens;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // Receives `[tokens][hidden_size]`; aligned to 16, or NULL. Rows of no sequence are left as they were.
+  float *token_embeddings;
+  // Receives `[sequences][dimension]`; aligned to 16, or NULL. An empty sequence gives zeros.
+  float *pooled;
+  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's outputs are left as they were.
+  uint32_t *status;
+  // An `mbert_pooling`. Default: the checkpoint's.
+  int32_t pooling;
+  // Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
+  int32_t normalize;
+  // Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it
+  // classifies tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
+  float *logits;
+  // Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is
+  // kept gets unit length. Default: -1, for the checkpoint's `dimension`.
+  int32_t dimension;
+  // How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
+  // them out if the checkpoint says so. Default: 0.
+  int32_t prompt_tokens;
+} mbert_forward_args;
+
+// All pointers are to host memory.
+typedef struct mbert_text_args {
+  uint64_t struct_size;
+  // `[count]` texts in UTF-8. An empty one is valid.
+  const char *const *texts;
+  // `[count]` lengths in bytes. Default: NULL, for NUL-terminated texts.
+  const uint64_t *lengths;
+  // Any number up to INT32_MAX, whatever the engine's capacity.
+  int64_t count;
+  // Put before each text. Default: NULL, for `prompt_name`.
+  const char *prompt;
+  // One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
+  // "passage" or "corpus". Default: NULL, for its default, if any.
+  const char *prompt_name;
+  // Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length`
+  // or the engine's `max_tokens`, whichever is less.
+  int64_t max_length;
+  // For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
+  int32_t pooling;
+  // For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
+  int32_t normalize;
+  // For `mbert_embed` and `mbert_score`: told after each batch how many of the texts are done. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`.
+  void *progress_user;
+  // `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
+  // queries. The longer of the two is cut first. Default: NULL, for single texts.
+  const char *const *second_texts;
+  // As `lengths`, for `second_texts`.
+  const uint64_t *second_lengths;
+  // For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are
+  // 0 for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
+  int64_t *token_spans;
+  // For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
+  int32_t dimension;
+  // For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
+  int32_t raw_logits;
+  // A flag that any thread may set. Once it is not 0, the call stops with `INLAY_STATUS_CANCELLED`: within a
+  // batch on the CPU, and after the running one on CUDA. Default: NULL.
+  const int32_t *cancel;
+  // Receives how many texts or pairs lost tokens to `max_length`, if the call succeeds. Default: NULL.
+  int64_t *cut_count;
+} mbert_text_args;
+
+typedef struct flux_model_config {
+  uint64_t struct_size;
+  // A safetensors or GGUF file, an index of shards, or diffusers' folder of the transformer or of its pipeline.
+  // No default.
+  const char *path;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
+  // `flux_model_load`, else the primary one.
+  void *context;
+  // An `inlay_precision`: BF16, F16, FP8, or on the CPU F32. FP8 quantises the matrices of blocks and modulations
+  // as they load, with a scale for each row. In the others, GGUF's quantised matrices stay so. The default is F32
+  // on the CPU. On CUDA it is FP8 if the file has the blocks in e4m3, and else BF16.
+  int32_t precision;
+  // A `flux_parts`. Default: all.
+  int32_t parts;
+  // `[lora_count]` safetensors files, which loading merges into the weights. Read during `flux_model_open`.
+  const char *const *lora_paths;
+  // `[lora_count]`, from -1000 to 1000. Default: NULL, for 1 each.
+  const float *lora_strengths;
+  // Up to 64. Default: 0.
+  int32_t lora_count;
+  // 1 passes over a LoRA's keys for the text encoders, which the host applies or does without. Default: 0, which
+  // refuses a file that has any.
+  int32_t skip_text_encoder_loras;
+  // The most threads that `flux_model_load` uses, counting the caller's. Default: 16.
+  int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `flux_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} flux_model_config;
+
+typedef struct flux_model_info {
+  uint64_t struct_size;
+  // 128 for each head.
+  int32_t hidden_size;
   int32_t mlp_size;
-  // 1 computes attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
-  int64_t attention_8bit;
-} flux_blocks_config;
-
-// A linear layer that the host lends for one call. In one call, all are in FP8 or none is.
-typedef struct flux_linear {
-  // `[outputs][inputs]`, as PyTorch stores it.
-  const void *weight;
-  // NULL, or for a layer that makes q, k and v, the rows of k and of v apart. `weight` then has only those of q.
-  const void *key_weight;
-  const void *value_weight;
-  // With those two, the rest of a single-stream block's `linear1`.
-  const void *mlp_weight;
-  // Read only in FP8: one, or `[outputs]`.
-  const float *scale;
-  // `[outputs]`
-  const void *bias;
-  // An `ssb_weight_format`.
-  int64_t format;
-} flux_linear;
-
-// The text's or the image's part of a double-stream block.
-typedef struct flux_stream {
-  // At least 1.
-  int64_t length;
-  // `[batch][length][hidden]`: bf16 on CUDA, and f32 on the CPU.
-  const void *x;
-  // Receives the same. It may be `x`, and must overlap nothing else.
-  void *out;
-  // `[batch][6][hidden]`: shift, scale and gate for attention, and then for the MLP.
-  const float *modulation;
-  // `[128]`, as is `key_norm`.
-  const void *query_norm;
-  const void *key_norm;
-  // `[3 * hidden][hidden]`
-  struct flux_linear qkv;
-  // `[hidden][hidden]`
-  struct flux_linear projection;
-  // `[mlp_size][hidden]`
-  struct flux_linear mlp_in;
-  // `[hidden][mlp_size]`
-  struct flux_linear mlp_out;
-} flux_stream;
-
-// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
-// the work is done. The two lengths together are at most `max_tokens`.
-typedef struct flux_double_args {
-  uint64_t struct_size;
-  // Up to 65,536. The items run one after another. Default: 1.
-  int64_t batch;
-  // `[tokens][64][2]`, or with `positions_per_item` `[batch][tokens][64][2]`: the cosine and sine by which each
-  // adjacent pair of a head's channels rotates. The text's tokens come first.
-  const float *positions;
-  // 1 or 0. Default: 0.
-  int64_t positions_per_item;
-  struct flux_stream text;
-  struct flux_stream image;
-} flux_double_args;
-
-// Fields are as those of `flux_double_args` and `flux_stream`.
-typedef struct flux_single_args {
-  uint64_t struct_size;
-  int64_t batch;
-  int64_t length;
-  const void *x;
-  void *out;
-  // `[batch][3][hidden]`: shift, scale and gate.
-  const float *modulation;
-  const float *positions;
-  int64_t positions_per_item;
-  const void *query_norm;
-  const void *key_norm;
-  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
-  struct flux_linear linear1;
-  // `[hidden][hidden + mlp_size]`
-  struct flux_linear linear2;
-} flux_single_args;
-
-// Pointers are as those of `flux_double_args`.
-typedef struct flux_blocks_modulate_args {
-  uint64_t struct_size;
-  // Up to 65,536. Default: 1.
-  int64_t batch;
-  // bf16 `[batch][hidden]`, on either device: the time and guidance embedding, before SiLU.
-  const void *vec;
-  // Receives `[batch][6][hidden]`, as `flux_stream.modulation` takes it.
-  float *out;
-  // `[6 * hidden][hidden]`
-  struct flux_linear matrix;
-} flux_blocks_modulate_args;
+  int32_t double_blocks;
+  int32_t single_blocks;
+  // The values of an image token as it enters: 64, or 128 for Canny and Depth, or 384 for Fill.
+  int32_t input_size;
+  // The same as it leaves.
+  int32_t output_size;
+  // The width of T5's output.
+  int32_t text_size;
+  // The width of CLIP's pooled vector.
+  int32_t pooled_size;
+  // 0 for schnell, which ignores the guidance value.
+  int32_t has_guidance;
+  // The `inlay_precision` in use.
+  int32_t precision;
+  // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
+  int64_t merged_matrices;
+} flux_model_info;
 
 typedef struct flux_config {
   uint64_t struct_size;
@@ -593,142 +1061,6 @@ typedef struct flux_step_args {
   // Only for `flux_engine_sample`. `[steps + 1]` in host memory, read during the call.
   const float *sigmas;
 } flux_step_args;
-
-// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
-// call, with `INLAY_STATUS_CANCELLED`.
-typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
-
-typedef struct flux_model_config {
-  uint64_t struct_size;
-  // A safetensors or GGUF file, an index of shards, or diffusers' folder of the transformer or of its pipeline.
-  // No default.
-  const char *path;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
-  // `flux_model_load`, else the primary one.
-  void *context;
-  // An `inlay_precision`: BF16, F16, FP8, or on the CPU F32. FP8 quantises the matrices of blocks and modulations
-  // as they load, with a scale for each row. In the others, GGUF's quantised matrices stay so. The default is F32
-  // on the CPU. On CUDA it is FP8 if the file has the blocks in e4m3, and else BF16.
-  int32_t precision;
-  // A `flux_parts`. Default: all.
-  int32_t parts;
-  // `[lora_count]` safetensors files, which loading merges into the weights. Read during `flux_model_open`.
-  const char *const *lora_paths;
-  // `[lora_count]`, from -1000 to 1000. Default: NULL, for 1 each.
-  const float *lora_strengths;
-  // Up to 64. Default: 0.
-  int32_t lora_count;
-  // 1 passes over a LoRA's keys for the text encoders, which the host applies or does without. Default: 0, which
-  // refuses a file that has any.
-  int32_t skip_text_encoder_loras;
-  // The most threads that `flux_model_load` uses, counting the caller's. Default: 16.
-  int64_t max_threads;
-  // Gives the files. Default: NULL, for the disk.
-  const struct inlay_runtime *runtime;
-  // `flux_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`. Both must last until the model is loaded.
-  void *progress_user;
-  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
-  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
-  const int32_t *cancel;
-} flux_model_config;
-
-typedef struct flux_model_info {
-  uint64_t struct_size;
-  // 128 for each head.
-  int32_t hidden_size;
-  int32_t mlp_size;
-  int32_t double_blocks;
-  int32_t single_blocks;
-  // The values of an image token as it enters: 64, or 128 for Canny and Depth, or 384 for Fill.
-  int32_t input_size;
-  // The same as it leaves.
-  int32_t output_size;
-  // The width of T5's output.
-  int32_t text_size;
-  // The width of CLIP's pooled vector.
-  int32_t pooled_size;
-  // 0 for schnell, which ignores the guidance value.
-  int32_t has_guidance;
-  // The `inlay_precision` in use.
-  int32_t precision;
-  // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
-  int64_t merged_matrices;
-} flux_model_info;
-
-// The four models are for one device. They have no defaults, and may be destroyed once the pipeline is created.
-typedef struct flux_pipeline_config {
-  uint64_t struct_size;
-  // With its tokenizer.
-  const struct flux_text_model *clip;
-  // With its tokenizer.
-  const struct flux_text_model *t5;
-  // With all its parts.
-  const struct flux_model *transformer;
-  const struct flux_vae_model *vae;
-  // diffusers' scheduler_config.json, or the folder of the scheduler or of its pipeline. Default: NULL, for
-  // that of the pipeline in whose folder the transformer was opened. Without one, the schedule is dev's if the
-  // transformer has guidance, and else schnell's.
-  const char *scheduler_path;
-  // Gives the scheduler's file. Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most that an image's width times its height may be, from 256 to 8192 x 8192. Default: 1024 x 1024.
-  int64_t max_pixels;
-  // Of T5, up to 8,192. Default: 512.
-  int64_t max_text_tokens;
-  // Up to 10,000. Each takes 4 MB of the workspace. Default: 50.
-  int64_t max_steps;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-  // 1 computes the transformer's attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
-  int32_t attention_8bit;
-  // With 1 the models are only opened, and each call loads them from their files into the workspace, one after
-  // the other, in the transformer's context. Default: 0, for models that you have loaded.
-  int32_t load_in_turn;
-} flux_pipeline_config;
-
-// Pointers are to host memory, except `device_pixels`.
-typedef struct flux_generate_args {
-  uint64_t struct_size;
-  // It may be empty. Each encoder takes as many of its tokens as fit.
-  const char *prompt;
-  // Another prompt for T5. Default: NULL, which like an empty one stands for `prompt`.
-  const char *t5_prompt;
-  // Multiples of 16. Default: 1,024 each.
-  int64_t width;
-  int64_t height;
-  // From 1 to `max_steps`. schnell is made for 4. Default: 28.
-  int64_t steps;
-  // The tokens to which T5's prompt is cut and padded, up to `max_text_tokens`. Default: 512.
-  int64_t text_length;
-  // From -1,000 to 1,000. A model without guidance ignores it. Default: 3.5.
-  double guidance;
-  // Gives the same noise on every device, but not PyTorch's. Default: 0.
-  uint64_t seed;
-  // NULL, or standard normal noise in place of the seed's: `[latent_channels][height / scale][width / scale]`
-  // by `flux_vae_model_info`, which is `[16][height / 8][width / 8]`.
-  const float *noise;
-  // Receives `[height][width][3]`: red, green and blue, with the top row first. A call that fails leaves it.
-  uint8_t *pixels;
-  // The same in memory of the device, where a call that fails while it decodes leaves garbage. Give one of the two.
-  uint8_t *device_pixels;
-  // Is told at the start, after the text, after each step and at the end, of `steps + 2` in all. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`.
-  void *progress_user;
-  // NULL, or a flag that any thread may set. While it is not 0, the call stops with `INLAY_STATUS_CANCELLED`:
-  // at once while it loads or on the CPU, and on CUDA after the current step.
-  const int32_t *cancel;
-} flux_generate_args;
 
 typedef struct flux_text_model_config {
   uint64_t struct_size;
@@ -883,6 +1215,725 @@ typedef struct flux_vae_model_info {
   float scaling_factor;
   float shift_factor;
 } flux_vae_model_info;
+
+// The four models are for one device. They have no defaults, and may be destroyed once the pipeline is created.
+typedef struct flux_pipeline_config {
+  uint64_t struct_size;
+  // With its tokenizer.
+  const struct flux_text_model *clip;
+  // With its tokenizer.
+  const struct flux_text_model *t5;
+  // With all its parts.
+  const struct flux_model *transformer;
+  const struct flux_vae_model *vae;
+  // diffusers' scheduler_config.json, or the folder of the scheduler or of its pipeline. Default: NULL, for
+  // that of the pipeline in whose folder the transformer was opened. Without one, the schedule is dev's if the
+  // transformer has guidance, and else schnell's.
+  const char *scheduler_path;
+  // Gives the scheduler's file. Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most that an image's width times its height may be, from 256 to 8192 x 8192. Default: 1024 x 1024.
+  int64_t max_pixels;
+  // Of T5, up to 8,192. Default: 512.
+  int64_t max_text_tokens;
+  // Up to 10,000. Each takes 4 MB of the workspace. Default: 50.
+  int64_t max_steps;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // 1 computes the transformer's attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
+  int32_t attention_8bit;
+  // With 1 the models are only opened, and each call loads them from their files into the workspace, one after
+  // the other, in the transformer's context. Default: 0, for models that you have loaded.
+  int32_t load_in_turn;
+} flux_pipeline_config;
+
+// Pointers are to host memory, except `device_pixels`.
+typedef struct flux_generate_args {
+  uint64_t struct_size;
+  // It may be empty. Each encoder takes as many of its tokens as fit.
+  const char *prompt;
+  // Another prompt for T5. Default: NULL, which like an empty one stands for `prompt`.
+  const char *t5_prompt;
+  // Multiples of 16. Default: 1,024 each.
+  int64_t width;
+  int64_t height;
+  // From 1 to `max_steps`. schnell is made for 4. Default: 28.
+  int64_t steps;
+  // The tokens to which T5's prompt is cut and padded, up to `max_text_tokens`. Default: 512.
+  int64_t text_length;
+  // From -1,000 to 1,000. A model without guidance ignores it. Default: 3.5.
+  double guidance;
+  // Gives the same noise on every device, but not PyTorch's. Default: 0.
+  uint64_t seed;
+  // NULL, or standard normal noise in place of the seed's: `[latent_channels][height / scale][width / scale]`
+  // by `flux_vae_model_info`, which is `[16][height / 8][width / 8]`.
+  const float *noise;
+  // Receives `[height][width][3]`: red, green and blue, with the top row first. A call that fails leaves it.
+  uint8_t *pixels;
+  // The same in memory of the device, where a call that fails while it decodes leaves garbage. Give one of the two.
+  uint8_t *device_pixels;
+  // Is told at the start, after the text, after each step and at the end, of `steps + 2` in all. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`.
+  void *progress_user;
+  // NULL, or a flag that any thread may set. While it is not 0, the call stops with `INLAY_STATUS_CANCELLED`:
+  // at once while it loads or on the CPU, and on CUDA after the current step.
+  const int32_t *cancel;
+} flux_generate_args;
+
+typedef struct flux_blocks_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one item of a batch, text and image; up to 1,048,576. Default: 4,608.
+  int64_t max_tokens;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default), F16, or on the CPU F32: the type of weights that are not FP8, of
+  // biases and of norm scales.
+  int32_t precision;
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // Up to 64. The hidden size is 128 times this. Default: 24.
+  int32_t heads;
+  // A multiple of 128, up to 32,768. Default: 12,288.
+  int32_t mlp_size;
+  // 1 computes attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
+  int64_t attention_8bit;
+} flux_blocks_config;
+
+// A linear layer that the host lends for one call. In one call, all are in FP8 or none is.
+typedef struct flux_linear {
+  // `[outputs][inputs]`, as PyTorch stores it.
+  const void *weight;
+  // NULL, or for a layer that makes q, k and v, the rows of k and of v apart. `weight` then has only those of q.
+  const void *key_weight;
+  const void *value_weight;
+  // With those two, the rest of a single-stream block's `linear1`.
+  const void *mlp_weight;
+  // Read only in FP8: one, or `[outputs]`.
+  const float *scale;
+  // `[outputs]`
+  const void *bias;
+  // An `ssb_weight_format`.
+  int64_t format;
+} flux_linear;
+
+// The text's or the image's part of a double-stream block.
+typedef struct flux_stream {
+  // At least 1.
+  int64_t length;
+  // `[batch][length][hidden]`: bf16 on CUDA, and f32 on the CPU.
+  const void *x;
+  // Receives the same. It may be `x`, and must overlap nothing else.
+  void *out;
+  // `[batch][6][hidden]`: shift, scale and gate for attention, and then for the MLP.
+  const float *modulation;
+  // `[128]`, as is `key_norm`.
+  const void *query_norm;
+  const void *key_norm;
+  // `[3 * hidden][hidden]`
+  struct flux_linear qkv;
+  // `[hidden][hidden]`
+  struct flux_linear projection;
+  // `[mlp_size][hidden]`
+  struct flux_linear mlp_in;
+  // `[hidden][mlp_size]`
+  struct flux_linear mlp_out;
+} flux_stream;
+
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
+// the work is done. The two lengths together are at most `max_tokens`.
+typedef struct flux_double_args {
+  uint64_t struct_size;
+  // Up to 65,536. The items run one after another. Default: 1.
+  int64_t batch;
+  // `[tokens][64][2]`, or with `positions_per_item` `[batch][tokens][64][2]`: the cosine and sine by which each
+  // adjacent pair of a head's channels rotates. The text's tokens come first.
+  const float *positions;
+  // 1 or 0. Default: 0.
+  int64_t positions_per_item;
+  struct flux_stream text;
+  struct flux_stream image;
+} flux_double_args;
+
+// Fields are as those of `flux_double_args` and `flux_stream`.
+typedef struct flux_single_args {
+  uint64_t struct_size;
+  int64_t batch;
+  int64_t length;
+  const void *x;
+  void *out;
+  // `[batch][3][hidden]`: shift, scale and gate.
+  const float *modulation;
+  const float *positions;
+  int64_t positions_per_item;
+  const void *query_norm;
+  const void *key_norm;
+  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
+  struct flux_linear linear1;
+  // `[hidden][hidden + mlp_size]`
+  struct flux_linear linear2;
+} flux_single_args;
+
+// Pointers are as those of `flux_double_args`.
+typedef struct flux_blocks_modulate_args {
+  uint64_t struct_size;
+  // Up to 65,536. Default: 1.
+  int64_t batch;
+  // bf16 `[batch][hidden]`, on either device: the time and guidance embedding, before SiLU.
+  const void *vec;
+  // Receives `[batch][6][hidden]`, as `flux_stream.modulation` takes it.
+  float *out;
+  // `[6 * hidden][hidden]`
+  struct flux_linear matrix;
+} flux_blocks_modulate_args;
+
+// The defaults are the authors'. There are `heads` = inner_size / head_size, and `angles` = state_size *
+// rope_fraction / 2, rounded down.
+typedef struct m3_shape {
+  uint64_t struct_size;
+  // d_model: a multiple of 8, up to 8,192. No default.
+  int32_t hidden_size;
+  // Up to 1,024. Default: 1.
+  int32_t layers;
+  // expand * d_model: a multiple of head_size * groups, up to 32,768. Default: -1, for twice `hidden_size`.
+  int32_t inner_size;
+  // headdim: a multiple of 8, up to 128. Default: 64.
+  int32_t head_size;
+  // d_state: even, from 8 to 256. Default: 128.
+  int32_t state_size;
+  // Default: 1.
+  int32_t groups;
+  // 0.5 (the default) or 1.
+  float rope_fraction;
+  // An `m3_activation`. Default: HEAVY_TAIL.
+  int32_t a_activation;
+  // The least size of A. Default: 1e-4.
+  float a_floor;
+  // 1 normalises each head before its gate. Default: 0.
+  int32_t output_norm;
+  // The width of each layer's MLP: a multiple of 8, up to 65,536. Default: 0, for none.
+  int32_t mlp_size;
+  // The rows of the token embedding, up to 1,048,576. Default: 0, for a model that takes features.
+  int32_t vocabulary_size;
+  // The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no
+  // projection.
+  int32_t input_size;
+  // The width of the head, up to 1,048,576. Default: 0, for none.
+  int32_t logits_size;
+  // 1 makes the head the embedding. Default: 0.
+  int32_t tie_embeddings;
+  // Of the residual's norms, and of those within a mixer. Default: 1e-5.
+  float norm_epsilon;
+  float mixer_epsilon;
+  // Must be 0.
+  int32_t reserved;
+} m3_shape;
+
+// Give either `path` or `shape`.
+typedef struct m3_model_config {
+  uint64_t struct_size;
+  // A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or
+  // `m3_trainer_save`.
+  const char *path;
+  // A new model, with the authors' initial values.
+  const struct m3_shape *shape;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is
+  // current in `m3_model_load` or `m3_trainer_create`, else the primary one.
+  void *context;
+  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
+  int32_t precision;
+  // With `path`, an `m3_activation`. Default: 0, for the file's if it has one, else HEAVY_TAIL.
+  int32_t a_activation;
+  // With `shape`, what the initial values come from. They are the same on every device. Default: 0.
+  uint64_t seed;
+  // With `shape`, each head's first time step is log-uniform between the first two, and at least the third.
+  // Default: 0.001, 0.1 and 0.0001.
+  double dt_min;
+  double dt_max;
+  double dt_init_floor;
+  // The most threads that `m3_model_load` uses, counting the caller's. Default: 16.
+  int64_t max_threads;
+  // Gives the files. Default: NULL, for the disk.
+  const struct inlay_runtime *runtime;
+  // `m3_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
+  inlay_progress_callback progress;
+  // Passed to `progress`. Both must last until the model is loaded.
+  void *progress_user;
+  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
+  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
+  const int32_t *cancel;
+} m3_model_config;
+
+typedef struct m3_model_info {
+  uint64_t struct_size;
+  // The bytes of one sequence's state: a slot.
+  uint64_t slot_size;
+  // The bytes that `m3_state_save` writes.
+  uint64_t saved_state_size;
+  // The values in a trainer's flat weights and gradients, padding included.
+  int64_t flat_values;
+  // How many tensors `m3_model_get_tensor` knows.
+  int32_t tensors;
+  // The `inlay_precision` in use.
+  int32_t precision;
+} m3_model_info;
+
+// Where a parameter is in a trainer's flat weights and gradients. The places may change in any release.
+typedef struct m3_tensor_info {
+  uint64_t struct_size;
+  // As in an official checkpoint.
+  char name[96];
+  // Its first `rank` entries are used.
+  int64_t shape[3];
+  int64_t rank;
+  // In values: of its first, and between the rows of a matrix. Anything else is dense.
+  int64_t offset;
+  int64_t row_stride;
+} m3_tensor_info;
+
+// The device and the precision are the model's.
+typedef struct m3_engine_config {
+  uint64_t struct_size;
+  // No default.
+  const struct m3_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // The slot that marks a sequence as padding, which is skipped in silence. Default: -1.
+  int32_t padding_slot;
+  // 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile.
+  // Default: 0.
+  int32_t step_only;
+} m3_engine_config;
+
+// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
+// `hidden` and `logits` are aligned to 16 bytes.
+//
+// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are
+// zeros, as are those of rows outside every sequence.
+typedef struct m3_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
+  const int32_t *slots;
+#endif
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // `slot_count` slots of the model's `slot_size` bytes. All zeros is a new sequence.
+  float *states;
+  // `[tokens]`, for a model with a vocabulary.
+  const int32_t *token_ids;
+  // `[tokens][input_size]` for any other, or `[tokens][hidden_size]` if it has no projection.
+  const float *features;
+  // Receives `[rows][hidden_size]`, after the final norm, or NULL.
+  float *hidden;
+  // Receives `[rows][logits_size]`, or NULL.
+  float *logits;
+  // 1 makes `rows` the sequences, and gives each one's last token. Default: 0, for `tokens`.
+  int64_t last_only;
+} m3_args;
+
+// Pointers are to memory of the engine's device that lasts until the work is done.
+typedef struct m3_state_args {
+  uint64_t struct_size;
+  // How many slots to reset or copy; at most `max_sequences`.
+  int64_t count;
+  // `[count]`: the slots to reset, or to copy from. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
+  const int32_t *slots;
+#endif
+  // `[count]`: the slots to copy to, none of which another copy of the call may read or write.
+  // Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // How many slots each pool has. Default: -1, for `count`, which needs both arrays of slots to be NULL.
+  int64_t slot_count;
+  // As in `m3_args`.
+  float *states;
+  // The pool to copy to. Default: NULL, for `states`.
+  float *destination_states;
+  // One word that gains `inlay_fault` bits, or NULL. A slot out of range is skipped.
+  uint32_t *status;
+} m3_state_args;
+
+// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those
+// that hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
+typedef struct m3_sample_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // `[sequences][logits_size]`. Minus infinity rules a token out.
+  const float *logits;
+  // `[sequences]`: any numbers, which each call moves on, so that a graph draws anew at every replay. Only a
+  // temperature above 0 needs them.
+  uint64_t *seeds;
+  // Receives `[sequences]`. A row with a NaN, or whose greatest logit is infinite, gets -1, which a step skips.
+  int32_t *token_ids;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // Default: 0, for the first of the likeliest tokens.
+  float temperature;
+  // Above 0, up to 1. Default: 1.
+  float top_p;
+  // Default: 0, for all tokens.
+  int64_t top_k;
+} m3_sample_args;
+
+// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which
+// lasts as long as the trainer. The size queries do not need them.
+typedef struct m3_trainer_config {
+  uint64_t struct_size;
+  // Gives the shape and the first weights. It need not be loaded. No default.
+  const struct m3_model *model;
+  // Also gives the files for saving and resuming. Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // These five are as in `m3_engine_config`.
+  int64_t max_tokens;
+  int64_t max_sequences;
+  int64_t max_shared_bytes;
+  int32_t max_threads;
+  int32_t portable;
+  // The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may
+  // read.
+  void *parameters;
+  uint64_t parameters_size;
+  // `flat_values` gradients, times the loss scale. Between backward and update the host may read and change
+  // them, as an all-reduce does. The padding between tensors must stay zero.
+  float *gradients;
+  uint64_t gradients_size;
+  // What forward keeps for backward.
+  void *activations;
+  uint64_t activations_size;
+  // Default: 0.001. An update can name another on the device.
+  double learning_rate;
+  // Default: 0.9, 0.999 and 1e-8.
+  double beta1;
+  double beta2;
+  double epsilon;
+  // Default: 0.01.
+  double weight_decay;
+  // Gradients with a larger global norm are scaled down to it. Default: infinity.
+  double max_gradient_norm;
+  // In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others
+  // in a row. Other precisions have a scale of 1. Default: 65,536 and 2,000.
+  double initial_loss_scale;
+  int32_t growth_interval;
+  // An `m3_no_decay`. Default: DT_BIAS_AND_D.
+  int32_t no_decay;
+  // `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the
+  // default, or has that setting's bit here. Default: 0.
+  int64_t given_settings;
+} m3_trainer_config;
+
+// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16
+// bytes.
+typedef struct m3_forward_args {
+  uint64_t struct_size;
+  // These seven are as in `m3_args`. A sequence's slot is its number.
+  int64_t sequences;
+  int64_t tokens;
+  const int32_t *offsets;
+  const uint8_t *has_state;
+  uint32_t *status;
+  const int32_t *token_ids;
+  const float *features;
+  // `sequences` slots, which must stay as they are until backward is done. Default: NULL, for zero states.
+  const float *initial_states;
+  // Receives `sequences` slots, or NULL.
+  float *final_states;
+  // Receives `[tokens][width]`, or NULL. `width` is `logits_size` for a model with a head, else `hidden_size`.
+  float *outputs;
+} m3_forward_args;
+
+// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for
+// nothing. In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
+typedef struct m3_backward_args {
+  uint64_t struct_size;
+  // Give exactly one of these three. `[tokens]`, for the mean cross-entropy of the outputs.
+  const int32_t *target_ids;
+  // `[tokens][width]`, for their mean squared error.
+  const float *target_values;
+  // `[tokens][width]`: the gradient of the outputs, for a loss of the host's.
+  const float *output_gradient;
+  // Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty
+  // batch.
+  float *loss;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // Receives the gradient of the features, or NULL.
+  float *feature_gradient;
+  // `sequences` slots. Default: NULL, for zeros.
+  const float *final_state_gradients;
+  // Receives the same for the state that each sequence started from, or NULL.
+  float *initial_state_gradients;
+  // Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default:
+  // 1.
+  double scale;
+  // The target id of tokens that do not count. Default: -100.
+  int32_t ignore_index;
+  // 1 adds to the gradients that are there. Default: 0.
+  int32_t accumulate;
+} m3_backward_args;
+
+typedef struct m3_update_args {
+  uint64_t struct_size;
+  // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the
+  // trainer's.
+  const float *learning_rate;
+  // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
+  uint32_t *status;
+} m3_update_args;
+
+typedef struct m3_trainer_report {
+  uint64_t struct_size;
+  // The updates that were made, and those that were skipped.
+  int64_t steps;
+  int64_t skipped_steps;
+  // Of the last backward.
+  float loss;
+  // Of the last update: the gradients' global norm before clipping, and 1 if it was made.
+  float gradient_norm;
+  int32_t applied;
+  // That of the next backward.
+  float loss_scale;
+  // That of an update which names none: the config's, or that of the file which was resumed.
+  double learning_rate;
+} m3_trainer_report;
+
+typedef struct m3_mixer_config {
+  uint64_t struct_size;
+  // Its fields for layers, MLPs, inputs and the head are not used. No default.
+  const struct m3_shape *shape;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // These six are as in `m3_engine_config`.
+  int64_t max_tokens;
+  int64_t max_sequences;
+  int64_t max_shared_bytes;
+  int32_t max_threads;
+  int32_t portable;
+  int32_t padding_slot;
+  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
+  int32_t precision;
+  // 1 allows `m3_mixer_backward`, for which the workspace is much larger, and CUDA needs cuBLASLt. Default: 0.
+  int64_t backward;
+} m3_mixer_config;
+
+// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and
+// aligned to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
+typedef struct m3_mixer_weights {
+  uint64_t struct_size;
+  // `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
+  void *in_proj;
+  // `[hidden_size][inner_size]`.
+  void *out_proj;
+  // `[heads]` each.
+  float *dt_bias;
+  float *d;
+  // `[state_size]` each.
+  float *b_norm;
+  float *c_norm;
+  // `[heads][state_size]` each.
+  float *b_bias;
+  float *c_bias;
+  // `[inner_size]` with `output_norm`, else NULL.
+  float *norm;
+} m3_mixer_weights;
+
+// Pointers are to dense memory of the device that lasts until the work is done, aligned to 16 bytes. Rows of
+// `hidden_size` have the config's precision.
+typedef struct m3_mixer_args {
+  uint64_t struct_size;
+  // At most `max_sequences`.
+  int64_t sequences;
+  // The rows of each buffer; at most `max_tokens`.
+  int64_t tokens;
+  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
+  // Default: NULL, for sequences that share the rows equally.
+  const int32_t *offsets;
+  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
+#ifdef __cplusplus
+  union { const int32_t *slots, *slots_; };
+#else
+  const int32_t *slots;
+#endif
+  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
+  // call. Default: NULL, for `slots`.
+  const int32_t *destination_slots;
+  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
+  const uint8_t *has_state;
+  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
+  // NULL.
+  int64_t slot_count;
+  // One word that gains `inlay_fault` bits, or NULL.
+  uint32_t *status;
+  // In host memory. What it points to is only read.
+  const struct m3_mixer_weights *weights;
+  // `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must
+  // `output_gradient`.
+  const void *input;
+  // Receives `[tokens][hidden_size]`. Backward does not use it.
+  void *output;
+  // `slot_count` slots of `m3_mixer_slot_size` bytes. Default: NULL, for zero states.
+  const float *initial_states;
+  // The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not
+  // use it. Default: NULL, for none.
+  float *final_states;
+  // `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default:
+  // NULL.
+  void *activations;
+  uint64_t activations_size;
+  // The rest is for backward, which takes all else as its prefill had it. `[tokens][hidden_size]`.
+  const void *output_gradient;
+  // Receives `[tokens][hidden_size]`, or NULL.
+  void *input_gradient;
+  // In host memory. What it points to is added to.
+  const struct m3_mixer_weights *weight_gradients;
+  // A slot for each sequence, in their order. Default: NULL, for zeros.
+  const float *final_state_gradients;
+  // Receives the same for the state that each sequence started from, or NULL.
+  float *initial_state_gradients;
+  // With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That
+  // spares a host that wants them so a clear and a conversion. Default: 0.
+  int64_t replace_matrix_gradients;
+} m3_mixer_args;
+
+typedef struct ssb_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, text and image, over the whole batch; up to 4,194,304. Default: 4,608.
+  int64_t max_tokens;
+  // The most batch items, up to 65,536. Default: 8.
+  int64_t max_batch;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of 16-bit weights, biases and norm scales.
+  int32_t precision;
+  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
+  int32_t widen_fp8;
+  // Up to 64. The hidden size is 128 times this. Default: 24.
+  int32_t heads;
+  // A multiple of 128, up to 32,768. Default: 12,288.
+  int32_t mlp_size;
+  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The
+  // CPU computes it in f32 either way. Default: 0.
+  int64_t attention_8bit;
+} ssb_config;
+
+// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
+// the work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A
+// scale is not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's
+// precision.
+typedef struct ssb_forward_args {
+  uint64_t struct_size;
+  // At most `max_batch`. Default: 1.
+  int64_t batch;
+  // Of each item, text tokens first. `batch` times this is at most `max_tokens`.
+  int64_t length;
+  // bf16 `[batch][length][hidden]`.
+  const void *x;
+  // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
+  const void *vec;
+  // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
+  // adjacent pair of a head's channels rotates.
+  const float *positions;
+  // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
+  void *out;
+  // `[3 * hidden][hidden]`: the rows of shift, scale and gate.
+  const void *modulation_weight;
+  const float *modulation_scale;
+  const void *modulation_bias;
+  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
+  const void *linear1_weight;
+  const float *linear1_scale;
+  const void *linear1_bias;
+  // `[hidden][hidden + mlp_size]`.
+  const void *linear2_weight;
+  const float *linear2_scale;
+  const void *linear2_bias;
+  // `[128]`, as is `key_norm`.
+  const void *query_norm;
+  const void *key_norm;
+  // An `ssb_weight_format`, as are the next two. Default: `SSB_WEIGHT_FORMAT_HALF`.
+  int32_t modulation_format;
+  int32_t linear1_format;
+  int32_t linear2_format;
+  // 1 or 0. Default: 0.
+  int32_t positions_per_item;
+  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v,
+  // each `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all
+  // three or none (the default).
+  const void *key_weight;
+  const void *value_weight;
+  const void *mlp_weight;
+  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if
+  // their weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
+  void *fp8_scratch;
+} ssb_forward_args;
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
@@ -1141,1047 +2192,6 @@ typedef struct gdn_decode_norm_snap_args {
   int64_t h_inter_seq_stride;
 } gdn_decode_norm_snap_args;
 
-// How one reply is drawn, and where it ends. Pointers are to host memory.
-typedef struct lm_turn {
-  uint64_t struct_size;
-  // 0 only reads the prompt, for later turns to reuse. Default: -1, for as many as the context holds.
-  int64_t max_new_tokens;
-  // With the same seed, the same prompt gets the same reply. Default: 0.
-  uint64_t seed;
-  // These five are as in `lm_sampling`. Default for each: -1, for that of `lm_model_get_sampling`.
-  float temperature;
-  int32_t top_k;
-  float top_p;
-  float min_p;
-  float repetition_penalty;
-  // Is subtracted once from the logit of each token of the reply so far. Default: 0.
-  float presence_penalty;
-  // `[stop_count]`: at most 256 strings of 1 to 1,024 bytes. The reply ends before the first that it completes.
-  const char *const *stop;
-  int64_t stop_count;
-  // `[(vocabulary_size + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
-  // Default: NULL, for all.
-  const uint32_t *allowed;
-  // 1 goes on past the model's end tokens. Default: 0.
-  int32_t ignore_end_tokens;
-  // 0 reads the whole prompt afresh, so that not even its rounding depends on earlier turns. Default: 1.
-  int32_t reuse;
-  // The most drafts that a step verifies, below the config's `max_window`. They come from the multi-token head if
-  // that is loaded, and else from the text so far. They change no token. Default: -1, for `max_window` - 1.
-  int64_t drafts;
-} lm_turn;
-
-typedef struct lm_config {
-  uint64_t struct_size;
-  // Gives the device, the context and the precision. No default.
-  const struct lm_model *model;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one prefill, up to 1,048,576. A longer prompt goes in pieces. Default: 2,048.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 4,096. Default: 64.
-  int64_t max_sequences;
-  // The most tokens in a slot, up to the model's `max_positions`. Default: -1, for 4,096 or that.
-  int64_t max_context;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-  // The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
-  // engine without that call, its kernels and its part of the workspace.
-  int64_t max_window;
-} lm_config;
-
-// These lie in an array, so they have no `struct_size`. For messages with other fields, see `messages_json`.
-typedef struct lm_message {
-  // Such as "system", "user" or "assistant".
-  const char *role;
-  const char *content;
-} lm_message;
-
-// What a model is to go on from: exactly one of `messages`, `messages_json`, `text` and `token_ids`, in host
-// memory, of at most 16 MiB. Whatever messages and variables hold stays text, and never becomes a control token.
-typedef struct lm_prompt {
-  uint64_t struct_size;
-  // `[message_count]`: the whole conversation so far, for the checkpoint's chat template.
-  const struct lm_message *messages;
-  int64_t message_count;
-  // The same as a JSON list of objects, which may also hold tool calls and lists of parts.
-  const char *messages_json;
-  // A JSON object of further variables for the template, such as {"enable_thinking": false}, `tools` or
-  // `documents`. Default: NULL.
-  const char *variables;
-  // Plain text, for the model to continue.
-  const char *text;
-  // Default: -1, for a text that ends with a NUL.
-  int64_t text_bytes;
-  // `[token_count]`, taken as they are.
-  const int32_t *token_ids;
-  int64_t token_count;
-  // For messages: 1 (the default) ends the prompt with the opening of the assistant's turn.
-  int32_t add_generation_prompt;
-  // For `text`: 1 (the default) adds what the tokenizer puts around a text, such as a start token.
-  int32_t add_special_tokens;
-  // For `text`: 1 lets it spell control tokens, such as `<|im_end|>`. Never set it for a user's text. Default: 0.
-  int32_t parse_control_tokens;
-  // Must be 0.
-  int32_t reserved;
-} lm_prompt;
-
-// A reply so far. Its pointers last until the conversation's next poll, wait, turn or load.
-typedef struct lm_reply {
-  uint64_t struct_size;
-  // What has come since the last poll, in whole UTF-8 characters and with a NUL after it. It may be empty.
-  // Text that could be the start of a stop string comes only once it is known not to be.
-  const char *piece;
-  int64_t piece_bytes;
-  // All the pieces so far, with a NUL after them: the content of the assistant's message in the next turn.
-  const char *text;
-  int64_t text_bytes;
-  // `[token_count]`: all that were drawn, with any that ended the reply.
-  const int32_t *token_ids;
-  int64_t token_count;
-  // The length of the prompt, and how much of that did not have to be read again.
-  int64_t prompt_tokens;
-  int64_t reused_tokens;
-  // How many drafts were verified, and how many of `token_ids` were among those.
-  int64_t drafted_tokens;
-  int64_t accepted_tokens;
-  // An `lm_end`: 0 while the reply goes on.
-  int32_t end;
-  int32_t reserved;
-} lm_reply;
-
-// Pointers are to dense memory of the engine's device that lasts until the work is done. Those that
-// `lm_verify_args` has too can be the same.
-typedef struct lm_draft_args {
-  uint64_t struct_size;
-  // As in `lm_forward_args`. Each slot goes on as it would have without this call.
-#ifdef __cplusplus
-  union { void *slots, *slots_; };
-#else
-  void *slots;
-#endif
-  int64_t slot_count;
-  // `[sequences]`. -1 is padding.
-  const int32_t *slot_ids;
-  // At most `max_sequences`. With `window`, it may make at most 64 rows.
-  int64_t sequences;
-  // One more than the drafts of each sequence: from 2 to `max_window`.
-  int64_t window;
-  // `[sequences]`: each one's last drawn token, which is not in its slot yet. With -1 it gets no drafts.
-  const int32_t *token_ids;
-  // Receives `[sequences][window - 1]`, with -1 where there is no guess, or no room in the slot.
-  int32_t *drafts;
-  // Only for the head. Receives `[sequences][window - 1][vocabulary_size]`, NaN where it has not run; or NULL.
-  float *logits;
-  // One word that gains `inlay_fault` bits, or NULL. A sequence with a bad slot or id, or with a slot that another
-  // names too, gets no drafts.
-  uint32_t *status;
-  // 1 takes the likeliest tokens of the multi-token head, which must be loaded. 0 takes what followed the longest
-  // earlier match of the text's last 2 to 32 tokens, or the latest of those. Default: -1, for the head if it is loaded.
-  int64_t from_head;
-} lm_draft_args;
-
-// All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
-// workspace, and must last until the work is done.
-//
-// A sequence is skipped, with a bit in `status` and its slot as it was, if it has a bad id, slot or offset, if
-// another names its slot too, or if its tokens do not fit in its slot. Its results are NaN, as are those of
-// padding, and of rows that belong to no sequence.
-typedef struct lm_forward_args {
-  uint64_t struct_size;
-  // `slot_count` slots of `lm_slot_size` bytes, aligned to 256. A slot must be reset before its first use.
-#ifdef __cplusplus
-  union { void *slots, *slots_; };
-#else
-  void *slots;
-#endif
-  int64_t slot_count;
-  // `[sequences]`: each one's slot, or -1 for padding. So a captured call can be replayed on a smaller batch.
-  const int32_t *slot_ids;
-  // `[tokens]` in a prefill, and `[sequences]` in a decode.
-  const int32_t *token_ids;
-  // Only for a prefill. `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A
-  // sequence may be empty, and the last may end before `tokens`.
-  const int32_t *offsets;
-  // Only for a prefill. At most `max_tokens`.
-  int64_t tokens;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // Receives `[sequences][vocabulary_size]`, after each sequence's last token; aligned to 16, or NULL.
-  float *logits;
-  // Receives a row of logits for each of `token_ids`; aligned to 16, or NULL.
-  float *token_logits;
-  // Receives `hidden_size` values for each of `token_ids`, after the last norm; aligned to 16, or NULL.
-  float *hidden_states;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-} lm_forward_args;
-
-typedef struct lm_model_config {
-  uint64_t struct_size;
-  // A Hugging Face folder or a GGUF file of Qwen3.5, a dense Granite 4.0-H, Mamba-2 or Llama. Any part of a split
-  // GGUF file stands for all. No default.
-  const char *folder;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
-  // `lm_model_load`, else the primary one.
-  void *context;
-  // An `inlay_precision`: quantised matrices stay as the file has them in each, and INT8 quantises the others to
-  // Q8_0 as they load. On the CPU, F32 keeps a product's input exact and BF16 rounds it. INT8 and the default
-  // round it to 8 bits where the matrix is quantised. On CUDA, F16 or BF16 is the type of the activations and
-  // of plain matrices. INT8 and the default take F16 if the embedding table is stored in that, and else BF16.
-  int32_t precision;
-  // 0 leaves the tokenizer and the chat template unread, for a host that has its own ids. A GGUF file that has no
-  // tokenizer opens either way. Default: 1.
-  int32_t load_tokenizer;
-  // The most threads that `lm_model_load` uses, counting the caller's. Default: 16.
-  int64_t max_threads;
-  // 1 also loads Qwen3.5's multi-token head, for `lm_draft`, and refuses a checkpoint that has none. -1 loads it if
-  // there is one. Slots then hold its cache too, which every call keeps up. Default: 0.
-  int64_t multi_token_head;
-  // Gives the files. Default: NULL, for the disk.
-  const struct inlay_runtime *runtime;
-  // `lm_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`. Both must last until the model is loaded.
-  void *progress_user;
-  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
-  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
-  const int32_t *cancel;
-} lm_model_config;
-
-typedef struct lm_model_info {
-  uint64_t struct_size;
-  // The width of a row of logits. It may be padded beyond the tokenizer's ids.
-  int32_t vocabulary_size;
-  // The width of a hidden state.
-  int32_t hidden_size;
-  // The most that `max_context` can be.
-  int32_t max_positions;
-  // The `inlay_precision` in use. The CPU's default gives INT8 if any matrix is quantised, and else F32.
-  int32_t precision;
-  // How many of the ids the tokenizer has, or 0 without one.
-  int32_t tokenizer_size;
-  // 1 if a prompt can be messages.
-  int32_t has_chat_template;
-  // 1 if the model loads one.
-  int32_t has_multi_token_head;
-  int32_t reserved;
-} lm_model_info;
-
-// How one sequence's token is drawn. The order is: repetition penalty, presence penalty, the call's mask, temperature,
-// top-k, top-p, min-p. Each filter keeps ties.
-//
-// These lie in an array on the device, so they have no `struct_size`, and no init call. For plain greedy decoding,
-// `top_p` and `repetition_penalty` are 1, and all else is 0.
-typedef struct lm_sampling {
-  // Any number. A draw's noise depends only on this and on the slot's length.
-  uint64_t seed;
-  // Divides the logits: from 1e-6 to 1000. 0 takes the first of the likeliest tokens.
-  float temperature;
-  // Keeps so many of the likeliest tokens. 0 keeps all.
-  int32_t top_k;
-  // Keeps the fewest of those that hold this share of their probability: above 0, up to 1.
-  float top_p;
-  // Keeps those whose probability is at least this share of the likeliest one's: from 0 to 1.
-  float min_p;
-  // Is subtracted once from the logit of each id in the slot from position `reply_start` on: from -1e6 to 1e6.
-  float presence_penalty;
-  // Divides the logit of each id in the slot, or multiplies it if it is negative: from 1e-6 to 1e6.
-  float repetition_penalty;
-  // 0 or more, such as the length of the prompt.
-  int32_t reply_start;
-  // Must be 0.
-  int32_t reserved;
-} lm_sampling;
-
-// Pointers are to dense memory of the engine's device that lasts until the work is done.
-typedef struct lm_sample_args {
-  uint64_t struct_size;
-  // As in `lm_forward_args`. The slots give each sequence's tokens so far, and are left unchanged.
-#ifdef __cplusplus
-  union { void *slots, *slots_; };
-#else
-  void *slots;
-#endif
-  int64_t slot_count;
-  // `[sequences]`. -1 is padding, which gets the token -1 without a fault.
-  const int32_t *slot_ids;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // `[sequences][vocabulary]`, left unchanged. Minus infinity rules a token out.
-  const float *logits;
-  // `[sequences]`.
-  const struct lm_sampling *sampling;
-  // `[sequences][(vocabulary + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
-  // Default: NULL, for all.
-  const uint32_t *allowed;
-  // Receives `[sequences]`. An id that the model's tokenizer lacks is never drawn.
-  int32_t *token_ids;
-  // One word that gains `inlay_fault` bits, or NULL. A sequence with a bad slot, bad settings, a NaN or plus
-  // infinity among its logits, or no token left to draw gets the token -1.
-  uint32_t *status;
-} lm_sample_args;
-
-// Pointers are to memory of the engine's device that lasts until the work is done.
-typedef struct lm_slots_args {
-  uint64_t struct_size;
-  // As in `lm_forward_args`.
-#ifdef __cplusplus
-  union { void *slots, *slots_; };
-#else
-  void *slots;
-#endif
-  int64_t slot_count;
-  // `[sequences]`: the slots to empty, or to copy to. -1 is padding.
-  const int32_t *slot_ids;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // `[sequences]`: the slots to copy from, which may repeat. NULL for `lm_reset`.
-  const int32_t *source_ids;
-  // One word that gains `inlay_fault` bits, or NULL. A bad slot is skipped.
-  uint32_t *status;
-} lm_slots_args;
-
-// A sequence's window is its last drawn token and then its drafts. It is cut where the slot would pass
-// `max_context` or its entry of `max_lengths`. Pointers are to dense memory of the engine's device that lasts
-// until the work is done, and the buffers must not overlap.
-//
-// A sequence is skipped, with a bit in `status` and its slot as it was, if it has a bad id or slot, if another
-// names its slot too, or if its slot is full. A position that cannot be drawn gives its bit too, and the sequence
-// stops before it. What goes wrong after a rejected draft is not reported.
-typedef struct lm_verify_args {
-  uint64_t struct_size;
-  // As in `lm_forward_args`.
-#ifdef __cplusplus
-  union { void *slots, *slots_; };
-#else
-  void *slots;
-#endif
-  int64_t slot_count;
-  // `[sequences]`. -1 is padding.
-  const int32_t *slot_ids;
-  // At most `max_sequences`. With `window`, it may make at most 64 rows.
-  int64_t sequences;
-  // One more than the most drafts of a sequence: from 1 to `max_window`. Default: 1.
-  int64_t window;
-  // `[sequences]`: each one's last drawn token, which is not yet in its slot, or -1 to leave it out. Receives
-  // the last token that it emits, or -1 if that is one of its `end_ids`.
-  int32_t *token_ids;
-  // `[sequences][window - 1]`: guesses at the tokens that follow. -1 ends a sequence's.
-  const int32_t *drafts;
-  // `[sequences]`.
-  const struct lm_sampling *sampling;
-  // `[sequences][window][(vocabulary + 31) / 32]`: as in `lm_sample_args`, for each position. Default: NULL.
-  const uint32_t *allowed;
-  // `[sequences]`: a slot grows to at most so many tokens, and then emits none. Default: NULL, for no limit.
-  const int32_t *max_lengths;
-  // `[sequences][end_count]`, where -1 is padding: a sequence stops once it has emitted one of its own.
-  const int32_t *end_ids;
-  // At most 256. Default: 0.
-  int64_t end_count;
-  // Receives `[sequences][window]`: the new tokens, and then -1.
-  int32_t *emitted;
-  // Receives `[sequences]`: how many each has emitted, and so how many tokens its slot has gained.
-  int32_t *counts;
-  // Receives `[sequences][window][vocabulary_size]`, with NaN past a window's end; aligned to 16, or NULL.
-  float *token_logits;
-  // The same for `hidden_size` values after the last norm.
-  float *hidden_states;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-} lm_verify_args;
-
-// Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
-// `hidden` and `logits` are aligned to 16 bytes.
-//
-// A sequence with a bad slot, offset or token id is skipped: its slots stay as they were, and its outputs are
-// zeros, as are those of rows outside every sequence.
-typedef struct m3_args {
-  uint64_t struct_size;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // The rows of each buffer; at most `max_tokens`.
-  int64_t tokens;
-  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
-  // Default: NULL, for sequences that share the rows equally.
-  const int32_t *offsets;
-  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
-#ifdef __cplusplus
-  union { const int32_t *slots, *slots_; };
-#else
-  const int32_t *slots;
-#endif
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
-  // call. Default: NULL, for `slots`.
-  const int32_t *destination_slots;
-  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
-  const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
-  // NULL.
-  int64_t slot_count;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-  // `slot_count` slots of the model's `slot_size` bytes. All zeros is a new sequence.
-  float *states;
-  // `[tokens]`, for a model with a vocabulary.
-  const int32_t *token_ids;
-  // `[tokens][input_size]` for any other, or `[tokens][hidden_size]` if it has no projection.
-  const float *features;
-  // Receives `[rows][hidden_size]`, after the final norm, or NULL.
-  float *hidden;
-  // Receives `[rows][logits_size]`, or NULL.
-  float *logits;
-  // 1 makes `rows` the sequences, and gives each one's last token. Default: 0, for `tokens`.
-  int64_t last_only;
-} m3_args;
-
-// Pointers are to memory of the engine's device that lasts until the work is done.
-typedef struct m3_state_args {
-  uint64_t struct_size;
-  // How many slots to reset or copy; at most `max_sequences`.
-  int64_t count;
-  // `[count]`: the slots to reset, or to copy from. Default: NULL, for 0, 1, 2 and so on.
-#ifdef __cplusplus
-  union { const int32_t *slots, *slots_; };
-#else
-  const int32_t *slots;
-#endif
-  // `[count]`: the slots to copy to, none of which another copy of the call may read or write.
-  // Default: NULL, for `slots`.
-  const int32_t *destination_slots;
-  // How many slots each pool has. Default: -1, for `count`, which needs both arrays of slots to be NULL.
-  int64_t slot_count;
-  // As in `m3_args`.
-  float *states;
-  // The pool to copy to. Default: NULL, for `states`.
-  float *destination_states;
-  // One word that gains `inlay_fault` bits, or NULL. A slot out of range is skipped.
-  uint32_t *status;
-} m3_state_args;
-
-// Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those
-// that hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
-typedef struct m3_sample_args {
-  uint64_t struct_size;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // `[sequences][logits_size]`. Minus infinity rules a token out.
-  const float *logits;
-  // `[sequences]`: any numbers, which each call moves on, so that a graph draws anew at every replay. Only a
-  // temperature above 0 needs them.
-  uint64_t *seeds;
-  // Receives `[sequences]`. A row with a NaN, or whose greatest logit is infinite, gets -1, which a step skips.
-  int32_t *token_ids;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-  // Default: 0, for the first of the likeliest tokens.
-  float temperature;
-  // Above 0, up to 1. Default: 1.
-  float top_p;
-  // Default: 0, for all tokens.
-  int64_t top_k;
-} m3_sample_args;
-
-// The device and the precision are the model's.
-typedef struct m3_engine_config {
-  uint64_t struct_size;
-  // No default.
-  const struct m3_model *model;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, up to 16,777,216. Default: 8,192.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 16,384. Default: 64.
-  int64_t max_sequences;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 stays within what every supported GPU has. Default: 0.
-  int32_t portable;
-  // The slot that marks a sequence as padding, which is skipped in silence. Default: -1.
-  int32_t padding_slot;
-  // 1 leaves out burn-in and prefill, and takes `max_sequences` for `max_tokens`. There is then less to compile.
-  // Default: 0.
-  int32_t step_only;
-} m3_engine_config;
-
-// The defaults are the authors'. There are `heads` = inner_size / head_size, and `angles` = state_size *
-// rope_fraction / 2, rounded down.
-typedef struct m3_shape {
-  uint64_t struct_size;
-  // d_model: a multiple of 8, up to 8,192. No default.
-  int32_t hidden_size;
-  // Up to 1,024. Default: 1.
-  int32_t layers;
-  // expand * d_model: a multiple of head_size * groups, up to 32,768. Default: -1, for twice `hidden_size`.
-  int32_t inner_size;
-  // headdim: a multiple of 8, up to 128. Default: 64.
-  int32_t head_size;
-  // d_state: even, from 8 to 256. Default: 128.
-  int32_t state_size;
-  // Default: 1.
-  int32_t groups;
-  // 0.5 (the default) or 1.
-  float rope_fraction;
-  // An `m3_activation`. Default: HEAVY_TAIL.
-  int32_t a_activation;
-  // The least size of A. Default: 1e-4.
-  float a_floor;
-  // 1 normalises each head before its gate. Default: 0.
-  int32_t output_norm;
-  // The width of each layer's MLP: a multiple of 8, up to 65,536. Default: 0, for none.
-  int32_t mlp_size;
-  // The rows of the token embedding, up to 1,048,576. Default: 0, for a model that takes features.
-  int32_t vocabulary_size;
-  // The width of the features that a projection takes, up to 65,536. Default: 0, for `hidden_size` and no
-  // projection.
-  int32_t input_size;
-  // The width of the head, up to 1,048,576. Default: 0, for none.
-  int32_t logits_size;
-  // 1 makes the head the embedding. Default: 0.
-  int32_t tie_embeddings;
-  // Of the residual's norms, and of those within a mixer. Default: 1e-5.
-  float norm_epsilon;
-  float mixer_epsilon;
-  // Must be 0.
-  int32_t reserved;
-} m3_shape;
-
-typedef struct m3_mixer_config {
-  uint64_t struct_size;
-  // Its fields for layers, MLPs, inputs and the head are not used. No default.
-  const struct m3_shape *shape;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // These six are as in `m3_engine_config`.
-  int64_t max_tokens;
-  int64_t max_sequences;
-  int64_t max_shared_bytes;
-  int32_t max_threads;
-  int32_t portable;
-  int32_t padding_slot;
-  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
-  int32_t precision;
-  // 1 allows `m3_mixer_backward`, for which the workspace is much larger, and CUDA needs cuBLASLt. Default: 0.
-  int64_t backward;
-} m3_mixer_config;
-
-// One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and
-// aligned to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
-typedef struct m3_mixer_weights {
-  uint64_t struct_size;
-  // `[2 * inner_size + 2 * groups * state_size + 3 * heads + angles][hidden_size]`.
-  void *in_proj;
-  // `[hidden_size][inner_size]`.
-  void *out_proj;
-  // `[heads]` each.
-  float *dt_bias;
-  float *d;
-  // `[state_size]` each.
-  float *b_norm;
-  float *c_norm;
-  // `[heads][state_size]` each.
-  float *b_bias;
-  float *c_bias;
-  // `[inner_size]` with `output_norm`, else NULL.
-  float *norm;
-} m3_mixer_weights;
-
-// Pointers are to dense memory of the device that lasts until the work is done, aligned to 16 bytes. Rows of
-// `hidden_size` have the config's precision.
-typedef struct m3_mixer_args {
-  uint64_t struct_size;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // The rows of each buffer; at most `max_tokens`.
-  int64_t tokens;
-  // `[sequences + 1]`, rising: sequence s is rows `offsets[s]` up to `offsets[s + 1]`, and may be empty.
-  // Default: NULL, for sequences that share the rows equally.
-  const int32_t *offsets;
-  // `[sequences]`: where each one's states are. Default: NULL, for 0, 1, 2 and so on.
-#ifdef __cplusplus
-  union { const int32_t *slots, *slots_; };
-#else
-  const int32_t *slots;
-#endif
-  // `[sequences]`: where its new states go. A slot that is written must belong to one sequence of the
-  // call. Default: NULL, for `slots`.
-  const int32_t *destination_slots;
-  // `[sequences]`: 0 starts from zero states, whatever the slot holds. Default: NULL, for all 1.
-  const uint8_t *has_state;
-  // How many slots the pools have. Default: -1, for `sequences`, which needs both arrays of slots to be
-  // NULL.
-  int64_t slot_count;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-  // In host memory. What it points to is only read.
-  const struct m3_mixer_weights *weights;
-  // `[tokens][hidden_size]`. For backward it must be finite, outside the sequences too, as must
-  // `output_gradient`.
-  const void *input;
-  // Receives `[tokens][hidden_size]`. Backward does not use it.
-  void *output;
-  // `slot_count` slots of `m3_mixer_slot_size` bytes. Default: NULL, for zero states.
-  const float *initial_states;
-  // The pool that receives the new states. Without `activations` it may be `initial_states`. Backward does not
-  // use it. Default: NULL, for none.
-  float *final_states;
-  // `m3_mixer_activations_size` bytes, aligned to 256, in which prefill keeps what backward needs. Default:
-  // NULL.
-  void *activations;
-  uint64_t activations_size;
-  // The rest is for backward, which takes all else as its prefill had it. `[tokens][hidden_size]`.
-  const void *output_gradient;
-  // Receives `[tokens][hidden_size]`, or NULL.
-  void *input_gradient;
-  // In host memory. What it points to is added to.
-  const struct m3_mixer_weights *weight_gradients;
-  // A slot for each sequence, in their order. Default: NULL, for zeros.
-  const float *final_state_gradients;
-  // Receives the same for the state that each sequence started from, or NULL.
-  float *initial_state_gradients;
-  // With 1, the gradients of `in_proj` and `out_proj` have the config's precision, and are overwritten. That
-  // spares a host that wants them so a clear and a conversion. Default: 0.
-  int64_t replace_matrix_gradients;
-} m3_mixer_args;
-
-// Give either `path` or `shape`.
-typedef struct m3_model_config {
-  uint64_t struct_size;
-  // A folder with the authors' config.json and a model.safetensors, or a file from mamba-rs or
-  // `m3_trainer_save`.
-  const char *path;
-  // A new model, with the authors' initial values.
-  const struct m3_shape *shape;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // The `CUcontext` of the weights and of every engine and trainer on them. Default: NULL, for the one that is
-  // current in `m3_model_load` or `m3_trainer_create`, else the primary one.
-  void *context;
-  // An `inlay_precision`: F32 on the CPU; BF16 (the default), F16, F32 or TF32 on CUDA.
-  int32_t precision;
-  // With `path`, an `m3_activation`. Default: 0, for the file's if it has one, else HEAVY_TAIL.
-  int32_t a_activation;
-  // With `shape`, what the initial values come from. They are the same on every device. Default: 0.
-  uint64_t seed;
-  // With `shape`, each head's first time step is log-uniform between the first two, and at least the third.
-  // Default: 0.001, 0.1 and 0.0001.
-  double dt_min;
-  double dt_max;
-  double dt_init_floor;
-  // The most threads that `m3_model_load` uses, counting the caller's. Default: 16.
-  int64_t max_threads;
-  // Gives the files. Default: NULL, for the disk.
-  const struct inlay_runtime *runtime;
-  // `m3_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`. Both must last until the model is loaded.
-  void *progress_user;
-  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
-  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
-  const int32_t *cancel;
-} m3_model_config;
-
-typedef struct m3_model_info {
-  uint64_t struct_size;
-  // The bytes of one sequence's state: a slot.
-  uint64_t slot_size;
-  // The bytes that `m3_state_save` writes.
-  uint64_t saved_state_size;
-  // The values in a trainer's flat weights and gradients, padding included.
-  int64_t flat_values;
-  // How many tensors `m3_model_get_tensor` knows.
-  int32_t tensors;
-  // The `inlay_precision` in use.
-  int32_t precision;
-} m3_model_info;
-
-// Where a parameter is in a trainer's flat weights and gradients. The places may change in any release.
-typedef struct m3_tensor_info {
-  uint64_t struct_size;
-  // As in an official checkpoint.
-  char name[96];
-  // Its first `rank` entries are used.
-  int64_t shape[3];
-  int64_t rank;
-  // In values: of its first, and between the rows of a matrix. Anything else is dense.
-  int64_t offset;
-  int64_t row_stride;
-} m3_tensor_info;
-
-// The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which
-// lasts as long as the trainer. The size queries do not need them.
-typedef struct m3_trainer_config {
-  uint64_t struct_size;
-  // Gives the shape and the first weights. It need not be loaded. No default.
-  const struct m3_model *model;
-  // Also gives the files for saving and resuming. Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // These five are as in `m3_engine_config`.
-  int64_t max_tokens;
-  int64_t max_sequences;
-  int64_t max_shared_bytes;
-  int32_t max_threads;
-  int32_t portable;
-  // The weights and the optimiser's state. It starts with the model's `flat_values` in f32, which the host may
-  // read.
-  void *parameters;
-  uint64_t parameters_size;
-  // `flat_values` gradients, times the loss scale. Between backward and update the host may read and change
-  // them, as an all-reduce does. The padding between tensors must stay zero.
-  float *gradients;
-  uint64_t gradients_size;
-  // What forward keeps for backward.
-  void *activations;
-  uint64_t activations_size;
-  // Default: 0.001. An update can name another on the device.
-  double learning_rate;
-  // Default: 0.9, 0.999 and 1e-8.
-  double beta1;
-  double beta2;
-  double epsilon;
-  // Default: 0.01.
-  double weight_decay;
-  // Gradients with a larger global norm are scaled down to it. Default: infinity.
-  double max_gradient_norm;
-  // In F16 the loss scale starts here, halves at each skipped step, and doubles after `growth_interval` others
-  // in a row. Other precisions have a scale of 1. Default: 65,536 and 2,000.
-  double initial_loss_scale;
-  int32_t growth_interval;
-  // An `m3_no_decay`. Default: DT_BIAS_AND_D.
-  int32_t no_decay;
-  // `m3_trainer_resume` takes each `m3_setting` from its file, unless this config has another value than the
-  // default, or has that setting's bit here. Default: 0.
-  int64_t given_settings;
-} m3_trainer_config;
-
-// Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16
-// bytes.
-typedef struct m3_forward_args {
-  uint64_t struct_size;
-  // These seven are as in `m3_args`. A sequence's slot is its number.
-  int64_t sequences;
-  int64_t tokens;
-  const int32_t *offsets;
-  const uint8_t *has_state;
-  uint32_t *status;
-  const int32_t *token_ids;
-  const float *features;
-  // `sequences` slots, which must stay as they are until backward is done. Default: NULL, for zero states.
-  const float *initial_states;
-  // Receives `sequences` slots, or NULL.
-  float *final_states;
-  // Receives `[tokens][width]`, or NULL. `width` is `logits_size` for a model with a head, else `hidden_size`.
-  float *outputs;
-} m3_forward_args;
-
-// Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for
-// nothing. In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
-typedef struct m3_backward_args {
-  uint64_t struct_size;
-  // Give exactly one of these three. `[tokens]`, for the mean cross-entropy of the outputs.
-  const int32_t *target_ids;
-  // `[tokens][width]`, for their mean squared error.
-  const float *target_values;
-  // `[tokens][width]`: the gradient of the outputs, for a loss of the host's.
-  const float *output_gradient;
-  // Receives the mean loss, without `scale`, or NULL. It is 0 for the host's own loss, and NaN for a faulty
-  // batch.
-  float *loss;
-  // One word that gains `inlay_fault` bits, or NULL.
-  uint32_t *status;
-  // Receives the gradient of the features, or NULL.
-  float *feature_gradient;
-  // `sequences` slots. Default: NULL, for zeros.
-  const float *final_state_gradients;
-  // Receives the same for the state that each sequence started from, or NULL.
-  float *initial_state_gradients;
-  // Multiplies the outputs' gradient, such as by 1 over the number of ranks or of accumulated batches. Default:
-  // 1.
-  double scale;
-  // The target id of tokens that do not count. Default: -100.
-  int32_t ignore_index;
-  // 1 adds to the gradients that are there. Default: 0.
-  int32_t accumulate;
-} m3_backward_args;
-
-typedef struct m3_update_args {
-  uint64_t struct_size;
-  // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the
-  // trainer's.
-  const float *learning_rate;
-  // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
-  uint32_t *status;
-} m3_update_args;
-
-typedef struct m3_trainer_report {
-  uint64_t struct_size;
-  // The updates that were made, and those that were skipped.
-  int64_t steps;
-  int64_t skipped_steps;
-  // Of the last backward.
-  float loss;
-  // Of the last update: the gradients' global norm before clipping, and 1 if it was made.
-  float gradient_norm;
-  int32_t applied;
-  // That of the next backward.
-  float loss_scale;
-  // That of an update which names none: the config's, or that of the file which was resumed.
-  double learning_rate;
-} m3_trainer_report;
-
-typedef struct mbert_config {
-  uint64_t struct_size;
-  // Gives the device, the context and the precision. No default.
-  const struct mbert_model *model;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one forward pass, up to 16,777,216. Default: 16,384.
-  int64_t max_tokens;
-  // The most sequences in one forward pass, up to 16,777,216. Default: 1,024.
-  int64_t max_sequences;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work, tokenising and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-} mbert_config;
-
-// All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
-// workspace, and must last until the work is done.
-typedef struct mbert_forward_args {
-  uint64_t struct_size;
-  // `[tokens]`: all sequences one after another, with their special tokens and without padding.
-  const int32_t *token_ids;
-  // `[sequences + 1]`, rising: sequence s is tokens `offsets[s]` up to `offsets[s + 1]`. A sequence may be
-  // empty, and the last may end before `tokens`, so a captured call can be replayed on a smaller batch.
-  const int64_t *offsets;
-  // At most `max_tokens`.
-  int64_t tokens;
-  // At most `max_sequences`.
-  int64_t sequences;
-  // Receives `[tokens][hidden_size]`; aligned to 16, or NULL. Rows of no sequence are left as they were.
-  float *token_embeddings;
-  // Receives `[sequences][dimension]`; aligned to 16, or NULL. An empty sequence gives zeros.
-  float *pooled;
-  // One word that gains `inlay_fault` bits, or NULL. A skipped sequence's outputs are left as they were.
-  uint32_t *status;
-  // An `mbert_pooling`. Default: the checkpoint's.
-  int32_t pooling;
-  // Whether pooled vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
-  int32_t normalize;
-  // Receives a classifier's or a reranker's logits: `[sequences][labels]`, or `[tokens][labels]` if it
-  // classifies tokens; aligned to 4, or NULL. The options above and `dimension` do not affect them.
-  float *logits;
-  // Keeps only this many values of each pooled vector, for a Matryoshka model. With `normalize` at 1, what is
-  // kept gets unit length. Default: -1, for the checkpoint's `dimension`.
-  int32_t dimension;
-  // How many tokens at the start of each sequence are a prompt, with the special token before it. Pooling leaves
-  // them out if the checkpoint says so. Default: 0.
-  int32_t prompt_tokens;
-} mbert_forward_args;
-
-typedef struct mbert_model_config {
-  uint64_t struct_size;
-  // A Hugging Face or sentence-transformers folder. No default.
-  const char *folder;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // The `CUcontext` of the weights and of every engine on them. Default: NULL, for the one that is current in
-  // `mbert_model_load`, else the primary one.
-  void *context;
-  // An `inlay_precision`: F32, the default, BF16 or INT8 on the CPU; any on CUDA, where the default is F16.
-  int32_t precision;
-  // 0 leaves tokenizer.json unread, for a host that has its own ids. Default: 1.
-  int32_t load_tokenizer;
-  // The most threads that `mbert_model_load` uses, counting the caller's. Default: 16.
-  int64_t max_threads;
-  // Gives the files. Default: NULL, for the disk.
-  const struct inlay_runtime *runtime;
-  // `mbert_model_load` tells it of its work, in bytes, about every 20 ms and at the end. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`. Both must last until the model is loaded.
-  void *progress_user;
-  // A flag in host memory that lasts as long. While it is not 0, opening and loading stop with
-  // `INLAY_STATUS_CANCELLED`. Any thread may set it. Default: NULL.
-  const int32_t *cancel;
-} mbert_model_config;
-
-typedef struct mbert_model_info {
-  uint64_t struct_size;
-  // The width of a token embedding.
-  int32_t hidden_size;
-  // The width of a pooled vector, unless a call cuts it. 0 for a reranker that gives none.
-  int32_t dimension;
-  int32_t vocabulary_size;
-  // The longest sequence that the encoder takes.
-  int32_t max_positions;
-  // Where the checkpoint cuts texts, special tokens included.
-  int32_t max_length;
-  // The checkpoint's `mbert_pooling`, or 0 if it joins several.
-  int32_t pooling;
-  // 1 if the checkpoint scales its vectors to unit length.
-  int32_t normalize;
-  // The `inlay_precision` in use.
-  int32_t precision;
-  // The most that a call's `dimension` can be: the width before the checkpoint's own cut.
-  int32_t max_dimension;
-  // 0 if pooling leaves out a prompt's tokens.
-  int32_t include_prompt;
-  // How many logits the classifier gives, or 0 if there is none. Most rerankers give one.
-  int32_t labels;
-  // 1 if it gives them for each token, and not for each sequence.
-  int32_t classifies_tokens;
-} mbert_model_info;
-
-// All pointers are to host memory.
-typedef struct mbert_text_args {
-  uint64_t struct_size;
-  // `[count]` texts in UTF-8. An empty one is valid.
-  const char *const *texts;
-  // `[count]` lengths in bytes. Default: NULL, for NUL-terminated texts.
-  const uint64_t *lengths;
-  // Any number up to INT32_MAX, whatever the engine's capacity.
-  int64_t count;
-  // Put before each text. Default: NULL, for `prompt_name`.
-  const char *prompt;
-  // One of the checkpoint's prompts. "query" and "document" always exist, and the latter also finds one called
-  // "passage" or "corpus". Default: NULL, for its default, if any.
-  const char *prompt_name;
-  // Texts are cut to this many tokens, special tokens included. Default: -1, for the checkpoint's `max_length`
-  // or the engine's `max_tokens`, whichever is less.
-  int64_t max_length;
-  // For `mbert_embed`: an `mbert_pooling`. Default: the checkpoint's.
-  int32_t pooling;
-  // For `mbert_embed`: whether vectors get unit length: 1, 0, or -1 (the default) for the checkpoint's choice.
-  int32_t normalize;
-  // For `mbert_embed` and `mbert_score`: told after each batch how many of the texts are done. Default: NULL.
-  inlay_progress_callback progress;
-  // Passed to `progress`.
-  void *progress_user;
-  // `[count]` texts that each make a pair with their entry of `texts`: for a reranker, the documents to those
-  // queries. The longer of the two is cut first. Default: NULL, for single texts.
-  const char *const *second_texts;
-  // As `lengths`, for `second_texts`.
-  const uint64_t *second_lengths;
-  // For `mbert_tokenize`: receives `[ids][2]`, where in its text each token starts and ends, in bytes. Both are
-  // 0 for special tokens and a prompt's. It has room for `capacity` tokens. Default: NULL.
-  int64_t *token_spans;
-  // For `mbert_embed`: as in `mbert_forward_args`. Default: -1, for the checkpoint's `dimension`.
-  int32_t dimension;
-  // For `mbert_score`: 1 gives the logits as they are. Default: 0, for the checkpoint's activation.
-  int32_t raw_logits;
-  // A flag that any thread may set. Once it is not 0, the call stops with `INLAY_STATUS_CANCELLED`: within a
-  // batch on the CPU, and after the running one on CUDA. Default: NULL.
-  const int32_t *cancel;
-  // Receives how many texts or pairs lost tokens to `max_length`, if the call succeeds. Default: NULL.
-  int64_t *cut_count;
-} mbert_text_args;
-
-typedef struct ssb_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, text and image, over the whole batch; up to 4,194,304. Default: 4,608.
-  int64_t max_tokens;
-  // The most batch items, up to 65,536. Default: 8.
-  int64_t max_batch;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of 16-bit weights, biases and norm scales.
-  int32_t precision;
-  // 1 multiplies FP8 values by widening them, as GPUs before sm_89 must. It implies `portable`. Default: 0.
-  int32_t widen_fp8;
-  // Up to 64. The hidden size is 128 times this. Default: 24.
-  int32_t heads;
-  // A multiple of 128, up to 32,768. Default: 12,288.
-  int32_t mlp_size;
-  // 1 computes attention in 8 bits on CUDA, whatever the weights' formats, which is faster and less exact. The
-  // CPU computes it in f32 either way. Default: 0.
-  int64_t attention_8bit;
-} ssb_config;
-
-// All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
-// the work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A
-// scale is not read when its format is `SSB_WEIGHT_FORMAT_HALF`. Biases and norm scales have the config's
-// precision.
-typedef struct ssb_forward_args {
-  uint64_t struct_size;
-  // At most `max_batch`. Default: 1.
-  int64_t batch;
-  // Of each item, text tokens first. `batch` times this is at most `max_tokens`.
-  int64_t length;
-  // bf16 `[batch][length][hidden]`.
-  const void *x;
-  // bf16 `[batch][hidden]`: the time and guidance embedding, before SiLU.
-  const void *vec;
-  // `[length][64][2]`, or with `positions_per_item` `[batch][length][64][2]`: the cosine and sine by which each
-  // adjacent pair of a head's channels rotates.
-  const float *positions;
-  // Receives bf16 `[batch][length][hidden]`. It may be `x`, and must overlap nothing else.
-  void *out;
-  // `[3 * hidden][hidden]`: the rows of shift, scale and gate.
-  const void *modulation_weight;
-  const float *modulation_scale;
-  const void *modulation_bias;
-  // `[3 * hidden + mlp_size][hidden]`: the rows of q, k, v and the MLP.
-  const void *linear1_weight;
-  const float *linear1_scale;
-  const void *linear1_bias;
-  // `[hidden][hidden + mlp_size]`.
-  const void *linear2_weight;
-  const float *linear2_scale;
-  const void *linear2_bias;
-  // `[128]`, as is `key_norm`.
-  const void *query_norm;
-  const void *key_norm;
-  // An `ssb_weight_format`, as are the next two. Default: `SSB_WEIGHT_FORMAT_HALF`.
-  int32_t modulation_format;
-  int32_t linear1_format;
-  int32_t linear2_format;
-  // 1 or 0. Default: 0.
-  int32_t positions_per_item;
-  // For a host that keeps the first product's weights as four matrices, as diffusers does: those of k and v,
-  // each `[hidden][hidden]`, and of the MLP, `[mlp_size][hidden]`. `linear1_weight` is then q's alone. Give all
-  // three or none (the default).
-  const void *key_weight;
-  const void *value_weight;
-  const void *mlp_weight;
-  // `ssb_engine_fp8_scratch_size` bytes, aligned to 256. With them, `linear1` and `linear2` run in FP8 even if
-  // their weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
-  void *fp8_scratch;
-} ssb_forward_args;
-
 // The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
 //
 // Pointers are to memory of the engine's device that lasts until the work is done. Strides count values, and -1,
@@ -2333,6 +2343,41 @@ typedef struct ssd_config {
 extern "C" {
 #endif // __cplusplus
 
+// The `INLAY_ABI_VERSION` that the loaded library was built with.
+uint32_t inlay_abi_version(void);
+
+// The release, such as "0.1.0". The string is static.
+const char *inlay_version(void);
+
+// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
+// call, not counting calls for the version or the last error.
+const char *inlay_last_error(void);
+
+// The `inlay_status` of this thread's last call.
+int32_t inlay_last_status(void);
+
+// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
+// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
+// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
+int32_t inlay_retire(const void *handle);
+
+void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
+
+// Copies the settings. Loads nothing and needs no GPU.
+struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
+
+// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
+// `parallel_for`.
+int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
+
+// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
+// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+//
+// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
+// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
+// created.
+int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
+
 // The number of NVIDIA GPUs, or -1 when there is no usable driver; the error then says what to install.
 int32_t inlay_gpu_count(void);
 
@@ -2370,74 +2415,290 @@ int32_t inlay_stream_wait(struct inlay_device *device, void *stream);
 // Destroys a stream from `inlay_stream_create`. NULL is fine.
 int32_t inlay_stream_destroy(struct inlay_device *device, void *stream);
 
-// The `INLAY_ABI_VERSION` that the loaded library was built with.
-uint32_t inlay_abi_version(void);
+void lm_model_config_init(struct lm_model_config *config, size_t struct_size);
 
-// The release, such as "0.1.0". The string is static.
-const char *inlay_version(void);
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct lm_model *lm_model_open(const struct lm_model_config *config);
 
-// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
-// call, not counting calls for the version or the last error.
-const char *inlay_last_error(void);
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t lm_model_get_info(const struct lm_model *model, struct lm_model_info *info, size_t struct_size);
 
-// The `inlay_status` of this thread's last call.
-int32_t inlay_last_status(void);
+// The bytes that `lm_model_load` needs, or 0 on failure.
+size_t lm_model_weights_size(const struct lm_model *model);
 
-// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
-// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
-// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
-int32_t inlay_retire(const void *handle);
-
-void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
-
-// Copies the settings. Loads nothing and needs no GPU.
-struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
-
-// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
-// `parallel_for`.
-int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
-
-// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
-// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
 //
-// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
-// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
-// created.
-int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t lm_model_load(struct lm_model *model, void *weights, size_t weights_size, void *stream);
 
-void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_size);
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t lm_model_destroy(struct lm_model *model);
 
-void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
+void lm_turn_init(struct lm_turn *turn, size_t struct_size);
 
-void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
+// The bytes that `lm_chat_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
+size_t lm_chat_memory_size(const struct lm_config *config);
 
-void flux_blocks_modulate_args_init(struct flux_blocks_modulate_args *args, size_t struct_size);
+// Makes `max_sequences` conversations of up to `max_context` tokens each, as `lm_create` makes an engine. The model
+// must be loaded. `memory` is memory of its device, aligned to 256. It may hold anything now, and is the chat's alone
+// until it is destroyed.
+struct lm_chat *lm_chat_create(const struct lm_config *config, void *memory, size_t memory_size);
 
-// Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
+// Waits for a step that is still running.
+int32_t lm_chat_destroy(struct lm_chat *chat);
 
-// The same for a single-stream block.
-int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
+// Asks for a reply to `prompt`, which holds the whole conversation so far. Steps will read only the part of it that
+// neither this conversation nor another has read. `turn` may be NULL, for the defaults.
+//
+// It tokenises, but does not wait for the device. It fails and changes nothing if the last reply has not ended, if the
+// template refuses the messages, or if the prompt leaves no room in the context.
+int32_t lm_chat_begin(struct lm_chat *chat,
+                      int32_t conversation,
+                      const struct lm_prompt *prompt,
+                      const struct lm_turn *turn);
 
-// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
-// multiply by a matrix in FP8. It only enqueues too.
-int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_blocks_modulate_args *args, void *stream);
+// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
+// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
+// the step before is still running. On CUDA it only enqueues, but cannot be captured.
+int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
 
-// The bytes that `flux_blocks_create` needs, or 0 for a bad config.
+// Fills `reply`, whose sizeof is `struct_size`, with what the finished steps have drawn. Never waits. It fails if the
+// turn has, as when the model overflows; the conversation can then begin another.
+int32_t lm_chat_poll(struct lm_chat *chat, int32_t conversation, struct lm_reply *reply, size_t struct_size);
+
+// For a program without a frame loop: steps until this conversation has a new token or its reply has ended, and then
+// polls it. Waits for the stream.
+int32_t lm_chat_wait(struct lm_chat *chat,
+                     int32_t conversation,
+                     struct lm_reply *reply,
+                     size_t struct_size,
+                     void *stream);
+
+// Ends the conversation's reply at once, if it has one that goes on. The work done so far stays of use. Never waits.
+int32_t lm_chat_cancel(struct lm_chat *chat, int32_t conversation);
+
+// Writes the work of a conversation whose reply has ended, as `lm_slot_save` does, to host memory with room for
+// `capacity` bytes. Returns how many it has written, or 0. With NULL for `bytes`, it only counts them. The messages
+// are yours to save. Waits for the stream.
+size_t lm_chat_save(struct lm_chat *chat, int32_t conversation, void *bytes, size_t capacity, void *stream);
+
+// Gives a conversation the work in `size` bytes from `lm_chat_save` or `lm_slot_save`, for its next turn to reuse. It
+// fails and changes nothing where `lm_slot_load` would, or if the last reply has not ended. Waits for the stream.
+int32_t lm_chat_load(struct lm_chat *chat, int32_t conversation, const void *bytes, size_t size, void *stream);
+
+void lm_prompt_init(struct lm_prompt *prompt, size_t struct_size);
+
+// Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
+// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
+int64_t lm_tokenize(const struct lm_model *model, const struct lm_prompt *prompt, int32_t *token_ids, size_t capacity);
+
+// Returns how many bytes the text of `count` ids has, or -1. Unless `text` is NULL, it has room for `capacity` bytes,
+// and receives them all and a NUL. Bytes that are no UTF-8 become U+FFFD. Special tokens are left out, unless
+// `keep_special_tokens` is 1. Needs no loaded weights.
+int64_t lm_detokenize(const struct lm_model *model,
+                      const int32_t *token_ids,
+                      int64_t count,
+                      int32_t keep_special_tokens,
+                      char *text,
+                      size_t capacity);
+
+// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
+// Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
+int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, size_t capacity);
+
+// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
+int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
+
+void lm_config_init(struct lm_config *config, size_t struct_size);
+
+void lm_forward_args_init(struct lm_forward_args *args, size_t struct_size);
+
+// Appends any number of tokens to each sequence. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t lm_prefill(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
+
+// The same for one token each, which is faster.
+int32_t lm_decode(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
+
+// The bytes that `lm_create` needs, or 0 for a bad config.
 // Needs no GPU, and no loaded weights.
-size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
+size_t lm_workspace_size(const struct lm_config *config);
 
-// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
+// The bytes of one slot, a multiple of 256, or 0 for a bad config. Needs no GPU. Engines share slots if they
+// have the same model and `max_context`. The layout is private: store a slot with `lm_slot_save`.
+size_t lm_slot_size(const struct lm_config *config);
+
+// Puts the kernels that `lm_create` would need into the runtime's cache,
 // for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
 // weights.
-int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
+int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_blocks *flux_blocks_create(const struct flux_blocks_config *config, void *workspace, size_t workspace_size);
+// The model must be loaded.
+struct lm_engine *lm_create(const struct lm_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
-int32_t flux_blocks_destroy(struct flux_blocks *blocks);
+int32_t lm_destroy(struct lm_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *lm_last_error(void);
+
+void lm_sample_args_init(struct lm_sample_args *args, size_t struct_size);
+
+// Draws each sequence's next token. On CUDA it only enqueues, so with `lm_decode` it makes a graph that feeds
+// itself.
+int32_t lm_sample(struct lm_engine *engine, const struct lm_sample_args *args, void *stream);
+
+void lm_slots_args_init(struct lm_slots_args *args, size_t struct_size);
+
+// Makes slots empty, whatever they hold. On CUDA it only enqueues.
+int32_t lm_reset(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
+
+// Copies what is in use of each source to its slot. A slot that the call names once more, in either array, is
+// not written, and counts as bad. On CUDA it only enqueues.
+int32_t lm_copy(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
+
+// Returns how many tokens `slot` holds, or -1. `slot` is the address of one slot in a pool. Unless `token_ids` is NULL,
+// it is host memory with room for `capacity` ids, and receives them all. Waits for the stream.
+int32_t lm_slot_tokens(struct lm_engine *engine, const void *slot, int32_t *token_ids, size_t capacity, void *stream);
+
+// The bytes that `lm_slot_save` writes for a slot with so many tokens, or 0 on failure. It grows with them.
+size_t lm_slot_saved_size(struct lm_engine *engine, int64_t tokens);
+
+// Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
+// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
+size_t lm_slot_save(struct lm_engine *engine, const void *slot, void *bytes, size_t size, void *stream);
+
+// Fills `slot` from the `size` bytes that `lm_slot_save` wrote. If those are damaged, come from other weights or hold
+// more than `max_context` tokens, it fails and leaves the slot as it was. Waits for the stream.
+int32_t lm_slot_load(struct lm_engine *engine, void *slot, const void *bytes, size_t size, void *stream);
+
+void lm_draft_args_init(struct lm_draft_args *args, size_t struct_size);
+
+// Guesses each sequence's next tokens. On CUDA it only enqueues, so with `lm_verify` it makes a graph that feeds
+// itself.
+int32_t lm_draft(struct lm_engine *engine, const struct lm_draft_args *args, void *stream);
+
+void lm_verify_args_init(struct lm_verify_args *args, size_t struct_size);
+
+// Does for each sequence what `lm_decode` and `lm_sample` would do in turn, with the same bits, for as long as
+// they would draw its drafts, and once more. On CUDA it only enqueues, and its graph feeds itself.
+int32_t lm_verify(struct lm_engine *engine, const struct lm_verify_args *args, void *stream);
+
+void mbert_model_config_init(struct mbert_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct mbert_model *mbert_model_open(const struct mbert_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t mbert_model_get_info(const struct mbert_model *model, struct mbert_model_info *info, size_t struct_size);
+
+// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
+const char *mbert_model_label(const struct mbert_model *model, int32_t index);
+
+// The bytes that `mbert_model_load` needs, or 0 on failure.
+size_t mbert_model_weights_size(const struct mbert_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t mbert_model_destroy(struct mbert_model *model);
+
+void mbert_config_init(struct mbert_config *config, size_t struct_size);
+
+void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
+
+// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
+
+// The bytes that `mbert_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t mbert_workspace_size(const struct mbert_config *config);
+
+// Puts the kernels that `mbert_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t mbert_destroy(struct mbert_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *mbert_last_error(void);
+
+void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
+
+// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
+//
+// `vectors` is host memory for `capacity` floats, and receives `[count][dimension]`. If the call is cancelled or a
+// batch fails, the rows of the batches before are filled.
+int32_t mbert_embed(struct mbert_engine *engine,
+                    const struct mbert_text_args *args,
+                    float *vectors,
+                    size_t capacity,
+                    void *stream);
+
+// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
+//
+// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
+// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
+// names, or else through a sigmoid if there is one for each text.
+int32_t mbert_score(struct mbert_engine *engine,
+                    const struct mbert_text_args *args,
+                    float *scores,
+                    size_t capacity,
+                    void *stream);
+
+// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
+//
+// `token_ids` has room for `capacity` ids, and `offsets` for `count + 1` values. With both NULL, it only counts.
+int64_t mbert_tokenize(struct mbert_engine *engine,
+                       const struct mbert_text_args *args,
+                       int32_t *token_ids,
+                       size_t capacity,
+                       int64_t *offsets);
+
+void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_model *flux_model_open(const struct flux_model_config *config);
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_info *info, size_t struct_size);
+
+// For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
+// `flux_model_open` would refuse of that block.
+//
+// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
+// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
+// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
+// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
+int32_t flux_find_single_block(const char *header,
+                               int32_t index,
+                               char *found);
+
+// The bytes that `flux_model_load` needs, or 0 on failure.
+size_t flux_model_weights_size(const struct flux_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_model_destroy(struct flux_model *model);
 
 void flux_config_init(struct flux_config *config, size_t struct_size);
 
@@ -2477,63 +2738,6 @@ struct flux_engine *flux_engine_create(const struct flux_config *config, void *w
 
 // Its queued work must be done and its graphs gone.
 int32_t flux_engine_destroy(struct flux_engine *engine);
-
-void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
-// engines are destroyed.
-struct flux_model *flux_model_open(const struct flux_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_info *info, size_t struct_size);
-
-// For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
-// `flux_model_open` would refuse of that block.
-//
-// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
-// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
-// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
-// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
-int32_t flux_find_single_block(const char *header,
-                               int32_t index,
-                               char *found);
-
-// The bytes that `flux_model_load` needs, or 0 on failure.
-size_t flux_model_weights_size(const struct flux_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t flux_model_destroy(struct flux_model *model);
-
-void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struct_size);
-
-void flux_generate_args_init(struct flux_generate_args *args, size_t struct_size);
-
-// Makes one image. Waits for the stream, so it cannot be captured.
-int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux_generate_args *args, void *stream);
-
-// The bytes that `flux_pipeline_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
-
-// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
-                                           void *workspace,
-                                           size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_pipeline_destroy(struct flux_pipeline *pipeline);
 
 void flux_text_model_config_init(struct flux_text_model_config *config, size_t struct_size);
 
@@ -2633,344 +2837,64 @@ struct flux_vae_engine *flux_vae_create(const struct flux_vae_config *config, vo
 // Its queued work must be done and its graphs gone.
 int32_t flux_vae_destroy(struct flux_vae_engine *engine);
 
-void gdn_args_init(struct gdn_args *args, size_t struct_size);
+void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struct_size);
 
-// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
-// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
-// token.
-//
-// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
-// calls.
-int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+void flux_generate_args_init(struct flux_generate_args *args, size_t struct_size);
 
-// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
-// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
-// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
-// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
-// since.
-int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+// Makes one image. Waits for the stream, so it cannot be captured.
+int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux_generate_args *args, void *stream);
 
-// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
-// yourself. Reads only the slots, `status`, `states` and `records`.
-int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
-// only the slots, `status`, both pools and `records`.
-int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
-// another copy of the call may read or write.
-int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Runs one token of each sequence, and keeps it.
-int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
-// with decoding only to rounding, and v and the state must stay within f16's range.
-int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
-
-// The bytes that `gdn_verify_create` needs, or 0 for a bad config.
+// The bytes that `flux_pipeline_create` needs, or 0 for a bad config.
 // Needs no GPU, and no loaded weights.
-size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
+size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
 
-// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
-size_t gdn_verify_records_size(const struct gdn_verify_config *config);
-
-// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
+// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
 // for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
 // weights.
-int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
+int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
-                                            void *workspace,
-                                            size_t workspace_size);
+struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
+                                           void *workspace,
+                                           size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
-int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
+int32_t flux_pipeline_destroy(struct flux_pipeline *pipeline);
 
-// The same as `inlay_last_error`.
-const char *gdn_verify_last_error(void);
+void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_size);
 
-void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
+void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
 
-void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
+void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
 
-void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
+void flux_blocks_modulate_args_init(struct flux_blocks_modulate_args *args, size_t struct_size);
 
-// The middle of `gdn_prefill`, without the convolution, gates and norm.
-int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
+// Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
 
-// The first half of a verify, for a host that keeps its convolution state in f32.
-int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
-                                 const struct gdn_verify_fused_conv_kn_args *args,
-                                 void *stream);
+// The same for a single-stream block.
+int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
 
-// The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
-int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
-                             const struct gdn_decode_norm_snap_args *args,
-                             void *stream);
+// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
+// multiply by a matrix in FP8. It only enqueues too.
+int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_blocks_modulate_args *args, void *stream);
 
-void lm_turn_init(struct lm_turn *turn, size_t struct_size);
-
-// The bytes that `lm_chat_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
-size_t lm_chat_memory_size(const struct lm_config *config);
-
-// Makes `max_sequences` conversations of up to `max_context` tokens each, as `lm_create` makes an engine. The model
-// must be loaded. `memory` is memory of its device, aligned to 256. It may hold anything now, and is the chat's alone
-// until it is destroyed.
-struct lm_chat *lm_chat_create(const struct lm_config *config, void *memory, size_t memory_size);
-
-// Waits for a step that is still running.
-int32_t lm_chat_destroy(struct lm_chat *chat);
-
-// Asks for a reply to `prompt`, which holds the whole conversation so far. Steps will read only the part of it that
-// neither this conversation nor another has read. `turn` may be NULL, for the defaults.
-//
-// It tokenises, but does not wait for the device. It fails and changes nothing if the last reply has not ended, if the
-// template refuses the messages, or if the prompt leaves no room in the context.
-int32_t lm_chat_begin(struct lm_chat *chat,
-                      int32_t conversation,
-                      const struct lm_prompt *prompt,
-                      const struct lm_turn *turn);
-
-// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
-// the step before is still running. On CUDA it only enqueues, but cannot be captured.
-int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
-
-// Fills `reply`, whose sizeof is `struct_size`, with what the finished steps have drawn. Never waits. It fails if the
-// turn has, as when the model overflows; the conversation can then begin another.
-int32_t lm_chat_poll(struct lm_chat *chat, int32_t conversation, struct lm_reply *reply, size_t struct_size);
-
-// For a program without a frame loop: steps until this conversation has a new token or its reply has ended, and then
-// polls it. Waits for the stream.
-int32_t lm_chat_wait(struct lm_chat *chat,
-                     int32_t conversation,
-                     struct lm_reply *reply,
-                     size_t struct_size,
-                     void *stream);
-
-// Ends the conversation's reply at once, if it has one that goes on. The work done so far stays of use. Never waits.
-int32_t lm_chat_cancel(struct lm_chat *chat, int32_t conversation);
-
-// Writes the work of a conversation whose reply has ended, as `lm_slot_save` does, to host memory with room for
-// `capacity` bytes. Returns how many it has written, or 0. With NULL for `bytes`, it only counts them. The messages
-// are yours to save. Waits for the stream.
-size_t lm_chat_save(struct lm_chat *chat, int32_t conversation, void *bytes, size_t capacity, void *stream);
-
-// Gives a conversation the work in `size` bytes from `lm_chat_save` or `lm_slot_save`, for its next turn to reuse. It
-// fails and changes nothing where `lm_slot_load` would, or if the last reply has not ended. Waits for the stream.
-int32_t lm_chat_load(struct lm_chat *chat, int32_t conversation, const void *bytes, size_t size, void *stream);
-
-void lm_draft_args_init(struct lm_draft_args *args, size_t struct_size);
-
-// Guesses each sequence's next tokens. On CUDA it only enqueues, so with `lm_verify` it makes a graph that feeds
-// itself.
-int32_t lm_draft(struct lm_engine *engine, const struct lm_draft_args *args, void *stream);
-
-void lm_config_init(struct lm_config *config, size_t struct_size);
-
-void lm_forward_args_init(struct lm_forward_args *args, size_t struct_size);
-
-// Appends any number of tokens to each sequence. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t lm_prefill(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
-
-// The same for one token each, which is faster.
-int32_t lm_decode(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
-
-// The bytes that `lm_create` needs, or 0 for a bad config.
+// The bytes that `flux_blocks_create` needs, or 0 for a bad config.
 // Needs no GPU, and no loaded weights.
-size_t lm_workspace_size(const struct lm_config *config);
+size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
 
-// The bytes of one slot, a multiple of 256, or 0 for a bad config. Needs no GPU. Engines share slots if they
-// have the same model and `max_context`. The layout is private: store a slot with `lm_slot_save`.
-size_t lm_slot_size(const struct lm_config *config);
-
-// Puts the kernels that `lm_create` would need into the runtime's cache,
+// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
 // for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
 // weights.
-int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
+int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct lm_engine *lm_create(const struct lm_config *config, void *workspace, size_t workspace_size);
+struct flux_blocks *flux_blocks_create(const struct flux_blocks_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
-int32_t lm_destroy(struct lm_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *lm_last_error(void);
-
-void lm_model_config_init(struct lm_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU.
-struct lm_model *lm_model_open(const struct lm_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t lm_model_get_info(const struct lm_model *model, struct lm_model_info *info, size_t struct_size);
-
-// The bytes that `lm_model_load` needs, or 0 on failure.
-size_t lm_model_weights_size(const struct lm_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t lm_model_load(struct lm_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t lm_model_destroy(struct lm_model *model);
-
-void lm_sample_args_init(struct lm_sample_args *args, size_t struct_size);
-
-// Draws each sequence's next token. On CUDA it only enqueues, so with `lm_decode` it makes a graph that feeds
-// itself.
-int32_t lm_sample(struct lm_engine *engine, const struct lm_sample_args *args, void *stream);
-
-void lm_slots_args_init(struct lm_slots_args *args, size_t struct_size);
-
-// Makes slots empty, whatever they hold. On CUDA it only enqueues.
-int32_t lm_reset(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
-
-// Copies what is in use of each source to its slot. A slot that the call names once more, in either array, is
-// not written, and counts as bad. On CUDA it only enqueues.
-int32_t lm_copy(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
-
-// Returns how many tokens `slot` holds, or -1. `slot` is the address of one slot in a pool. Unless `token_ids` is NULL,
-// it is host memory with room for `capacity` ids, and receives them all. Waits for the stream.
-int32_t lm_slot_tokens(struct lm_engine *engine, const void *slot, int32_t *token_ids, size_t capacity, void *stream);
-
-// The bytes that `lm_slot_save` writes for a slot with so many tokens, or 0 on failure. It grows with them.
-size_t lm_slot_saved_size(struct lm_engine *engine, int64_t tokens);
-
-// Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
-// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
-size_t lm_slot_save(struct lm_engine *engine, const void *slot, void *bytes, size_t size, void *stream);
-
-// Fills `slot` from the `size` bytes that `lm_slot_save` wrote. If those are damaged, come from other weights or hold
-// more than `max_context` tokens, it fails and leaves the slot as it was. Waits for the stream.
-int32_t lm_slot_load(struct lm_engine *engine, void *slot, const void *bytes, size_t size, void *stream);
-
-void lm_prompt_init(struct lm_prompt *prompt, size_t struct_size);
-
-// Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
-// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
-int64_t lm_tokenize(const struct lm_model *model, const struct lm_prompt *prompt, int32_t *token_ids, size_t capacity);
-
-// Returns how many bytes the text of `count` ids has, or -1. Unless `text` is NULL, it has room for `capacity` bytes,
-// and receives them all and a NUL. Bytes that are no UTF-8 become U+FFFD. Special tokens are left out, unless
-// `keep_special_tokens` is 1. Needs no loaded weights.
-int64_t lm_detokenize(const struct lm_model *model,
-                      const int32_t *token_ids,
-                      int64_t count,
-                      int32_t keep_special_tokens,
-                      char *text,
-                      size_t capacity);
-
-// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
-// Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
-int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, size_t capacity);
-
-// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
-int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
-
-void lm_verify_args_init(struct lm_verify_args *args, size_t struct_size);
-
-// Does for each sequence what `lm_decode` and `lm_sample` would do in turn, with the same bits, for as long as
-// they would draw its drafts, and once more. On CUDA it only enqueues, and its graph feeds itself.
-int32_t lm_verify(struct lm_engine *engine, const struct lm_verify_args *args, void *stream);
-
-void m3_args_init(struct m3_args *args, size_t struct_size);
-
-void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
-
-void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
-
-// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
-int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Runs sequences of any length token by token, with the step's arithmetic. On CUDA it only enqueues.
-int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
-int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Makes slots those of new sequences. On CUDA it only enqueues.
-int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
-
-// Copies slots within a pool or to another. On CUDA it only enqueues.
-int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
-
-// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
-// itself.
-int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
-
-void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
-
-// The bytes that `m3_engine_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t m3_engine_workspace_size(const struct m3_engine_config *config);
-
-// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_engine_destroy(struct m3_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *m3_last_error(void);
-
-void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
-
-void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
-
-void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
-
-// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
-size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
-
-// As `m3_step`.
-int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// As `m3_burn_in`.
-int32_t m3_mixer_burn_in(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// As `m3_prefill`.
-int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
-int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// The bytes that `m3_mixer_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
-
-// The bytes of one sequence's state, or 0 for a bad config.
-size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
-
-// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_mixer_destroy(struct m3_mixer *mixer);
+int32_t flux_blocks_destroy(struct flux_blocks *blocks);
 
 void m3_shape_init(struct m3_shape *shape, size_t struct_size);
 
@@ -3018,6 +2942,53 @@ int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size
 
 // What was made from the model keeps working, as long as its weight buffer lasts.
 int32_t m3_model_destroy(struct m3_model *model);
+
+void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
+
+// The bytes that `m3_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_engine_workspace_size(const struct m3_engine_config *config);
+
+// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_engine_destroy(struct m3_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *m3_last_error(void);
+
+void m3_args_init(struct m3_args *args, size_t struct_size);
+
+void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
+
+void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
+
+// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
+int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length token by token, with the step's arithmetic. On CUDA it only enqueues.
+int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
+int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Makes slots those of new sequences. On CUDA it only enqueues.
+int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
+// Copies slots within a pool or to another. On CUDA it only enqueues.
+int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
+// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
+// itself.
+int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
 
 void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
 
@@ -3099,87 +3070,45 @@ int32_t m3_trainer_get_report(struct m3_trainer *trainer,
                               size_t struct_size,
                               void *stream);
 
-void mbert_config_init(struct mbert_config *config, size_t struct_size);
+void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
 
-void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
+void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
 
-// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
+void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
 
-// The bytes that `mbert_create` needs, or 0 for a bad config.
+// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
+size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
+
+// As `m3_step`.
+int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_burn_in`.
+int32_t m3_mixer_burn_in(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_prefill`.
+int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
+int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// The bytes that `m3_mixer_create` needs, or 0 for a bad config.
 // Needs no GPU, and no loaded weights.
-size_t mbert_workspace_size(const struct mbert_config *config);
+size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
 
-// Puts the kernels that `mbert_create` would need into the runtime's cache,
+// The bytes of one sequence's state, or 0 for a bad config.
+size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
+
+// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
 // for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
 // weights.
-int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
+int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
+struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
-int32_t mbert_destroy(struct mbert_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *mbert_last_error(void);
-
-void mbert_model_config_init(struct mbert_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU.
-struct mbert_model *mbert_model_open(const struct mbert_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t mbert_model_get_info(const struct mbert_model *model, struct mbert_model_info *info, size_t struct_size);
-
-// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
-const char *mbert_model_label(const struct mbert_model *model, int32_t index);
-
-// The bytes that `mbert_model_load` needs, or 0 on failure.
-size_t mbert_model_weights_size(const struct mbert_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t mbert_model_destroy(struct mbert_model *model);
-
-void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
-
-// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
-//
-// `vectors` is host memory for `capacity` floats, and receives `[count][dimension]`. If the call is cancelled or a
-// batch fails, the rows of the batches before are filled.
-int32_t mbert_embed(struct mbert_engine *engine,
-                    const struct mbert_text_args *args,
-                    float *vectors,
-                    size_t capacity,
-                    void *stream);
-
-// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
-//
-// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
-// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
-// names, or else through a sigmoid if there is one for each text.
-int32_t mbert_score(struct mbert_engine *engine,
-                    const struct mbert_text_args *args,
-                    float *scores,
-                    size_t capacity,
-                    void *stream);
-
-// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
-//
-// `token_ids` has room for `capacity` ids, and `offsets` for `count + 1` values. With both NULL, it only counts.
-int64_t mbert_tokenize(struct mbert_engine *engine,
-                       const struct mbert_text_args *args,
-                       int32_t *token_ids,
-                       size_t capacity,
-                       int64_t *offsets);
+int32_t m3_mixer_destroy(struct m3_mixer *mixer);
 
 void ssb_config_init(struct ssb_config *config, size_t struct_size);
 
@@ -3296,6 +3225,87 @@ int ssb_forward(void *engine,
 
 // The same as `inlay_last_error`.
 const char *ssb_last_error(void);
+
+void gdn_args_init(struct gdn_args *args, size_t struct_size);
+
+// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
+// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
+// token.
+//
+// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
+// calls.
+int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
+// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
+// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
+// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
+// since.
+int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+// yourself. Reads only the slots, `status`, `states` and `records`.
+int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
+// only the slots, `status`, both pools and `records`.
+int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
+// another copy of the call may read or write.
+int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs one token of each sequence, and keeps it.
+int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
+// with decoding only to rounding, and v and the state must stay within f16's range.
+int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
+
+// The bytes that `gdn_verify_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
+
+// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_records_size(const struct gdn_verify_config *config);
+
+// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
+                                            void *workspace,
+                                            size_t workspace_size);
+
+// Its queued work must be done and its graphs gone.
+int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *gdn_verify_last_error(void);
+
+void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
+
+void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
+
+void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
+
+// The middle of `gdn_prefill`, without the convolution, gates and norm.
+int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
+
+// The first half of a verify, for a host that keeps its convolution state in f32.
+int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
+                                 const struct gdn_verify_fused_conv_kn_args *args,
+                                 void *stream);
+
+// The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
+int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
+                             const struct gdn_decode_norm_snap_args *args,
+                             void *stream);
 
 void ssd_args_init(struct ssd_args *args, size_t struct_size);
 

@@ -17,9 +17,9 @@ from ctypes import (
 )
 from typing import Any
 
-INLAY_FILE_NOT_FOUND = 2
 INLAY_ABI_VERSION = 2
 INLAY_STATE_FORMAT_VERSION = 1
+INLAY_FILE_NOT_FOUND = 2
 SSB_FP8_MOD_W = 1
 SSB_FP8_L1_W = 2
 SSB_FP8_L2_W = 4
@@ -102,6 +102,26 @@ inlay_parallel_for = CFUNCTYPE(None, c_void_p, c_int32, inlay_task, c_void_p)
 inlay_progress_callback = CFUNCTYPE(c_int32, c_void_p, c_int64, c_int64)
 
 
+class inlay_runtime_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("cache_dir", c_char_p),
+        ("library_path", c_char_p),
+        ("log", inlay_log_callback),
+        ("log_user", c_void_p),
+        ("open_file", inlay_open_callback),
+        ("read_file", inlay_read_callback),
+        ("close_file", inlay_close_callback),
+        ("write_file", inlay_write_callback),
+        ("file_user", c_void_p),
+        ("concurrent_reads", c_int64),
+        ("parallel_for", inlay_parallel_for),
+        ("parallel_for_user", c_void_p),
+        ("parallel_for_threads", c_int64),
+        ("shipped_kernels", c_char_p),
+    )
+
+
 class inlay_gpu_info(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -123,107 +143,334 @@ class inlay_device_config(Structure):
     )
 
 
-class inlay_runtime_config(Structure):
+class lm_model_config(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
-        ("cache_dir", c_char_p),
-        ("library_path", c_char_p),
-        ("log", inlay_log_callback),
-        ("log_user", c_void_p),
-        ("open_file", inlay_open_callback),
-        ("read_file", inlay_read_callback),
-        ("close_file", inlay_close_callback),
-        ("write_file", inlay_write_callback),
-        ("file_user", c_void_p),
-        ("concurrent_reads", c_int64),
-        ("parallel_for", inlay_parallel_for),
-        ("parallel_for_user", c_void_p),
-        ("parallel_for_threads", c_int64),
-        ("shipped_kernels", c_char_p),
-    )
-
-
-class flux_blocks_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
+        ("folder", c_char_p),
         ("device", c_int32),
         ("device_index", c_int32),
         ("context", c_void_p),
+        ("precision", c_int32),
+        ("load_tokenizer", c_int32),
+        ("max_threads", c_int64),
+        ("multi_token_head", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class lm_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("vocabulary_size", c_int32),
+        ("hidden_size", c_int32),
+        ("max_positions", c_int32),
+        ("precision", c_int32),
+        ("tokenizer_size", c_int32),
+        ("has_chat_template", c_int32),
+        ("has_multi_token_head", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class lm_turn(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("max_new_tokens", c_int64),
+        ("seed", c_uint64),
+        ("temperature", c_float),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("repetition_penalty", c_float),
+        ("presence_penalty", c_float),
+        ("stop", POINTER(c_char_p)),
+        ("stop_count", c_int64),
+        ("allowed", c_void_p),
+        ("ignore_end_tokens", c_int32),
+        ("reuse", c_int32),
+        ("drafts", c_int64),
+    )
+
+
+class lm_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
         ("runtime", c_void_p),
         ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_context", c_int64),
         ("max_shared_bytes", c_int64),
         ("max_threads", c_int32),
         ("portable", c_int32),
+        ("max_window", c_int64),
+    )
+
+
+class lm_message(Structure):
+    _fields_ = (("role", c_char_p), ("content", c_char_p))
+
+
+class lm_prompt(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("messages", c_void_p),
+        ("message_count", c_int64),
+        ("messages_json", c_char_p),
+        ("variables", c_char_p),
+        ("text", c_char_p),
+        ("text_bytes", c_int64),
+        ("token_ids", c_void_p),
+        ("token_count", c_int64),
+        ("add_generation_prompt", c_int32),
+        ("add_special_tokens", c_int32),
+        ("parse_control_tokens", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class lm_reply(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("piece", c_char_p),
+        ("piece_bytes", c_int64),
+        ("text", c_char_p),
+        ("text_bytes", c_int64),
+        ("token_ids", c_void_p),
+        ("token_count", c_int64),
+        ("prompt_tokens", c_int64),
+        ("reused_tokens", c_int64),
+        ("drafted_tokens", c_int64),
+        ("accepted_tokens", c_int64),
+        ("end", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class lm_sampling(Structure):
+    _fields_ = (
+        ("seed", c_uint64),
+        ("temperature", c_float),
+        ("top_k", c_int32),
+        ("top_p", c_float),
+        ("min_p", c_float),
+        ("presence_penalty", c_float),
+        ("repetition_penalty", c_float),
+        ("reply_start", c_int32),
+        ("reserved", c_int32),
+    )
+
+
+class lm_forward_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("token_ids", c_void_p),
+        ("offsets", c_void_p),
+        ("tokens", c_int64),
+        ("sequences", c_int64),
+        ("logits", c_void_p),
+        ("token_logits", c_void_p),
+        ("hidden_states", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class lm_sample_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("logits", c_void_p),
+        ("sampling", c_void_p),
+        ("allowed", c_void_p),
+        ("token_ids", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class lm_slots_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("source_ids", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class lm_draft_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("window", c_int64),
+        ("token_ids", c_void_p),
+        ("drafts", c_void_p),
+        ("logits", c_void_p),
+        ("status", c_void_p),
+        ("from_head", c_int64),
+    )
+
+
+class lm_verify_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("slot_ids", c_void_p),
+        ("sequences", c_int64),
+        ("window", c_int64),
+        ("token_ids", c_void_p),
+        ("drafts", c_void_p),
+        ("sampling", c_void_p),
+        ("allowed", c_void_p),
+        ("max_lengths", c_void_p),
+        ("end_ids", c_void_p),
+        ("end_count", c_int64),
+        ("emitted", c_void_p),
+        ("counts", c_void_p),
+        ("token_logits", c_void_p),
+        ("hidden_states", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class mbert_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("folder", c_char_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
         ("precision", c_int32),
-        ("widen_fp8", c_int32),
-        ("heads", c_int32),
+        ("load_tokenizer", c_int32),
+        ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class mbert_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
+        ("dimension", c_int32),
+        ("vocabulary_size", c_int32),
+        ("max_positions", c_int32),
+        ("max_length", c_int32),
+        ("pooling", c_int32),
+        ("normalize", c_int32),
+        ("precision", c_int32),
+        ("max_dimension", c_int32),
+        ("include_prompt", c_int32),
+        ("labels", c_int32),
+        ("classifies_tokens", c_int32),
+    )
+
+
+class mbert_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+    )
+
+
+class mbert_forward_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("token_ids", c_void_p),
+        ("offsets", c_void_p),
+        ("tokens", c_int64),
+        ("sequences", c_int64),
+        ("token_embeddings", c_void_p),
+        ("pooled", c_void_p),
+        ("status", c_void_p),
+        ("pooling", c_int32),
+        ("normalize", c_int32),
+        ("logits", c_void_p),
+        ("dimension", c_int32),
+        ("prompt_tokens", c_int32),
+    )
+
+
+class mbert_text_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("texts", POINTER(c_char_p)),
+        ("lengths", POINTER(c_uint64)),
+        ("count", c_int64),
+        ("prompt", c_char_p),
+        ("prompt_name", c_char_p),
+        ("max_length", c_int64),
+        ("pooling", c_int32),
+        ("normalize", c_int32),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("second_texts", POINTER(c_char_p)),
+        ("second_lengths", POINTER(c_uint64)),
+        ("token_spans", c_void_p),
+        ("dimension", c_int32),
+        ("raw_logits", c_int32),
+        ("cancel", c_void_p),
+        ("cut_count", c_void_p),
+    )
+
+
+class flux_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("path", c_char_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("precision", c_int32),
+        ("parts", c_int32),
+        ("lora_paths", POINTER(c_char_p)),
+        ("lora_strengths", c_void_p),
+        ("lora_count", c_int32),
+        ("skip_text_encoder_loras", c_int32),
+        ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
         ("mlp_size", c_int32),
-        ("attention_8bit", c_int64),
-    )
-
-
-class flux_linear(Structure):
-    _fields_ = (
-        ("weight", c_void_p),
-        ("key_weight", c_void_p),
-        ("value_weight", c_void_p),
-        ("mlp_weight", c_void_p),
-        ("scale", c_void_p),
-        ("bias", c_void_p),
-        ("format", c_int64),
-    )
-
-
-class flux_stream(Structure):
-    _fields_ = (
-        ("length", c_int64),
-        ("x", c_void_p),
-        ("out", c_void_p),
-        ("modulation", c_void_p),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("qkv", flux_linear),
-        ("projection", flux_linear),
-        ("mlp_in", flux_linear),
-        ("mlp_out", flux_linear),
-    )
-
-
-class flux_double_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("batch", c_int64),
-        ("positions", c_void_p),
-        ("positions_per_item", c_int64),
-        ("text", flux_stream),
-        ("image", flux_stream),
-    )
-
-
-class flux_single_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("batch", c_int64),
-        ("length", c_int64),
-        ("x", c_void_p),
-        ("out", c_void_p),
-        ("modulation", c_void_p),
-        ("positions", c_void_p),
-        ("positions_per_item", c_int64),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("linear1", flux_linear),
-        ("linear2", flux_linear),
-    )
-
-
-class flux_blocks_modulate_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("batch", c_int64),
-        ("vec", c_void_p),
-        ("out", c_void_p),
-        ("matrix", flux_linear),
+        ("double_blocks", c_int32),
+        ("single_blocks", c_int32),
+        ("input_size", c_int32),
+        ("output_size", c_int32),
+        ("text_size", c_int32),
+        ("pooled_size", c_int32),
+        ("has_guidance", c_int32),
+        ("precision", c_int32),
+        ("merged_matrices", c_int64),
     )
 
 
@@ -274,84 +521,6 @@ class flux_step_args(Structure):
         ("factor", c_double),
         ("steps", c_int64),
         ("sigmas", c_void_p),
-    )
-
-
-class flux_model_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("path", c_char_p),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("precision", c_int32),
-        ("parts", c_int32),
-        ("lora_paths", POINTER(c_char_p)),
-        ("lora_strengths", c_void_p),
-        ("lora_count", c_int32),
-        ("skip_text_encoder_loras", c_int32),
-        ("max_threads", c_int64),
-        ("runtime", c_void_p),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("cancel", c_void_p),
-    )
-
-
-class flux_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("hidden_size", c_int32),
-        ("mlp_size", c_int32),
-        ("double_blocks", c_int32),
-        ("single_blocks", c_int32),
-        ("input_size", c_int32),
-        ("output_size", c_int32),
-        ("text_size", c_int32),
-        ("pooled_size", c_int32),
-        ("has_guidance", c_int32),
-        ("precision", c_int32),
-        ("merged_matrices", c_int64),
-    )
-
-
-class flux_pipeline_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("clip", c_void_p),
-        ("t5", c_void_p),
-        ("transformer", c_void_p),
-        ("vae", c_void_p),
-        ("scheduler_path", c_char_p),
-        ("runtime", c_void_p),
-        ("max_pixels", c_int64),
-        ("max_text_tokens", c_int64),
-        ("max_steps", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("attention_8bit", c_int32),
-        ("load_in_turn", c_int32),
-    )
-
-
-class flux_generate_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("prompt", c_char_p),
-        ("t5_prompt", c_char_p),
-        ("width", c_int64),
-        ("height", c_int64),
-        ("steps", c_int64),
-        ("text_length", c_int64),
-        ("guidance", c_double),
-        ("seed", c_uint64),
-        ("noise", c_void_p),
-        ("pixels", c_void_p),
-        ("device_pixels", c_void_p),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("cancel", c_void_p),
     )
 
 
@@ -456,6 +625,451 @@ class flux_vae_model_info(Structure):
         ("scale", c_int32),
         ("scaling_factor", c_float),
         ("shift_factor", c_float),
+    )
+
+
+class flux_pipeline_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("clip", c_void_p),
+        ("t5", c_void_p),
+        ("transformer", c_void_p),
+        ("vae", c_void_p),
+        ("scheduler_path", c_char_p),
+        ("runtime", c_void_p),
+        ("max_pixels", c_int64),
+        ("max_text_tokens", c_int64),
+        ("max_steps", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("attention_8bit", c_int32),
+        ("load_in_turn", c_int32),
+    )
+
+
+class flux_generate_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("prompt", c_char_p),
+        ("t5_prompt", c_char_p),
+        ("width", c_int64),
+        ("height", c_int64),
+        ("steps", c_int64),
+        ("text_length", c_int64),
+        ("guidance", c_double),
+        ("seed", c_uint64),
+        ("noise", c_void_p),
+        ("pixels", c_void_p),
+        ("device_pixels", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class flux_blocks_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("precision", c_int32),
+        ("widen_fp8", c_int32),
+        ("heads", c_int32),
+        ("mlp_size", c_int32),
+        ("attention_8bit", c_int64),
+    )
+
+
+class flux_linear(Structure):
+    _fields_ = (
+        ("weight", c_void_p),
+        ("key_weight", c_void_p),
+        ("value_weight", c_void_p),
+        ("mlp_weight", c_void_p),
+        ("scale", c_void_p),
+        ("bias", c_void_p),
+        ("format", c_int64),
+    )
+
+
+class flux_stream(Structure):
+    _fields_ = (
+        ("length", c_int64),
+        ("x", c_void_p),
+        ("out", c_void_p),
+        ("modulation", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("qkv", flux_linear),
+        ("projection", flux_linear),
+        ("mlp_in", flux_linear),
+        ("mlp_out", flux_linear),
+    )
+
+
+class flux_double_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("positions", c_void_p),
+        ("positions_per_item", c_int64),
+        ("text", flux_stream),
+        ("image", flux_stream),
+    )
+
+
+class flux_single_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("length", c_int64),
+        ("x", c_void_p),
+        ("out", c_void_p),
+        ("modulation", c_void_p),
+        ("positions", c_void_p),
+        ("positions_per_item", c_int64),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("linear1", flux_linear),
+        ("linear2", flux_linear),
+    )
+
+
+class flux_blocks_modulate_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("vec", c_void_p),
+        ("out", c_void_p),
+        ("matrix", flux_linear),
+    )
+
+
+class m3_shape(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
+        ("layers", c_int32),
+        ("inner_size", c_int32),
+        ("head_size", c_int32),
+        ("state_size", c_int32),
+        ("groups", c_int32),
+        ("rope_fraction", c_float),
+        ("a_activation", c_int32),
+        ("a_floor", c_float),
+        ("output_norm", c_int32),
+        ("mlp_size", c_int32),
+        ("vocabulary_size", c_int32),
+        ("input_size", c_int32),
+        ("logits_size", c_int32),
+        ("tie_embeddings", c_int32),
+        ("norm_epsilon", c_float),
+        ("mixer_epsilon", c_float),
+        ("reserved", c_int32),
+    )
+
+
+class m3_model_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("path", c_char_p),
+        ("shape", c_void_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("precision", c_int32),
+        ("a_activation", c_int32),
+        ("seed", c_uint64),
+        ("dt_min", c_double),
+        ("dt_max", c_double),
+        ("dt_init_floor", c_double),
+        ("max_threads", c_int64),
+        ("runtime", c_void_p),
+        ("progress", inlay_progress_callback),
+        ("progress_user", c_void_p),
+        ("cancel", c_void_p),
+    )
+
+
+class m3_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("slot_size", c_uint64),
+        ("saved_state_size", c_uint64),
+        ("flat_values", c_int64),
+        ("tensors", c_int32),
+        ("precision", c_int32),
+    )
+
+
+class m3_tensor_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("name", c_char * 96),
+        ("shape", c_int64 * 3),
+        ("rank", c_int64),
+        ("offset", c_int64),
+        ("row_stride", c_int64),
+    )
+
+
+class m3_engine_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("padding_slot", c_int32),
+        ("step_only", c_int32),
+    )
+
+
+class m3_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("sequences", c_int64),
+        ("tokens", c_int64),
+        ("offsets", c_void_p),
+        ("slots", c_void_p),
+        ("destination_slots", c_void_p),
+        ("has_state", c_void_p),
+        ("slot_count", c_int64),
+        ("status", c_void_p),
+        ("states", c_void_p),
+        ("token_ids", c_void_p),
+        ("features", c_void_p),
+        ("hidden", c_void_p),
+        ("logits", c_void_p),
+        ("last_only", c_int64),
+    )
+
+
+class m3_state_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("count", c_int64),
+        ("slots", c_void_p),
+        ("destination_slots", c_void_p),
+        ("slot_count", c_int64),
+        ("states", c_void_p),
+        ("destination_states", c_void_p),
+        ("status", c_void_p),
+    )
+
+
+class m3_sample_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("sequences", c_int64),
+        ("logits", c_void_p),
+        ("seeds", c_void_p),
+        ("token_ids", c_void_p),
+        ("status", c_void_p),
+        ("temperature", c_float),
+        ("top_p", c_float),
+        ("top_k", c_int64),
+    )
+
+
+class m3_trainer_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("parameters", c_void_p),
+        ("parameters_size", c_uint64),
+        ("gradients", c_void_p),
+        ("gradients_size", c_uint64),
+        ("activations", c_void_p),
+        ("activations_size", c_uint64),
+        ("learning_rate", c_double),
+        ("beta1", c_double),
+        ("beta2", c_double),
+        ("epsilon", c_double),
+        ("weight_decay", c_double),
+        ("max_gradient_norm", c_double),
+        ("initial_loss_scale", c_double),
+        ("growth_interval", c_int32),
+        ("no_decay", c_int32),
+        ("given_settings", c_int64),
+    )
+
+
+class m3_forward_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("sequences", c_int64),
+        ("tokens", c_int64),
+        ("offsets", c_void_p),
+        ("has_state", c_void_p),
+        ("status", c_void_p),
+        ("token_ids", c_void_p),
+        ("features", c_void_p),
+        ("initial_states", c_void_p),
+        ("final_states", c_void_p),
+        ("outputs", c_void_p),
+    )
+
+
+class m3_backward_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("target_ids", c_void_p),
+        ("target_values", c_void_p),
+        ("output_gradient", c_void_p),
+        ("loss", c_void_p),
+        ("status", c_void_p),
+        ("feature_gradient", c_void_p),
+        ("final_state_gradients", c_void_p),
+        ("initial_state_gradients", c_void_p),
+        ("scale", c_double),
+        ("ignore_index", c_int32),
+        ("accumulate", c_int32),
+    )
+
+
+class m3_update_args(Structure):
+    _fields_ = (("struct_size", c_uint64), ("learning_rate", c_void_p), ("status", c_void_p))
+
+
+class m3_trainer_report(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("steps", c_int64),
+        ("skipped_steps", c_int64),
+        ("loss", c_float),
+        ("gradient_norm", c_float),
+        ("applied", c_int32),
+        ("loss_scale", c_float),
+        ("learning_rate", c_double),
+    )
+
+
+class m3_mixer_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("shape", c_void_p),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("padding_slot", c_int32),
+        ("precision", c_int32),
+        ("backward", c_int64),
+    )
+
+
+class m3_mixer_weights(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("in_proj", c_void_p),
+        ("out_proj", c_void_p),
+        ("dt_bias", c_void_p),
+        ("d", c_void_p),
+        ("b_norm", c_void_p),
+        ("c_norm", c_void_p),
+        ("b_bias", c_void_p),
+        ("c_bias", c_void_p),
+        ("norm", c_void_p),
+    )
+
+
+class m3_mixer_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("sequences", c_int64),
+        ("tokens", c_int64),
+        ("offsets", c_void_p),
+        ("slots", c_void_p),
+        ("destination_slots", c_void_p),
+        ("has_state", c_void_p),
+        ("slot_count", c_int64),
+        ("status", c_void_p),
+        ("weights", c_void_p),
+        ("input", c_void_p),
+        ("output", c_void_p),
+        ("initial_states", c_void_p),
+        ("final_states", c_void_p),
+        ("activations", c_void_p),
+        ("activations_size", c_uint64),
+        ("output_gradient", c_void_p),
+        ("input_gradient", c_void_p),
+        ("weight_gradients", c_void_p),
+        ("final_state_gradients", c_void_p),
+        ("initial_state_gradients", c_void_p),
+        ("replace_matrix_gradients", c_int64),
+    )
+
+
+class ssb_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_batch", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("precision", c_int32),
+        ("widen_fp8", c_int32),
+        ("heads", c_int32),
+        ("mlp_size", c_int32),
+        ("attention_8bit", c_int64),
+    )
+
+
+class ssb_forward_args(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("batch", c_int64),
+        ("length", c_int64),
+        ("x", c_void_p),
+        ("vec", c_void_p),
+        ("positions", c_void_p),
+        ("out", c_void_p),
+        ("modulation_weight", c_void_p),
+        ("modulation_scale", c_void_p),
+        ("modulation_bias", c_void_p),
+        ("linear1_weight", c_void_p),
+        ("linear1_scale", c_void_p),
+        ("linear1_bias", c_void_p),
+        ("linear2_weight", c_void_p),
+        ("linear2_scale", c_void_p),
+        ("linear2_bias", c_void_p),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
+        ("modulation_format", c_int32),
+        ("linear1_format", c_int32),
+        ("linear2_format", c_int32),
+        ("positions_per_item", c_int32),
+        ("key_weight", c_void_p),
+        ("value_weight", c_void_p),
+        ("mlp_weight", c_void_p),
+        ("fp8_scratch", c_void_p),
     )
 
 
@@ -607,620 +1221,6 @@ class gdn_decode_norm_snap_args(Structure):
     )
 
 
-class lm_turn(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("max_new_tokens", c_int64),
-        ("seed", c_uint64),
-        ("temperature", c_float),
-        ("top_k", c_int32),
-        ("top_p", c_float),
-        ("min_p", c_float),
-        ("repetition_penalty", c_float),
-        ("presence_penalty", c_float),
-        ("stop", POINTER(c_char_p)),
-        ("stop_count", c_int64),
-        ("allowed", c_void_p),
-        ("ignore_end_tokens", c_int32),
-        ("reuse", c_int32),
-        ("drafts", c_int64),
-    )
-
-
-class lm_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("model", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_context", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("max_window", c_int64),
-    )
-
-
-class lm_message(Structure):
-    _fields_ = (("role", c_char_p), ("content", c_char_p))
-
-
-class lm_prompt(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("messages", c_void_p),
-        ("message_count", c_int64),
-        ("messages_json", c_char_p),
-        ("variables", c_char_p),
-        ("text", c_char_p),
-        ("text_bytes", c_int64),
-        ("token_ids", c_void_p),
-        ("token_count", c_int64),
-        ("add_generation_prompt", c_int32),
-        ("add_special_tokens", c_int32),
-        ("parse_control_tokens", c_int32),
-        ("reserved", c_int32),
-    )
-
-
-class lm_reply(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("piece", c_char_p),
-        ("piece_bytes", c_int64),
-        ("text", c_char_p),
-        ("text_bytes", c_int64),
-        ("token_ids", c_void_p),
-        ("token_count", c_int64),
-        ("prompt_tokens", c_int64),
-        ("reused_tokens", c_int64),
-        ("drafted_tokens", c_int64),
-        ("accepted_tokens", c_int64),
-        ("end", c_int32),
-        ("reserved", c_int32),
-    )
-
-
-class lm_draft_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slots", c_void_p),
-        ("slot_count", c_int64),
-        ("slot_ids", c_void_p),
-        ("sequences", c_int64),
-        ("window", c_int64),
-        ("token_ids", c_void_p),
-        ("drafts", c_void_p),
-        ("logits", c_void_p),
-        ("status", c_void_p),
-        ("from_head", c_int64),
-    )
-
-
-class lm_forward_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slots", c_void_p),
-        ("slot_count", c_int64),
-        ("slot_ids", c_void_p),
-        ("token_ids", c_void_p),
-        ("offsets", c_void_p),
-        ("tokens", c_int64),
-        ("sequences", c_int64),
-        ("logits", c_void_p),
-        ("token_logits", c_void_p),
-        ("hidden_states", c_void_p),
-        ("status", c_void_p),
-    )
-
-
-class lm_model_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("folder", c_char_p),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("precision", c_int32),
-        ("load_tokenizer", c_int32),
-        ("max_threads", c_int64),
-        ("multi_token_head", c_int64),
-        ("runtime", c_void_p),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("cancel", c_void_p),
-    )
-
-
-class lm_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("vocabulary_size", c_int32),
-        ("hidden_size", c_int32),
-        ("max_positions", c_int32),
-        ("precision", c_int32),
-        ("tokenizer_size", c_int32),
-        ("has_chat_template", c_int32),
-        ("has_multi_token_head", c_int32),
-        ("reserved", c_int32),
-    )
-
-
-class lm_sampling(Structure):
-    _fields_ = (
-        ("seed", c_uint64),
-        ("temperature", c_float),
-        ("top_k", c_int32),
-        ("top_p", c_float),
-        ("min_p", c_float),
-        ("presence_penalty", c_float),
-        ("repetition_penalty", c_float),
-        ("reply_start", c_int32),
-        ("reserved", c_int32),
-    )
-
-
-class lm_sample_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slots", c_void_p),
-        ("slot_count", c_int64),
-        ("slot_ids", c_void_p),
-        ("sequences", c_int64),
-        ("logits", c_void_p),
-        ("sampling", c_void_p),
-        ("allowed", c_void_p),
-        ("token_ids", c_void_p),
-        ("status", c_void_p),
-    )
-
-
-class lm_slots_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slots", c_void_p),
-        ("slot_count", c_int64),
-        ("slot_ids", c_void_p),
-        ("sequences", c_int64),
-        ("source_ids", c_void_p),
-        ("status", c_void_p),
-    )
-
-
-class lm_verify_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slots", c_void_p),
-        ("slot_count", c_int64),
-        ("slot_ids", c_void_p),
-        ("sequences", c_int64),
-        ("window", c_int64),
-        ("token_ids", c_void_p),
-        ("drafts", c_void_p),
-        ("sampling", c_void_p),
-        ("allowed", c_void_p),
-        ("max_lengths", c_void_p),
-        ("end_ids", c_void_p),
-        ("end_count", c_int64),
-        ("emitted", c_void_p),
-        ("counts", c_void_p),
-        ("token_logits", c_void_p),
-        ("hidden_states", c_void_p),
-        ("status", c_void_p),
-    )
-
-
-class m3_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("sequences", c_int64),
-        ("tokens", c_int64),
-        ("offsets", c_void_p),
-        ("slots", c_void_p),
-        ("destination_slots", c_void_p),
-        ("has_state", c_void_p),
-        ("slot_count", c_int64),
-        ("status", c_void_p),
-        ("states", c_void_p),
-        ("token_ids", c_void_p),
-        ("features", c_void_p),
-        ("hidden", c_void_p),
-        ("logits", c_void_p),
-        ("last_only", c_int64),
-    )
-
-
-class m3_state_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("count", c_int64),
-        ("slots", c_void_p),
-        ("destination_slots", c_void_p),
-        ("slot_count", c_int64),
-        ("states", c_void_p),
-        ("destination_states", c_void_p),
-        ("status", c_void_p),
-    )
-
-
-class m3_sample_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("sequences", c_int64),
-        ("logits", c_void_p),
-        ("seeds", c_void_p),
-        ("token_ids", c_void_p),
-        ("status", c_void_p),
-        ("temperature", c_float),
-        ("top_p", c_float),
-        ("top_k", c_int64),
-    )
-
-
-class m3_engine_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("model", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("padding_slot", c_int32),
-        ("step_only", c_int32),
-    )
-
-
-class m3_shape(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("hidden_size", c_int32),
-        ("layers", c_int32),
-        ("inner_size", c_int32),
-        ("head_size", c_int32),
-        ("state_size", c_int32),
-        ("groups", c_int32),
-        ("rope_fraction", c_float),
-        ("a_activation", c_int32),
-        ("a_floor", c_float),
-        ("output_norm", c_int32),
-        ("mlp_size", c_int32),
-        ("vocabulary_size", c_int32),
-        ("input_size", c_int32),
-        ("logits_size", c_int32),
-        ("tie_embeddings", c_int32),
-        ("norm_epsilon", c_float),
-        ("mixer_epsilon", c_float),
-        ("reserved", c_int32),
-    )
-
-
-class m3_mixer_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("shape", c_void_p),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("padding_slot", c_int32),
-        ("precision", c_int32),
-        ("backward", c_int64),
-    )
-
-
-class m3_mixer_weights(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("in_proj", c_void_p),
-        ("out_proj", c_void_p),
-        ("dt_bias", c_void_p),
-        ("d", c_void_p),
-        ("b_norm", c_void_p),
-        ("c_norm", c_void_p),
-        ("b_bias", c_void_p),
-        ("c_bias", c_void_p),
-        ("norm", c_void_p),
-    )
-
-
-class m3_mixer_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("sequences", c_int64),
-        ("tokens", c_int64),
-        ("offsets", c_void_p),
-        ("slots", c_void_p),
-        ("destination_slots", c_void_p),
-        ("has_state", c_void_p),
-        ("slot_count", c_int64),
-        ("status", c_void_p),
-        ("weights", c_void_p),
-        ("input", c_void_p),
-        ("output", c_void_p),
-        ("initial_states", c_void_p),
-        ("final_states", c_void_p),
-        ("activations", c_void_p),
-        ("activations_size", c_uint64),
-        ("output_gradient", c_void_p),
-        ("input_gradient", c_void_p),
-        ("weight_gradients", c_void_p),
-        ("final_state_gradients", c_void_p),
-        ("initial_state_gradients", c_void_p),
-        ("replace_matrix_gradients", c_int64),
-    )
-
-
-class m3_model_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("path", c_char_p),
-        ("shape", c_void_p),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("precision", c_int32),
-        ("a_activation", c_int32),
-        ("seed", c_uint64),
-        ("dt_min", c_double),
-        ("dt_max", c_double),
-        ("dt_init_floor", c_double),
-        ("max_threads", c_int64),
-        ("runtime", c_void_p),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("cancel", c_void_p),
-    )
-
-
-class m3_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("slot_size", c_uint64),
-        ("saved_state_size", c_uint64),
-        ("flat_values", c_int64),
-        ("tensors", c_int32),
-        ("precision", c_int32),
-    )
-
-
-class m3_tensor_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("name", c_char * 96),
-        ("shape", c_int64 * 3),
-        ("rank", c_int64),
-        ("offset", c_int64),
-        ("row_stride", c_int64),
-    )
-
-
-class m3_trainer_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("model", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("parameters", c_void_p),
-        ("parameters_size", c_uint64),
-        ("gradients", c_void_p),
-        ("gradients_size", c_uint64),
-        ("activations", c_void_p),
-        ("activations_size", c_uint64),
-        ("learning_rate", c_double),
-        ("beta1", c_double),
-        ("beta2", c_double),
-        ("epsilon", c_double),
-        ("weight_decay", c_double),
-        ("max_gradient_norm", c_double),
-        ("initial_loss_scale", c_double),
-        ("growth_interval", c_int32),
-        ("no_decay", c_int32),
-        ("given_settings", c_int64),
-    )
-
-
-class m3_forward_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("sequences", c_int64),
-        ("tokens", c_int64),
-        ("offsets", c_void_p),
-        ("has_state", c_void_p),
-        ("status", c_void_p),
-        ("token_ids", c_void_p),
-        ("features", c_void_p),
-        ("initial_states", c_void_p),
-        ("final_states", c_void_p),
-        ("outputs", c_void_p),
-    )
-
-
-class m3_backward_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("target_ids", c_void_p),
-        ("target_values", c_void_p),
-        ("output_gradient", c_void_p),
-        ("loss", c_void_p),
-        ("status", c_void_p),
-        ("feature_gradient", c_void_p),
-        ("final_state_gradients", c_void_p),
-        ("initial_state_gradients", c_void_p),
-        ("scale", c_double),
-        ("ignore_index", c_int32),
-        ("accumulate", c_int32),
-    )
-
-
-class m3_update_args(Structure):
-    _fields_ = (("struct_size", c_uint64), ("learning_rate", c_void_p), ("status", c_void_p))
-
-
-class m3_trainer_report(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("steps", c_int64),
-        ("skipped_steps", c_int64),
-        ("loss", c_float),
-        ("gradient_norm", c_float),
-        ("applied", c_int32),
-        ("loss_scale", c_float),
-        ("learning_rate", c_double),
-    )
-
-
-class mbert_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("model", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-    )
-
-
-class mbert_forward_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("token_ids", c_void_p),
-        ("offsets", c_void_p),
-        ("tokens", c_int64),
-        ("sequences", c_int64),
-        ("token_embeddings", c_void_p),
-        ("pooled", c_void_p),
-        ("status", c_void_p),
-        ("pooling", c_int32),
-        ("normalize", c_int32),
-        ("logits", c_void_p),
-        ("dimension", c_int32),
-        ("prompt_tokens", c_int32),
-    )
-
-
-class mbert_model_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("folder", c_char_p),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("precision", c_int32),
-        ("load_tokenizer", c_int32),
-        ("max_threads", c_int64),
-        ("runtime", c_void_p),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("cancel", c_void_p),
-    )
-
-
-class mbert_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("hidden_size", c_int32),
-        ("dimension", c_int32),
-        ("vocabulary_size", c_int32),
-        ("max_positions", c_int32),
-        ("max_length", c_int32),
-        ("pooling", c_int32),
-        ("normalize", c_int32),
-        ("precision", c_int32),
-        ("max_dimension", c_int32),
-        ("include_prompt", c_int32),
-        ("labels", c_int32),
-        ("classifies_tokens", c_int32),
-    )
-
-
-class mbert_text_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("texts", POINTER(c_char_p)),
-        ("lengths", POINTER(c_uint64)),
-        ("count", c_int64),
-        ("prompt", c_char_p),
-        ("prompt_name", c_char_p),
-        ("max_length", c_int64),
-        ("pooling", c_int32),
-        ("normalize", c_int32),
-        ("progress", inlay_progress_callback),
-        ("progress_user", c_void_p),
-        ("second_texts", POINTER(c_char_p)),
-        ("second_lengths", POINTER(c_uint64)),
-        ("token_spans", c_void_p),
-        ("dimension", c_int32),
-        ("raw_logits", c_int32),
-        ("cancel", c_void_p),
-        ("cut_count", c_void_p),
-    )
-
-
-class ssb_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_batch", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("precision", c_int32),
-        ("widen_fp8", c_int32),
-        ("heads", c_int32),
-        ("mlp_size", c_int32),
-        ("attention_8bit", c_int64),
-    )
-
-
-class ssb_forward_args(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("batch", c_int64),
-        ("length", c_int64),
-        ("x", c_void_p),
-        ("vec", c_void_p),
-        ("positions", c_void_p),
-        ("out", c_void_p),
-        ("modulation_weight", c_void_p),
-        ("modulation_scale", c_void_p),
-        ("modulation_bias", c_void_p),
-        ("linear1_weight", c_void_p),
-        ("linear1_scale", c_void_p),
-        ("linear1_bias", c_void_p),
-        ("linear2_weight", c_void_p),
-        ("linear2_scale", c_void_p),
-        ("linear2_bias", c_void_p),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-        ("modulation_format", c_int32),
-        ("linear1_format", c_int32),
-        ("linear2_format", c_int32),
-        ("positions_per_item", c_int32),
-        ("key_weight", c_void_p),
-        ("value_weight", c_void_p),
-        ("mlp_weight", c_void_p),
-        ("fp8_scratch", c_void_p),
-    )
-
-
 class ssd_args(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -1303,6 +1303,15 @@ class ssd_config(Structure):
 
 # The result, then the arguments.
 SIGNATURES: dict[str, list[Any]] = {
+    "inlay_abi_version": [c_uint32],
+    "inlay_version": [c_char_p],
+    "inlay_last_error": [c_char_p],
+    "inlay_last_status": [c_int32],
+    "inlay_retire": [c_int32, c_void_p],
+    "inlay_runtime_config_init": [None, POINTER(inlay_runtime_config), c_size_t],
+    "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
+    "inlay_runtime_destroy": [c_int32, c_void_p],
+    "inlay_diagnose": [c_int32, c_void_p, c_void_p, c_size_t],
     "inlay_gpu_count": [c_int32],
     "inlay_gpu_get_info": [c_int32, c_int32, POINTER(inlay_gpu_info), c_size_t],
     "inlay_device_config_init": [None, POINTER(inlay_device_config), c_size_t],
@@ -1316,26 +1325,77 @@ SIGNATURES: dict[str, list[Any]] = {
     "inlay_stream_create": [c_int32, c_void_p, POINTER(c_void_p)],
     "inlay_stream_wait": [c_int32, c_void_p, c_void_p],
     "inlay_stream_destroy": [c_int32, c_void_p, c_void_p],
-    "inlay_abi_version": [c_uint32],
-    "inlay_version": [c_char_p],
-    "inlay_last_error": [c_char_p],
-    "inlay_last_status": [c_int32],
-    "inlay_retire": [c_int32, c_void_p],
-    "inlay_runtime_config_init": [None, POINTER(inlay_runtime_config), c_size_t],
-    "inlay_runtime_create": [c_void_p, POINTER(inlay_runtime_config)],
-    "inlay_runtime_destroy": [c_int32, c_void_p],
-    "inlay_diagnose": [c_int32, c_void_p, c_void_p, c_size_t],
-    "flux_blocks_config_init": [None, POINTER(flux_blocks_config), c_size_t],
-    "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
-    "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
-    "flux_blocks_modulate_args_init": [None, POINTER(flux_blocks_modulate_args), c_size_t],
-    "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
-    "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
-    "flux_blocks_modulate": [c_int32, c_void_p, POINTER(flux_blocks_modulate_args), c_void_p],
-    "flux_blocks_workspace_size": [c_size_t, POINTER(flux_blocks_config)],
-    "flux_blocks_precompile": [c_int32, POINTER(flux_blocks_config), c_int32],
-    "flux_blocks_create": [c_void_p, POINTER(flux_blocks_config), c_void_p, c_size_t],
-    "flux_blocks_destroy": [c_int32, c_void_p],
+    "lm_model_config_init": [None, POINTER(lm_model_config), c_size_t],
+    "lm_model_open": [c_void_p, POINTER(lm_model_config)],
+    "lm_model_get_info": [c_int32, c_void_p, POINTER(lm_model_info), c_size_t],
+    "lm_model_weights_size": [c_size_t, c_void_p],
+    "lm_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "lm_model_destroy": [c_int32, c_void_p],
+    "lm_turn_init": [None, POINTER(lm_turn), c_size_t],
+    "lm_chat_memory_size": [c_size_t, POINTER(lm_config)],
+    "lm_chat_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
+    "lm_chat_destroy": [c_int32, c_void_p],
+    "lm_chat_begin": [c_int32, c_void_p, c_int32, POINTER(lm_prompt), POINTER(lm_turn)],
+    "lm_chat_step": [c_int64, c_void_p, c_int64, c_void_p],
+    "lm_chat_poll": [c_int32, c_void_p, c_int32, POINTER(lm_reply), c_size_t],
+    "lm_chat_wait": [c_int32, c_void_p, c_int32, POINTER(lm_reply), c_size_t, c_void_p],
+    "lm_chat_cancel": [c_int32, c_void_p, c_int32],
+    "lm_chat_save": [c_size_t, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
+    "lm_chat_load": [c_int32, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
+    "lm_prompt_init": [None, POINTER(lm_prompt), c_size_t],
+    "lm_tokenize": [c_int64, c_void_p, POINTER(lm_prompt), c_void_p, c_size_t],
+    "lm_detokenize": [c_int64, c_void_p, c_void_p, c_int64, c_int32, c_void_p, c_size_t],
+    "lm_model_end_tokens": [c_int64, c_void_p, c_void_p, c_size_t],
+    "lm_model_get_sampling": [c_int32, c_void_p, POINTER(lm_sampling)],
+    "lm_config_init": [None, POINTER(lm_config), c_size_t],
+    "lm_forward_args_init": [None, POINTER(lm_forward_args), c_size_t],
+    "lm_prefill": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
+    "lm_decode": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
+    "lm_workspace_size": [c_size_t, POINTER(lm_config)],
+    "lm_slot_size": [c_size_t, POINTER(lm_config)],
+    "lm_precompile": [c_int32, POINTER(lm_config), c_int32],
+    "lm_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
+    "lm_destroy": [c_int32, c_void_p],
+    "lm_last_error": [c_char_p],
+    "lm_sample_args_init": [None, POINTER(lm_sample_args), c_size_t],
+    "lm_sample": [c_int32, c_void_p, POINTER(lm_sample_args), c_void_p],
+    "lm_slots_args_init": [None, POINTER(lm_slots_args), c_size_t],
+    "lm_reset": [c_int32, c_void_p, POINTER(lm_slots_args), c_void_p],
+    "lm_copy": [c_int32, c_void_p, POINTER(lm_slots_args), c_void_p],
+    "lm_slot_tokens": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "lm_slot_saved_size": [c_size_t, c_void_p, c_int64],
+    "lm_slot_save": [c_size_t, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "lm_slot_load": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "lm_draft_args_init": [None, POINTER(lm_draft_args), c_size_t],
+    "lm_draft": [c_int32, c_void_p, POINTER(lm_draft_args), c_void_p],
+    "lm_verify_args_init": [None, POINTER(lm_verify_args), c_size_t],
+    "lm_verify": [c_int32, c_void_p, POINTER(lm_verify_args), c_void_p],
+    "mbert_model_config_init": [None, POINTER(mbert_model_config), c_size_t],
+    "mbert_model_open": [c_void_p, POINTER(mbert_model_config)],
+    "mbert_model_get_info": [c_int32, c_void_p, POINTER(mbert_model_info), c_size_t],
+    "mbert_model_label": [c_char_p, c_void_p, c_int32],
+    "mbert_model_weights_size": [c_size_t, c_void_p],
+    "mbert_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "mbert_model_destroy": [c_int32, c_void_p],
+    "mbert_config_init": [None, POINTER(mbert_config), c_size_t],
+    "mbert_forward_args_init": [None, POINTER(mbert_forward_args), c_size_t],
+    "mbert_forward": [c_int32, c_void_p, POINTER(mbert_forward_args), c_void_p],
+    "mbert_workspace_size": [c_size_t, POINTER(mbert_config)],
+    "mbert_precompile": [c_int32, POINTER(mbert_config), c_int32],
+    "mbert_create": [c_void_p, POINTER(mbert_config), c_void_p, c_size_t],
+    "mbert_destroy": [c_int32, c_void_p],
+    "mbert_last_error": [c_char_p],
+    "mbert_text_args_init": [None, POINTER(mbert_text_args), c_size_t],
+    "mbert_embed": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "mbert_score": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "flux_model_config_init": [None, POINTER(flux_model_config), c_size_t],
+    "flux_model_open": [c_void_p, POINTER(flux_model_config)],
+    "flux_model_get_info": [c_int32, c_void_p, POINTER(flux_model_info), c_size_t],
+    "flux_find_single_block": [c_int32, c_char_p, c_int32, c_void_p],
+    "flux_model_weights_size": [c_size_t, c_void_p],
+    "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
+    "flux_model_destroy": [c_int32, c_void_p],
     "flux_config_init": [None, POINTER(flux_config), c_size_t],
     "flux_modulate_args_init": [None, POINTER(flux_modulate_args), c_size_t],
     "flux_step_args_init": [None, POINTER(flux_step_args), c_size_t],
@@ -1348,20 +1408,6 @@ SIGNATURES: dict[str, list[Any]] = {
     "flux_engine_precompile": [c_int32, POINTER(flux_config), c_int32],
     "flux_engine_create": [c_void_p, POINTER(flux_config), c_void_p, c_size_t],
     "flux_engine_destroy": [c_int32, c_void_p],
-    "flux_model_config_init": [None, POINTER(flux_model_config), c_size_t],
-    "flux_model_open": [c_void_p, POINTER(flux_model_config)],
-    "flux_model_get_info": [c_int32, c_void_p, POINTER(flux_model_info), c_size_t],
-    "flux_find_single_block": [c_int32, c_char_p, c_int32, c_void_p],
-    "flux_model_weights_size": [c_size_t, c_void_p],
-    "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
-    "flux_model_destroy": [c_int32, c_void_p],
-    "flux_pipeline_config_init": [None, POINTER(flux_pipeline_config), c_size_t],
-    "flux_generate_args_init": [None, POINTER(flux_generate_args), c_size_t],
-    "flux_pipeline_generate": [c_int32, c_void_p, POINTER(flux_generate_args), c_void_p],
-    "flux_pipeline_workspace_size": [c_size_t, POINTER(flux_pipeline_config)],
-    "flux_pipeline_precompile": [c_int32, POINTER(flux_pipeline_config), c_int32],
-    "flux_pipeline_create": [c_void_p, POINTER(flux_pipeline_config), c_void_p, c_size_t],
-    "flux_pipeline_destroy": [c_int32, c_void_p],
     "flux_text_model_config_init": [None, POINTER(flux_text_model_config), c_size_t],
     "flux_text_config_init": [None, POINTER(flux_text_config), c_size_t],
     "flux_text_args_init": [None, POINTER(flux_text_args), c_size_t],
@@ -1389,100 +1435,24 @@ SIGNATURES: dict[str, list[Any]] = {
     "flux_vae_precompile": [c_int32, POINTER(flux_vae_config), c_int32],
     "flux_vae_create": [c_void_p, POINTER(flux_vae_config), c_void_p, c_size_t],
     "flux_vae_destroy": [c_int32, c_void_p],
-    "gdn_args_init": [None, POINTER(gdn_args), c_size_t],
-    "gdn_verify": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_commit": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_flush": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_state_reset": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_state_copy": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_decode": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_prefill": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_verify_config_init": [None, POINTER(gdn_verify_config), c_size_t],
-    "gdn_verify_workspace_size": [c_size_t, POINTER(gdn_verify_config)],
-    "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
-    "gdn_verify_precompile": [c_int32, POINTER(gdn_verify_config), c_int32],
-    "gdn_verify_create": [c_void_p, POINTER(gdn_verify_config), c_void_p, c_size_t],
-    "gdn_verify_destroy": [c_int32, c_void_p],
-    "gdn_verify_last_error": [c_char_p],
-    "gdn_delta_rule_args_init": [None, POINTER(gdn_delta_rule_args), c_size_t],
-    "gdn_verify_fused_conv_kn_args_init": [None, POINTER(gdn_verify_fused_conv_kn_args), c_size_t],
-    "gdn_decode_norm_snap_args_init": [None, POINTER(gdn_decode_norm_snap_args), c_size_t],
-    "gdn_delta_rule": [c_int32, c_void_p, POINTER(gdn_delta_rule_args), c_void_p],
-    "gdn_verify_fused_conv_kn": [c_int32, c_void_p, POINTER(gdn_verify_fused_conv_kn_args), c_void_p],
-    "gdn_decode_norm_snap": [c_int32, c_void_p, POINTER(gdn_decode_norm_snap_args), c_void_p],
-    "lm_turn_init": [None, POINTER(lm_turn), c_size_t],
-    "lm_chat_memory_size": [c_size_t, POINTER(lm_config)],
-    "lm_chat_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
-    "lm_chat_destroy": [c_int32, c_void_p],
-    "lm_chat_begin": [c_int32, c_void_p, c_int32, POINTER(lm_prompt), POINTER(lm_turn)],
-    "lm_chat_step": [c_int64, c_void_p, c_int64, c_void_p],
-    "lm_chat_poll": [c_int32, c_void_p, c_int32, POINTER(lm_reply), c_size_t],
-    "lm_chat_wait": [c_int32, c_void_p, c_int32, POINTER(lm_reply), c_size_t, c_void_p],
-    "lm_chat_cancel": [c_int32, c_void_p, c_int32],
-    "lm_chat_save": [c_size_t, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
-    "lm_chat_load": [c_int32, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
-    "lm_draft_args_init": [None, POINTER(lm_draft_args), c_size_t],
-    "lm_draft": [c_int32, c_void_p, POINTER(lm_draft_args), c_void_p],
-    "lm_config_init": [None, POINTER(lm_config), c_size_t],
-    "lm_forward_args_init": [None, POINTER(lm_forward_args), c_size_t],
-    "lm_prefill": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
-    "lm_decode": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
-    "lm_workspace_size": [c_size_t, POINTER(lm_config)],
-    "lm_slot_size": [c_size_t, POINTER(lm_config)],
-    "lm_precompile": [c_int32, POINTER(lm_config), c_int32],
-    "lm_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
-    "lm_destroy": [c_int32, c_void_p],
-    "lm_last_error": [c_char_p],
-    "lm_model_config_init": [None, POINTER(lm_model_config), c_size_t],
-    "lm_model_open": [c_void_p, POINTER(lm_model_config)],
-    "lm_model_get_info": [c_int32, c_void_p, POINTER(lm_model_info), c_size_t],
-    "lm_model_weights_size": [c_size_t, c_void_p],
-    "lm_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
-    "lm_model_destroy": [c_int32, c_void_p],
-    "lm_sample_args_init": [None, POINTER(lm_sample_args), c_size_t],
-    "lm_sample": [c_int32, c_void_p, POINTER(lm_sample_args), c_void_p],
-    "lm_slots_args_init": [None, POINTER(lm_slots_args), c_size_t],
-    "lm_reset": [c_int32, c_void_p, POINTER(lm_slots_args), c_void_p],
-    "lm_copy": [c_int32, c_void_p, POINTER(lm_slots_args), c_void_p],
-    "lm_slot_tokens": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
-    "lm_slot_saved_size": [c_size_t, c_void_p, c_int64],
-    "lm_slot_save": [c_size_t, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
-    "lm_slot_load": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
-    "lm_prompt_init": [None, POINTER(lm_prompt), c_size_t],
-    "lm_tokenize": [c_int64, c_void_p, POINTER(lm_prompt), c_void_p, c_size_t],
-    "lm_detokenize": [c_int64, c_void_p, c_void_p, c_int64, c_int32, c_void_p, c_size_t],
-    "lm_model_end_tokens": [c_int64, c_void_p, c_void_p, c_size_t],
-    "lm_model_get_sampling": [c_int32, c_void_p, POINTER(lm_sampling)],
-    "lm_verify_args_init": [None, POINTER(lm_verify_args), c_size_t],
-    "lm_verify": [c_int32, c_void_p, POINTER(lm_verify_args), c_void_p],
-    "m3_args_init": [None, POINTER(m3_args), c_size_t],
-    "m3_state_args_init": [None, POINTER(m3_state_args), c_size_t],
-    "m3_sample_args_init": [None, POINTER(m3_sample_args), c_size_t],
-    "m3_step": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
-    "m3_burn_in": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
-    "m3_prefill": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
-    "m3_state_reset": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
-    "m3_state_copy": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
-    "m3_sample": [c_int32, c_void_p, POINTER(m3_sample_args), c_void_p],
-    "m3_engine_config_init": [None, POINTER(m3_engine_config), c_size_t],
-    "m3_engine_workspace_size": [c_size_t, POINTER(m3_engine_config)],
-    "m3_engine_precompile": [c_int32, POINTER(m3_engine_config), c_int32],
-    "m3_engine_create": [c_void_p, POINTER(m3_engine_config), c_void_p, c_size_t],
-    "m3_engine_destroy": [c_int32, c_void_p],
-    "m3_last_error": [c_char_p],
-    "m3_mixer_config_init": [None, POINTER(m3_mixer_config), c_size_t],
-    "m3_mixer_weights_init": [None, POINTER(m3_mixer_weights), c_size_t],
-    "m3_mixer_args_init": [None, POINTER(m3_mixer_args), c_size_t],
-    "m3_mixer_activations_size": [c_size_t, POINTER(m3_mixer_config), c_int64],
-    "m3_mixer_step": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_burn_in": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_prefill": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_backward": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_workspace_size": [c_size_t, POINTER(m3_mixer_config)],
-    "m3_mixer_slot_size": [c_size_t, POINTER(m3_mixer_config)],
-    "m3_mixer_precompile": [c_int32, POINTER(m3_mixer_config), c_int32],
-    "m3_mixer_create": [c_void_p, POINTER(m3_mixer_config), c_void_p, c_size_t],
-    "m3_mixer_destroy": [c_int32, c_void_p],
+    "flux_pipeline_config_init": [None, POINTER(flux_pipeline_config), c_size_t],
+    "flux_generate_args_init": [None, POINTER(flux_generate_args), c_size_t],
+    "flux_pipeline_generate": [c_int32, c_void_p, POINTER(flux_generate_args), c_void_p],
+    "flux_pipeline_workspace_size": [c_size_t, POINTER(flux_pipeline_config)],
+    "flux_pipeline_precompile": [c_int32, POINTER(flux_pipeline_config), c_int32],
+    "flux_pipeline_create": [c_void_p, POINTER(flux_pipeline_config), c_void_p, c_size_t],
+    "flux_pipeline_destroy": [c_int32, c_void_p],
+    "flux_blocks_config_init": [None, POINTER(flux_blocks_config), c_size_t],
+    "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
+    "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
+    "flux_blocks_modulate_args_init": [None, POINTER(flux_blocks_modulate_args), c_size_t],
+    "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
+    "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
+    "flux_blocks_modulate": [c_int32, c_void_p, POINTER(flux_blocks_modulate_args), c_void_p],
+    "flux_blocks_workspace_size": [c_size_t, POINTER(flux_blocks_config)],
+    "flux_blocks_precompile": [c_int32, POINTER(flux_blocks_config), c_int32],
+    "flux_blocks_create": [c_void_p, POINTER(flux_blocks_config), c_void_p, c_size_t],
+    "flux_blocks_destroy": [c_int32, c_void_p],
     "m3_shape_init": [None, POINTER(m3_shape), c_size_t],
     "m3_model_config_init": [None, POINTER(m3_model_config), c_size_t],
     "m3_model_open": [c_void_p, POINTER(m3_model_config)],
@@ -1495,6 +1465,21 @@ SIGNATURES: dict[str, list[Any]] = {
     "m3_model_weights_size": [c_size_t, c_void_p],
     "m3_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "m3_model_destroy": [c_int32, c_void_p],
+    "m3_engine_config_init": [None, POINTER(m3_engine_config), c_size_t],
+    "m3_engine_workspace_size": [c_size_t, POINTER(m3_engine_config)],
+    "m3_engine_precompile": [c_int32, POINTER(m3_engine_config), c_int32],
+    "m3_engine_create": [c_void_p, POINTER(m3_engine_config), c_void_p, c_size_t],
+    "m3_engine_destroy": [c_int32, c_void_p],
+    "m3_last_error": [c_char_p],
+    "m3_args_init": [None, POINTER(m3_args), c_size_t],
+    "m3_state_args_init": [None, POINTER(m3_state_args), c_size_t],
+    "m3_sample_args_init": [None, POINTER(m3_sample_args), c_size_t],
+    "m3_step": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
+    "m3_burn_in": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
+    "m3_prefill": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
+    "m3_state_reset": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
+    "m3_state_copy": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
+    "m3_sample": [c_int32, c_void_p, POINTER(m3_sample_args), c_void_p],
     "m3_trainer_config_init": [None, POINTER(m3_trainer_config), c_size_t],
     "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
     "m3_trainer_copy_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
@@ -1515,25 +1500,19 @@ SIGNATURES: dict[str, list[Any]] = {
     "m3_trainer_backward": [c_int32, c_void_p, POINTER(m3_backward_args), c_void_p],
     "m3_trainer_update": [c_int32, c_void_p, POINTER(m3_update_args), c_void_p],
     "m3_trainer_get_report": [c_int32, c_void_p, POINTER(m3_trainer_report), c_size_t, c_void_p],
-    "mbert_config_init": [None, POINTER(mbert_config), c_size_t],
-    "mbert_forward_args_init": [None, POINTER(mbert_forward_args), c_size_t],
-    "mbert_forward": [c_int32, c_void_p, POINTER(mbert_forward_args), c_void_p],
-    "mbert_workspace_size": [c_size_t, POINTER(mbert_config)],
-    "mbert_precompile": [c_int32, POINTER(mbert_config), c_int32],
-    "mbert_create": [c_void_p, POINTER(mbert_config), c_void_p, c_size_t],
-    "mbert_destroy": [c_int32, c_void_p],
-    "mbert_last_error": [c_char_p],
-    "mbert_model_config_init": [None, POINTER(mbert_model_config), c_size_t],
-    "mbert_model_open": [c_void_p, POINTER(mbert_model_config)],
-    "mbert_model_get_info": [c_int32, c_void_p, POINTER(mbert_model_info), c_size_t],
-    "mbert_model_label": [c_char_p, c_void_p, c_int32],
-    "mbert_model_weights_size": [c_size_t, c_void_p],
-    "mbert_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
-    "mbert_model_destroy": [c_int32, c_void_p],
-    "mbert_text_args_init": [None, POINTER(mbert_text_args), c_size_t],
-    "mbert_embed": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
-    "mbert_score": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
-    "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "m3_mixer_config_init": [None, POINTER(m3_mixer_config), c_size_t],
+    "m3_mixer_weights_init": [None, POINTER(m3_mixer_weights), c_size_t],
+    "m3_mixer_args_init": [None, POINTER(m3_mixer_args), c_size_t],
+    "m3_mixer_activations_size": [c_size_t, POINTER(m3_mixer_config), c_int64],
+    "m3_mixer_step": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_burn_in": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_prefill": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_backward": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_workspace_size": [c_size_t, POINTER(m3_mixer_config)],
+    "m3_mixer_slot_size": [c_size_t, POINTER(m3_mixer_config)],
+    "m3_mixer_precompile": [c_int32, POINTER(m3_mixer_config), c_int32],
+    "m3_mixer_create": [c_void_p, POINTER(m3_mixer_config), c_void_p, c_size_t],
+    "m3_mixer_destroy": [c_int32, c_void_p],
     "ssb_config_init": [None, POINTER(ssb_config), c_size_t],
     "ssb_forward_args_init": [None, POINTER(ssb_forward_args), c_size_t],
     "ssb_engine_forward": [c_int32, c_void_p, POINTER(ssb_forward_args), c_void_p],
@@ -1605,6 +1584,27 @@ SIGNATURES: dict[str, list[Any]] = {
         c_void_p,
     ],
     "ssb_last_error": [c_char_p],
+    "gdn_args_init": [None, POINTER(gdn_args), c_size_t],
+    "gdn_verify": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_commit": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_flush": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_state_reset": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_state_copy": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_decode": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_prefill": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
+    "gdn_verify_config_init": [None, POINTER(gdn_verify_config), c_size_t],
+    "gdn_verify_workspace_size": [c_size_t, POINTER(gdn_verify_config)],
+    "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
+    "gdn_verify_precompile": [c_int32, POINTER(gdn_verify_config), c_int32],
+    "gdn_verify_create": [c_void_p, POINTER(gdn_verify_config), c_void_p, c_size_t],
+    "gdn_verify_destroy": [c_int32, c_void_p],
+    "gdn_verify_last_error": [c_char_p],
+    "gdn_delta_rule_args_init": [None, POINTER(gdn_delta_rule_args), c_size_t],
+    "gdn_verify_fused_conv_kn_args_init": [None, POINTER(gdn_verify_fused_conv_kn_args), c_size_t],
+    "gdn_decode_norm_snap_args_init": [None, POINTER(gdn_decode_norm_snap_args), c_size_t],
+    "gdn_delta_rule": [c_int32, c_void_p, POINTER(gdn_delta_rule_args), c_void_p],
+    "gdn_verify_fused_conv_kn": [c_int32, c_void_p, POINTER(gdn_verify_fused_conv_kn_args), c_void_p],
+    "gdn_decode_norm_snap": [c_int32, c_void_p, POINTER(gdn_decode_norm_snap_args), c_void_p],
     "ssd_args_init": [None, POINTER(ssd_args), c_size_t],
     "ssd_prefill": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
     "ssd_decode": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],

@@ -12,12 +12,16 @@ mod handles;
 #[macro_use]
 mod pools;
 
+// The header has the calls in the order of these modules and of theirs, so blank lines keep rustfmt from sorting them.
 mod inlay;
 
-mod flux;
-mod gdn;
 mod lm;
-mod m3;
 mod mbert;
+
+mod flux;
+mod m3;
+
 mod ssb;
+
+mod gdn;
 mod ssd;

@@ -1,8 +1,11 @@
-//! The `flux_` exports: the whole of FLUX.1's transformer.
+//! The `flux_` exports: the whole of FLUX.1.
 
-mod blocks;
-mod engine;
 mod model;
-mod pipeline;
+
+mod engine;
 mod text;
 mod vae;
+
+mod pipeline;
+
+mod blocks;

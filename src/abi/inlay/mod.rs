@@ -1,6 +1,7 @@
 //! The `inlay_` exports: what serves every family.
 
+pub mod library;
+
 mod device;
 mod files;
-pub mod library;
 mod parallel_for;

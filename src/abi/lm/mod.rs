@@ -1,10 +1,13 @@
 //! `lm_`: language models.
 
-mod chat;
-mod draft;
-mod engine;
 mod model;
+
+mod chat;
+mod text;
+
+mod engine;
 mod sample;
 mod slots;
-mod text;
+
+mod draft;
 mod verify;

@@ -1,8 +1,12 @@
 //! The `m3_` exports: Mamba-3.
 
-mod calls;
-mod engine;
-mod mixer;
 mod model;
+
+mod engine;
+
+mod calls;
+
 mod trainer;
 mod training;
+
+mod mixer;

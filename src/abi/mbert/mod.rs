@@ -1,5 +1,6 @@
 //! The `mbert_` exports: ModernBERT.
 
-mod engine;
 mod model;
+
+mod engine;
 mod text;
