@@ -31,7 +31,7 @@ static inline void use_utf8(int* argc, char*** argv) {
 #endif
 }
 
-static inline FILE* open_file(const char* utf8_path, const char* mode) {
+static inline FILE* open_utf8(const char* utf8_path, const char* mode) {
 #ifdef _WIN32
     static wchar_t wide[32768], wide_mode[8];
     MultiByteToWideChar(CP_UTF8, 0, utf8_path, -1, wide, sizeof wide / sizeof *wide);

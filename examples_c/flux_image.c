@@ -46,7 +46,7 @@ static int32_t show_progress(void* user, int64_t done, int64_t total) {
 // A BMP's rows go upwards, with blue first. At a multiple of 16 pixels they need no padding.
 static int write_bmp(const char* path, const uint8_t* pixels, uint32_t side) {
     const uint32_t header[13] = {54 + 3 * side * side, 0, 54, 40, side, side, 1 | 24 << 16};
-    FILE* file = open_file(path, "wb");
+    FILE* file = open_utf8(path, "wb");
     if (file == NULL) return 0;
     fputs("BM", file);
     for (int byte = 0; byte < 52; ++byte) fputc(header[byte / 4] >> byte % 4 * 8 & 255, file);

@@ -47,7 +47,7 @@ int main(int argc, char** argv) {
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
     if (argc != 3 + cpu_only) return fprintf(stderr, "usage: m3_train [--cpu] TEXT OUT.safetensors\n"), 2;
     const char *text_path = argv[argc - 2], *out = argv[argc - 1];
-    FILE* file = open_file(text_path, "rb");
+    FILE* file = open_utf8(text_path, "rb");
     if (!file) return perror(text_path), 1;
     // More than these steps can look at.
     static uint8_t text[16 << 20];

@@ -48,7 +48,7 @@ static int32_t show_progress(void* user, int64_t done, int64_t total) {
 int main(int argc, char** argv) {
     use_utf8(&argc, &argv);
     const int cpu_only = argc > 1 && strcmp(argv[1], "--cpu") == 0;
-    FILE* archive = argc == 2 + cpu_only ? open_file(argv[1 + cpu_only], "rb") : NULL;
+    FILE* archive = argc == 2 + cpu_only ? open_utf8(argv[1 + cpu_only], "rb") : NULL;
     if (archive == NULL) {
         fprintf(stderr, "usage: packed [--cpu] TAR_FILE, where that holds a ModernBERT checkpoint\n");
         return 2;

@@ -45,7 +45,7 @@ def sweep(classifier, tmp_path):
         print(results["counts"])
         assert not results["faults"], "\n".join(results["faults"])
         assert set(results["outcomes"]) == set(EXPORTS), "valid_calls.py must call every export"
-        assert results["counts"]["refused"] > 20 * len(EXPORTS)
+        assert results["counts"]["refused"] > 5000
         return results["outcomes"]
 
     return sweep

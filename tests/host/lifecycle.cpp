@@ -9,12 +9,14 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <condition_variable>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <functional>
 #include <future>
 #include <map>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -142,13 +144,25 @@ void threads(int count) {
 void soak(int seconds) {
     std::vector<std::unique_ptr<Job>> jobs;
     for (const auto& family : families) jobs.push_back(create(family));
-    for (int tenth = 1; tenth <= 10; ++tenth) {
-        const auto end = Clock::now() + std::chrono::milliseconds(100 * seconds);
-        on_threads(jobs.size(), [&](size_t index) {
-            while (Clock::now() < end) run(families[index], *jobs[index]);
-        });
-        measure(std::to_string(tenth) + "/10");
+    // A tokenizer's regular expressions keep scratch for eight threads, and make it when each first needs it.
+    for (size_t index = 0; index < jobs.size(); ++index) {
+        for (int thread = 0; thread < 16; ++thread) on_threads(1, [&](size_t) { run(families[index], *jobs[index]); });
     }
+    // Each job keeps its thread, and the last to end a tenth measures while the others wait.
+    std::mutex mutex;
+    std::condition_variable measured;
+    size_t arrivals = 0;
+    on_threads(jobs.size(), [&](size_t index) {
+        for (size_t tenth = 1; tenth <= 10; ++tenth) {
+            const auto end = Clock::now() + std::chrono::milliseconds(100 * seconds);
+            while (Clock::now() < end) run(families[index], *jobs[index]);
+            std::unique_lock lock(mutex);
+            if (++arrivals == tenth * jobs.size()) measure(std::to_string(tenth) + "/10"), measured.notify_all();
+            const auto is_measured = [&] { return arrivals >= tenth * jobs.size(); };
+            // A job that has failed never arrives.
+            if (!measured.wait_for(lock, std::chrono::minutes(1), is_measured)) return;
+        }
+    });
 }
 
 // Has fake_cuda.cpp fail its first call, then its second, and so on, until the job needs no more calls than that.

@@ -37,6 +37,7 @@ def total(measurements):
 def assert_flat(first, *later, exact=False):
     """Resident memory may differ by the depth of stacks. Unless `exact`, the heap may differ by what a driver and
     ended threads hold."""
+    assert later
     growths = {
         figures["at"]: {name: figures[name] - first[name] for name in first if name != "at"} for figures in later
     }
