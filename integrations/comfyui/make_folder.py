@@ -9,7 +9,7 @@ from inlay import _native
 
 NODE = Path(__file__).with_name("inlay_flux")
 # Not those for diffusers, whose operators would replace an installed package's.
-FLUX_MODULES = ["_block.py", "_layers.py", "_weights.py"]
+FLUX_MODULES = ["_block.py", "_layers.py", "_rounding.py", "_weights.py"]
 
 
 def package(target: Path) -> None:
