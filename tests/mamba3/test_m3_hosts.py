@@ -112,9 +112,8 @@ def test_every_kernel_compiles(tmp_path, caplog, capability):
     assert len(names) == 27 and "plain" in names
 
 
-@pytest.mark.parametrize(
-    ("precision", "capability"), [("bf16", 90), ("bf16", 86), pytest.param("f16", 90, marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize(("precision", "capability"), [("bf16", 90), ("bf16", 86), ("f16", 90)])
+@pytest.mark.full
 def test_the_official_shape_compiles(tmp_path, caplog, precision, capability):
     caplog.set_level(logging.INFO, "inlay")
     compile_all(reference.official_shape(2048, 24), precision, tmp_path, capability)

@@ -116,6 +116,7 @@ def test_new_weights_have_the_authors_distributions_on_every_device(lab, tmp_pat
         )
 
 
+@pytest.mark.full
 def test_two_ranks_match_one_with_both_batches(tmp_path):
     def weights_after(ranks):
         text, out = tmp_path / "text", tmp_path / f"{ranks}.safetensors"
