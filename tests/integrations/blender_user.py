@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -117,15 +118,21 @@ def selected():
     return sorted(block.name for block in bpy.context.view_layer.objects if block.select_get())
 
 
+def of_each_thread(name):
+    """A thread stays listed for a moment after Python has joined it, and may be gone when its file is read."""
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            yield (task / name).read_text().strip()
+
+
 def threads():
     """The add-on's and the library's."""
     names = [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]
-    native = [(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
-    return names + [name for name in native if name.startswith("inlay")]
+    return names + [name for name in of_each_thread("comm") if name.startswith("inlay")]
 
 
 def child_processes():
-    return [pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()]
+    return [pid for children in of_each_thread("children") for pid in children.split()]
 
 
 def watch_handles():

@@ -53,6 +53,7 @@ def open_mamba3(backend, **fields):
 
 
 def worker_threads():
+    time.sleep(0.05)  # a joined thread stays listed for a moment
     return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "inlay-worker\n"]
 
 
