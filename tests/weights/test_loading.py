@@ -53,7 +53,6 @@ def open_mamba3(backend, **fields):
 
 
 def worker_threads():
-    time.sleep(0.05)  # a joined thread stays listed for a moment
     return [task for task in Path("/proc/self/task").iterdir() if (task / "comm").read_text() == "inlay-worker\n"]
 
 
@@ -197,6 +196,7 @@ def test_the_first_damaged_tensor_is_named_and_no_thread_stays(wide, device, tmp
     before = worker_threads()
     with refused(Status.BAD_FILE, "layers.0.mlp.Wo.weight", "NaN"):
         loaded_bytes("mbert", open_model(folder, device, max_threads=max_threads), device)
+    time.sleep(0.05)  # a joined thread stays listed for a moment
     assert set(worker_threads()) <= set(before)
 
 
