@@ -98,6 +98,20 @@ namespace Inlay.Interop
         public int reserved;
     }
 
+    public unsafe struct lm_config
+    {
+        public ulong struct_size;
+        public IntPtr model;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_context;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public long max_window;
+    }
+
     public unsafe struct lm_turn
     {
         public ulong struct_size;
@@ -115,20 +129,6 @@ namespace Inlay.Interop
         public int ignore_end_tokens;
         public int reuse;
         public long drafts;
-    }
-
-    public unsafe struct lm_config
-    {
-        public ulong struct_size;
-        public IntPtr model;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_context;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public long max_window;
     }
 
     public unsafe struct lm_message
@@ -447,6 +447,17 @@ namespace Inlay.Interop
         public int* cancel;
     }
 
+    public unsafe struct flux_text_model_info
+    {
+        public ulong struct_size;
+        public int hidden_size;
+        public int layers;
+        public int vocabulary_size;
+        public int usual_length;
+        public int max_length;
+        public int precision;
+    }
+
     public unsafe struct flux_text_config
     {
         public ulong struct_size;
@@ -468,17 +479,6 @@ namespace Inlay.Interop
         public uint* status;
     }
 
-    public unsafe struct flux_text_model_info
-    {
-        public ulong struct_size;
-        public int hidden_size;
-        public int layers;
-        public int vocabulary_size;
-        public int usual_length;
-        public int max_length;
-        public int precision;
-    }
-
     public unsafe struct flux_vae_model_config
     {
         public ulong struct_size;
@@ -491,6 +491,15 @@ namespace Inlay.Interop
         public IntPtr progress;
         public IntPtr progress_user;
         public int* cancel;
+    }
+
+    public unsafe struct flux_vae_model_info
+    {
+        public ulong struct_size;
+        public int latent_channels;
+        public int scale;
+        public float scaling_factor;
+        public float shift_factor;
     }
 
     public unsafe struct flux_vae_config
@@ -514,15 +523,6 @@ namespace Inlay.Interop
         public float* values;
         public uint* status;
         public int* cancel;
-    }
-
-    public unsafe struct flux_vae_model_info
-    {
-        public ulong struct_size;
-        public int latent_channels;
-        public int scale;
-        public float scaling_factor;
-        public float shift_factor;
     }
 
     public unsafe struct flux_pipeline_config
@@ -948,6 +948,39 @@ namespace Inlay.Interop
         public IntPtr fp8_scratch;
     }
 
+    public unsafe struct gdn_verify_config
+    {
+        public ulong struct_size;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int precision;
+        public int state_precision;
+        public int conv_width;
+        public int conv_keeps_width;
+        public int conv_state_f32;
+        public int padding_slot;
+        public int key_heads;
+        public int value_heads;
+        public int key_size;
+        public int value_size;
+        public int max_window;
+        public int keys_innermost;
+        public int interleaved;
+        public int sigmoid_gate;
+        public int limit_alpha;
+        public int clamp_norm;
+        public float beta_scale;
+        public float norm_epsilon;
+        public long write_interval;
+    }
+
     public unsafe struct gdn_args
     {
         public ulong struct_size;
@@ -990,39 +1023,6 @@ namespace Inlay.Interop
         public int advance;
         public int defer;
         public long window_id;
-    }
-
-    public unsafe struct gdn_verify_config
-    {
-        public ulong struct_size;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int precision;
-        public int state_precision;
-        public int conv_width;
-        public int conv_keeps_width;
-        public int conv_state_f32;
-        public int padding_slot;
-        public int key_heads;
-        public int value_heads;
-        public int key_size;
-        public int value_size;
-        public int max_window;
-        public int keys_innermost;
-        public int interleaved;
-        public int sigmoid_gate;
-        public int limit_alpha;
-        public int clamp_norm;
-        public float beta_scale;
-        public float norm_epsilon;
-        public long write_interval;
     }
 
     public unsafe struct gdn_delta_rule_args
@@ -1091,6 +1091,34 @@ namespace Inlay.Interop
         public long h_inter_seq_stride;
     }
 
+    public unsafe struct ssd_config
+    {
+        public ulong struct_size;
+        public int device;
+        public int device_index;
+        public IntPtr context;
+        public IntPtr runtime;
+        public long max_tokens;
+        public long max_sequences;
+        public long max_shared_bytes;
+        public int max_threads;
+        public int portable;
+        public int precision;
+        public int state_precision;
+        public int conv_width;
+        public int conv_keeps_width;
+        public int conv_state_f32;
+        public int padding_slot;
+        public int heads;
+        public int head_size;
+        public int state_size;
+        public int groups;
+        public int norm_groups;
+        public int gate_after_norm;
+        public double norm_epsilon;
+        public long write_interval;
+    }
+
     public unsafe struct ssd_args
     {
         public ulong struct_size;
@@ -1141,34 +1169,6 @@ namespace Inlay.Interop
         public IntPtr records;
     }
 
-    public unsafe struct ssd_config
-    {
-        public ulong struct_size;
-        public int device;
-        public int device_index;
-        public IntPtr context;
-        public IntPtr runtime;
-        public long max_tokens;
-        public long max_sequences;
-        public long max_shared_bytes;
-        public int max_threads;
-        public int portable;
-        public int precision;
-        public int state_precision;
-        public int conv_width;
-        public int conv_keeps_width;
-        public int conv_state_f32;
-        public int padding_slot;
-        public int heads;
-        public int head_size;
-        public int state_size;
-        public int groups;
-        public int norm_groups;
-        public int gate_after_norm;
-        public double norm_epsilon;
-        public long write_interval;
-    }
-
     public static unsafe class Native
     {
         public const int INLAY_ABI_VERSION = 2;
@@ -1210,6 +1210,13 @@ namespace Inlay.Interop
         public const int INLAY_PRECISION_TF32 = 4;
         public const int INLAY_PRECISION_INT8 = 5;
         public const int INLAY_PRECISION_FP8 = 6;
+        public const int LM_END_NOT_YET = 0;
+        public const int LM_END_TOKEN = 1;
+        public const int LM_END_STOP_STRING = 2;
+        public const int LM_END_LIMIT = 3;
+        public const int LM_END_CONTEXT_FULL = 4;
+        public const int LM_END_CANCELLED = 5;
+        public const int LM_END_NO_TURN = 6;
         public const int MBERT_POOLING_CHECKPOINT = 0;
         public const int MBERT_POOLING_CLS = 1;
         public const int MBERT_POOLING_MEAN = 2;
@@ -1217,6 +1224,11 @@ namespace Inlay.Interop
         public const int MBERT_POOLING_MEAN_SQRT_LENGTH = 4;
         public const int MBERT_POOLING_WEIGHTED_MEAN = 5;
         public const int MBERT_POOLING_LAST = 6;
+        public const int FLUX_PARTS_ALL = 0;
+        public const int FLUX_PARTS_BLOCKS = 1;
+        public const int FLUX_PARTS_MODULATIONS = 2;
+        public const int FLUX_TEXT_ENCODER_CLIP = 1;
+        public const int FLUX_TEXT_ENCODER_T5 = 2;
         public const int SSB_WEIGHT_FORMAT_HALF = 0;
         public const int SSB_WEIGHT_FORMAT_FP8 = 1;
         public const int SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2;
@@ -1233,18 +1245,6 @@ namespace Inlay.Interop
         public const int M3_SETTING_MAX_GRADIENT_NORM = 32;
         public const int M3_SETTING_GROWTH_INTERVAL = 64;
         public const int M3_SETTING_NO_DECAY = 128;
-        public const int LM_END_NOT_YET = 0;
-        public const int LM_END_TOKEN = 1;
-        public const int LM_END_STOP_STRING = 2;
-        public const int LM_END_LIMIT = 3;
-        public const int LM_END_CONTEXT_FULL = 4;
-        public const int LM_END_CANCELLED = 5;
-        public const int LM_END_NO_TURN = 6;
-        public const int FLUX_PARTS_ALL = 0;
-        public const int FLUX_PARTS_BLOCKS = 1;
-        public const int FLUX_PARTS_MODULATIONS = 2;
-        public const int FLUX_TEXT_ENCODER_CLIP = 1;
-        public const int FLUX_TEXT_ENCODER_T5 = 2;
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern uint inlay_abi_version();
@@ -1331,7 +1331,7 @@ namespace Inlay.Interop
         public static extern int lm_model_destroy(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_turn_init(lm_turn* turn, nuint struct_size);
+        public static extern void lm_config_init(lm_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint lm_chat_memory_size(lm_config* config);
@@ -1340,7 +1340,10 @@ namespace Inlay.Interop
         public static extern IntPtr lm_chat_create(lm_config* config, IntPtr memory, nuint memory_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_chat_destroy(IntPtr chat);
+        public static extern void lm_turn_init(lm_turn* turn, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void lm_prompt_init(lm_prompt* prompt, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int lm_chat_begin(IntPtr chat, int conversation, lm_prompt* prompt, lm_turn* turn);
@@ -1364,13 +1367,7 @@ namespace Inlay.Interop
         public static extern int lm_chat_load(IntPtr chat, int conversation, IntPtr bytes, nuint size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_prompt_init(lm_prompt* prompt, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_tokenize(IntPtr model, lm_prompt* prompt, int* token_ids, nuint capacity);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long lm_detokenize(IntPtr model, int* token_ids, long count, int keep_special_tokens, byte* text, nuint capacity);
+        public static extern int lm_chat_destroy(IntPtr chat);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern long lm_model_end_tokens(IntPtr model, int* token_ids, nuint capacity);
@@ -1379,16 +1376,10 @@ namespace Inlay.Interop
         public static extern int lm_model_get_sampling(IntPtr model, lm_sampling* sampling);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_config_init(lm_config* config, nuint struct_size);
+        public static extern long lm_tokenize(IntPtr model, lm_prompt* prompt, int* token_ids, nuint capacity);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void lm_forward_args_init(lm_forward_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_prefill(IntPtr engine, lm_forward_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_decode(IntPtr engine, lm_forward_args* args, IntPtr stream);
+        public static extern long lm_detokenize(IntPtr model, int* token_ids, long count, int keep_special_tokens, byte* text, nuint capacity);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint lm_workspace_size(lm_config* config);
@@ -1403,10 +1394,13 @@ namespace Inlay.Interop
         public static extern IntPtr lm_create(lm_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int lm_destroy(IntPtr engine);
+        public static extern void lm_forward_args_init(lm_forward_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* lm_last_error();
+        public static extern int lm_prefill(IntPtr engine, lm_forward_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_decode(IntPtr engine, lm_forward_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void lm_sample_args_init(lm_sample_args* args, nuint struct_size);
@@ -1434,6 +1428,12 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int lm_slot_load(IntPtr engine, IntPtr slot, IntPtr bytes, nuint size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int lm_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* lm_last_error();
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void lm_draft_args_init(lm_draft_args* args, nuint struct_size);
@@ -1472,12 +1472,6 @@ namespace Inlay.Interop
         public static extern void mbert_config_init(mbert_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void mbert_forward_args_init(mbert_forward_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_forward(IntPtr engine, mbert_forward_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint mbert_workspace_size(mbert_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1487,10 +1481,10 @@ namespace Inlay.Interop
         public static extern IntPtr mbert_create(mbert_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int mbert_destroy(IntPtr engine);
+        public static extern void mbert_forward_args_init(mbert_forward_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* mbert_last_error();
+        public static extern int mbert_forward(IntPtr engine, mbert_forward_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void mbert_text_args_init(mbert_text_args* args, nuint struct_size);
@@ -1505,6 +1499,12 @@ namespace Inlay.Interop
         public static extern long mbert_tokenize(IntPtr engine, mbert_text_args* args, int* token_ids, nuint capacity, long* offsets);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int mbert_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* mbert_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_model_config_init(flux_model_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1512,9 +1512,6 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_model_get_info(IntPtr model, flux_model_info* info, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_find_single_block(byte* header, int index, byte* found);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_model_weights_size(IntPtr model);
@@ -1529,24 +1526,6 @@ namespace Inlay.Interop
         public static extern void flux_config_init(flux_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_modulate_args_init(flux_modulate_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_step_args_init(flux_step_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_schedule(long steps, long image_tokens, float* sigmas);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_engine_modulate(IntPtr engine, flux_modulate_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_engine_step(IntPtr engine, flux_step_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_engine_sample(IntPtr engine, flux_step_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_engine_workspace_size(flux_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1559,28 +1538,37 @@ namespace Inlay.Interop
         public static extern IntPtr flux_engine_create(flux_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_find_single_block(byte* header, int index, byte* found);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_schedule(long steps, long image_tokens, float* sigmas);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_modulate_args_init(flux_modulate_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_engine_modulate(IntPtr engine, flux_modulate_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_step_args_init(flux_step_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_engine_step(IntPtr engine, flux_step_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_engine_sample(IntPtr engine, flux_step_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_engine_destroy(IntPtr engine);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_text_model_config_init(flux_text_model_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_text_config_init(flux_text_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_text_args_init(flux_text_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern IntPtr flux_text_model_open(flux_text_model_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_text_model_get_info(IntPtr model, flux_text_model_info* info, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern long flux_text_tokenize(IntPtr model, byte* text, int* token_ids, long length);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_text_forward(IntPtr engine, flux_text_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_text_model_weights_size(IntPtr model);
@@ -1592,6 +1580,9 @@ namespace Inlay.Interop
         public static extern int flux_text_model_destroy(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_text_config_init(flux_text_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_text_workspace_size(flux_text_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1601,25 +1592,25 @@ namespace Inlay.Interop
         public static extern IntPtr flux_text_create(flux_text_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern long flux_text_tokenize(IntPtr model, byte* text, int* token_ids, long length);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_text_args_init(flux_text_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_text_forward(IntPtr engine, flux_text_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_text_destroy(IntPtr engine);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_vae_model_config_init(flux_vae_model_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_vae_config_init(flux_vae_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_vae_args_init(flux_vae_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern IntPtr flux_vae_model_open(flux_vae_model_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_vae_model_get_info(IntPtr model, flux_vae_model_info* info, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_vae_forward(IntPtr engine, flux_vae_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_vae_model_weights_size(IntPtr model);
@@ -1631,6 +1622,9 @@ namespace Inlay.Interop
         public static extern int flux_vae_model_destroy(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_vae_config_init(flux_vae_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_vae_workspace_size(flux_vae_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1640,16 +1634,16 @@ namespace Inlay.Interop
         public static extern IntPtr flux_vae_create(flux_vae_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_vae_args_init(flux_vae_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_vae_forward(IntPtr engine, flux_vae_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_vae_destroy(IntPtr engine);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_pipeline_config_init(flux_pipeline_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_generate_args_init(flux_generate_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_pipeline_generate(IntPtr pipeline, flux_generate_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_pipeline_workspace_size(flux_pipeline_config* config);
@@ -1661,28 +1655,16 @@ namespace Inlay.Interop
         public static extern IntPtr flux_pipeline_create(flux_pipeline_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_generate_args_init(flux_generate_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_pipeline_generate(IntPtr pipeline, flux_generate_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_pipeline_destroy(IntPtr pipeline);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void flux_blocks_config_init(flux_blocks_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_double_args_init(flux_double_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_single_args_init(flux_single_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void flux_blocks_modulate_args_init(flux_blocks_modulate_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_double(IntPtr blocks, flux_double_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_single(IntPtr blocks, flux_single_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int flux_blocks_modulate(IntPtr blocks, flux_blocks_modulate_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint flux_blocks_workspace_size(flux_blocks_config* config);
@@ -1692,6 +1674,24 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern IntPtr flux_blocks_create(flux_blocks_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_double_args_init(flux_double_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_blocks_double(IntPtr blocks, flux_double_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_single_args_init(flux_single_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_blocks_single(IntPtr blocks, flux_single_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void flux_blocks_modulate_args_init(flux_blocks_modulate_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int flux_blocks_modulate(IntPtr blocks, flux_blocks_modulate_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int flux_blocks_destroy(IntPtr blocks);
@@ -1715,15 +1715,6 @@ namespace Inlay.Interop
         public static extern int m3_model_get_tensor(IntPtr model, int index, m3_tensor_info* info, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_state_save(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_state_load(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_state_load_any_weights(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint m3_model_weights_size(IntPtr model);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1731,6 +1722,15 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_model_destroy(IntPtr model);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_state_save(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_state_load(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_state_load_any_weights(IntPtr model, float* slot, IntPtr bytes, nuint size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_engine_config_init(m3_engine_config* config, nuint struct_size);
@@ -1745,19 +1745,7 @@ namespace Inlay.Interop
         public static extern IntPtr m3_engine_create(m3_engine_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_engine_destroy(IntPtr engine);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern byte* m3_last_error();
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_args_init(m3_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_state_args_init(m3_state_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_sample_args_init(m3_sample_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_step(IntPtr engine, m3_args* args, IntPtr stream);
@@ -1769,31 +1757,28 @@ namespace Inlay.Interop
         public static extern int m3_prefill(IntPtr engine, m3_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_state_args_init(m3_state_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_state_reset(IntPtr engine, m3_state_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_state_copy(IntPtr engine, m3_state_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_sample_args_init(m3_sample_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_sample(IntPtr engine, m3_sample_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_engine_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern byte* m3_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_trainer_config_init(m3_trainer_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_initialize(IntPtr trainer, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_copy_weights(IntPtr trainer, IntPtr model, IntPtr stream, IntPtr model_stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_set_learning_rate(IntPtr trainer, double learning_rate, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_resume(IntPtr trainer, byte* path, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_save(IntPtr trainer, byte* path, int weights_only, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint m3_trainer_workspace_size(m3_trainer_config* config);
@@ -1814,22 +1799,34 @@ namespace Inlay.Interop
         public static extern IntPtr m3_trainer_create(m3_trainer_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_trainer_destroy(IntPtr trainer);
+        public static extern int m3_trainer_initialize(IntPtr trainer, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_trainer_copy_weights(IntPtr trainer, IntPtr model, IntPtr stream, IntPtr model_stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_trainer_set_learning_rate(IntPtr trainer, double learning_rate, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_trainer_resume(IntPtr trainer, byte* path, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_trainer_save(IntPtr trainer, byte* path, int weights_only, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_forward_args_init(m3_forward_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_backward_args_init(m3_backward_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_update_args_init(m3_update_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_trainer_forward(IntPtr trainer, m3_forward_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_backward_args_init(m3_backward_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_trainer_backward(IntPtr trainer, m3_backward_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_update_args_init(m3_update_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_trainer_update(IntPtr trainer, m3_update_args* args, IntPtr stream);
@@ -1838,28 +1835,13 @@ namespace Inlay.Interop
         public static extern int m3_trainer_get_report(IntPtr trainer, m3_trainer_report* report, nuint struct_size, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_trainer_destroy(IntPtr trainer);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void m3_mixer_config_init(m3_mixer_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_mixer_weights_init(m3_mixer_weights* weights, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void m3_mixer_args_init(m3_mixer_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint m3_mixer_activations_size(m3_mixer_config* config, long tokens);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_step(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_burn_in(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_prefill(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int m3_mixer_backward(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint m3_mixer_workspace_size(m3_mixer_config* config);
@@ -1874,16 +1856,28 @@ namespace Inlay.Interop
         public static extern IntPtr m3_mixer_create(m3_mixer_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_mixer_weights_init(m3_mixer_weights* weights, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void m3_mixer_args_init(m3_mixer_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_mixer_step(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_mixer_burn_in(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_mixer_prefill(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int m3_mixer_backward(IntPtr mixer, m3_mixer_args* args, IntPtr stream);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int m3_mixer_destroy(IntPtr mixer);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void ssb_config_init(ssb_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void ssb_forward_args_init(ssb_forward_args* args, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int ssb_engine_forward(IntPtr engine, ssb_forward_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern nuint ssb_engine_workspace_size(ssb_config* config);
@@ -1896,6 +1890,12 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern IntPtr ssb_engine_create(ssb_config* config, IntPtr workspace, nuint workspace_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void ssb_forward_args_init(ssb_forward_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int ssb_engine_forward(IntPtr engine, ssb_forward_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int ssb_engine_destroy(IntPtr engine);
@@ -1913,9 +1913,6 @@ namespace Inlay.Interop
         public static extern IntPtr ssb_create_with_runtime(IntPtr runtime, int batch, int seq_len, IntPtr workspace_buf, nuint workspace_buf_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int ssb_destroy(IntPtr engine);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int ssb_prepare(IntPtr engine, IntPtr d_x, IntPtr d_vec, IntPtr d_pe, IntPtr mod_w, float* mod_w_scale, IntPtr mod_b, IntPtr l1w, float* l1w_scale, IntPtr l1b, IntPtr qns, IntPtr kns, int fp8_mask, IntPtr d_q, IntPtr d_k, IntPtr d_v, IntPtr d_mlp, IntPtr d_gate, IntPtr stream_handle);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
@@ -1925,7 +1922,25 @@ namespace Inlay.Interop
         public static extern int ssb_forward(IntPtr engine, IntPtr d_x, IntPtr d_vec, IntPtr d_out, IntPtr d_pe, IntPtr mod_w, float* mod_w_scale, IntPtr mod_b, IntPtr l1w, float* l1w_scale, IntPtr l1b, IntPtr l2w, float* l2w_scale, IntPtr l2b, IntPtr qns, IntPtr kns, int fp8_mask, IntPtr stream_handle);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int ssb_destroy(IntPtr engine);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern byte* ssb_last_error();
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern void gdn_verify_config_init(gdn_verify_config* config, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint gdn_verify_workspace_size(gdn_verify_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern nuint gdn_verify_records_size(gdn_verify_config* config);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_verify_precompile(gdn_verify_config* config, int compute_capability);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern IntPtr gdn_verify_create(gdn_verify_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void gdn_args_init(gdn_args* args, nuint struct_size);
@@ -1952,19 +1967,22 @@ namespace Inlay.Interop
         public static extern int gdn_prefill(IntPtr engine, gdn_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_verify_config_init(gdn_verify_config* config, nuint struct_size);
+        public static extern void gdn_delta_rule_args_init(gdn_delta_rule_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint gdn_verify_workspace_size(gdn_verify_config* config);
+        public static extern int gdn_delta_rule(IntPtr engine, gdn_delta_rule_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint gdn_verify_records_size(gdn_verify_config* config);
+        public static extern void gdn_verify_fused_conv_kn_args_init(gdn_verify_fused_conv_kn_args* args, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify_precompile(gdn_verify_config* config, int compute_capability);
+        public static extern int gdn_verify_fused_conv_kn(IntPtr engine, gdn_verify_fused_conv_kn_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr gdn_verify_create(gdn_verify_config* config, IntPtr workspace, nuint workspace_size);
+        public static extern void gdn_decode_norm_snap_args_init(gdn_decode_norm_snap_args* args, nuint struct_size);
+
+        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
+        public static extern int gdn_decode_norm_snap(IntPtr engine, gdn_decode_norm_snap_args* args, IntPtr stream);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int gdn_verify_destroy(IntPtr engine);
@@ -1973,22 +1991,19 @@ namespace Inlay.Interop
         public static extern byte* gdn_verify_last_error();
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_delta_rule_args_init(gdn_delta_rule_args* args, nuint struct_size);
+        public static extern void ssd_config_init(ssd_config* config, nuint struct_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_verify_fused_conv_kn_args_init(gdn_verify_fused_conv_kn_args* args, nuint struct_size);
+        public static extern nuint ssd_workspace_size(ssd_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void gdn_decode_norm_snap_args_init(gdn_decode_norm_snap_args* args, nuint struct_size);
+        public static extern nuint ssd_records_size(ssd_config* config);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_delta_rule(IntPtr engine, gdn_delta_rule_args* args, IntPtr stream);
+        public static extern int ssd_precompile(ssd_config* config, int compute_capability);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_verify_fused_conv_kn(IntPtr engine, gdn_verify_fused_conv_kn_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int gdn_decode_norm_snap(IntPtr engine, gdn_decode_norm_snap_args* args, IntPtr stream);
+        public static extern IntPtr ssd_create(ssd_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern void ssd_args_init(ssd_args* args, nuint struct_size);
@@ -2007,21 +2022,6 @@ namespace Inlay.Interop
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int ssd_state_copy(IntPtr engine, ssd_args* args, IntPtr stream);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern void ssd_config_init(ssd_config* config, nuint struct_size);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint ssd_workspace_size(ssd_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern nuint ssd_records_size(ssd_config* config);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern int ssd_precompile(ssd_config* config, int compute_capability);
-
-        [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
-        public static extern IntPtr ssd_create(ssd_config* config, IntPtr workspace, nuint workspace_size);
 
         [DllImport("inlay", CallingConvention = CallingConvention.Cdecl)]
         public static extern int ssd_destroy(IntPtr engine);

@@ -1,6 +1,7 @@
 /* Inlay: modern models inside your process, in your GPU memory, on your stream.
  *
- * The types come first, and then the calls, in this order. A model's come before those that use it.
+ * The constants and callbacks that all share come first. Then each job has a section with its types and calls, whose
+ * title starts with ====. Most go the same way: open a model, load it, create an engine on it, and call that.
  *
  *   inlay_        the version, errors, the runtime's settings, and memory for a host without a CUDA toolkit
  *   lm_           language models: chat, tokens, prefill and decode, sampling, slots, speculation
@@ -38,6 +39,10 @@
 
 #pragma push_macro("slots")
 #undef slots
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
 
 // Grows whenever a function, field or constant is added. Nothing is ever removed or changed.
 #define INLAY_ABI_VERSION 2
@@ -145,169 +150,6 @@ typedef enum inlay_precision {
   INLAY_PRECISION_FP8 = 6,
 } inlay_precision;
 
-// How the n token embeddings of a sequence, special tokens and prompt included, become one vector.
-typedef enum mbert_pooling {
-  // As the checkpoint says; the mean if it does not.
-  MBERT_POOLING_CHECKPOINT = 0,
-  // The first token.
-  MBERT_POOLING_CLS = 1,
-  MBERT_POOLING_MEAN = 2,
-  // The largest value of each channel.
-  MBERT_POOLING_MAX = 3,
-  // The sum over the square root of n.
-  MBERT_POOLING_MEAN_SQRT_LENGTH = 4,
-  // The mean with weights 1 to n.
-  MBERT_POOLING_WEIGHTED_MEAN = 5,
-  // The last token.
-  MBERT_POOLING_LAST = 6,
-} mbert_pooling;
-
-// How a weight matrix is stored. The true weight is the stored one times its scale.
-typedef enum ssb_weight_format {
-  // The config's precision, without a scale.
-  SSB_WEIGHT_FORMAT_HALF = 0,
-  // e4m3 (the "fn" kind), with one scale.
-  SSB_WEIGHT_FORMAT_FP8 = 1,
-  // e4m3, with a scale for each output.
-  SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2,
-} ssb_weight_format;
-
-// The function that makes the size of A from its raw value. No official checkpoint says which it has.
-typedef enum m3_activation {
-  // 1 + v from zero up, and 1 / (1 - v) below: the authors' since June 2026, and mamba-rs's.
-  M3_ACTIVATION_HEAVY_TAIL = 1,
-  // As in mamba-ssm 2.3.2 and flash-linear-attention.
-  M3_ACTIVATION_SOFTPLUS = 2,
-} m3_activation;
-
-// Which parameters have no weight decay.
-typedef enum m3_no_decay {
-  // All decay, as in mamba-rs.
-  M3_NO_DECAY_NOTHING = 0,
-  // dt_bias and D, as the authors have it.
-  M3_NO_DECAY_DT_BIAS_AND_D = 1,
-  // Those, and all norms' weights and all biases.
-  M3_NO_DECAY_ALL_VECTORS = 2,
-} m3_no_decay;
-
-// A bit for each field of `m3_trainer_config` that is saved with the optimiser's state.
-typedef enum m3_setting {
-  M3_SETTING_LEARNING_RATE = 1,
-  M3_SETTING_BETA1 = 2,
-  M3_SETTING_BETA2 = 4,
-  M3_SETTING_EPSILON = 8,
-  M3_SETTING_WEIGHT_DECAY = 16,
-  M3_SETTING_MAX_GRADIENT_NORM = 32,
-  M3_SETTING_GROWTH_INTERVAL = 64,
-  M3_SETTING_NO_DECAY = 128,
-} m3_setting;
-
-// Why a reply has ended.
-typedef enum lm_end {
-  // It goes on.
-  LM_END_NOT_YET = 0,
-  // The model drew one of its end tokens.
-  LM_END_TOKEN = 1,
-  // The text came to a stop string, which is left out.
-  LM_END_STOP_STRING = 2,
-  // It has `max_new_tokens` tokens.
-  LM_END_LIMIT = 3,
-  // The prompt and the reply fill `max_context`.
-  LM_END_CONTEXT_FULL = 4,
-  // `lm_chat_cancel` ended it.
-  LM_END_CANCELLED = 5,
-  // There is no reply: the conversation has had no turn since it was created or loaded.
-  LM_END_NO_TURN = 6,
-} lm_end;
-
-// Which of a FLUX checkpoint's weights a model holds.
-typedef enum flux_parts {
-  FLUX_PARTS_ALL = 0,
-  // What a step needs once it has its modulations.
-  FLUX_PARTS_BLOCKS = 1,
-  // What makes the modulations, which is 27% of the weights.
-  FLUX_PARTS_MODULATIONS = 2,
-} flux_parts;
-
-// One of FLUX.1's two text encoders.
-typedef enum flux_text_encoder {
-  // CLIP-L's text model, which gives the pooled vector.
-  FLUX_TEXT_ENCODER_CLIP = 1,
-  // T5's encoder, which gives the text's tokens.
-  FLUX_TEXT_ENCODER_T5 = 2,
-} flux_text_encoder;
-
-// Runs double-stream and single-stream blocks. It holds no weights, so one serves a whole model. One call at a
-// time.
-typedef struct flux_blocks flux_blocks;
-
-// Runs a FLUX.1 transformer within fixed capacities. One call at a time.
-typedef struct flux_engine flux_engine;
-
-// A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
-typedef struct flux_model flux_model;
-
-// Makes images with FLUX.1's four models. One call at a time.
-typedef struct flux_pipeline flux_pipeline;
-
-// Runs a text encoder on one text at a time.
-typedef struct flux_text_engine flux_text_engine;
-
-// CLIP's text model or T5's encoder, for one device and precision. Once it is loaded, engines on any threads may
-// share it.
-typedef struct flux_text_model flux_text_model;
-
-// Decodes latents up to a fixed size. One call at a time.
-typedef struct flux_vae_engine flux_vae_engine;
-
-// The decoder of FLUX.1's VAE for one device: in f32 on the CPU, and in bf16 on CUDA. Once it is loaded, engines on
-// any threads may share it.
-typedef struct flux_vae_model flux_vae_model;
-
-// Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
-typedef struct gdn_verify_engine gdn_verify_engine;
-
-// Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
-typedef struct inlay_device inlay_device;
-
-// The settings of one user of the library. Any number of threads and engines may share it.
-typedef struct inlay_runtime inlay_runtime;
-
-// Conversations with one model, numbered from 0, and an engine of their own. One call at a time.
-typedef struct lm_chat lm_chat;
-
-// Runs a language model within fixed capacities. One call at a time.
-typedef struct lm_engine lm_engine;
-
-// A language model for one device and precision. Once it is loaded, engines on any threads may share it.
-typedef struct lm_model lm_model;
-
-// Runs a loaded `m3_model` on states of the host's. One call at a time.
-typedef struct m3_engine m3_engine;
-
-// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call
-// at a time.
-typedef struct m3_mixer m3_mixer;
-
-// A Mamba-3 SISO model for one device and precision. Once it is loaded, engines on any threads may share it.
-typedef struct m3_model m3_model;
-
-// Trains a model with AdamW. One call at a time.
-typedef struct m3_trainer m3_trainer;
-
-// Runs a model within fixed capacities. One call at a time.
-typedef struct mbert_engine mbert_engine;
-
-// A ModernBERT checkpoint for one device and precision. Once it is loaded, engines on any threads may share it.
-typedef struct mbert_model mbert_model;
-
-// Runs single-stream blocks within fixed capacities. It holds no weights, so one serves a whole model. One call at
-// a time.
-typedef struct ssb_engine ssb_engine;
-
-// Runs Mamba-2 layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
-typedef struct ssd_engine ssd_engine;
-
 // Receives an `inlay_log_level` and a UTF-8 message that lasts for the callback. It runs on a thread that is inside
 // a call to the library, and must not throw.
 typedef void (*inlay_log_callback)(void *user, int32_t level, const char *message);
@@ -340,6 +182,35 @@ typedef void (*inlay_task)(void *data, int32_t index);
 // all those calls have. The library calls it on the thread that is inside your call, and it must return on that
 // thread. It must not throw. Calls on several threads may be in it at once.
 typedef void (*inlay_parallel_for)(void *user, int32_t count, inlay_task task, void *data);
+
+// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
+// call, with `INLAY_STATUS_CANCELLED`.
+typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
+
+// ==== The version, errors, and retiring a handle =====================================================================
+
+// The `INLAY_ABI_VERSION` that the loaded library was built with.
+uint32_t inlay_abi_version(void);
+
+// The release, such as "0.1.0". The string is static.
+const char *inlay_version(void);
+
+// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
+// call, not counting calls for the version or the last error.
+const char *inlay_last_error(void);
+
+// The `inlay_status` of this thread's last call.
+int32_t inlay_last_status(void);
+
+// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
+// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
+// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
+int32_t inlay_retire(const void *handle);
+
+// ==== The runtime's settings, and what a machine has =================================================================
+
+// The settings of one user of the library. Any number of threads and engines may share it.
+typedef struct inlay_runtime inlay_runtime;
 
 typedef struct inlay_runtime_config {
   uint64_t struct_size;
@@ -380,6 +251,26 @@ typedef struct inlay_runtime_config {
   const char *shipped_kernels;
 } inlay_runtime_config;
 
+void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
+
+// Copies the settings. Loads nothing and needs no GPU.
+struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
+
+// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
+// `parallel_for`.
+int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
+
+// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
+// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
+//
+// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
+// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
+// created.
+int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
+
+// The number of NVIDIA GPUs, or -1 when there is no usable driver; the error then says what to install.
+int32_t inlay_gpu_count(void);
+
 typedef struct inlay_gpu_info {
   uint64_t struct_size;
   // NUL-terminated, such as "NVIDIA H100 80GB HBM3".
@@ -393,6 +284,14 @@ typedef struct inlay_gpu_info {
   int32_t driver_version;
 } inlay_gpu_info;
 
+// Fills `info`, whose sizeof is `struct_size`. Creates no context.
+int32_t inlay_gpu_get_info(int32_t device_index, struct inlay_gpu_info *info, size_t struct_size);
+
+// ==== Memory and streams for a host without a CUDA toolkit ===========================================================
+
+// Memory and streams for a host without the CUDA toolkit. Engines never use it. Threads may share it.
+typedef struct inlay_device inlay_device;
+
 typedef struct inlay_device_config {
   uint64_t struct_size;
   // An `inlay_device_kind`. No default.
@@ -405,9 +304,41 @@ typedef struct inlay_device_config {
   int64_t ignore_current_context;
 } inlay_device_config;
 
-// Told how much of a call is done. It runs on the calling thread and must not throw. Returning anything but 0 stops the
-// call, with `INLAY_STATUS_CANCELLED`.
-typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t total);
+void inlay_device_config_init(struct inlay_device_config *config, size_t struct_size);
+
+struct inlay_device *inlay_device_create(const struct inlay_device_config *config);
+
+// Also frees the memory and streams that are left, so destroy the models and engines that use them first.
+int32_t inlay_device_destroy(struct inlay_device *device);
+
+// The device's `CUcontext`, to name in other configs. NULL on the CPU, and on failure.
+void *inlay_device_context(const struct inlay_device *device);
+
+// `size` bytes (1 or more) of the device's memory, aligned to 256 and not cleared.
+void *inlay_alloc(struct inlay_device *device, size_t size);
+
+// Frees memory from `inlay_alloc`. NULL is fine; any other pointer that this device does not hold is an error.
+int32_t inlay_free(struct inlay_device *device, void *memory);
+
+// Copies `size` bytes from host to device memory, after the stream's earlier work. Waits.
+int32_t inlay_copy_to_device(struct inlay_device *device, void *target, const void *source, size_t size, void *stream);
+
+// Copies `size` bytes from device to host memory, after the stream's earlier work. Waits.
+int32_t inlay_copy_to_host(struct inlay_device *device, void *target, const void *source, size_t size, void *stream);
+
+// Sets `*stream` to a new `CUstream` that does not synchronise with the default stream, or to NULL on the CPU.
+int32_t inlay_stream_create(struct inlay_device *device, void **stream);
+
+// Waits until the stream's work is done.
+int32_t inlay_stream_wait(struct inlay_device *device, void *stream);
+
+// Destroys a stream from `inlay_stream_create`. NULL is fine.
+int32_t inlay_stream_destroy(struct inlay_device *device, void *stream);
+
+// ==== Language models: opening and loading ===========================================================================
+
+// A language model for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct lm_model lm_model;
 
 typedef struct lm_model_config {
   uint64_t struct_size;
@@ -445,6 +376,11 @@ typedef struct lm_model_config {
   const int32_t *cancel;
 } lm_model_config;
 
+void lm_model_config_init(struct lm_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct lm_model *lm_model_open(const struct lm_model_config *config);
+
 typedef struct lm_model_info {
   uint64_t struct_size;
   // The width of a row of logits. It may be padded beyond the tokenizer's ids.
@@ -463,6 +399,59 @@ typedef struct lm_model_info {
   int32_t has_multi_token_head;
   int32_t reserved;
 } lm_model_info;
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t lm_model_get_info(const struct lm_model *model, struct lm_model_info *info, size_t struct_size);
+
+// The bytes that `lm_model_load` needs, or 0 on failure.
+size_t lm_model_weights_size(const struct lm_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t lm_model_load(struct lm_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t lm_model_destroy(struct lm_model *model);
+
+// ==== Language models: chat, from text to text =======================================================================
+
+typedef struct lm_config {
+  uint64_t struct_size;
+  // Gives the device, the context and the precision. No default.
+  const struct lm_model *model;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one prefill, up to 1,048,576. A longer prompt goes in pieces. Default: 2,048.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 4,096. Default: 64.
+  int64_t max_sequences;
+  // The most tokens in a slot, up to the model's `max_positions`. Default: -1, for 4,096 or that.
+  int64_t max_context;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 uses only the kernels that run on every supported GPU. Default: 0.
+  int32_t portable;
+  // The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
+  // engine without that call, its kernels and its part of the workspace.
+  int64_t max_window;
+} lm_config;
+
+void lm_config_init(struct lm_config *config, size_t struct_size);
+
+// The bytes that `lm_chat_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
+size_t lm_chat_memory_size(const struct lm_config *config);
+
+// Conversations with one model, numbered from 0, and an engine of their own. One call at a time.
+typedef struct lm_chat lm_chat;
+
+// Makes `max_sequences` conversations of up to `max_context` tokens each, as `lm_create` makes an engine. The model
+// must be loaded. `memory` is memory of its device, aligned to 256. It may hold anything now, and is the chat's alone
+// until it is destroyed.
+struct lm_chat *lm_chat_create(const struct lm_config *config, void *memory, size_t memory_size);
 
 // How one reply is drawn, and where it ends. Pointers are to host memory.
 typedef struct lm_turn {
@@ -494,28 +483,7 @@ typedef struct lm_turn {
   int64_t drafts;
 } lm_turn;
 
-typedef struct lm_config {
-  uint64_t struct_size;
-  // Gives the device, the context and the precision. No default.
-  const struct lm_model *model;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one prefill, up to 1,048,576. A longer prompt goes in pieces. Default: 2,048.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 4,096. Default: 64.
-  int64_t max_sequences;
-  // The most tokens in a slot, up to the model's `max_positions`. Default: -1, for 4,096 or that.
-  int64_t max_context;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 uses only the kernels that run on every supported GPU. Default: 0.
-  int32_t portable;
-  // The longest window of `lm_verify`, which is one more than the most drafts: up to 16. Default: 1, for an
-  // engine without that call, its kernels and its part of the workspace.
-  int64_t max_window;
-} lm_config;
+void lm_turn_init(struct lm_turn *turn, size_t struct_size);
 
 // These lie in an array, so they have no `struct_size`. For messages with other fields, see `messages_json`.
 typedef struct lm_message {
@@ -553,6 +521,41 @@ typedef struct lm_prompt {
   int32_t reserved;
 } lm_prompt;
 
+void lm_prompt_init(struct lm_prompt *prompt, size_t struct_size);
+
+// Asks for a reply to `prompt`, which holds the whole conversation so far. Steps will read only the part of it that
+// neither this conversation nor another has read. `turn` may be NULL, for the defaults.
+//
+// It tokenises, but does not wait for the device. It fails and changes nothing if the last reply has not ended, if the
+// template refuses the messages, or if the prompt leaves no room in the context.
+int32_t lm_chat_begin(struct lm_chat *chat,
+                      int32_t conversation,
+                      const struct lm_prompt *prompt,
+                      const struct lm_turn *turn);
+
+// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
+// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
+// the step before is still running. On CUDA it only enqueues, but cannot be captured.
+int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
+
+// Why a reply has ended.
+typedef enum lm_end {
+  // It goes on.
+  LM_END_NOT_YET = 0,
+  // The model drew one of its end tokens.
+  LM_END_TOKEN = 1,
+  // The text came to a stop string, which is left out.
+  LM_END_STOP_STRING = 2,
+  // It has `max_new_tokens` tokens.
+  LM_END_LIMIT = 3,
+  // The prompt and the reply fill `max_context`.
+  LM_END_CONTEXT_FULL = 4,
+  // `lm_chat_cancel` ended it.
+  LM_END_CANCELLED = 5,
+  // There is no reply: the conversation has had no turn since it was created or loaded.
+  LM_END_NO_TURN = 6,
+} lm_end;
+
 // A reply so far. Its pointers last until the conversation's next poll, wait, turn or load.
 typedef struct lm_reply {
   uint64_t struct_size;
@@ -576,6 +579,39 @@ typedef struct lm_reply {
   int32_t end;
   int32_t reserved;
 } lm_reply;
+
+// Fills `reply`, whose sizeof is `struct_size`, with what the finished steps have drawn. Never waits. It fails if the
+// turn has, as when the model overflows; the conversation can then begin another.
+int32_t lm_chat_poll(struct lm_chat *chat, int32_t conversation, struct lm_reply *reply, size_t struct_size);
+
+// For a program without a frame loop: steps until this conversation has a new token or its reply has ended, and then
+// polls it. Waits for the stream.
+int32_t lm_chat_wait(struct lm_chat *chat,
+                     int32_t conversation,
+                     struct lm_reply *reply,
+                     size_t struct_size,
+                     void *stream);
+
+// Ends the conversation's reply at once, if it has one that goes on. The work done so far stays of use. Never waits.
+int32_t lm_chat_cancel(struct lm_chat *chat, int32_t conversation);
+
+// Writes the work of a conversation whose reply has ended, as `lm_slot_save` does, to host memory with room for
+// `capacity` bytes. Returns how many it has written, or 0. With NULL for `bytes`, it only counts them. The messages
+// are yours to save. Waits for the stream.
+size_t lm_chat_save(struct lm_chat *chat, int32_t conversation, void *bytes, size_t capacity, void *stream);
+
+// Gives a conversation the work in `size` bytes from `lm_chat_save` or `lm_slot_save`, for its next turn to reuse. It
+// fails and changes nothing where `lm_slot_load` would, or if the last reply has not ended. Waits for the stream.
+int32_t lm_chat_load(struct lm_chat *chat, int32_t conversation, const void *bytes, size_t size, void *stream);
+
+// Waits for a step that is still running.
+int32_t lm_chat_destroy(struct lm_chat *chat);
+
+// ==== Language models: the tokenizer and the checkpoint's settings ===================================================
+
+// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
+// Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
+int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, size_t capacity);
 
 // How one sequence's token is drawn. The order is: repetition penalty, presence penalty, the call's mask, temperature,
 // top-k, top-p, min-p. Each filter keeps ties.
@@ -602,6 +638,46 @@ typedef struct lm_sampling {
   // Must be 0.
   int32_t reserved;
 } lm_sampling;
+
+// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
+int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
+
+// Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
+// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
+int64_t lm_tokenize(const struct lm_model *model, const struct lm_prompt *prompt, int32_t *token_ids, size_t capacity);
+
+// Returns how many bytes the text of `count` ids has, or -1. Unless `text` is NULL, it has room for `capacity` bytes,
+// and receives them all and a NUL. Bytes that are no UTF-8 become U+FFFD. Special tokens are left out, unless
+// `keep_special_tokens` is 1. Needs no loaded weights.
+int64_t lm_detokenize(const struct lm_model *model,
+                      const int32_t *token_ids,
+                      int64_t count,
+                      int32_t keep_special_tokens,
+                      char *text,
+                      size_t capacity);
+
+// ==== Language models: prefill, decode, sampling and slots ===========================================================
+
+// The bytes that `lm_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t lm_workspace_size(const struct lm_config *config);
+
+// The bytes of one slot, a multiple of 256, or 0 for a bad config. Needs no GPU. Engines share slots if they
+// have the same model and `max_context`. The layout is private: store a slot with `lm_slot_save`.
+size_t lm_slot_size(const struct lm_config *config);
+
+// Puts the kernels that `lm_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
+
+// Runs a language model within fixed capacities. One call at a time.
+typedef struct lm_engine lm_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct lm_engine *lm_create(const struct lm_config *config, void *workspace, size_t workspace_size);
 
 // All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
 // workspace, and must last until the work is done.
@@ -639,6 +715,14 @@ typedef struct lm_forward_args {
   uint32_t *status;
 } lm_forward_args;
 
+void lm_forward_args_init(struct lm_forward_args *args, size_t struct_size);
+
+// Appends any number of tokens to each sequence. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t lm_prefill(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
+
+// The same for one token each, which is faster.
+int32_t lm_decode(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
+
 // Pointers are to dense memory of the engine's device that lasts until the work is done.
 typedef struct lm_sample_args {
   uint64_t struct_size;
@@ -667,6 +751,12 @@ typedef struct lm_sample_args {
   uint32_t *status;
 } lm_sample_args;
 
+void lm_sample_args_init(struct lm_sample_args *args, size_t struct_size);
+
+// Draws each sequence's next token. On CUDA it only enqueues, so with `lm_decode` it makes a graph that feeds
+// itself.
+int32_t lm_sample(struct lm_engine *engine, const struct lm_sample_args *args, void *stream);
+
 // Pointers are to memory of the engine's device that lasts until the work is done.
 typedef struct lm_slots_args {
   uint64_t struct_size;
@@ -686,6 +776,38 @@ typedef struct lm_slots_args {
   // One word that gains `inlay_fault` bits, or NULL. A bad slot is skipped.
   uint32_t *status;
 } lm_slots_args;
+
+void lm_slots_args_init(struct lm_slots_args *args, size_t struct_size);
+
+// Makes slots empty, whatever they hold. On CUDA it only enqueues.
+int32_t lm_reset(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
+
+// Copies what is in use of each source to its slot. A slot that the call names once more, in either array, is
+// not written, and counts as bad. On CUDA it only enqueues.
+int32_t lm_copy(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
+
+// Returns how many tokens `slot` holds, or -1. `slot` is the address of one slot in a pool. Unless `token_ids` is NULL,
+// it is host memory with room for `capacity` ids, and receives them all. Waits for the stream.
+int32_t lm_slot_tokens(struct lm_engine *engine, const void *slot, int32_t *token_ids, size_t capacity, void *stream);
+
+// The bytes that `lm_slot_save` writes for a slot with so many tokens, or 0 on failure. It grows with them.
+size_t lm_slot_saved_size(struct lm_engine *engine, int64_t tokens);
+
+// Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
+// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
+size_t lm_slot_save(struct lm_engine *engine, const void *slot, void *bytes, size_t size, void *stream);
+
+// Fills `slot` from the `size` bytes that `lm_slot_save` wrote. If those are damaged, come from other weights or hold
+// more than `max_context` tokens, it fails and leaves the slot as it was. Waits for the stream.
+int32_t lm_slot_load(struct lm_engine *engine, void *slot, const void *bytes, size_t size, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t lm_destroy(struct lm_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *lm_last_error(void);
+
+// ==== Language models: speculation ===================================================================================
 
 // Pointers are to dense memory of the engine's device that lasts until the work is done. Those that
 // `lm_verify_args` has too can be the same.
@@ -717,6 +839,12 @@ typedef struct lm_draft_args {
   // earlier match of the text's last 2 to 32 tokens, or the latest of those. Default: -1, for the head if it is loaded.
   int64_t from_head;
 } lm_draft_args;
+
+void lm_draft_args_init(struct lm_draft_args *args, size_t struct_size);
+
+// Guesses each sequence's next tokens. On CUDA it only enqueues, so with `lm_verify` it makes a graph that feeds
+// itself.
+int32_t lm_draft(struct lm_engine *engine, const struct lm_draft_args *args, void *stream);
 
 // A sequence's window is its last drawn token and then its drafts. It is cut where the slot would pass
 // `max_context` or its entry of `max_lengths`. Pointers are to dense memory of the engine's device that lasts
@@ -767,6 +895,17 @@ typedef struct lm_verify_args {
   uint32_t *status;
 } lm_verify_args;
 
+void lm_verify_args_init(struct lm_verify_args *args, size_t struct_size);
+
+// Does for each sequence what `lm_decode` and `lm_sample` would do in turn, with the same bits, for as long as
+// they would draw its drafts, and once more. On CUDA it only enqueues, and its graph feeds itself.
+int32_t lm_verify(struct lm_engine *engine, const struct lm_verify_args *args, void *stream);
+
+// ==== ModernBERT: embedding and reranking ============================================================================
+
+// A ModernBERT checkpoint for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct mbert_model mbert_model;
+
 typedef struct mbert_model_config {
   uint64_t struct_size;
   // A Hugging Face or sentence-transformers folder. No default.
@@ -795,6 +934,28 @@ typedef struct mbert_model_config {
   const int32_t *cancel;
 } mbert_model_config;
 
+void mbert_model_config_init(struct mbert_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct mbert_model *mbert_model_open(const struct mbert_model_config *config);
+
+// How the n token embeddings of a sequence, special tokens and prompt included, become one vector.
+typedef enum mbert_pooling {
+  // As the checkpoint says; the mean if it does not.
+  MBERT_POOLING_CHECKPOINT = 0,
+  // The first token.
+  MBERT_POOLING_CLS = 1,
+  MBERT_POOLING_MEAN = 2,
+  // The largest value of each channel.
+  MBERT_POOLING_MAX = 3,
+  // The sum over the square root of n.
+  MBERT_POOLING_MEAN_SQRT_LENGTH = 4,
+  // The mean with weights 1 to n.
+  MBERT_POOLING_WEIGHTED_MEAN = 5,
+  // The last token.
+  MBERT_POOLING_LAST = 6,
+} mbert_pooling;
+
 typedef struct mbert_model_info {
   uint64_t struct_size;
   // The width of a token embedding.
@@ -822,6 +983,24 @@ typedef struct mbert_model_info {
   int32_t classifies_tokens;
 } mbert_model_info;
 
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t mbert_model_get_info(const struct mbert_model *model, struct mbert_model_info *info, size_t struct_size);
+
+// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
+const char *mbert_model_label(const struct mbert_model *model, int32_t index);
+
+// The bytes that `mbert_model_load` needs, or 0 on failure.
+size_t mbert_model_weights_size(const struct mbert_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t mbert_model_destroy(struct mbert_model *model);
+
 typedef struct mbert_config {
   uint64_t struct_size;
   // Gives the device, the context and the precision. No default.
@@ -839,6 +1018,25 @@ typedef struct mbert_config {
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
 } mbert_config;
+
+void mbert_config_init(struct mbert_config *config, size_t struct_size);
+
+// The bytes that `mbert_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t mbert_workspace_size(const struct mbert_config *config);
+
+// Puts the kernels that `mbert_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
+
+// Runs a model within fixed capacities. One call at a time.
+typedef struct mbert_engine mbert_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
 
 // All pointers are to memory of the model's device. The buffers must not overlap each other, the weights or the
 // workspace, and must last until the work is done.
@@ -873,6 +1071,11 @@ typedef struct mbert_forward_args {
   // them out if the checkpoint says so. Default: 0.
   int32_t prompt_tokens;
 } mbert_forward_args;
+
+void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
+
+// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
 
 // All pointers are to host memory.
 typedef struct mbert_text_args {
@@ -918,6 +1121,58 @@ typedef struct mbert_text_args {
   int64_t *cut_count;
 } mbert_text_args;
 
+void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
+
+// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
+//
+// `vectors` is host memory for `capacity` floats, and receives `[count][dimension]`. If the call is cancelled or a
+// batch fails, the rows of the batches before are filled.
+int32_t mbert_embed(struct mbert_engine *engine,
+                    const struct mbert_text_args *args,
+                    float *vectors,
+                    size_t capacity,
+                    void *stream);
+
+// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
+//
+// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
+// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
+// names, or else through a sigmoid if there is one for each text.
+int32_t mbert_score(struct mbert_engine *engine,
+                    const struct mbert_text_args *args,
+                    float *scores,
+                    size_t capacity,
+                    void *stream);
+
+// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
+//
+// `token_ids` has room for `capacity` ids, and `offsets` for `count + 1` values. With both NULL, it only counts.
+int64_t mbert_tokenize(struct mbert_engine *engine,
+                       const struct mbert_text_args *args,
+                       int32_t *token_ids,
+                       size_t capacity,
+                       int64_t *offsets);
+
+// Its queued work must be done and its graphs gone.
+int32_t mbert_destroy(struct mbert_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *mbert_last_error(void);
+
+// ==== FLUX.1: the transformer and its sampler ========================================================================
+
+// A FLUX.1 transformer for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct flux_model flux_model;
+
+// Which of a FLUX checkpoint's weights a model holds.
+typedef enum flux_parts {
+  FLUX_PARTS_ALL = 0,
+  // What a step needs once it has its modulations.
+  FLUX_PARTS_BLOCKS = 1,
+  // What makes the modulations, which is 27% of the weights.
+  FLUX_PARTS_MODULATIONS = 2,
+} flux_parts;
+
 typedef struct flux_model_config {
   uint64_t struct_size;
   // A safetensors or GGUF file, an index of shards, or diffusers' folder of the transformer or of its pipeline.
@@ -958,6 +1213,12 @@ typedef struct flux_model_config {
   const int32_t *cancel;
 } flux_model_config;
 
+void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_model *flux_model_open(const struct flux_model_config *config);
+
 typedef struct flux_model_info {
   uint64_t struct_size;
   // 128 for each head.
@@ -980,6 +1241,21 @@ typedef struct flux_model_info {
   // How many of the checkpoint's matrices the LoRAs change, with q, k and v as one.
   int64_t merged_matrices;
 } flux_model_info;
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_info *info, size_t struct_size);
+
+// The bytes that `flux_model_load` needs, or 0 on failure.
+size_t flux_model_weights_size(const struct flux_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_model_destroy(struct flux_model *model);
 
 typedef struct flux_config {
   uint64_t struct_size;
@@ -1004,6 +1280,42 @@ typedef struct flux_config {
   int32_t attention_8bit;
 } flux_config;
 
+void flux_config_init(struct flux_config *config, size_t struct_size);
+
+// The bytes that `flux_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_engine_workspace_size(const struct flux_config *config);
+
+// The bytes of one step's modulations, or 0 for a bad config. Needs no GPU.
+size_t flux_engine_modulations_size(const struct flux_config *config);
+
+// Puts the kernels that `flux_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t flux_engine_precompile(const struct flux_config *config, int32_t compute_capability);
+
+// Runs a FLUX.1 transformer within fixed capacities. One call at a time.
+typedef struct flux_engine flux_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_engine *flux_engine_create(const struct flux_config *config, void *workspace, size_t workspace_size);
+
+// For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
+// `flux_model_open` would refuse of that block.
+//
+// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
+// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
+// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
+// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
+int32_t flux_find_single_block(const char *header,
+                               int32_t index,
+                               char *found);
+
+// Writes the `steps + 1` noise levels of FLUX's schedule, from 1 down to 0, to host memory. `image_tokens` shifts
+// them, and leaves out any reference. For schnell, whose levels are evenly spaced, pass 0.
+int32_t flux_schedule(int64_t steps, int64_t image_tokens, float *sigmas);
+
 // Pointers are to memory of the model's device, aligned to 16, except `sigmas`.
 typedef struct flux_modulate_args {
   uint64_t struct_size;
@@ -1022,6 +1334,11 @@ typedef struct flux_modulate_args {
   // From -1,000 to 1,000. A model without guidance ignores it. Default: 3.5.
   double guidance;
 } flux_modulate_args;
+
+void flux_modulate_args_init(struct flux_modulate_args *args, size_t struct_size);
+
+// Computes every block's shifts, scales and gates for some steps.
+int32_t flux_engine_modulate(struct flux_engine *engine, const struct flux_modulate_args *args, void *stream);
 
 // Pointers are to dense memory of the model's device, aligned to 16, unless a field says otherwise. A latent has
 // `output_size / 4` channels, which is 16.
@@ -1062,6 +1379,32 @@ typedef struct flux_step_args {
   const float *sigmas;
 } flux_step_args;
 
+void flux_step_args_init(struct flux_step_args *args, size_t struct_size);
+
+// Runs the whole transformer once: `out = base + factor * velocity`. On CUDA it only enqueues, so it can be
+// captured in a graph.
+int32_t flux_engine_step(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
+
+// Runs `steps` Euler steps from `latent` into `out`: each adds the velocity times the change in sigma.
+int32_t flux_engine_sample(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_engine_destroy(struct flux_engine *engine);
+
+// ==== FLUX.1: the text encoders ======================================================================================
+
+// CLIP's text model or T5's encoder, for one device and precision. Once it is loaded, engines on any threads may
+// share it.
+typedef struct flux_text_model flux_text_model;
+
+// One of FLUX.1's two text encoders.
+typedef enum flux_text_encoder {
+  // CLIP-L's text model, which gives the pooled vector.
+  FLUX_TEXT_ENCODER_CLIP = 1,
+  // T5's encoder, which gives the text's tokens.
+  FLUX_TEXT_ENCODER_T5 = 2,
+} flux_text_encoder;
+
 typedef struct flux_text_model_config {
   uint64_t struct_size;
   // diffusers' folder of the encoder or of its pipeline, a safetensors file, an index of shards, or for T5 a
@@ -1098,6 +1441,42 @@ typedef struct flux_text_model_config {
   const int32_t *cancel;
 } flux_text_model_config;
 
+void flux_text_model_config_init(struct flux_text_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_text_model *flux_text_model_open(const struct flux_text_model_config *config);
+
+typedef struct flux_text_model_info {
+  uint64_t struct_size;
+  int32_t hidden_size;
+  int32_t layers;
+  int32_t vocabulary_size;
+  // The length to which diffusers cuts and pads a prompt: 77 for CLIP-L, and 512 for T5.
+  int32_t usual_length;
+  // The most tokens that it can take.
+  int32_t max_length;
+  // The `inlay_precision` in use.
+  int32_t precision;
+} flux_text_model_info;
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_text_model_get_info(const struct flux_text_model *model,
+                                 struct flux_text_model_info *info,
+                                 size_t struct_size);
+
+// The bytes that `flux_text_model_load` needs, or 0 on failure.
+size_t flux_text_model_weights_size(const struct flux_text_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_text_model_load(struct flux_text_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_text_model_destroy(struct flux_text_model *model);
+
 typedef struct flux_text_config {
   uint64_t struct_size;
   // Gives the device, the context and the precision. No default.
@@ -1113,6 +1492,30 @@ typedef struct flux_text_config {
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
 } flux_text_config;
+
+void flux_text_config_init(struct flux_text_config *config, size_t struct_size);
+
+// The bytes that `flux_text_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_text_workspace_size(const struct flux_text_config *config);
+
+// Puts the kernels that `flux_text_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t flux_text_precompile(const struct flux_text_config *config, int32_t compute_capability);
+
+// Runs a text encoder on one text at a time.
+typedef struct flux_text_engine flux_text_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_text_engine *flux_text_create(const struct flux_text_config *config,
+                                          void *workspace,
+                                          size_t workspace_size);
+
+// Writes exactly `length` ids to host memory: the text's, cut if it has more, and then padding. Returns how many are
+// not padding, or -1. Needs no GPU, and no loaded weights.
+int64_t flux_text_tokenize(const struct flux_text_model *model, const char *text, int32_t *token_ids, int64_t length);
 
 // Pointers are to dense memory of the model's device.
 typedef struct flux_text_args {
@@ -1130,18 +1533,19 @@ typedef struct flux_text_args {
   uint32_t *status;
 } flux_text_args;
 
-typedef struct flux_text_model_info {
-  uint64_t struct_size;
-  int32_t hidden_size;
-  int32_t layers;
-  int32_t vocabulary_size;
-  // The length to which diffusers cuts and pads a prompt: 77 for CLIP-L, and 512 for T5.
-  int32_t usual_length;
-  // The most tokens that it can take.
-  int32_t max_length;
-  // The `inlay_precision` in use.
-  int32_t precision;
-} flux_text_model_info;
+void flux_text_args_init(struct flux_text_args *args, size_t struct_size);
+
+// Encodes one text. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_text_forward(struct flux_text_engine *engine, const struct flux_text_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_text_destroy(struct flux_text_engine *engine);
+
+// ==== FLUX.1: the VAE ================================================================================================
+
+// The decoder of FLUX.1's VAE for one device: in f32 on the CPU, and in bf16 on CUDA. Once it is loaded, engines on
+// any threads may share it.
+typedef struct flux_vae_model flux_vae_model;
 
 typedef struct flux_vae_model_config {
   uint64_t struct_size;
@@ -1168,6 +1572,40 @@ typedef struct flux_vae_model_config {
   const int32_t *cancel;
 } flux_vae_model_config;
 
+void flux_vae_model_config_init(struct flux_vae_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
+// engines are destroyed.
+struct flux_vae_model *flux_vae_model_open(const struct flux_vae_model_config *config);
+
+typedef struct flux_vae_model_info {
+  uint64_t struct_size;
+  // 16 in FLUX.1.
+  int32_t latent_channels;
+  // A picture's sides over its latent's: 8 in FLUX.1.
+  int32_t scale;
+  // `flux_vae_forward` starts from `latent / scaling_factor + shift_factor`.
+  float scaling_factor;
+  float shift_factor;
+} flux_vae_model_info;
+
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t flux_vae_model_get_info(const struct flux_vae_model *model,
+                                struct flux_vae_model_info *info,
+                                size_t struct_size);
+
+// The bytes that `flux_vae_model_load` needs, or 0 on failure.
+size_t flux_vae_model_weights_size(const struct flux_vae_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t flux_vae_model_load(struct flux_vae_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t flux_vae_model_destroy(struct flux_vae_model *model);
+
 typedef struct flux_vae_config {
   uint64_t struct_size;
   // Gives the device and the context. No default.
@@ -1184,6 +1622,24 @@ typedef struct flux_vae_config {
   // 1 uses only the kernels that run on every supported GPU. Default: 0.
   int32_t portable;
 } flux_vae_config;
+
+void flux_vae_config_init(struct flux_vae_config *config, size_t struct_size);
+
+// The bytes that `flux_vae_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_vae_workspace_size(const struct flux_vae_config *config);
+
+// Puts the kernels that `flux_vae_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t flux_vae_precompile(const struct flux_vae_config *config, int32_t compute_capability);
+
+// Decodes latents up to a fixed size. One call at a time.
+typedef struct flux_vae_engine flux_vae_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_vae_engine *flux_vae_create(const struct flux_vae_config *config, void *workspace, size_t workspace_size);
 
 // Pointers are to dense memory of the model's device, aligned to their elements, except `cancel`.
 typedef struct flux_vae_args {
@@ -1205,16 +1661,15 @@ typedef struct flux_vae_args {
   const int32_t *cancel;
 } flux_vae_args;
 
-typedef struct flux_vae_model_info {
-  uint64_t struct_size;
-  // 16 in FLUX.1.
-  int32_t latent_channels;
-  // A picture's sides over its latent's: 8 in FLUX.1.
-  int32_t scale;
-  // `flux_vae_forward` starts from `latent / scaling_factor + shift_factor`.
-  float scaling_factor;
-  float shift_factor;
-} flux_vae_model_info;
+void flux_vae_args_init(struct flux_vae_args *args, size_t struct_size);
+
+// Decodes one latent, whole and without tiles. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_vae_forward(struct flux_vae_engine *engine, const struct flux_vae_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_vae_destroy(struct flux_vae_engine *engine);
+
+// ==== FLUX.1: from a prompt to pixels, with the models above =========================================================
 
 // The four models are for one device. They have no defaults, and may be destroyed once the pipeline is created.
 typedef struct flux_pipeline_config {
@@ -1251,6 +1706,26 @@ typedef struct flux_pipeline_config {
   int32_t load_in_turn;
 } flux_pipeline_config;
 
+void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struct_size);
+
+// The bytes that `flux_pipeline_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
+
+// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
+
+// Makes images with FLUX.1's four models. One call at a time.
+typedef struct flux_pipeline flux_pipeline;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
+                                           void *workspace,
+                                           size_t workspace_size);
+
 // Pointers are to host memory, except `device_pixels`.
 typedef struct flux_generate_args {
   uint64_t struct_size;
@@ -1285,6 +1760,16 @@ typedef struct flux_generate_args {
   const int32_t *cancel;
 } flux_generate_args;
 
+void flux_generate_args_init(struct flux_generate_args *args, size_t struct_size);
+
+// Makes one image. Waits for the stream, so it cannot be captured.
+int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux_generate_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_pipeline_destroy(struct flux_pipeline *pipeline);
+
+// ==== FLUX.1: blocks on your weights =================================================================================
+
 typedef struct flux_blocks_config {
   uint64_t struct_size;
   // An `inlay_device_kind`. No default.
@@ -1315,6 +1800,35 @@ typedef struct flux_blocks_config {
   // 1 computes attention in 8 bits on CUDA, which is faster and less exact. Default: 0.
   int64_t attention_8bit;
 } flux_blocks_config;
+
+void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_size);
+
+// The bytes that `flux_blocks_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
+
+// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
+
+// Runs double-stream and single-stream blocks. It holds no weights, so one serves a whole model. One call at a
+// time.
+typedef struct flux_blocks flux_blocks;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct flux_blocks *flux_blocks_create(const struct flux_blocks_config *config, void *workspace, size_t workspace_size);
+
+// How a weight matrix is stored. The true weight is the stored one times its scale.
+typedef enum ssb_weight_format {
+  // The config's precision, without a scale.
+  SSB_WEIGHT_FORMAT_HALF = 0,
+  // e4m3 (the "fn" kind), with one scale.
+  SSB_WEIGHT_FORMAT_FP8 = 1,
+  // e4m3, with a scale for each output.
+  SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2,
+} ssb_weight_format;
 
 // A linear layer that the host lends for one call. In one call, all are in FP8 or none is.
 typedef struct flux_linear {
@@ -1371,6 +1885,11 @@ typedef struct flux_double_args {
   struct flux_stream image;
 } flux_double_args;
 
+void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
+
+// Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
+
 // Fields are as those of `flux_double_args` and `flux_stream`.
 typedef struct flux_single_args {
   uint64_t struct_size;
@@ -1390,6 +1909,11 @@ typedef struct flux_single_args {
   struct flux_linear linear2;
 } flux_single_args;
 
+void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
+
+// The same for a single-stream block.
+int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
+
 // Pointers are as those of `flux_double_args`.
 typedef struct flux_blocks_modulate_args {
   uint64_t struct_size;
@@ -1402,6 +1926,28 @@ typedef struct flux_blocks_modulate_args {
   // `[6 * hidden][hidden]`
   struct flux_linear matrix;
 } flux_blocks_modulate_args;
+
+void flux_blocks_modulate_args_init(struct flux_blocks_modulate_args *args, size_t struct_size);
+
+// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
+// multiply by a matrix in FP8. It only enqueues too.
+int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_blocks_modulate_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t flux_blocks_destroy(struct flux_blocks *blocks);
+
+// ==== Mamba-3: models and saved states ===============================================================================
+
+// A Mamba-3 SISO model for one device and precision. Once it is loaded, engines on any threads may share it.
+typedef struct m3_model m3_model;
+
+// The function that makes the size of A from its raw value. No official checkpoint says which it has.
+typedef enum m3_activation {
+  // 1 + v from zero up, and 1 / (1 - v) below: the authors' since June 2026, and mamba-rs's.
+  M3_ACTIVATION_HEAVY_TAIL = 1,
+  // As in mamba-ssm 2.3.2 and flash-linear-attention.
+  M3_ACTIVATION_SOFTPLUS = 2,
+} m3_activation;
 
 // The defaults are the authors'. There are `heads` = inner_size / head_size, and `angles` = state_size *
 // rope_fraction / 2, rounded down.
@@ -1445,6 +1991,8 @@ typedef struct m3_shape {
   int32_t reserved;
 } m3_shape;
 
+void m3_shape_init(struct m3_shape *shape, size_t struct_size);
+
 // Give either `path` or `shape`.
 typedef struct m3_model_config {
   uint64_t struct_size;
@@ -1484,6 +2032,11 @@ typedef struct m3_model_config {
   const int32_t *cancel;
 } m3_model_config;
 
+void m3_model_config_init(struct m3_model_config *config, size_t struct_size);
+
+// Reads and checks everything but the weights' values. Needs no GPU.
+struct m3_model *m3_model_open(const struct m3_model_config *config);
+
 typedef struct m3_model_info {
   uint64_t struct_size;
   // The bytes of one sequence's state: a slot.
@@ -1498,6 +2051,12 @@ typedef struct m3_model_info {
   int32_t precision;
 } m3_model_info;
 
+// Fills `info`, whose sizeof is `struct_size`.
+int32_t m3_model_get_info(const struct m3_model *model, struct m3_model_info *info, size_t struct_size);
+
+// Fills `shape`, whose sizeof is `struct_size`.
+int32_t m3_model_get_shape(const struct m3_model *model, struct m3_shape *shape, size_t struct_size);
+
 // Where a parameter is in a trainer's flat weights and gradients. The places may change in any release.
 typedef struct m3_tensor_info {
   uint64_t struct_size;
@@ -1510,6 +2069,42 @@ typedef struct m3_tensor_info {
   int64_t offset;
   int64_t row_stride;
 } m3_tensor_info;
+
+// Fills `info`, whose sizeof is `struct_size`, for one of the model's `tensors`.
+int32_t m3_model_get_tensor(const struct m3_model *model,
+                            int32_t index,
+                            struct m3_tensor_info *info,
+                            size_t struct_size);
+
+// The bytes that `m3_model_load` needs, or 0 on failure.
+size_t m3_model_weights_size(const struct m3_model *model);
+
+// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
+//
+// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
+// on this model has finished. Its layout is private and may change in any release, so do not store it.
+int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
+
+// What was made from the model keeps working, as long as its weight buffer lasts.
+int32_t m3_model_destroy(struct m3_model *model);
+
+// Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
+// release loads them into the same weights, on any device and in any precision. Waits for the stream.
+int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
+
+// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state,
+// or one of another shape or of other weights, is refused. Waits for the stream.
+int32_t m3_state_load(const struct m3_model *model, float *slot, const void *bytes, size_t size, void *stream);
+
+// The same, but it also takes the state of other weights of the same shape. That makes sense only if they differ
+// little, as in a learner whose agents carry on through its updates.
+int32_t m3_state_load_any_weights(const struct m3_model *model,
+                                  float *slot,
+                                  const void *bytes,
+                                  size_t size,
+                                  void *stream);
+
+// ==== Mamba-3: inference =============================================================================================
 
 // The device and the precision are the model's.
 typedef struct m3_engine_config {
@@ -1534,6 +2129,25 @@ typedef struct m3_engine_config {
   // Default: 0.
   int32_t step_only;
 } m3_engine_config;
+
+void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
+
+// The bytes that `m3_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_engine_workspace_size(const struct m3_engine_config *config);
+
+// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
+
+// Runs a loaded `m3_model` on states of the host's. One call at a time.
+typedef struct m3_engine m3_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
+struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
 
 // Pointers are to dense memory of the engine's device that lasts until the work is done. `states`, `features`,
 // `hidden` and `logits` are aligned to 16 bytes.
@@ -1579,6 +2193,17 @@ typedef struct m3_args {
   int64_t last_only;
 } m3_args;
 
+void m3_args_init(struct m3_args *args, size_t struct_size);
+
+// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
+int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length token by token, with the step's arithmetic. On CUDA it only enqueues.
+int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
+// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
+int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
+
 // Pointers are to memory of the engine's device that lasts until the work is done.
 typedef struct m3_state_args {
   uint64_t struct_size;
@@ -1603,6 +2228,14 @@ typedef struct m3_state_args {
   uint32_t *status;
 } m3_state_args;
 
+void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
+
+// Makes slots those of new sequences. On CUDA it only enqueues.
+int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
+// Copies slots within a pool or to another. On CUDA it only enqueues.
+int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
+
 // Logits are divided by the temperature. `top_k` then keeps the likeliest tokens, and `top_p` the fewest of those
 // that hold that share of their probability; both keep ties. Pointers are to memory of the engine's device.
 typedef struct m3_sample_args {
@@ -1625,6 +2258,42 @@ typedef struct m3_sample_args {
   // Default: 0, for all tokens.
   int64_t top_k;
 } m3_sample_args;
+
+void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
+
+// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
+// itself.
+int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_engine_destroy(struct m3_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *m3_last_error(void);
+
+// ==== Mamba-3: training ==============================================================================================
+
+// Which parameters have no weight decay.
+typedef enum m3_no_decay {
+  // All decay, as in mamba-rs.
+  M3_NO_DECAY_NOTHING = 0,
+  // dt_bias and D, as the authors have it.
+  M3_NO_DECAY_DT_BIAS_AND_D = 1,
+  // Those, and all norms' weights and all biases.
+  M3_NO_DECAY_ALL_VECTORS = 2,
+} m3_no_decay;
+
+// A bit for each field of `m3_trainer_config` that is saved with the optimiser's state.
+typedef enum m3_setting {
+  M3_SETTING_LEARNING_RATE = 1,
+  M3_SETTING_BETA1 = 2,
+  M3_SETTING_BETA2 = 4,
+  M3_SETTING_EPSILON = 8,
+  M3_SETTING_WEIGHT_DECAY = 16,
+  M3_SETTING_MAX_GRADIENT_NORM = 32,
+  M3_SETTING_GROWTH_INTERVAL = 64,
+  M3_SETTING_NO_DECAY = 128,
+} m3_setting;
 
 // The device and the precision are the model's. The three buffers are memory of that device, aligned to 256, which
 // lasts as long as the trainer. The size queries do not need them.
@@ -1672,6 +2341,60 @@ typedef struct m3_trainer_config {
   int64_t given_settings;
 } m3_trainer_config;
 
+void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
+
+// The bytes that `m3_trainer_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_trainer_workspace_size(const struct m3_trainer_config *config);
+
+// This and the next two give the bytes of the config's buffers, or 0 for a bad config. They need no GPU.
+size_t m3_trainer_parameters_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
+
+size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
+
+// Puts the kernels that `m3_trainer_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
+
+// Trains a model with AdamW. One call at a time.
+typedef struct m3_trainer m3_trainer;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// Then call `m3_trainer_initialize` or `m3_trainer_resume`.
+struct m3_trainer *m3_trainer_create(const struct m3_trainer_config *config, void *workspace, size_t workspace_size);
+
+// Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
+int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
+
+// Puts the trainer's weights in the place of a loaded model's, as if that had been loaded from a file saved now. Its
+// engines and their graphs use them from then on. None of those may be at work meanwhile, except ahead in
+// `model_stream`. Waits for both streams.
+//
+// The model has the trainer's shape, and any device and precision. `stream` is of the trainer's device and
+// `model_stream` of the model's; they may be the same. Weights that are not finite or beyond the precision's range
+// change nothing. `m3_trainer_initialize` still takes a model's weights from its file or seed.
+int32_t m3_trainer_copy_weights(struct m3_trainer *trainer, struct m3_model *model, void *stream, void *model_stream);
+
+// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
+// stream.
+int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer, double learning_rate, void *stream);
+
+// Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
+// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the
+// stream.
+int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
+
+// Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
+// `m3_model_open` takes too. Waits for the stream.
+//
+// Whatever happens on the disk, `path` has either its old file or the whole new one. A symbolic link is followed, an
+// old file's permissions are kept, and anything but a regular file is refused.
+int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
+
 // Pointers are to dense memory of the trainer's device that lasts until the work is done. Floats are aligned to 16
 // bytes.
 typedef struct m3_forward_args {
@@ -1691,6 +2414,11 @@ typedef struct m3_forward_args {
   // Receives `[tokens][width]`, or NULL. `width` is `logits_size` for a model with a head, else `hidden_size`.
   float *outputs;
 } m3_forward_args;
+
+void m3_forward_args_init(struct m3_forward_args *args, size_t struct_size);
+
+// Runs a batch and keeps its activations. On CUDA it only enqueues.
+int32_t m3_trainer_forward(struct m3_trainer *trainer, const struct m3_forward_args *args, void *stream);
 
 // Sizes are those of the last forward, and pointers as in `m3_forward_args`. Rows outside the sequences count for
 // nothing. In F16, the gradients that backward writes, and `final_state_gradients`, are times the loss scale.
@@ -1722,6 +2450,14 @@ typedef struct m3_backward_args {
   int32_t accumulate;
 } m3_backward_args;
 
+void m3_backward_args_init(struct m3_backward_args *args, size_t struct_size);
+
+// Finds the gradients of the last forward. On CUDA it only enqueues.
+//
+// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that
+// the next update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
+int32_t m3_trainer_backward(struct m3_trainer *trainer, const struct m3_backward_args *args, void *stream);
+
 typedef struct m3_update_args {
   uint64_t struct_size;
   // One value on the device, so that a graph can follow a schedule. It is not saved. Default: NULL, for the
@@ -1730,6 +2466,12 @@ typedef struct m3_update_args {
   // One word on the device that gains INLAY_FAULT_NON_FINITE if the step is skipped, or NULL.
   uint32_t *status;
 } m3_update_args;
+
+void m3_update_args_init(struct m3_update_args *args, size_t struct_size);
+
+// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is
+// skipped: the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
+int32_t m3_trainer_update(struct m3_trainer *trainer, const struct m3_update_args *args, void *stream);
 
 typedef struct m3_trainer_report {
   uint64_t struct_size;
@@ -1746,6 +2488,18 @@ typedef struct m3_trainer_report {
   // That of an update which names none: the config's, or that of the file which was resumed.
   double learning_rate;
 } m3_trainer_report;
+
+// Waits for the stream, and fills `report`, whose sizeof is `struct_size`. If a batch since the last such call had a
+// fault, it then fails, once, with a message that names the fault.
+int32_t m3_trainer_get_report(struct m3_trainer *trainer,
+                              struct m3_trainer_report *report,
+                              size_t struct_size,
+                              void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_trainer_destroy(struct m3_trainer *trainer);
+
+// ==== Mamba-3: the mixer alone =======================================================================================
 
 typedef struct m3_mixer_config {
   uint64_t struct_size;
@@ -1772,6 +2526,31 @@ typedef struct m3_mixer_config {
   int64_t backward;
 } m3_mixer_config;
 
+void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
+
+// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
+size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
+
+// The bytes that `m3_mixer_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
+
+// The bytes of one sequence's state, or 0 for a bad config.
+size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
+
+// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
+
+// Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call
+// at a time.
+typedef struct m3_mixer m3_mixer;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
+
 // One mixer's parameters as the authors' layer has them, or their gradients: dense, in memory of the device, and
 // aligned to 16 bytes. The two matrices have the config's precision, and their gradients are f32 by default.
 typedef struct m3_mixer_weights {
@@ -1792,6 +2571,8 @@ typedef struct m3_mixer_weights {
   // `[inner_size]` with `output_norm`, else NULL.
   float *norm;
 } m3_mixer_weights;
+
+void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
 
 // Pointers are to dense memory of the device that lasts until the work is done, aligned to 16 bytes. Rows of
 // `hidden_size` have the config's precision.
@@ -1851,6 +2632,25 @@ typedef struct m3_mixer_args {
   int64_t replace_matrix_gradients;
 } m3_mixer_args;
 
+void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
+
+// As `m3_step`.
+int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_burn_in`.
+int32_t m3_mixer_burn_in(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// As `m3_prefill`.
+int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
+int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t m3_mixer_destroy(struct m3_mixer *mixer);
+
+// ==== FLUX.1's single-stream block ===================================================================================
+
 typedef struct ssb_config {
   uint64_t struct_size;
   // An `inlay_device_kind`. No default.
@@ -1883,6 +2683,28 @@ typedef struct ssb_config {
   // CPU computes it in f32 either way. Default: 0.
   int64_t attention_8bit;
 } ssb_config;
+
+void ssb_config_init(struct ssb_config *config, size_t struct_size);
+
+// The bytes that `ssb_engine_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t ssb_engine_workspace_size(const struct ssb_config *config);
+
+// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
+size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
+
+// Puts the kernels that `ssb_engine_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
+
+// Runs single-stream blocks within fixed capacities. It holds no weights, so one serves a whole model. One call at
+// a time.
+typedef struct ssb_engine ssb_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
 
 // All pointers are to dense memory of the engine's device, aligned to 16 (a single scale to 4), that lasts until
 // the work is done. Weights are `[outputs][inputs]`, as PyTorch stores them, and are read anew by every call. A
@@ -1934,6 +2756,196 @@ typedef struct ssb_forward_args {
   // their weights are 16-bit: each call first rounds those, with a scale for each row. Default: NULL.
   void *fp8_scratch;
 } ssb_forward_args;
+
+void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
+
+// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
+int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t ssb_engine_destroy(struct ssb_engine *engine);
+
+// ==== The Flux DLL's exports =========================================================================================
+
+// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
+// primary one. Their buffers are dense device memory aligned to 16, and f16 unless a comment says otherwise.
+//
+// Gives the bytes that `ssb_create` needs, or 0 unless both sizes are positive, `batch` is at most 65,536 and their
+// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
+size_t ssb_workspace_size(int batch, int seq_len);
+
+// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
+// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
+int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_len, int32_t compute_capability);
+
+// An engine for exactly this size. It holds no weights, and its workspace is scratch.
+void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
+
+// Not one of the DLL's: `ssb_create` with a runtime's cache, shipped kernels and log. NULL gives default settings.
+void *ssb_create_with_runtime(const struct inlay_runtime *runtime,
+                              int batch,
+                              int seq_len,
+                              void *workspace_buf,
+                              size_t workspace_buf_size);
+
+// The block up to attention, for B = `batch` and S = `seq_len`.
+//
+// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
+// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
+// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and rotated), `d_mlp` (`[B][S][12288]`, before
+// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
+int ssb_prepare(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *d_q,
+                void *d_k,
+                void *d_v,
+                void *d_mlp,
+                void *d_gate,
+                void *stream_handle);
+
+// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
+// `d_attn` is `[B][S][3072]`. What `d_mlp` holds afterwards is unspecified.
+//
+// With `SSB_FP8_L2_W`, `d_out` receives z alone, in bf16, and `d_x`, `d_gate` and `l2b` are not read. Without it,
+// `d_x` is read as f16, and `d_out` receives x + gate * (z + bias) in f16. `d_out` may be `d_attn` or `d_x`.
+int ssb_finish(void *engine,
+               const void *d_x,
+               const void *d_attn,
+               void *d_mlp,
+               const void *d_gate,
+               void *d_out,
+               const void *l2w,
+               const float *l2w_scale,
+               const void *l2b,
+               int fp8_mask,
+               void *stream_handle);
+
+// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
+// receives the finished block: in bf16 with `SSB_FP8_L2_W`, else in f16.
+int ssb_forward(void *engine,
+                const void *d_x,
+                const void *d_vec,
+                void *d_out,
+                const void *d_pe,
+                const void *mod_w,
+                const float *mod_w_scale,
+                const void *mod_b,
+                const void *l1w,
+                const float *l1w_scale,
+                const void *l1b,
+                const void *l2w,
+                const float *l2w_scale,
+                const void *l2b,
+                const void *qns,
+                const void *kns,
+                int fp8_mask,
+                void *stream_handle);
+
+int ssb_destroy(void *engine);
+
+// The same as `inlay_last_error`.
+const char *ssb_last_error(void);
+
+// ==== One layer of Gated DeltaNet ====================================================================================
+
+// The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
+typedef struct gdn_verify_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
+  // 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // Up to 256. No default.
+  int32_t key_heads;
+  // A multiple of `key_heads`, up to 256. Value head h uses key head h / (value_heads / key_heads). No default.
+  int32_t value_heads;
+  // Multiples of 32 up to 256, whose product is at most 32,768. Default: 128 each.
+  int32_t key_size;
+  int32_t value_size;
+  // The most tokens of one sequence in a verify, up to 16. Default: 4.
+  int32_t max_window;
+  // 1 lays a head's state out as `[value_size][key_size]`, as vLLM and SGLang do. Default: 0, for
+  // `[key_size][value_size]`, as transformers does.
+  int32_t keys_innermost;
+  // 1 takes Qwen3-Next's projections, which are interleaved by key head. Default: 0.
+  int32_t interleaved;
+  // 1 gates the output by sigmoid(z). Default: 0, for SiLU(z).
+  int32_t sigmoid_gate;
+  // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
+  int32_t limit_alpha;
+  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an
+  // engine cannot prefill. Default: 0.
+  int32_t clamp_norm;
+  // Multiplies sigmoid(b), up to 2. Default: 1.
+  float beta_scale;
+  // Of the gated norm. Default: 1e-6.
+  float norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and
+  // keeps those in between pending in `records`, which every call then needs. It changes no bit of any result.
+  // Default: 1.
+  int64_t write_interval;
+} gdn_verify_config;
+
+void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
+
+// The bytes that `gdn_verify_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
+
+// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
+size_t gdn_verify_records_size(const struct gdn_verify_config *config);
+
+// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
+
+// Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
+typedef struct gdn_verify_engine gdn_verify_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
+                                            void *workspace,
+                                            size_t workspace_size);
 
 // The arguments of all calls on a whole layer, each of which reads those that it needs.
 //
@@ -2022,70 +3034,41 @@ typedef struct gdn_args {
   int64_t window_id;
 } gdn_args;
 
-// The convolution has `channels` = 2 * key_heads * key_size + value_heads * value_size: q, then k, then v.
-typedef struct gdn_verify_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, up to 16,777,216. Default: 8,192.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 16,384. Default: 64.
-  int64_t max_sequences;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 stays within what every supported GPU has. Default: 0.
-  int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
-  // 16-bit.
-  int32_t precision;
-  // An `inlay_precision`: the type of the recurrent states. Default: F32.
-  int32_t state_precision;
-  // From 2 to 8. Default: 4.
-  int32_t conv_width;
-  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
-  int32_t conv_keeps_width;
-  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
-  int32_t conv_state_f32;
-  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
-  int32_t padding_slot;
-  // Up to 256. No default.
-  int32_t key_heads;
-  // A multiple of `key_heads`, up to 256. Value head h uses key head h / (value_heads / key_heads). No default.
-  int32_t value_heads;
-  // Multiples of 32 up to 256, whose product is at most 32,768. Default: 128 each.
-  int32_t key_size;
-  int32_t value_size;
-  // The most tokens of one sequence in a verify, up to 16. Default: 4.
-  int32_t max_window;
-  // 1 lays a head's state out as `[value_size][key_size]`, as vLLM and SGLang do. Default: 0, for
-  // `[key_size][value_size]`, as transformers does.
-  int32_t keys_innermost;
-  // 1 takes Qwen3-Next's projections, which are interleaved by key head. Default: 0.
-  int32_t interleaved;
-  // 1 gates the output by sigmoid(z). Default: 0, for SiLU(z).
-  int32_t sigmoid_gate;
-  // 1 keeps the decay from 1e-6 to 1 - 1e-6. Default: 0.
-  int32_t limit_alpha;
-  // 1 scales a head's state down to a Frobenius norm of 1,000 after any token that takes it higher. Such an
-  // engine cannot prefill. Default: 0.
-  int32_t clamp_norm;
-  // Multiplies sigmoid(b), up to 2. Default: 1.
-  float beta_scale;
-  // Of the gated norm. Default: 1e-6.
-  float norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode and deferred replay, and
-  // keeps those in between pending in `records`, which every call then needs. It changes no bit of any result.
-  // Default: 1.
-  int64_t write_interval;
-} gdn_verify_config;
+void gdn_args_init(struct gdn_args *args, size_t struct_size);
+
+// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
+// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
+// token.
+//
+// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
+// calls.
+int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
+// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
+// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
+// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
+// since.
+int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
+// yourself. Reads only the slots, `status`, `states` and `records`.
+int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
+// only the slots, `status`, both pools and `records`.
+int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
+// another copy of the call may read or write.
+int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs one token of each sequence, and keeps it.
+int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
+
+// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
+// with decoding only to rounding, and v and the state must stay within f16's range.
+int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
 
 // The rules of `gdn_args` hold.
 typedef struct gdn_delta_rule_args {
@@ -2136,6 +3119,11 @@ typedef struct gdn_delta_rule_args {
   int64_t normalize;
 } gdn_delta_rule_args;
 
+void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
+
+// The middle of `gdn_prefill`, without the convolution, gates and norm.
+int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
+
 // The convolution and L2 norms for one sequence's window. Strides count values, and -1, their default, means
 // dense. Every buffer needs only its type's alignment. The config gives the sizes.
 typedef struct gdn_verify_fused_conv_kn_args {
@@ -2160,6 +3148,13 @@ typedef struct gdn_verify_fused_conv_kn_args {
   // 1, the default, for an f32 `output`; 0 for a 16-bit one.
   int32_t output_f32;
 } gdn_verify_fused_conv_kn_args;
+
+void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
+
+// The first half of a verify, for a host that keeps its convolution state in f32.
+int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
+                                 const struct gdn_verify_fused_conv_kn_args *args,
+                                 void *stream);
 
 // The delta rule and gated norm for one token of each sequence. Strides count values between sequences, and -1,
 // their default, means dense. States are aligned to 16 bytes, 16-bit buffers to 8 and the others to 4.
@@ -2191,6 +3186,95 @@ typedef struct gdn_decode_norm_snap_args {
   void *h_inter;
   int64_t h_inter_seq_stride;
 } gdn_decode_norm_snap_args;
+
+void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
+
+// The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
+int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
+                             const struct gdn_decode_norm_snap_args *args,
+                             void *stream);
+
+// Its queued work must be done and its graphs gone.
+int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
+
+// The same as `inlay_last_error`.
+const char *gdn_verify_last_error(void);
+
+// ==== One layer of Mamba-2 ===========================================================================================
+
+// The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
+typedef struct ssd_config {
+  uint64_t struct_size;
+  // An `inlay_device_kind`. No default.
+  int32_t device;
+  // The GPU whose primary context is used when there is no other. Default: 0.
+  int32_t device_index;
+  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
+  void *context;
+  // Default: NULL, for default settings.
+  const struct inlay_runtime *runtime;
+  // The most tokens in one call, up to 16,777,216. Default: 8,192.
+  int64_t max_tokens;
+  // The most sequences in one call, up to 16,384. Default: 64.
+  int64_t max_sequences;
+  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
+  int64_t max_shared_bytes;
+  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
+  int32_t max_threads;
+  // 1 stays within what every supported GPU has. Default: 0.
+  int32_t portable;
+  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
+  // 16-bit.
+  int32_t precision;
+  // An `inlay_precision`: the type of the recurrent states. Default: F32.
+  int32_t state_precision;
+  // From 2 to 8. Default: 4.
+  int32_t conv_width;
+  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
+  int32_t conv_keeps_width;
+  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
+  int32_t conv_state_f32;
+  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
+  int32_t padding_slot;
+  // A multiple of `groups`. Times `head_size`, at most 32,768. No default.
+  int32_t heads;
+  // A multiple of 16, up to 256. Default: 64.
+  int32_t head_size;
+  // A multiple of 16, up to 256. Default: 128.
+  int32_t state_size;
+  // Head h reads B and C of group h / (heads / groups). Default: 1.
+  int32_t groups;
+  // How many equal runs of heads the norm treats apart. Default: -1, for `groups`.
+  int32_t norm_groups;
+  // 1 gates by z after the norm. Default: 0, for before it.
+  int32_t gate_after_norm;
+  // Default: 1e-5.
+  double norm_epsilon;
+  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in
+  // between pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
+  int64_t write_interval;
+} ssd_config;
+
+void ssd_config_init(struct ssd_config *config, size_t struct_size);
+
+// The bytes that `ssd_create` needs, or 0 for a bad config.
+// Needs no GPU, and no loaded weights.
+size_t ssd_workspace_size(const struct ssd_config *config);
+
+// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
+size_t ssd_records_size(const struct ssd_config *config);
+
+// Puts the kernels that `ssd_create` would need into the runtime's cache,
+// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
+// weights.
+int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
+
+// Runs Mamba-2 layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
+typedef struct ssd_engine ssd_engine;
+
+// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
+// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
 
 // The scan alone, or with `conv_weight` and `norm_weight` everything between a layer's projections.
 //
@@ -2286,1027 +3370,6 @@ typedef struct ssd_args {
   void *records;
 } ssd_args;
 
-// The convolution has `channels` = heads * head_size + 2 * groups * state_size: x, then B, then C.
-typedef struct ssd_config {
-  uint64_t struct_size;
-  // An `inlay_device_kind`. No default.
-  int32_t device;
-  // The GPU whose primary context is used when there is no other. Default: 0.
-  int32_t device_index;
-  // A `CUcontext`. Default: NULL, for the current one, else the primary one.
-  void *context;
-  // Default: NULL, for default settings.
-  const struct inlay_runtime *runtime;
-  // The most tokens in one call, up to 16,777,216. Default: 8,192.
-  int64_t max_tokens;
-  // The most sequences in one call, up to 16,384. Default: 64.
-  int64_t max_sequences;
-  // The most shared memory that a kernel may use. Default: INT64_MAX, for the GPU's own limit.
-  int64_t max_shared_bytes;
-  // The most threads for CPU work and compiling, counting the caller's. Default: 16.
-  int32_t max_threads;
-  // 1 stays within what every supported GPU has. Default: 0.
-  int32_t portable;
-  // An `inlay_precision`, BF16 (the default) or F16: the type of every buffer that a comment calls
-  // 16-bit.
-  int32_t precision;
-  // An `inlay_precision`: the type of the recurrent states. Default: F32.
-  int32_t state_precision;
-  // From 2 to 8. Default: 4.
-  int32_t conv_width;
-  // 1 keeps `conv_width` columns of convolution state, as transformers does. Default: 0, for one fewer.
-  int32_t conv_keeps_width;
-  // 1 keeps the convolution state in f32. Default: 0, for 16 bits, which loses nothing.
-  int32_t conv_state_f32;
-  // The slot that marks a sequence as padding, of which nothing is read or written. Default: -1.
-  int32_t padding_slot;
-  // A multiple of `groups`. Times `head_size`, at most 32,768. No default.
-  int32_t heads;
-  // A multiple of 16, up to 256. Default: 64.
-  int32_t head_size;
-  // A multiple of 16, up to 256. Default: 128.
-  int32_t state_size;
-  // Head h reads B and C of group h / (heads / groups). Default: 1.
-  int32_t groups;
-  // How many equal runs of heads the norm treats apart. Default: -1, for `groups`.
-  int32_t norm_groups;
-  // 1 gates by z after the norm. Default: 0, for before it.
-  int32_t gate_after_norm;
-  // Default: 1e-5.
-  double norm_epsilon;
-  // From 1 to 16. Above 1, CUDA writes a state only once in this many tokens of decode, and keeps those in
-  // between pending in `records`, which every call then needs. It changes no bit of any result. Default: 1.
-  int64_t write_interval;
-} ssd_config;
-
-#ifdef __cplusplus
-extern "C" {
-#endif // __cplusplus
-
-// The `INLAY_ABI_VERSION` that the loaded library was built with.
-uint32_t inlay_abi_version(void);
-
-// The release, such as "0.1.0". The string is static.
-const char *inlay_version(void);
-
-// Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
-// call, not counting calls for the version or the last error.
-const char *inlay_last_error(void);
-
-// The `inlay_status` of this thread's last call.
-int32_t inlay_last_status(void);
-
-// Readies a handle of any type for its destroy call, while another thread may still be using it. All other calls on it
-// fail from now on, and this waits for one that has it to itself: any on an engine, or a model's load. Once it has
-// succeeded, the destroy call is not `INLAY_STATUS_BUSY`. NULL is fine. It fails in a callback of that call.
-int32_t inlay_retire(const void *handle);
-
-void inlay_runtime_config_init(struct inlay_runtime_config *config, size_t struct_size);
-
-// Copies the settings. Loads nothing and needs no GPU.
-struct inlay_runtime *inlay_runtime_create(const struct inlay_runtime_config *config);
-
-// Models and engines made with it keep working, but calls that start afterwards no longer log or use its
-// `parallel_for`.
-int32_t inlay_runtime_destroy(struct inlay_runtime *runtime);
-
-// Looks for the driver, GPUs, NVRTC, cuBLASLt and the kernel cache, as engines with this runtime would; NULL stands
-// for default settings. Returns `inlay_missing` bits, which are 0 when all is there, or -1.
-//
-// `report` receives a line for each finding, with a remedy for what is missing, cut to `size` bytes with the NUL. 16
-// KiB are plenty. The wording may change in any release. The libraries that are found stay loaded; no context is
-// created.
-int32_t inlay_diagnose(const struct inlay_runtime *runtime, char *report, size_t size);
-
-// The number of NVIDIA GPUs, or -1 when there is no usable driver; the error then says what to install.
-int32_t inlay_gpu_count(void);
-
-// Fills `info`, whose sizeof is `struct_size`. Creates no context.
-int32_t inlay_gpu_get_info(int32_t device_index, struct inlay_gpu_info *info, size_t struct_size);
-
-void inlay_device_config_init(struct inlay_device_config *config, size_t struct_size);
-
-struct inlay_device *inlay_device_create(const struct inlay_device_config *config);
-
-// Also frees the memory and streams that are left, so destroy the models and engines that use them first.
-int32_t inlay_device_destroy(struct inlay_device *device);
-
-// The device's `CUcontext`, to name in other configs. NULL on the CPU, and on failure.
-void *inlay_device_context(const struct inlay_device *device);
-
-// `size` bytes (1 or more) of the device's memory, aligned to 256 and not cleared.
-void *inlay_alloc(struct inlay_device *device, size_t size);
-
-// Frees memory from `inlay_alloc`. NULL is fine; any other pointer that this device does not hold is an error.
-int32_t inlay_free(struct inlay_device *device, void *memory);
-
-// Copies `size` bytes from host to device memory, after the stream's earlier work. Waits.
-int32_t inlay_copy_to_device(struct inlay_device *device, void *target, const void *source, size_t size, void *stream);
-
-// Copies `size` bytes from device to host memory, after the stream's earlier work. Waits.
-int32_t inlay_copy_to_host(struct inlay_device *device, void *target, const void *source, size_t size, void *stream);
-
-// Sets `*stream` to a new `CUstream` that does not synchronise with the default stream, or to NULL on the CPU.
-int32_t inlay_stream_create(struct inlay_device *device, void **stream);
-
-// Waits until the stream's work is done.
-int32_t inlay_stream_wait(struct inlay_device *device, void *stream);
-
-// Destroys a stream from `inlay_stream_create`. NULL is fine.
-int32_t inlay_stream_destroy(struct inlay_device *device, void *stream);
-
-void lm_model_config_init(struct lm_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU.
-struct lm_model *lm_model_open(const struct lm_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t lm_model_get_info(const struct lm_model *model, struct lm_model_info *info, size_t struct_size);
-
-// The bytes that `lm_model_load` needs, or 0 on failure.
-size_t lm_model_weights_size(const struct lm_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t lm_model_load(struct lm_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t lm_model_destroy(struct lm_model *model);
-
-void lm_turn_init(struct lm_turn *turn, size_t struct_size);
-
-// The bytes that `lm_chat_create` needs, or 0 for a bad config. Needs no GPU, and no loaded weights.
-size_t lm_chat_memory_size(const struct lm_config *config);
-
-// Makes `max_sequences` conversations of up to `max_context` tokens each, as `lm_create` makes an engine. The model
-// must be loaded. `memory` is memory of its device, aligned to 256. It may hold anything now, and is the chat's alone
-// until it is destroyed.
-struct lm_chat *lm_chat_create(const struct lm_config *config, void *memory, size_t memory_size);
-
-// Waits for a step that is still running.
-int32_t lm_chat_destroy(struct lm_chat *chat);
-
-// Asks for a reply to `prompt`, which holds the whole conversation so far. Steps will read only the part of it that
-// neither this conversation nor another has read. `turn` may be NULL, for the defaults.
-//
-// It tokenises, but does not wait for the device. It fails and changes nothing if the last reply has not ended, if the
-// template refuses the messages, or if the prompt leaves no room in the context.
-int32_t lm_chat_begin(struct lm_chat *chat,
-                      int32_t conversation,
-                      const struct lm_prompt *prompt,
-                      const struct lm_turn *turn);
-
-// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
-// the step before is still running. On CUDA it only enqueues, but cannot be captured.
-int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
-
-// Fills `reply`, whose sizeof is `struct_size`, with what the finished steps have drawn. Never waits. It fails if the
-// turn has, as when the model overflows; the conversation can then begin another.
-int32_t lm_chat_poll(struct lm_chat *chat, int32_t conversation, struct lm_reply *reply, size_t struct_size);
-
-// For a program without a frame loop: steps until this conversation has a new token or its reply has ended, and then
-// polls it. Waits for the stream.
-int32_t lm_chat_wait(struct lm_chat *chat,
-                     int32_t conversation,
-                     struct lm_reply *reply,
-                     size_t struct_size,
-                     void *stream);
-
-// Ends the conversation's reply at once, if it has one that goes on. The work done so far stays of use. Never waits.
-int32_t lm_chat_cancel(struct lm_chat *chat, int32_t conversation);
-
-// Writes the work of a conversation whose reply has ended, as `lm_slot_save` does, to host memory with room for
-// `capacity` bytes. Returns how many it has written, or 0. With NULL for `bytes`, it only counts them. The messages
-// are yours to save. Waits for the stream.
-size_t lm_chat_save(struct lm_chat *chat, int32_t conversation, void *bytes, size_t capacity, void *stream);
-
-// Gives a conversation the work in `size` bytes from `lm_chat_save` or `lm_slot_save`, for its next turn to reuse. It
-// fails and changes nothing where `lm_slot_load` would, or if the last reply has not ended. Waits for the stream.
-int32_t lm_chat_load(struct lm_chat *chat, int32_t conversation, const void *bytes, size_t size, void *stream);
-
-void lm_prompt_init(struct lm_prompt *prompt, size_t struct_size);
-
-// Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
-// and receives them all. Needs no loaded weights. Messages are rendered on a thread of its own, which it joins.
-int64_t lm_tokenize(const struct lm_model *model, const struct lm_prompt *prompt, int32_t *token_ids, size_t capacity);
-
-// Returns how many bytes the text of `count` ids has, or -1. Unless `text` is NULL, it has room for `capacity` bytes,
-// and receives them all and a NUL. Bytes that are no UTF-8 become U+FFFD. Special tokens are left out, unless
-// `keep_special_tokens` is 1. Needs no loaded weights.
-int64_t lm_detokenize(const struct lm_model *model,
-                      const int32_t *token_ids,
-                      int64_t count,
-                      int32_t keep_special_tokens,
-                      char *text,
-                      size_t capacity);
-
-// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
-// Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
-int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, size_t capacity);
-
-// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
-int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
-
-void lm_config_init(struct lm_config *config, size_t struct_size);
-
-void lm_forward_args_init(struct lm_forward_args *args, size_t struct_size);
-
-// Appends any number of tokens to each sequence. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t lm_prefill(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
-
-// The same for one token each, which is faster.
-int32_t lm_decode(struct lm_engine *engine, const struct lm_forward_args *args, void *stream);
-
-// The bytes that `lm_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t lm_workspace_size(const struct lm_config *config);
-
-// The bytes of one slot, a multiple of 256, or 0 for a bad config. Needs no GPU. Engines share slots if they
-// have the same model and `max_context`. The layout is private: store a slot with `lm_slot_save`.
-size_t lm_slot_size(const struct lm_config *config);
-
-// Puts the kernels that `lm_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct lm_engine *lm_create(const struct lm_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t lm_destroy(struct lm_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *lm_last_error(void);
-
-void lm_sample_args_init(struct lm_sample_args *args, size_t struct_size);
-
-// Draws each sequence's next token. On CUDA it only enqueues, so with `lm_decode` it makes a graph that feeds
-// itself.
-int32_t lm_sample(struct lm_engine *engine, const struct lm_sample_args *args, void *stream);
-
-void lm_slots_args_init(struct lm_slots_args *args, size_t struct_size);
-
-// Makes slots empty, whatever they hold. On CUDA it only enqueues.
-int32_t lm_reset(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
-
-// Copies what is in use of each source to its slot. A slot that the call names once more, in either array, is
-// not written, and counts as bad. On CUDA it only enqueues.
-int32_t lm_copy(struct lm_engine *engine, const struct lm_slots_args *args, void *stream);
-
-// Returns how many tokens `slot` holds, or -1. `slot` is the address of one slot in a pool. Unless `token_ids` is NULL,
-// it is host memory with room for `capacity` ids, and receives them all. Waits for the stream.
-int32_t lm_slot_tokens(struct lm_engine *engine, const void *slot, int32_t *token_ids, size_t capacity, void *stream);
-
-// The bytes that `lm_slot_save` writes for a slot with so many tokens, or 0 on failure. It grows with them.
-size_t lm_slot_saved_size(struct lm_engine *engine, int64_t tokens);
-
-// Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
-// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
-size_t lm_slot_save(struct lm_engine *engine, const void *slot, void *bytes, size_t size, void *stream);
-
-// Fills `slot` from the `size` bytes that `lm_slot_save` wrote. If those are damaged, come from other weights or hold
-// more than `max_context` tokens, it fails and leaves the slot as it was. Waits for the stream.
-int32_t lm_slot_load(struct lm_engine *engine, void *slot, const void *bytes, size_t size, void *stream);
-
-void lm_draft_args_init(struct lm_draft_args *args, size_t struct_size);
-
-// Guesses each sequence's next tokens. On CUDA it only enqueues, so with `lm_verify` it makes a graph that feeds
-// itself.
-int32_t lm_draft(struct lm_engine *engine, const struct lm_draft_args *args, void *stream);
-
-void lm_verify_args_init(struct lm_verify_args *args, size_t struct_size);
-
-// Does for each sequence what `lm_decode` and `lm_sample` would do in turn, with the same bits, for as long as
-// they would draw its drafts, and once more. On CUDA it only enqueues, and its graph feeds itself.
-int32_t lm_verify(struct lm_engine *engine, const struct lm_verify_args *args, void *stream);
-
-void mbert_model_config_init(struct mbert_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU.
-struct mbert_model *mbert_model_open(const struct mbert_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t mbert_model_get_info(const struct mbert_model *model, struct mbert_model_info *info, size_t struct_size);
-
-// The name of one of the classifier's labels, or NULL on failure. It lasts as long as the handle.
-const char *mbert_model_label(const struct mbert_model *model, int32_t index);
-
-// The bytes that `mbert_model_load` needs, or 0 on failure.
-size_t mbert_model_weights_size(const struct mbert_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t mbert_model_load(struct mbert_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t mbert_model_destroy(struct mbert_model *model);
-
-void mbert_config_init(struct mbert_config *config, size_t struct_size);
-
-void mbert_forward_args_init(struct mbert_forward_args *args, size_t struct_size);
-
-// Embeds or classifies packed token ids. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t mbert_forward(struct mbert_engine *engine, const struct mbert_forward_args *args, void *stream);
-
-// The bytes that `mbert_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t mbert_workspace_size(const struct mbert_config *config);
-
-// Puts the kernels that `mbert_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct mbert_engine *mbert_create(const struct mbert_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t mbert_destroy(struct mbert_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *mbert_last_error(void);
-
-void mbert_text_args_init(struct mbert_text_args *args, size_t struct_size);
-
-// Turns texts into one vector each, in order, in as many batches as the engine's capacity needs. Waits.
-//
-// `vectors` is host memory for `capacity` floats, and receives `[count][dimension]`. If the call is cancelled or a
-// batch fails, the rows of the batches before are filled.
-int32_t mbert_embed(struct mbert_engine *engine,
-                    const struct mbert_text_args *args,
-                    float *vectors,
-                    size_t capacity,
-                    void *stream);
-
-// Reranks pairs of texts, or classifies texts or their tokens, as `mbert_embed` embeds them. Waits.
-//
-// `scores` is host memory for `capacity` floats. It receives `[count][labels]`, or if the checkpoint classifies
-// tokens, `[ids][labels]` for the ids of `mbert_tokenize`. Logits go through the activation that the checkpoint
-// names, or else through a sigmoid if there is one for each text.
-int32_t mbert_score(struct mbert_engine *engine,
-                    const struct mbert_text_args *args,
-                    float *scores,
-                    size_t capacity,
-                    void *stream);
-
-// Turns texts into the `token_ids` and `offsets` of `mbert_forward`, in host memory. Returns the number of ids, or -1.
-//
-// `token_ids` has room for `capacity` ids, and `offsets` for `count + 1` values. With both NULL, it only counts.
-int64_t mbert_tokenize(struct mbert_engine *engine,
-                       const struct mbert_text_args *args,
-                       int32_t *token_ids,
-                       size_t capacity,
-                       int64_t *offsets);
-
-void flux_model_config_init(struct flux_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
-// engines are destroyed.
-struct flux_model *flux_model_open(const struct flux_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t flux_model_get_info(const struct flux_model *model, struct flux_model_info *info, size_t struct_size);
-
-// For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
-// `flux_model_open` would refuse of that block.
-//
-// `header` is the JSON of a safetensors header, which needs no offsets. Its `__metadata__` also has the text of each
-// `.comfy_quant` tensor, under that name. `found` has 8,192 bytes, and receives JSON with a NUL: a list
-// of the modulation, linear1, linear2 and the norms of q and k, each a list of the parts to stack. A part has the names
-// `weight`, `bias` and `scale`, `fp8` if it may be multiplied so, and `copies`: a fused weight and bias that must agree.
-int32_t flux_find_single_block(const char *header,
-                               int32_t index,
-                               char *found);
-
-// The bytes that `flux_model_load` needs, or 0 on failure.
-size_t flux_model_weights_size(const struct flux_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t flux_model_load(struct flux_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t flux_model_destroy(struct flux_model *model);
-
-void flux_config_init(struct flux_config *config, size_t struct_size);
-
-void flux_modulate_args_init(struct flux_modulate_args *args, size_t struct_size);
-
-void flux_step_args_init(struct flux_step_args *args, size_t struct_size);
-
-// Writes the `steps + 1` noise levels of FLUX's schedule, from 1 down to 0, to host memory. `image_tokens` shifts
-// them, and leaves out any reference. For schnell, whose levels are evenly spaced, pass 0.
-int32_t flux_schedule(int64_t steps, int64_t image_tokens, float *sigmas);
-
-// Computes every block's shifts, scales and gates for some steps.
-int32_t flux_engine_modulate(struct flux_engine *engine, const struct flux_modulate_args *args, void *stream);
-
-// Runs the whole transformer once: `out = base + factor * velocity`. On CUDA it only enqueues, so it can be
-// captured in a graph.
-int32_t flux_engine_step(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
-
-// Runs `steps` Euler steps from `latent` into `out`: each adds the velocity times the change in sigma.
-int32_t flux_engine_sample(struct flux_engine *engine, const struct flux_step_args *args, void *stream);
-
-// The bytes that `flux_engine_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_engine_workspace_size(const struct flux_config *config);
-
-// The bytes of one step's modulations, or 0 for a bad config. Needs no GPU.
-size_t flux_engine_modulations_size(const struct flux_config *config);
-
-// Puts the kernels that `flux_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_engine_precompile(const struct flux_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_engine *flux_engine_create(const struct flux_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_engine_destroy(struct flux_engine *engine);
-
-void flux_text_model_config_init(struct flux_text_model_config *config, size_t struct_size);
-
-void flux_text_config_init(struct flux_text_config *config, size_t struct_size);
-
-void flux_text_args_init(struct flux_text_args *args, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
-// engines are destroyed.
-struct flux_text_model *flux_text_model_open(const struct flux_text_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t flux_text_model_get_info(const struct flux_text_model *model,
-                                 struct flux_text_model_info *info,
-                                 size_t struct_size);
-
-// Writes exactly `length` ids to host memory: the text's, cut if it has more, and then padding. Returns how many are
-// not padding, or -1. Needs no GPU, and no loaded weights.
-int64_t flux_text_tokenize(const struct flux_text_model *model, const char *text, int32_t *token_ids, int64_t length);
-
-// Encodes one text. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t flux_text_forward(struct flux_text_engine *engine, const struct flux_text_args *args, void *stream);
-
-// The bytes that `flux_text_model_load` needs, or 0 on failure.
-size_t flux_text_model_weights_size(const struct flux_text_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t flux_text_model_load(struct flux_text_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t flux_text_model_destroy(struct flux_text_model *model);
-
-// The bytes that `flux_text_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_text_workspace_size(const struct flux_text_config *config);
-
-// Puts the kernels that `flux_text_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_text_precompile(const struct flux_text_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_text_engine *flux_text_create(const struct flux_text_config *config,
-                                          void *workspace,
-                                          size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_text_destroy(struct flux_text_engine *engine);
-
-void flux_vae_model_config_init(struct flux_vae_model_config *config, size_t struct_size);
-
-void flux_vae_config_init(struct flux_vae_config *config, size_t struct_size);
-
-void flux_vae_args_init(struct flux_vae_args *args, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU. The files stay open until the model and its
-// engines are destroyed.
-struct flux_vae_model *flux_vae_model_open(const struct flux_vae_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t flux_vae_model_get_info(const struct flux_vae_model *model,
-                                struct flux_vae_model_info *info,
-                                size_t struct_size);
-
-// Decodes one latent, whole and without tiles. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t flux_vae_forward(struct flux_vae_engine *engine, const struct flux_vae_args *args, void *stream);
-
-// The bytes that `flux_vae_model_load` needs, or 0 on failure.
-size_t flux_vae_model_weights_size(const struct flux_vae_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t flux_vae_model_load(struct flux_vae_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t flux_vae_model_destroy(struct flux_vae_model *model);
-
-// The bytes that `flux_vae_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_vae_workspace_size(const struct flux_vae_config *config);
-
-// Puts the kernels that `flux_vae_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_vae_precompile(const struct flux_vae_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_vae_engine *flux_vae_create(const struct flux_vae_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_vae_destroy(struct flux_vae_engine *engine);
-
-void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struct_size);
-
-void flux_generate_args_init(struct flux_generate_args *args, size_t struct_size);
-
-// Makes one image. Waits for the stream, so it cannot be captured.
-int32_t flux_pipeline_generate(struct flux_pipeline *pipeline, const struct flux_generate_args *args, void *stream);
-
-// The bytes that `flux_pipeline_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
-
-// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
-                                           void *workspace,
-                                           size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_pipeline_destroy(struct flux_pipeline *pipeline);
-
-void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_size);
-
-void flux_double_args_init(struct flux_double_args *args, size_t struct_size);
-
-void flux_single_args_init(struct flux_single_args *args, size_t struct_size);
-
-void flux_blocks_modulate_args_init(struct flux_blocks_modulate_args *args, size_t struct_size);
-
-// Runs one double-stream block. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t flux_blocks_double(struct flux_blocks *blocks, const struct flux_double_args *args, void *stream);
-
-// The same for a single-stream block.
-int32_t flux_blocks_single(struct flux_blocks *blocks, const struct flux_single_args *args, void *stream);
-
-// Makes the modulation of one stream of a double-stream block, SiLU(vec)·Wᵀ + b, for a host that cannot
-// multiply by a matrix in FP8. It only enqueues too.
-int32_t flux_blocks_modulate(struct flux_blocks *blocks, const struct flux_blocks_modulate_args *args, void *stream);
-
-// The bytes that `flux_blocks_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
-
-// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct flux_blocks *flux_blocks_create(const struct flux_blocks_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t flux_blocks_destroy(struct flux_blocks *blocks);
-
-void m3_shape_init(struct m3_shape *shape, size_t struct_size);
-
-void m3_model_config_init(struct m3_model_config *config, size_t struct_size);
-
-// Reads and checks everything but the weights' values. Needs no GPU.
-struct m3_model *m3_model_open(const struct m3_model_config *config);
-
-// Fills `info`, whose sizeof is `struct_size`.
-int32_t m3_model_get_info(const struct m3_model *model, struct m3_model_info *info, size_t struct_size);
-
-// Fills `shape`, whose sizeof is `struct_size`.
-int32_t m3_model_get_shape(const struct m3_model *model, struct m3_shape *shape, size_t struct_size);
-
-// Fills `info`, whose sizeof is `struct_size`, for one of the model's `tensors`.
-int32_t m3_model_get_tensor(const struct m3_model *model,
-                            int32_t index,
-                            struct m3_tensor_info *info,
-                            size_t struct_size);
-
-// Writes the state in `slot`, memory of a loaded model's device, to `saved_state_size` bytes of host memory. Any later
-// release loads them into the same weights, on any device and in any precision. Waits for the stream.
-int32_t m3_state_save(const struct m3_model *model, const float *slot, void *bytes, size_t size, void *stream);
-
-// Fills `slot` from the `size` bytes that `m3_state_save` wrote, in this release or an earlier one. A damaged state,
-// or one of another shape or of other weights, is refused. Waits for the stream.
-int32_t m3_state_load(const struct m3_model *model, float *slot, const void *bytes, size_t size, void *stream);
-
-// The same, but it also takes the state of other weights of the same shape. That makes sense only if they differ
-// little, as in a learner whose agents carry on through its updates.
-int32_t m3_state_load_any_weights(const struct m3_model *model,
-                                  float *slot,
-                                  const void *bytes,
-                                  size_t size,
-                                  void *stream);
-
-// The bytes that `m3_model_load` needs, or 0 on failure.
-size_t m3_model_weights_size(const struct m3_model *model);
-
-// Puts the weights into `weights`, once for each model, as its engines need. Waits for the stream.
-//
-// `weights` is memory of the model's device, aligned to 256. It must stay unchanged until the last engine
-// on this model has finished. Its layout is private and may change in any release, so do not store it.
-int32_t m3_model_load(struct m3_model *model, void *weights, size_t weights_size, void *stream);
-
-// What was made from the model keeps working, as long as its weight buffer lasts.
-int32_t m3_model_destroy(struct m3_model *model);
-
-void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
-
-// The bytes that `m3_engine_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t m3_engine_workspace_size(const struct m3_engine_config *config);
-
-// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// The model must be loaded.
-struct m3_engine *m3_engine_create(const struct m3_engine_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_engine_destroy(struct m3_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *m3_last_error(void);
-
-void m3_args_init(struct m3_args *args, size_t struct_size);
-
-void m3_state_args_init(struct m3_state_args *args, size_t struct_size);
-
-void m3_sample_args_init(struct m3_sample_args *args, size_t struct_size);
-
-// Runs one token of each sequence, so `tokens` is `sequences` and `offsets` is NULL. On CUDA it only enqueues.
-int32_t m3_step(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Runs sequences of any length token by token, with the step's arithmetic. On CUDA it only enqueues.
-int32_t m3_burn_in(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
-int32_t m3_prefill(struct m3_engine *engine, const struct m3_args *args, void *stream);
-
-// Makes slots those of new sequences. On CUDA it only enqueues.
-int32_t m3_state_reset(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
-
-// Copies slots within a pool or to another. On CUDA it only enqueues.
-int32_t m3_state_copy(struct m3_engine *engine, const struct m3_state_args *args, void *stream);
-
-// Draws each sequence's next token. On CUDA it only enqueues, so with `m3_step` it makes a graph that feeds
-// itself.
-int32_t m3_sample(struct m3_engine *engine, const struct m3_sample_args *args, void *stream);
-
-void m3_trainer_config_init(struct m3_trainer_config *config, size_t struct_size);
-
-// Starts from the model's weights, with a new optimiser and zero gradients. Waits for the stream.
-int32_t m3_trainer_initialize(struct m3_trainer *trainer, void *stream);
-
-// Puts the trainer's weights in the place of a loaded model's, as if that had been loaded from a file saved now. Its
-// engines and their graphs use them from then on. None of those may be at work meanwhile, except ahead in
-// `model_stream`. Waits for both streams.
-//
-// The model has the trainer's shape, and any device and precision. `stream` is of the trainer's device and
-// `model_stream` of the model's; they may be the same. Weights that are not finite or beyond the precision's range
-// change nothing. `m3_trainer_initialize` still takes a model's weights from its file or seed.
-int32_t m3_trainer_copy_weights(struct m3_trainer *trainer, struct m3_model *model, void *stream, void *model_stream);
-
-// Replaces the config's `learning_rate`, also in graphs and in the files that are saved afterwards. Waits for the
-// stream.
-int32_t m3_trainer_set_learning_rate(struct m3_trainer *trainer, double learning_rate, void *stream);
-
-// Goes on from a file of `m3_trainer_save`, with zero gradients and the saved settings (see `given_settings`), to the
-// same bits as if it had never stopped. A file that is damaged or of another shape changes nothing. Waits for the
-// stream.
-int32_t m3_trainer_resume(struct m3_trainer *trainer, const char *path, void *stream);
-
-// Writes the weights, and unless `weights_only` is 1 the optimiser's state and settings, to a safetensors file that
-// `m3_model_open` takes too. Waits for the stream.
-//
-// Whatever happens on the disk, `path` has either its old file or the whole new one. A symbolic link is followed, an
-// old file's permissions are kept, and anything but a regular file is refused.
-int32_t m3_trainer_save(struct m3_trainer *trainer, const char *path, int32_t weights_only, void *stream);
-
-// The bytes that `m3_trainer_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t m3_trainer_workspace_size(const struct m3_trainer_config *config);
-
-// This and the next two give the bytes of the config's buffers, or 0 for a bad config. They need no GPU.
-size_t m3_trainer_parameters_size(const struct m3_trainer_config *config);
-
-size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
-
-size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
-
-// Puts the kernels that `m3_trainer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-// Then call `m3_trainer_initialize` or `m3_trainer_resume`.
-struct m3_trainer *m3_trainer_create(const struct m3_trainer_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_trainer_destroy(struct m3_trainer *trainer);
-
-void m3_forward_args_init(struct m3_forward_args *args, size_t struct_size);
-
-void m3_backward_args_init(struct m3_backward_args *args, size_t struct_size);
-
-void m3_update_args_init(struct m3_update_args *args, size_t struct_size);
-
-// Runs a batch and keeps its activations. On CUDA it only enqueues.
-int32_t m3_trainer_forward(struct m3_trainer *trainer, const struct m3_forward_args *args, void *stream);
-
-// Finds the gradients of the last forward. On CUDA it only enqueues.
-//
-// A batch with a bad target, token id or offset sets a status bit and puts a NaN among the gradients, so that
-// the next update is skipped, on every rank of an all-reduce. `m3_trainer_get_report` then names the fault.
-int32_t m3_trainer_backward(struct m3_trainer *trainer, const struct m3_backward_args *args, void *stream);
-
-// Takes one step of AdamW. If a gradient or the learning rate is not finite, or that is negative, the step is
-// skipped: the weights, the moments and the step count stay as they were. On CUDA it only enqueues.
-int32_t m3_trainer_update(struct m3_trainer *trainer, const struct m3_update_args *args, void *stream);
-
-// Waits for the stream, and fills `report`, whose sizeof is `struct_size`. If a batch since the last such call had a
-// fault, it then fails, once, with a message that names the fault.
-int32_t m3_trainer_get_report(struct m3_trainer *trainer,
-                              struct m3_trainer_report *report,
-                              size_t struct_size,
-                              void *stream);
-
-void m3_mixer_config_init(struct m3_mixer_config *config, size_t struct_size);
-
-void m3_mixer_weights_init(struct m3_mixer_weights *weights, size_t struct_size);
-
-void m3_mixer_args_init(struct m3_mixer_args *args, size_t struct_size);
-
-// The bytes that a prefill of `tokens`, at most `max_tokens`, keeps for backward, or 0 on failure.
-size_t m3_mixer_activations_size(const struct m3_mixer_config *config, int64_t tokens);
-
-// As `m3_step`.
-int32_t m3_mixer_step(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// As `m3_burn_in`.
-int32_t m3_mixer_burn_in(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// As `m3_prefill`.
-int32_t m3_mixer_prefill(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// The gradients of a prefill that kept its `activations`. On CUDA it only enqueues.
-int32_t m3_mixer_backward(struct m3_mixer *mixer, const struct m3_mixer_args *args, void *stream);
-
-// The bytes that `m3_mixer_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
-
-// The bytes of one sequence's state, or 0 for a bad config.
-size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
-
-// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct m3_mixer *m3_mixer_create(const struct m3_mixer_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t m3_mixer_destroy(struct m3_mixer *mixer);
-
-void ssb_config_init(struct ssb_config *config, size_t struct_size);
-
-void ssb_forward_args_init(struct ssb_forward_args *args, size_t struct_size);
-
-// Runs one block. On CUDA it only enqueues, so it can be captured in a graph.
-int32_t ssb_engine_forward(struct ssb_engine *engine, const struct ssb_forward_args *args, void *stream);
-
-// The bytes that `ssb_engine_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t ssb_engine_workspace_size(const struct ssb_config *config);
-
-// The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
-size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
-
-// Puts the kernels that `ssb_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct ssb_engine *ssb_engine_create(const struct ssb_config *config, void *workspace, size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t ssb_engine_destroy(struct ssb_engine *engine);
-
-// The first of the Flux DLL's seven functions, which run on CUDA in the thread's current context, else GPU 0's
-// primary one. Their buffers are dense device memory aligned to 16, and f16 unless a comment says otherwise.
-//
-// Gives the bytes that `ssb_create` needs, or 0 unless both sizes are positive, `batch` is at most 65,536 and their
-// product at most 4,194,304. Needs no GPU. Success leaves the last error in place.
-size_t ssb_workspace_size(int batch, int seq_len);
-
-// Not one of the DLL's: puts the kernels that `ssb_create` would need on a GPU of this compute capability into the
-// runtime's cache, which `ssb_create` then finds through `INLAY_CACHE_DIR`. Needs NVRTC but no GPU.
-int32_t ssb_precompile(const struct inlay_runtime *runtime, int batch, int seq_len, int32_t compute_capability);
-
-// An engine for exactly this size. It holds no weights, and its workspace is scratch.
-void *ssb_create(int batch, int seq_len, void *workspace_buf, size_t workspace_buf_size);
-
-// Not one of the DLL's: `ssb_create` with a runtime's cache, shipped kernels and log. NULL gives default settings.
-void *ssb_create_with_runtime(const struct inlay_runtime *runtime,
-                              int batch,
-                              int seq_len,
-                              void *workspace_buf,
-                              size_t workspace_buf_size);
-
-int ssb_destroy(void *engine);
-
-// The block up to attention, for B = `batch` and S = `seq_len`.
-//
-// Reads `d_x` (bf16 `[B][S][3072]`), `d_vec` (`[B][3072]`, before SiLU), `d_pe` (`[S][64][2]`: cos and sin), `mod_w`
-// (`[9216][3072]`), `l1w` (`[21504][3072]`), their biases, and the norm scales `qns` and `kns` (`[128]`).
-// Writes `d_q`, `d_k` and `d_v` (`[B][24][S][128]`; q and k normed and rotated), `d_mlp` (`[B][S][12288]`, before
-// GELU) and `d_gate` (`[B][3072]`). Values beyond f16's range saturate.
-int ssb_prepare(void *engine,
-                const void *d_x,
-                const void *d_vec,
-                const void *d_pe,
-                const void *mod_w,
-                const float *mod_w_scale,
-                const void *mod_b,
-                const void *l1w,
-                const float *l1w_scale,
-                const void *l1b,
-                const void *qns,
-                const void *kns,
-                int fp8_mask,
-                void *d_q,
-                void *d_k,
-                void *d_v,
-                void *d_mlp,
-                void *d_gate,
-                void *stream_handle);
-
-// The block after attention: z = [`d_attn` | GELU(`d_mlp`)] times the transpose of `l2w` (`[3072][15360]`), where
-// `d_attn` is `[B][S][3072]`. What `d_mlp` holds afterwards is unspecified.
-//
-// With `SSB_FP8_L2_W`, `d_out` receives z alone, in bf16, and `d_x`, `d_gate` and `l2b` are not read. Without it,
-// `d_x` is read as f16, and `d_out` receives x + gate * (z + bias) in f16. `d_out` may be `d_attn` or `d_x`.
-int ssb_finish(void *engine,
-               const void *d_x,
-               const void *d_attn,
-               void *d_mlp,
-               const void *d_gate,
-               void *d_out,
-               const void *l2w,
-               const float *l2w_scale,
-               const void *l2b,
-               int fp8_mask,
-               void *stream_handle);
-
-// The whole block, with the buffers of `ssb_prepare` and `ssb_finish`. `d_x` is bf16. `d_out`, which may be `d_x`,
-// receives the finished block: in bf16 with `SSB_FP8_L2_W`, else in f16.
-int ssb_forward(void *engine,
-                const void *d_x,
-                const void *d_vec,
-                void *d_out,
-                const void *d_pe,
-                const void *mod_w,
-                const float *mod_w_scale,
-                const void *mod_b,
-                const void *l1w,
-                const float *l1w_scale,
-                const void *l1b,
-                const void *l2w,
-                const float *l2w_scale,
-                const void *l2b,
-                const void *qns,
-                const void *kns,
-                int fp8_mask,
-                void *stream_handle);
-
-// The same as `inlay_last_error`.
-const char *ssb_last_error(void);
-
-void gdn_args_init(struct gdn_args *args, size_t struct_size);
-
-// Runs a window of up to `max_window` tokens of each sequence, and stores snapshots and records where they are
-// given. Outputs, snapshots and whatever is then committed have the bits that `gdn_decode` gives token by
-// token.
-//
-// Unless `advance` is set, the states stay before the window. On CUDA this only enqueues, as do all `gdn_`
-// calls.
-int32_t gdn_verify(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Makes both states those after each window's `accepted` tokens. Pass the arguments of the verify: its
-// snapshots are used if it had any, else its records. A count that is out of range or whose snapshot was
-// skipped changes nothing of that sequence and sets `INLAY_FAULT_BAD_INDEX`. So does a commit by replay of a
-// window that was committed before, or whose slot another call has verified, moved on, reset or copied to
-// since.
-int32_t gdn_commit(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Applies the pending tokens of `slots`, so that `states` is current. Call it before you read or save a slot
-// yourself. Reads only the slots, `status`, `states` and `records`.
-int32_t gdn_flush(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Makes the `sequences` entries of `slots` those of new sequences, without a window or a pending commit. Reads
-// only the slots, `status`, both pools and `records`.
-int32_t gdn_state_reset(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// The same, but it copies `slots`, with all their committed tokens, to `destination_slots`, none of which
-// another copy of the call may read or write.
-int32_t gdn_state_copy(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Runs one token of each sequence, and keeps it.
-int32_t gdn_decode(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-// Runs sequences of any length, and keeps them. On CUDA it works in chunks on the tensor cores, so it agrees
-// with decoding only to rounding, and v and the state must stay within f16's range.
-int32_t gdn_prefill(struct gdn_verify_engine *engine, const struct gdn_args *args, void *stream);
-
-void gdn_verify_config_init(struct gdn_verify_config *config, size_t struct_size);
-
-// The bytes that `gdn_verify_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
-
-// The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
-size_t gdn_verify_records_size(const struct gdn_verify_config *config);
-
-// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct gdn_verify_engine *gdn_verify_create(const struct gdn_verify_config *config,
-                                            void *workspace,
-                                            size_t workspace_size);
-
-// Its queued work must be done and its graphs gone.
-int32_t gdn_verify_destroy(struct gdn_verify_engine *engine);
-
-// The same as `inlay_last_error`.
-const char *gdn_verify_last_error(void);
-
-void gdn_delta_rule_args_init(struct gdn_delta_rule_args *args, size_t struct_size);
-
-void gdn_verify_fused_conv_kn_args_init(struct gdn_verify_fused_conv_kn_args *args, size_t struct_size);
-
-void gdn_decode_norm_snap_args_init(struct gdn_decode_norm_snap_args *args, size_t struct_size);
-
-// The middle of `gdn_prefill`, without the convolution, gates and norm.
-int32_t gdn_delta_rule(struct gdn_verify_engine *engine, const struct gdn_delta_rule_args *args, void *stream);
-
-// The first half of a verify, for a host that keeps its convolution state in f32.
-int32_t gdn_verify_fused_conv_kn(struct gdn_verify_engine *engine,
-                                 const struct gdn_verify_fused_conv_kn_args *args,
-                                 void *stream);
-
-// The second half of a decode. After `gdn_verify_fused_conv_kn`, one call for each position makes a verify.
-int32_t gdn_decode_norm_snap(struct gdn_verify_engine *engine,
-                             const struct gdn_decode_norm_snap_args *args,
-                             void *stream);
-
 void ssd_args_init(struct ssd_args *args, size_t struct_size);
 
 // Runs sequences of any length. On CUDA it works in chunks on the tensor cores, and only enqueues.
@@ -3326,24 +3389,6 @@ int32_t ssd_state_reset(struct ssd_engine *engine, const struct ssd_args *args, 
 // The same, but it copies `slots`, with their pending tokens, to `destination_slots`, none of which another
 // copy of the call may read or write.
 int32_t ssd_state_copy(struct ssd_engine *engine, const struct ssd_args *args, void *stream);
-
-void ssd_config_init(struct ssd_config *config, size_t struct_size);
-
-// The bytes that `ssd_create` needs, or 0 for a bad config.
-// Needs no GPU, and no loaded weights.
-size_t ssd_workspace_size(const struct ssd_config *config);
-
-// The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
-size_t ssd_records_size(const struct ssd_config *config);
-
-// Puts the kernels that `ssd_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
-int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
-
-// Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
-// to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
-struct ssd_engine *ssd_create(const struct ssd_config *config, void *workspace, size_t workspace_size);
 
 // Its queued work must be done and its graphs gone.
 int32_t ssd_destroy(struct ssd_engine *engine);

@@ -56,6 +56,13 @@ INLAY_PRECISION_BF16 = 3
 INLAY_PRECISION_TF32 = 4
 INLAY_PRECISION_INT8 = 5
 INLAY_PRECISION_FP8 = 6
+LM_END_NOT_YET = 0
+LM_END_TOKEN = 1
+LM_END_STOP_STRING = 2
+LM_END_LIMIT = 3
+LM_END_CONTEXT_FULL = 4
+LM_END_CANCELLED = 5
+LM_END_NO_TURN = 6
 MBERT_POOLING_CHECKPOINT = 0
 MBERT_POOLING_CLS = 1
 MBERT_POOLING_MEAN = 2
@@ -63,6 +70,11 @@ MBERT_POOLING_MAX = 3
 MBERT_POOLING_MEAN_SQRT_LENGTH = 4
 MBERT_POOLING_WEIGHTED_MEAN = 5
 MBERT_POOLING_LAST = 6
+FLUX_PARTS_ALL = 0
+FLUX_PARTS_BLOCKS = 1
+FLUX_PARTS_MODULATIONS = 2
+FLUX_TEXT_ENCODER_CLIP = 1
+FLUX_TEXT_ENCODER_T5 = 2
 SSB_WEIGHT_FORMAT_HALF = 0
 SSB_WEIGHT_FORMAT_FP8 = 1
 SSB_WEIGHT_FORMAT_FP8_PER_ROW = 2
@@ -79,18 +91,6 @@ M3_SETTING_WEIGHT_DECAY = 16
 M3_SETTING_MAX_GRADIENT_NORM = 32
 M3_SETTING_GROWTH_INTERVAL = 64
 M3_SETTING_NO_DECAY = 128
-LM_END_NOT_YET = 0
-LM_END_TOKEN = 1
-LM_END_STOP_STRING = 2
-LM_END_LIMIT = 3
-LM_END_CONTEXT_FULL = 4
-LM_END_CANCELLED = 5
-LM_END_NO_TURN = 6
-FLUX_PARTS_ALL = 0
-FLUX_PARTS_BLOCKS = 1
-FLUX_PARTS_MODULATIONS = 2
-FLUX_TEXT_ENCODER_CLIP = 1
-FLUX_TEXT_ENCODER_T5 = 2
 
 inlay_log_callback = CFUNCTYPE(None, c_void_p, c_int32, c_char_p)
 inlay_open_callback = CFUNCTYPE(c_int32, c_void_p, c_char_p, c_int32, POINTER(c_void_p), c_void_p)
@@ -175,6 +175,21 @@ class lm_model_info(Structure):
     )
 
 
+class lm_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("model", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_context", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("max_window", c_int64),
+    )
+
+
 class lm_turn(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -192,21 +207,6 @@ class lm_turn(Structure):
         ("ignore_end_tokens", c_int32),
         ("reuse", c_int32),
         ("drafts", c_int64),
-    )
-
-
-class lm_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("model", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_context", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("max_window", c_int64),
     )
 
 
@@ -543,6 +543,18 @@ class flux_text_model_config(Structure):
     )
 
 
+class flux_text_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("hidden_size", c_int32),
+        ("layers", c_int32),
+        ("vocabulary_size", c_int32),
+        ("usual_length", c_int32),
+        ("max_length", c_int32),
+        ("precision", c_int32),
+    )
+
+
 class flux_text_config(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -566,18 +578,6 @@ class flux_text_args(Structure):
     )
 
 
-class flux_text_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("hidden_size", c_int32),
-        ("layers", c_int32),
-        ("vocabulary_size", c_int32),
-        ("usual_length", c_int32),
-        ("max_length", c_int32),
-        ("precision", c_int32),
-    )
-
-
 class flux_vae_model_config(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -590,6 +590,16 @@ class flux_vae_model_config(Structure):
         ("progress", inlay_progress_callback),
         ("progress_user", c_void_p),
         ("cancel", c_void_p),
+    )
+
+
+class flux_vae_model_info(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("latent_channels", c_int32),
+        ("scale", c_int32),
+        ("scaling_factor", c_float),
+        ("shift_factor", c_float),
     )
 
 
@@ -615,16 +625,6 @@ class flux_vae_args(Structure):
         ("values", c_void_p),
         ("status", c_void_p),
         ("cancel", c_void_p),
-    )
-
-
-class flux_vae_model_info(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("latent_channels", c_int32),
-        ("scale", c_int32),
-        ("scaling_factor", c_float),
-        ("shift_factor", c_float),
     )
 
 
@@ -1073,6 +1073,40 @@ class ssb_forward_args(Structure):
     )
 
 
+class gdn_verify_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("precision", c_int32),
+        ("state_precision", c_int32),
+        ("conv_width", c_int32),
+        ("conv_keeps_width", c_int32),
+        ("conv_state_f32", c_int32),
+        ("padding_slot", c_int32),
+        ("key_heads", c_int32),
+        ("value_heads", c_int32),
+        ("key_size", c_int32),
+        ("value_size", c_int32),
+        ("max_window", c_int32),
+        ("keys_innermost", c_int32),
+        ("interleaved", c_int32),
+        ("sigmoid_gate", c_int32),
+        ("limit_alpha", c_int32),
+        ("clamp_norm", c_int32),
+        ("beta_scale", c_float),
+        ("norm_epsilon", c_float),
+        ("write_interval", c_int64),
+    )
+
+
 class gdn_args(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -1115,40 +1149,6 @@ class gdn_args(Structure):
         ("advance", c_int32),
         ("defer", c_int32),
         ("window_id", c_int64),
-    )
-
-
-class gdn_verify_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("precision", c_int32),
-        ("state_precision", c_int32),
-        ("conv_width", c_int32),
-        ("conv_keeps_width", c_int32),
-        ("conv_state_f32", c_int32),
-        ("padding_slot", c_int32),
-        ("key_heads", c_int32),
-        ("value_heads", c_int32),
-        ("key_size", c_int32),
-        ("value_size", c_int32),
-        ("max_window", c_int32),
-        ("keys_innermost", c_int32),
-        ("interleaved", c_int32),
-        ("sigmoid_gate", c_int32),
-        ("limit_alpha", c_int32),
-        ("clamp_norm", c_int32),
-        ("beta_scale", c_float),
-        ("norm_epsilon", c_float),
-        ("write_interval", c_int64),
     )
 
 
@@ -1221,6 +1221,35 @@ class gdn_decode_norm_snap_args(Structure):
     )
 
 
+class ssd_config(Structure):
+    _fields_ = (
+        ("struct_size", c_uint64),
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("context", c_void_p),
+        ("runtime", c_void_p),
+        ("max_tokens", c_int64),
+        ("max_sequences", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int32),
+        ("portable", c_int32),
+        ("precision", c_int32),
+        ("state_precision", c_int32),
+        ("conv_width", c_int32),
+        ("conv_keeps_width", c_int32),
+        ("conv_state_f32", c_int32),
+        ("padding_slot", c_int32),
+        ("heads", c_int32),
+        ("head_size", c_int32),
+        ("state_size", c_int32),
+        ("groups", c_int32),
+        ("norm_groups", c_int32),
+        ("gate_after_norm", c_int32),
+        ("norm_epsilon", c_double),
+        ("write_interval", c_int64),
+    )
+
+
 class ssd_args(Structure):
     _fields_ = (
         ("struct_size", c_uint64),
@@ -1272,35 +1301,6 @@ class ssd_args(Structure):
     )
 
 
-class ssd_config(Structure):
-    _fields_ = (
-        ("struct_size", c_uint64),
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("context", c_void_p),
-        ("runtime", c_void_p),
-        ("max_tokens", c_int64),
-        ("max_sequences", c_int64),
-        ("max_shared_bytes", c_int64),
-        ("max_threads", c_int32),
-        ("portable", c_int32),
-        ("precision", c_int32),
-        ("state_precision", c_int32),
-        ("conv_width", c_int32),
-        ("conv_keeps_width", c_int32),
-        ("conv_state_f32", c_int32),
-        ("padding_slot", c_int32),
-        ("heads", c_int32),
-        ("head_size", c_int32),
-        ("state_size", c_int32),
-        ("groups", c_int32),
-        ("norm_groups", c_int32),
-        ("gate_after_norm", c_int32),
-        ("norm_epsilon", c_double),
-        ("write_interval", c_int64),
-    )
-
-
 # The result, then the arguments.
 SIGNATURES: dict[str, list[Any]] = {
     "inlay_abi_version": [c_uint32],
@@ -1331,10 +1331,11 @@ SIGNATURES: dict[str, list[Any]] = {
     "lm_model_weights_size": [c_size_t, c_void_p],
     "lm_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "lm_model_destroy": [c_int32, c_void_p],
-    "lm_turn_init": [None, POINTER(lm_turn), c_size_t],
+    "lm_config_init": [None, POINTER(lm_config), c_size_t],
     "lm_chat_memory_size": [c_size_t, POINTER(lm_config)],
     "lm_chat_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
-    "lm_chat_destroy": [c_int32, c_void_p],
+    "lm_turn_init": [None, POINTER(lm_turn), c_size_t],
+    "lm_prompt_init": [None, POINTER(lm_prompt), c_size_t],
     "lm_chat_begin": [c_int32, c_void_p, c_int32, POINTER(lm_prompt), POINTER(lm_turn)],
     "lm_chat_step": [c_int64, c_void_p, c_int64, c_void_p],
     "lm_chat_poll": [c_int32, c_void_p, c_int32, POINTER(lm_reply), c_size_t],
@@ -1342,21 +1343,18 @@ SIGNATURES: dict[str, list[Any]] = {
     "lm_chat_cancel": [c_int32, c_void_p, c_int32],
     "lm_chat_save": [c_size_t, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
     "lm_chat_load": [c_int32, c_void_p, c_int32, c_void_p, c_size_t, c_void_p],
-    "lm_prompt_init": [None, POINTER(lm_prompt), c_size_t],
-    "lm_tokenize": [c_int64, c_void_p, POINTER(lm_prompt), c_void_p, c_size_t],
-    "lm_detokenize": [c_int64, c_void_p, c_void_p, c_int64, c_int32, c_void_p, c_size_t],
+    "lm_chat_destroy": [c_int32, c_void_p],
     "lm_model_end_tokens": [c_int64, c_void_p, c_void_p, c_size_t],
     "lm_model_get_sampling": [c_int32, c_void_p, POINTER(lm_sampling)],
-    "lm_config_init": [None, POINTER(lm_config), c_size_t],
-    "lm_forward_args_init": [None, POINTER(lm_forward_args), c_size_t],
-    "lm_prefill": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
-    "lm_decode": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
+    "lm_tokenize": [c_int64, c_void_p, POINTER(lm_prompt), c_void_p, c_size_t],
+    "lm_detokenize": [c_int64, c_void_p, c_void_p, c_int64, c_int32, c_void_p, c_size_t],
     "lm_workspace_size": [c_size_t, POINTER(lm_config)],
     "lm_slot_size": [c_size_t, POINTER(lm_config)],
     "lm_precompile": [c_int32, POINTER(lm_config), c_int32],
     "lm_create": [c_void_p, POINTER(lm_config), c_void_p, c_size_t],
-    "lm_destroy": [c_int32, c_void_p],
-    "lm_last_error": [c_char_p],
+    "lm_forward_args_init": [None, POINTER(lm_forward_args), c_size_t],
+    "lm_prefill": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
+    "lm_decode": [c_int32, c_void_p, POINTER(lm_forward_args), c_void_p],
     "lm_sample_args_init": [None, POINTER(lm_sample_args), c_size_t],
     "lm_sample": [c_int32, c_void_p, POINTER(lm_sample_args), c_void_p],
     "lm_slots_args_init": [None, POINTER(lm_slots_args), c_size_t],
@@ -1366,6 +1364,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "lm_slot_saved_size": [c_size_t, c_void_p, c_int64],
     "lm_slot_save": [c_size_t, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
     "lm_slot_load": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "lm_destroy": [c_int32, c_void_p],
+    "lm_last_error": [c_char_p],
     "lm_draft_args_init": [None, POINTER(lm_draft_args), c_size_t],
     "lm_draft": [c_int32, c_void_p, POINTER(lm_draft_args), c_void_p],
     "lm_verify_args_init": [None, POINTER(lm_verify_args), c_size_t],
@@ -1378,80 +1378,80 @@ SIGNATURES: dict[str, list[Any]] = {
     "mbert_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "mbert_model_destroy": [c_int32, c_void_p],
     "mbert_config_init": [None, POINTER(mbert_config), c_size_t],
-    "mbert_forward_args_init": [None, POINTER(mbert_forward_args), c_size_t],
-    "mbert_forward": [c_int32, c_void_p, POINTER(mbert_forward_args), c_void_p],
     "mbert_workspace_size": [c_size_t, POINTER(mbert_config)],
     "mbert_precompile": [c_int32, POINTER(mbert_config), c_int32],
     "mbert_create": [c_void_p, POINTER(mbert_config), c_void_p, c_size_t],
-    "mbert_destroy": [c_int32, c_void_p],
-    "mbert_last_error": [c_char_p],
+    "mbert_forward_args_init": [None, POINTER(mbert_forward_args), c_size_t],
+    "mbert_forward": [c_int32, c_void_p, POINTER(mbert_forward_args), c_void_p],
     "mbert_text_args_init": [None, POINTER(mbert_text_args), c_size_t],
     "mbert_embed": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     "mbert_score": [c_int32, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
     "mbert_tokenize": [c_int64, c_void_p, POINTER(mbert_text_args), c_void_p, c_size_t, c_void_p],
+    "mbert_destroy": [c_int32, c_void_p],
+    "mbert_last_error": [c_char_p],
     "flux_model_config_init": [None, POINTER(flux_model_config), c_size_t],
     "flux_model_open": [c_void_p, POINTER(flux_model_config)],
     "flux_model_get_info": [c_int32, c_void_p, POINTER(flux_model_info), c_size_t],
-    "flux_find_single_block": [c_int32, c_char_p, c_int32, c_void_p],
     "flux_model_weights_size": [c_size_t, c_void_p],
     "flux_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "flux_model_destroy": [c_int32, c_void_p],
     "flux_config_init": [None, POINTER(flux_config), c_size_t],
-    "flux_modulate_args_init": [None, POINTER(flux_modulate_args), c_size_t],
-    "flux_step_args_init": [None, POINTER(flux_step_args), c_size_t],
-    "flux_schedule": [c_int32, c_int64, c_int64, c_void_p],
-    "flux_engine_modulate": [c_int32, c_void_p, POINTER(flux_modulate_args), c_void_p],
-    "flux_engine_step": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
-    "flux_engine_sample": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
     "flux_engine_workspace_size": [c_size_t, POINTER(flux_config)],
     "flux_engine_modulations_size": [c_size_t, POINTER(flux_config)],
     "flux_engine_precompile": [c_int32, POINTER(flux_config), c_int32],
     "flux_engine_create": [c_void_p, POINTER(flux_config), c_void_p, c_size_t],
+    "flux_find_single_block": [c_int32, c_char_p, c_int32, c_void_p],
+    "flux_schedule": [c_int32, c_int64, c_int64, c_void_p],
+    "flux_modulate_args_init": [None, POINTER(flux_modulate_args), c_size_t],
+    "flux_engine_modulate": [c_int32, c_void_p, POINTER(flux_modulate_args), c_void_p],
+    "flux_step_args_init": [None, POINTER(flux_step_args), c_size_t],
+    "flux_engine_step": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
+    "flux_engine_sample": [c_int32, c_void_p, POINTER(flux_step_args), c_void_p],
     "flux_engine_destroy": [c_int32, c_void_p],
     "flux_text_model_config_init": [None, POINTER(flux_text_model_config), c_size_t],
-    "flux_text_config_init": [None, POINTER(flux_text_config), c_size_t],
-    "flux_text_args_init": [None, POINTER(flux_text_args), c_size_t],
     "flux_text_model_open": [c_void_p, POINTER(flux_text_model_config)],
     "flux_text_model_get_info": [c_int32, c_void_p, POINTER(flux_text_model_info), c_size_t],
-    "flux_text_tokenize": [c_int64, c_void_p, c_char_p, c_void_p, c_int64],
-    "flux_text_forward": [c_int32, c_void_p, POINTER(flux_text_args), c_void_p],
     "flux_text_model_weights_size": [c_size_t, c_void_p],
     "flux_text_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "flux_text_model_destroy": [c_int32, c_void_p],
+    "flux_text_config_init": [None, POINTER(flux_text_config), c_size_t],
     "flux_text_workspace_size": [c_size_t, POINTER(flux_text_config)],
     "flux_text_precompile": [c_int32, POINTER(flux_text_config), c_int32],
     "flux_text_create": [c_void_p, POINTER(flux_text_config), c_void_p, c_size_t],
+    "flux_text_tokenize": [c_int64, c_void_p, c_char_p, c_void_p, c_int64],
+    "flux_text_args_init": [None, POINTER(flux_text_args), c_size_t],
+    "flux_text_forward": [c_int32, c_void_p, POINTER(flux_text_args), c_void_p],
     "flux_text_destroy": [c_int32, c_void_p],
     "flux_vae_model_config_init": [None, POINTER(flux_vae_model_config), c_size_t],
-    "flux_vae_config_init": [None, POINTER(flux_vae_config), c_size_t],
-    "flux_vae_args_init": [None, POINTER(flux_vae_args), c_size_t],
     "flux_vae_model_open": [c_void_p, POINTER(flux_vae_model_config)],
     "flux_vae_model_get_info": [c_int32, c_void_p, POINTER(flux_vae_model_info), c_size_t],
-    "flux_vae_forward": [c_int32, c_void_p, POINTER(flux_vae_args), c_void_p],
     "flux_vae_model_weights_size": [c_size_t, c_void_p],
     "flux_vae_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "flux_vae_model_destroy": [c_int32, c_void_p],
+    "flux_vae_config_init": [None, POINTER(flux_vae_config), c_size_t],
     "flux_vae_workspace_size": [c_size_t, POINTER(flux_vae_config)],
     "flux_vae_precompile": [c_int32, POINTER(flux_vae_config), c_int32],
     "flux_vae_create": [c_void_p, POINTER(flux_vae_config), c_void_p, c_size_t],
+    "flux_vae_args_init": [None, POINTER(flux_vae_args), c_size_t],
+    "flux_vae_forward": [c_int32, c_void_p, POINTER(flux_vae_args), c_void_p],
     "flux_vae_destroy": [c_int32, c_void_p],
     "flux_pipeline_config_init": [None, POINTER(flux_pipeline_config), c_size_t],
-    "flux_generate_args_init": [None, POINTER(flux_generate_args), c_size_t],
-    "flux_pipeline_generate": [c_int32, c_void_p, POINTER(flux_generate_args), c_void_p],
     "flux_pipeline_workspace_size": [c_size_t, POINTER(flux_pipeline_config)],
     "flux_pipeline_precompile": [c_int32, POINTER(flux_pipeline_config), c_int32],
     "flux_pipeline_create": [c_void_p, POINTER(flux_pipeline_config), c_void_p, c_size_t],
+    "flux_generate_args_init": [None, POINTER(flux_generate_args), c_size_t],
+    "flux_pipeline_generate": [c_int32, c_void_p, POINTER(flux_generate_args), c_void_p],
     "flux_pipeline_destroy": [c_int32, c_void_p],
     "flux_blocks_config_init": [None, POINTER(flux_blocks_config), c_size_t],
-    "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
-    "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
-    "flux_blocks_modulate_args_init": [None, POINTER(flux_blocks_modulate_args), c_size_t],
-    "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
-    "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
-    "flux_blocks_modulate": [c_int32, c_void_p, POINTER(flux_blocks_modulate_args), c_void_p],
     "flux_blocks_workspace_size": [c_size_t, POINTER(flux_blocks_config)],
     "flux_blocks_precompile": [c_int32, POINTER(flux_blocks_config), c_int32],
     "flux_blocks_create": [c_void_p, POINTER(flux_blocks_config), c_void_p, c_size_t],
+    "flux_double_args_init": [None, POINTER(flux_double_args), c_size_t],
+    "flux_blocks_double": [c_int32, c_void_p, POINTER(flux_double_args), c_void_p],
+    "flux_single_args_init": [None, POINTER(flux_single_args), c_size_t],
+    "flux_blocks_single": [c_int32, c_void_p, POINTER(flux_single_args), c_void_p],
+    "flux_blocks_modulate_args_init": [None, POINTER(flux_blocks_modulate_args), c_size_t],
+    "flux_blocks_modulate": [c_int32, c_void_p, POINTER(flux_blocks_modulate_args), c_void_p],
     "flux_blocks_destroy": [c_int32, c_void_p],
     "m3_shape_init": [None, POINTER(m3_shape), c_size_t],
     "m3_model_config_init": [None, POINTER(m3_model_config), c_size_t],
@@ -1459,73 +1459,72 @@ SIGNATURES: dict[str, list[Any]] = {
     "m3_model_get_info": [c_int32, c_void_p, POINTER(m3_model_info), c_size_t],
     "m3_model_get_shape": [c_int32, c_void_p, POINTER(m3_shape), c_size_t],
     "m3_model_get_tensor": [c_int32, c_void_p, c_int32, POINTER(m3_tensor_info), c_size_t],
-    "m3_state_save": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
-    "m3_state_load": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
-    "m3_state_load_any_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
     "m3_model_weights_size": [c_size_t, c_void_p],
     "m3_model_load": [c_int32, c_void_p, c_void_p, c_size_t, c_void_p],
     "m3_model_destroy": [c_int32, c_void_p],
+    "m3_state_save": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "m3_state_load": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
+    "m3_state_load_any_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p],
     "m3_engine_config_init": [None, POINTER(m3_engine_config), c_size_t],
     "m3_engine_workspace_size": [c_size_t, POINTER(m3_engine_config)],
     "m3_engine_precompile": [c_int32, POINTER(m3_engine_config), c_int32],
     "m3_engine_create": [c_void_p, POINTER(m3_engine_config), c_void_p, c_size_t],
-    "m3_engine_destroy": [c_int32, c_void_p],
-    "m3_last_error": [c_char_p],
     "m3_args_init": [None, POINTER(m3_args), c_size_t],
-    "m3_state_args_init": [None, POINTER(m3_state_args), c_size_t],
-    "m3_sample_args_init": [None, POINTER(m3_sample_args), c_size_t],
     "m3_step": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
     "m3_burn_in": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
     "m3_prefill": [c_int32, c_void_p, POINTER(m3_args), c_void_p],
+    "m3_state_args_init": [None, POINTER(m3_state_args), c_size_t],
     "m3_state_reset": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
     "m3_state_copy": [c_int32, c_void_p, POINTER(m3_state_args), c_void_p],
+    "m3_sample_args_init": [None, POINTER(m3_sample_args), c_size_t],
     "m3_sample": [c_int32, c_void_p, POINTER(m3_sample_args), c_void_p],
+    "m3_engine_destroy": [c_int32, c_void_p],
+    "m3_last_error": [c_char_p],
     "m3_trainer_config_init": [None, POINTER(m3_trainer_config), c_size_t],
-    "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
-    "m3_trainer_copy_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
-    "m3_trainer_set_learning_rate": [c_int32, c_void_p, c_double, c_void_p],
-    "m3_trainer_resume": [c_int32, c_void_p, c_char_p, c_void_p],
-    "m3_trainer_save": [c_int32, c_void_p, c_char_p, c_int32, c_void_p],
     "m3_trainer_workspace_size": [c_size_t, POINTER(m3_trainer_config)],
     "m3_trainer_parameters_size": [c_size_t, POINTER(m3_trainer_config)],
     "m3_trainer_gradients_size": [c_size_t, POINTER(m3_trainer_config)],
     "m3_trainer_activations_size": [c_size_t, POINTER(m3_trainer_config)],
     "m3_trainer_precompile": [c_int32, POINTER(m3_trainer_config), c_int32],
     "m3_trainer_create": [c_void_p, POINTER(m3_trainer_config), c_void_p, c_size_t],
-    "m3_trainer_destroy": [c_int32, c_void_p],
+    "m3_trainer_initialize": [c_int32, c_void_p, c_void_p],
+    "m3_trainer_copy_weights": [c_int32, c_void_p, c_void_p, c_void_p, c_void_p],
+    "m3_trainer_set_learning_rate": [c_int32, c_void_p, c_double, c_void_p],
+    "m3_trainer_resume": [c_int32, c_void_p, c_char_p, c_void_p],
+    "m3_trainer_save": [c_int32, c_void_p, c_char_p, c_int32, c_void_p],
     "m3_forward_args_init": [None, POINTER(m3_forward_args), c_size_t],
-    "m3_backward_args_init": [None, POINTER(m3_backward_args), c_size_t],
-    "m3_update_args_init": [None, POINTER(m3_update_args), c_size_t],
     "m3_trainer_forward": [c_int32, c_void_p, POINTER(m3_forward_args), c_void_p],
+    "m3_backward_args_init": [None, POINTER(m3_backward_args), c_size_t],
     "m3_trainer_backward": [c_int32, c_void_p, POINTER(m3_backward_args), c_void_p],
+    "m3_update_args_init": [None, POINTER(m3_update_args), c_size_t],
     "m3_trainer_update": [c_int32, c_void_p, POINTER(m3_update_args), c_void_p],
     "m3_trainer_get_report": [c_int32, c_void_p, POINTER(m3_trainer_report), c_size_t, c_void_p],
+    "m3_trainer_destroy": [c_int32, c_void_p],
     "m3_mixer_config_init": [None, POINTER(m3_mixer_config), c_size_t],
-    "m3_mixer_weights_init": [None, POINTER(m3_mixer_weights), c_size_t],
-    "m3_mixer_args_init": [None, POINTER(m3_mixer_args), c_size_t],
     "m3_mixer_activations_size": [c_size_t, POINTER(m3_mixer_config), c_int64],
-    "m3_mixer_step": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_burn_in": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_prefill": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
-    "m3_mixer_backward": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
     "m3_mixer_workspace_size": [c_size_t, POINTER(m3_mixer_config)],
     "m3_mixer_slot_size": [c_size_t, POINTER(m3_mixer_config)],
     "m3_mixer_precompile": [c_int32, POINTER(m3_mixer_config), c_int32],
     "m3_mixer_create": [c_void_p, POINTER(m3_mixer_config), c_void_p, c_size_t],
+    "m3_mixer_weights_init": [None, POINTER(m3_mixer_weights), c_size_t],
+    "m3_mixer_args_init": [None, POINTER(m3_mixer_args), c_size_t],
+    "m3_mixer_step": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_burn_in": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_prefill": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
+    "m3_mixer_backward": [c_int32, c_void_p, POINTER(m3_mixer_args), c_void_p],
     "m3_mixer_destroy": [c_int32, c_void_p],
     "ssb_config_init": [None, POINTER(ssb_config), c_size_t],
-    "ssb_forward_args_init": [None, POINTER(ssb_forward_args), c_size_t],
-    "ssb_engine_forward": [c_int32, c_void_p, POINTER(ssb_forward_args), c_void_p],
     "ssb_engine_workspace_size": [c_size_t, POINTER(ssb_config)],
     "ssb_engine_fp8_scratch_size": [c_size_t, POINTER(ssb_config)],
     "ssb_engine_precompile": [c_int32, POINTER(ssb_config), c_int32],
     "ssb_engine_create": [c_void_p, POINTER(ssb_config), c_void_p, c_size_t],
+    "ssb_forward_args_init": [None, POINTER(ssb_forward_args), c_size_t],
+    "ssb_engine_forward": [c_int32, c_void_p, POINTER(ssb_forward_args), c_void_p],
     "ssb_engine_destroy": [c_int32, c_void_p],
     "ssb_workspace_size": [c_size_t, c_int32, c_int32],
     "ssb_precompile": [c_int32, c_void_p, c_int32, c_int32, c_int32],
     "ssb_create": [c_void_p, c_int32, c_int32, c_void_p, c_size_t],
     "ssb_create_with_runtime": [c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_size_t],
-    "ssb_destroy": [c_int32, c_void_p],
     "ssb_prepare": [
         c_int32,
         c_void_p,
@@ -1583,7 +1582,13 @@ SIGNATURES: dict[str, list[Any]] = {
         c_int32,
         c_void_p,
     ],
+    "ssb_destroy": [c_int32, c_void_p],
     "ssb_last_error": [c_char_p],
+    "gdn_verify_config_init": [None, POINTER(gdn_verify_config), c_size_t],
+    "gdn_verify_workspace_size": [c_size_t, POINTER(gdn_verify_config)],
+    "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
+    "gdn_verify_precompile": [c_int32, POINTER(gdn_verify_config), c_int32],
+    "gdn_verify_create": [c_void_p, POINTER(gdn_verify_config), c_void_p, c_size_t],
     "gdn_args_init": [None, POINTER(gdn_args), c_size_t],
     "gdn_verify": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
     "gdn_commit": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
@@ -1592,30 +1597,25 @@ SIGNATURES: dict[str, list[Any]] = {
     "gdn_state_copy": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
     "gdn_decode": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
     "gdn_prefill": [c_int32, c_void_p, POINTER(gdn_args), c_void_p],
-    "gdn_verify_config_init": [None, POINTER(gdn_verify_config), c_size_t],
-    "gdn_verify_workspace_size": [c_size_t, POINTER(gdn_verify_config)],
-    "gdn_verify_records_size": [c_size_t, POINTER(gdn_verify_config)],
-    "gdn_verify_precompile": [c_int32, POINTER(gdn_verify_config), c_int32],
-    "gdn_verify_create": [c_void_p, POINTER(gdn_verify_config), c_void_p, c_size_t],
+    "gdn_delta_rule_args_init": [None, POINTER(gdn_delta_rule_args), c_size_t],
+    "gdn_delta_rule": [c_int32, c_void_p, POINTER(gdn_delta_rule_args), c_void_p],
+    "gdn_verify_fused_conv_kn_args_init": [None, POINTER(gdn_verify_fused_conv_kn_args), c_size_t],
+    "gdn_verify_fused_conv_kn": [c_int32, c_void_p, POINTER(gdn_verify_fused_conv_kn_args), c_void_p],
+    "gdn_decode_norm_snap_args_init": [None, POINTER(gdn_decode_norm_snap_args), c_size_t],
+    "gdn_decode_norm_snap": [c_int32, c_void_p, POINTER(gdn_decode_norm_snap_args), c_void_p],
     "gdn_verify_destroy": [c_int32, c_void_p],
     "gdn_verify_last_error": [c_char_p],
-    "gdn_delta_rule_args_init": [None, POINTER(gdn_delta_rule_args), c_size_t],
-    "gdn_verify_fused_conv_kn_args_init": [None, POINTER(gdn_verify_fused_conv_kn_args), c_size_t],
-    "gdn_decode_norm_snap_args_init": [None, POINTER(gdn_decode_norm_snap_args), c_size_t],
-    "gdn_delta_rule": [c_int32, c_void_p, POINTER(gdn_delta_rule_args), c_void_p],
-    "gdn_verify_fused_conv_kn": [c_int32, c_void_p, POINTER(gdn_verify_fused_conv_kn_args), c_void_p],
-    "gdn_decode_norm_snap": [c_int32, c_void_p, POINTER(gdn_decode_norm_snap_args), c_void_p],
+    "ssd_config_init": [None, POINTER(ssd_config), c_size_t],
+    "ssd_workspace_size": [c_size_t, POINTER(ssd_config)],
+    "ssd_records_size": [c_size_t, POINTER(ssd_config)],
+    "ssd_precompile": [c_int32, POINTER(ssd_config), c_int32],
+    "ssd_create": [c_void_p, POINTER(ssd_config), c_void_p, c_size_t],
     "ssd_args_init": [None, POINTER(ssd_args), c_size_t],
     "ssd_prefill": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
     "ssd_decode": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
     "ssd_flush": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
     "ssd_state_reset": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
     "ssd_state_copy": [c_int32, c_void_p, POINTER(ssd_args), c_void_p],
-    "ssd_config_init": [None, POINTER(ssd_config), c_size_t],
-    "ssd_workspace_size": [c_size_t, POINTER(ssd_config)],
-    "ssd_records_size": [c_size_t, POINTER(ssd_config)],
-    "ssd_precompile": [c_int32, POINTER(ssd_config), c_int32],
-    "ssd_create": [c_void_p, POINTER(ssd_config), c_void_p, c_size_t],
     "ssd_destroy": [c_int32, c_void_p],
     "ssd_last_error": [c_char_p],
 }
