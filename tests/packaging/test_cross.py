@@ -11,6 +11,8 @@ import pytest
 
 from inlay import _native as native
 from inlay._device import create_runtime
+from tests.flux import tiny_pipeline
+from tests.lm import talkers
 from tests.packaging.packages import (
     FLUX_DLL,
     FLUX_DLL_EXPORTS,
@@ -125,6 +127,19 @@ def test_ranking_on_windows_with_a_non_ascii_path(windows, wine, tiny, tmp_path)
 @pytest.mark.parametrize("name", ["flux_block", "gdn_speculate", "ssd_generate", "m3_agents"])
 def test_the_other_families_on_windows(windows, wine, tmp_path, name):
     assert_same_as_here(wine(build_exe(windows, name, tmp_path), "--cpu"), name, tmp_path, "--cpu")
+
+
+def test_chatting_on_windows(windows, wine, tmp_path):
+    arguments = ["--cpu", talkers.save(tmp_path / AWKWARD, "qwen")]
+    assert_same_as_here(wine(build_exe(windows, "village", tmp_path), *arguments), "village", tmp_path, *arguments)
+
+
+def test_making_an_image_on_windows(windows, wine, tmp_path):
+    arguments = ["--cpu", tiny_pipeline.save(tmp_path / AWKWARD), RANKING[0], 16]
+    wine(build_exe(windows, "flux_image", tmp_path), *arguments, tmp_path / "there.bmp")
+    run(build_c(EXAMPLES / "flux_image.c", tmp_path), *arguments, tmp_path / "here.bmp")
+    there, here = (np.fromfile(tmp_path / f"{name}.bmp", np.uint8).astype(int) for name in ("there", "here"))
+    assert abs(there - here).max() <= 1 < here[54:].std()
 
 
 def test_training_on_windows_replaces_a_file_with_a_non_ascii_name(windows, wine, tmp_path):
