@@ -66,6 +66,12 @@ def fields(struct: str) -> list[str]:
     return struct.removesuffix(";").split("; ")
 
 
+def signature(form: str) -> list[str]:
+    """The result of a function or callback, and then its parameters."""
+    result, parameters = form.removesuffix(")").split("(")
+    return [result, *(parameter.strip() for parameter in parameters.split(",") if parameter != "void")]
+
+
 def breaks(released: Abi, current: Abi) -> list[str]:
     found = []
     for item, old in released.items():

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from abi import Abi, fields, named, parse_header
+from abi import Abi, fields, named, parse_header, signature
 
 _NUMBERS = {"int": "int", "int32_t": "int", "int64_t": "long", "uint32_t": "uint", "uint64_t": "ulong"}
 _NUMBERS |= {"char": "byte", "uint8_t": "byte", "size_t": "nuint", "float": "float", "double": "double"}
@@ -34,8 +34,8 @@ def _variable(abi: Abi, declaration: str) -> str:
 
 
 def _signature(abi: Abi, name: str, form: str) -> str:
-    result, parameters = form.removesuffix(")").split("(")
-    variables = (_variable(abi, parameter) for parameter in parameters.split(",") if parameter != "void")
+    result, *parameters = signature(form)
+    variables = (_variable(abi, parameter) for parameter in parameters)
     return f"{_type(abi, result)} {name}({', '.join(variables)});"
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from abi import Abi, named, parse_header
+from abi import Abi, fields, named, parse_header, signature
 
 _NUMBERS = {"int": "c_int32", "size_t": "c_size_t", "float": "c_float", "double": "c_double", "char": "c_char"}
 _NUMBERS |= {f"{kind}_t": f"c_{kind}" for kind in ("int32", "int64", "uint32", "uint64")}
@@ -34,8 +34,7 @@ def _ctype(abi: Abi, declaration: str, is_field: bool = False) -> str:
 
 
 def _signature(abi: Abi, form: str) -> list[str]:
-    result, parameters = form.removesuffix(")").split("(")
-    return [_ctype(abi, part.strip()) for part in [result, *(part for part in parameters.split(",") if part != "void")]]
+    return [_ctype(abi, part) for part in signature(form)]
 
 
 def _listed(start: str, items: list[str], end: str) -> str:
@@ -52,9 +51,9 @@ def _declarations(abi: Abi) -> Iterator[str]:
     for name, form in named(abi, "callback").items():
         yield _listed(f"{name} = CFUNCTYPE(", _signature(abi, form), ")")
     for name, form in named(abi, "struct").items():
-        fields = {re.findall(r"[a-z]\w*", field)[-1]: field for field in form.removesuffix(";").split("; ")}
+        by_name = {re.findall(r"[a-z]\w*", field)[-1]: field for field in fields(form)}
         yield f"\n\nclass {name}(Structure):"
-        yield _listed("    _fields_ = (", [f'("{key}", {_ctype(abi, it, True)})' for key, it in fields.items()], ")")
+        yield _listed("    _fields_ = (", [f'("{key}", {_ctype(abi, it, True)})' for key, it in by_name.items()], ")")
     yield "\n\n# The result, then the arguments.\nSIGNATURES: dict[str, list[Any]] = {"
     yield from (
         _listed(f'    "{name}": [', _signature(abi, form), "],") for name, form in named(abi, "function").items()
