@@ -9,7 +9,10 @@ namespace Inlay
         /// <summary>One of the checkpoint's prompts, such as "query" or "document".</summary>
         public string? PromptName { get; set; }
 
-        /// <summary>Texts are cut to this many tokens, special tokens included.</summary>
+        /// <summary>
+        /// Texts are cut to this many tokens, special tokens included. Above the checkpoint's own length, it may be at
+        /// most 2,048 on the CPU.
+        /// </summary>
         public int? MaxLength { get; set; }
     }
 

@@ -4,6 +4,7 @@
 //   flux_image [--cpu] FOLDER PROMPT PIXELS FILE.bmp
 #include "common.h"
 
+// schnell is made for 4 steps. dev wants about 28.
 enum { STEPS = 4, TEXT = 512 };
 
 static flux_text_model* open_encoder(const char* folder, int32_t encoder, int32_t device) {
