@@ -146,7 +146,7 @@ typedef enum inlay_precision {
   // Signed bytes, with one scale for each token and for each row of weights. On the CPU, with one for every 16
   // inputs and every 32 weights.
   INLAY_PRECISION_INT8 = 5,
-  // CUDA's INT8 in e4m3. Needs compute capability 8.9.
+  // e4m3, with scales. ModernBERT has it only on CUDA, from compute capability 8.9 on.
   INLAY_PRECISION_FP8 = 6,
 } inlay_precision;
 

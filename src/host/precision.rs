@@ -14,7 +14,7 @@ pub enum Precision {
     /// Signed bytes, with one scale for each token and for each row of weights. On the CPU, with one for every 16
     /// inputs and every 32 weights.
     Int8 = 5,
-    /// CUDA's INT8 in e4m3. Needs compute capability 8.9.
+    /// e4m3, with scales. ModernBERT has it only on CUDA, from compute capability 8.9 on.
     Fp8 = 6,
 }
 
