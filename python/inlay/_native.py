@@ -72,9 +72,11 @@ lib = ctypes.CDLL(PATH)
 
 
 def _raise_on_failure(result: Any, _function: object, _arguments: object) -> Any:
-    # Every failure returns -1, 0 or NULL.
-    if result in (-1, 0, None) and (status := lib.inlay_last_status()):
-        raise InlayError(lib.inlay_last_error().decode(), Status(status))
+    # Every failure returns -1, 0 or NULL. From Python 3.12 on, the garbage collector may run before this does, and
+    # what it destroys erases the thread's error. -1 is a failure all the same, and a later call refuses 0 or NULL.
+    if result in (-1, 0, None) and ((status := lib.inlay_last_status()) or result == -1):
+        text = lib.inlay_last_error() or b"a call failed, and a garbage collection erased the reason; repeat it"
+        raise InlayError(text.decode(), Status(status or Status.INTERNAL))
     return result
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import inlay
 from inlay import Status
+from inlay._native import lib
 from tests.client import least_cosine, relative_error
 from tests.mbert import checkpoints
 from tests.mbert.checkpoints import AWKWARD_TEXTS, GRANITE, PASSAGES
@@ -79,6 +80,13 @@ def test_errors_become_exceptions(tiny):
     with refused(Status.INVALID_HANDLE, "destroyed"):
         encoder.encode("closed")
     assert pickle.loads(pickle.dumps(inlay.InlayError("text", Status.BUSY))).status == Status.BUSY
+
+
+def test_a_failure_is_raised_even_if_a_finalizer_erases_its_reason(tiny, monkeypatch):
+    encoder, garbage, check = inlay.Encoder(tiny), [inlay.Encoder(tiny)], lib.mbert_embed.errcheck
+    monkeypatch.setattr(lib.mbert_embed, "errcheck", lambda *given: garbage.clear() or check(*given))
+    with refused(Status.INTERNAL, "garbage collection"):
+        encoder.encode("lone \udc80")
 
 
 def test_the_progress_bar_is_optional(tiny, capfd):
