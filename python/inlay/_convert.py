@@ -1,5 +1,6 @@
 """From PyTorch's pickled weights to safetensors, without running any code from the file."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +9,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-# One file, or its shards.
-_PICKLES = "pytorch_model*.bin"
+
+def _pickles(folder: Path) -> list[Path]:
+    """The one file, or else the shards. Others, such as pytorch_model.fp16.bin, hold other weights."""
+    if (single := folder / "pytorch_model.bin").exists():
+        return [single]
+    return sorted(path for path in folder.glob("*.bin") if re.fullmatch(r"pytorch_model-\d+-of-\d+", path.stem))
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:
@@ -26,12 +31,12 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
 
 def convert(checkpoint: Path) -> Iterator[Path]:
     """Converts the folder and those of its modules, and yields each new file. No existing file is changed."""
-    pickles = [*checkpoint.glob(_PICKLES), *checkpoint.glob(f"*/{_PICKLES}")]
-    folders = sorted({path.parent for path in pickles if not (path.parent / "model.safetensors").exists()})
+    folders = [checkpoint, *sorted({path.parent for path in checkpoint.glob("*/*.bin")})]
+    folders = [folder for folder in folders if _pickles(folder) and not (folder / "model.safetensors").exists()]
     if not folders:
         raise ValueError(f"{checkpoint} is no folder with a pytorch_model.bin that lacks a model.safetensors")
     for folder in folders:
-        tensors = {name: tensor for path in sorted(folder.glob(_PICKLES)) for name, tensor in _load(path).items()}
+        tensors = {name: tensor for path in _pickles(folder) for name, tensor in _load(path).items()}
         # Safetensors takes no two tensors in one storage, which tied weights are.
         for name, tensor in tensors.items():
             tensors[name] = tensor.detach().clone(memory_format=torch.contiguous_format)

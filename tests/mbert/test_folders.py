@@ -12,6 +12,7 @@ from transformers import AutoModel, ModernBertForMaskedLM
 
 from inlay import Status
 from inlay import _native as native
+from inlay._convert import convert
 from inlay._native import lib
 from tests.client import CPU, CUDA, Backend, Host, open_model, random_ids, relative_error
 from tests.mbert import checkpoints
@@ -248,6 +249,17 @@ def test_other_weight_files_get_a_remedy(folder, name):
     (folder / "model.safetensors").rename(folder / name)
     with refused(Status.UNSUPPORTED, name, "inlay convert"):
         open_model(folder)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model-00001-of-00001.bin"])
+def test_the_converter_leaves_out_variants_of_the_weights(tiny, folder, name):
+    tensors = safetensors.torch.load_file(tiny / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, folder / name)
+    for variant in ("pytorch_model.fp16.bin", "pytorch_model_1.bin", "pytorch_model-00001-of-00001.fp16.bin"):
+        torch.save({key: tensor.half() for key, tensor in tensors.items()}, folder / variant)
+    assert list(convert(folder)) == [folder / "model.safetensors"]
+    assert (embed(folder) == embed(tiny)).all()
 
 
 def test_a_bad_shard_is_named(tiny, tmp_path):
