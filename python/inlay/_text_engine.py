@@ -20,8 +20,10 @@ from ._owner import Owner
 
 # Enough to fill a GPU. On the CPU, more only costs memory.
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-# A single text of fewer bytes is done before Ctrl-C would be missed.
-_QUICK_TEXT_BYTES = 1024
+# A call on so few bytes is done before Ctrl-C would be missed, and is spared the 100 microseconds of a thread.
+_QUICK_BYTES = {native.DEVICES["cpu"]: 1024, native.DEVICES["cuda"]: 64 << 10}
+# A text's special tokens take as long as so many bytes of it.
+_FRAMING_BYTES = 8
 
 Floats = npt.NDArray[np.float32]
 
@@ -137,10 +139,11 @@ class TextEngine(Owner):
 
         cancel, cut_count = Cancel(), ctypes.c_int64()
         args.cancel, args.cut_count = cancel.address, ctypes.addressof(cut_count)
-        size = sum(lengths[0] for lengths in (args.lengths, args.second_lengths) if lengths and args.count)
+        size = sum(sum(lengths[: args.count]) for lengths in (args.lengths, args.second_lengths) if lengths)
+        size += args.count * (len(args.prompt or b"") + _FRAMING_BYTES)
         with _progress_bar(args) if progress else nullcontext():
             # Python would swallow a Ctrl-C that it raised inside the bar's callback.
-            cancel.run(call, progress or args.count > 1 or size > _QUICK_TEXT_BYTES)
+            cancel.run(call, progress or size > _QUICK_BYTES[self._memory.kind])
         self._last_call.cut_count = cut_count.value
         return out
 

@@ -118,6 +118,15 @@ def test_ctrl_c_stops_a_long_job(tiny):
     assert np.isfinite(encoder.encode("still usable")).all()
 
 
+def test_only_a_call_that_can_be_long_starts_a_thread(device, tiny, monkeypatch):
+    with inlay.Encoder(tiny, device.device, max_tokens=40) as encoder:
+        threads = []
+        monkeypatch.setattr(lib, "mbert_embed", lambda *_: threads.append(threading.current_thread()))
+        for texts, prompt in [(["a", "b"], ""), ([""] * 9000, ""), (["a", "b" * 70_000], ""), (["a"] * 99, "p" * 999)]:
+            encoder.encode(texts, prompt=prompt)
+    assert [thread is threading.main_thread() for thread in threads] == [True, False, False, False]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "cuda:0"])
 def test_cuda_works_without_pytorch(tiny, tmp_path, name):
