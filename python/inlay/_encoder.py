@@ -2,12 +2,10 @@
 
 import copy
 import copyreg
-import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from numbers import Integral
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +14,8 @@ from . import _vectors
 from ._device import gpus
 from ._encoder_pool import Embedded, EncoderPool
 from ._hub import checkpoint_folder
-from ._inputs import in_order
+from ._inputs import also_called, check_choice, in_order, positive
 from ._native import InlayError, Status, lib
-from ._owner import Owner
 from ._sentence_folder import SentenceFolder
 from ._text_engine import Floats, TextEngine, text_args, text_list
 
@@ -26,27 +23,7 @@ from ._text_engine import Floats, TextEngine, text_args, text_list
 _HANDLES = {"_lock", "_cleanup", "_finalizer", "_memory", "_stream", "_config", "_own_engine", "_engine_cleanup"}
 _HANDLES |= {"_last_call"}
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
-
-
-def _also_called(name: str, *others: str) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """Lets a keyword argument have the names that sentence-transformers gives it."""
-
-    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        @functools.wraps(function)
-        def renaming(*arguments: Parameters.args, **options: Parameters.kwargs) -> Result:
-            for other in others:
-                if other in options and name not in options:
-                    options[name] = options.pop(other)
-            return function(*arguments, **options)
-
-        return renaming
-
-    return decorate
-
-
-_takes_texts = _also_called("texts", "inputs", "sentences")
+_takes_texts = also_called("texts", "inputs", "sentences")
 
 
 class Encoder(TextEngine):
@@ -55,7 +32,7 @@ class Encoder(TextEngine):
     A pickle or a copy has the settings and not the weights. It loads those from the same files at its first call.
     """
 
-    @_also_called("model", "model_name_or_path")
+    @also_called("model", "model_name_or_path")
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -92,7 +69,7 @@ class Encoder(TextEngine):
                 offline.
             trust_remote_code: Inlay runs no code of a checkpoint's, so this refuses one that has its own model.
         """
-        Owner.__init__(self)
+        super().__init__()
         self._device, self._precision = str(device or "cpu"), precision
         self._max_tokens, self._max_threads = max_tokens, max_threads
         self._cache_dir = cache_dir and os.path.abspath(cache_dir)
@@ -134,7 +111,7 @@ class Encoder(TextEngine):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It loads nothing, since `multiprocessing.Pool` waits for ever for a task that fails to unpickle."""
-        Owner.__init__(self)
+        super().__init__()
         vars(self).update(state)
 
     @property
@@ -160,7 +137,7 @@ class Encoder(TextEngine):
 
     @truncate_dim.setter
     def truncate_dim(self, kept: int | None) -> None:
-        self._truncate_dim = _positive("truncate_dim", kept)
+        self._truncate_dim = positive("truncate_dim", kept)
 
     @contextmanager
     def truncate_embeddings(self, truncate_dim: int | None) -> Iterator[None]:
@@ -183,7 +160,7 @@ class Encoder(TextEngine):
 
     @max_seq_length.setter
     def max_seq_length(self, tokens: int | None) -> None:
-        if (_positive("max_seq_length", tokens) or 0) > self._longest:
+        if (positive("max_seq_length", tokens) or 0) > self._longest:
             limit = f"the checkpoint's positions and max_tokens allow at most {self._longest}"
             raise ValueError(f"max_seq_length is {tokens}; {limit}")
         self._chosen_length = tokens
@@ -205,7 +182,7 @@ class Encoder(TextEngine):
     @default_prompt_name.setter
     def default_prompt_name(self, name: str | None) -> None:
         if name is not None:
-            _check_choice("default_prompt_name", name, list(self.prompts))
+            check_choice("default_prompt_name", name, self.prompts)
         self._default_prompt_name = name
 
     @property
@@ -217,7 +194,7 @@ class Encoder(TextEngine):
     def similarity_fn_name(self, name: str | None) -> None:
         # sentence-transformers has an enum of these names.
         chosen: str = getattr(name, "value", name or "cosine")
-        _check_choice("similarity_fn_name", chosen, _vectors.SIMILARITIES)
+        check_choice("similarity_fn_name", chosen, _vectors.SIMILARITIES)
         self._similarity = chosen
 
     def similarity(self, embeddings1: Any, embeddings2: Any) -> Any:
@@ -275,10 +252,10 @@ class Encoder(TextEngine):
             device: The encoder's own, or a list of devices for a pool that lasts for this call.
             pool, chunk_size: From `start_multi_process_pool`, and how many texts a device takes at a time.
         """
-        _positive("batch_size", batch_size)
-        _positive("chunk_size", chunk_size)
-        _check_choice("precision", precision or "float32", _vectors.PRECISIONS)
-        _check_choice("output_value", output_value, ["sentence_embedding"])
+        positive("batch_size", batch_size)
+        positive("chunk_size", chunk_size)
+        check_choice("precision", precision or "float32", _vectors.PRECISIONS)
+        check_choice("output_value", output_value, ["sentence_embedding"])
         if normalize_embeddings and normalize is False:
             raise ValueError("normalize is False and normalize_embeddings is True; give one")
         listed, progress = text_list(texts), progress or bool(show_progress_bar)
@@ -372,7 +349,7 @@ class Encoder(TextEngine):
 
     def _kept_values(self, dimension: int | None, truncate_dim: int | None) -> int:
         if dimension is None:
-            return min(_positive("truncate_dim", truncate_dim) or self.dimension, self._max_dimension)
+            return min(positive("truncate_dim", truncate_dim) or self.dimension, self._max_dimension)
         if truncate_dim is not None:
             raise ValueError("both dimension and truncate_dim are set; give one")
         if not 1 <= dimension <= self._max_dimension:
@@ -409,14 +386,3 @@ def _merged_prompts(saved: Mapping[str, str | None], given: Mapping[str, str | N
 def _with_prompt(name: str, options: dict[str, Any]) -> dict[str, Any]:
     chosen = options.get("prompt") is not None or options.get("prompt_name") is not None
     return options if chosen else {**options, "prompt_name": name}
-
-
-def _positive(name: str, number: int | None) -> int | None:
-    if number is not None and not (isinstance(number, Integral) and number > 0):
-        raise ValueError(f"{name} is {number!r}; it must be a positive integer")
-    return number
-
-
-def _check_choice(name: str, choice: object, choices: Sequence[str]) -> None:
-    if choice not in choices:
-        raise ValueError(f"{name} is {choice!r}; it must be {' or '.join(map(repr, choices))}")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from . import _header
 from ._header import *  # noqa: F403
+from ._inputs import check_choice
 
 
 def _choices(prefix: str) -> dict[str, int]:
@@ -114,6 +115,7 @@ def get_info(kind: type[Struct], function: Callable[..., int], subject: int) -> 
 
 def number(name: str, choice: str | None, choices: dict[str, int]) -> int | None:
     """The library's number for a named choice."""
-    if choice is not None and choice not in choices:
-        raise ValueError(f"{name} is {choice!r}; it must be one of {', '.join(choices)}")
-    return None if choice is None else choices[choice]
+    if choice is None:
+        return None
+    check_choice(name, choice, choices)
+    return choices[choice]

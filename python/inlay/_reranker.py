@@ -1,6 +1,7 @@
 """ModernBERT reranking and classification."""
 
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native as native
+from ._hub import checkpoint_folder
 from ._inputs import in_order
 from ._native import lib
 from ._text_engine import Floats, TextEngine, text_args, text_list
@@ -40,6 +42,32 @@ class Reranker(TextEngine):
         max_length: Cuts each text or pair at this many tokens.
         progress: Shows a progress bar.
     """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "cpu",
+        precision: str | None = None,
+        *,
+        revision: str | None = None,
+        max_tokens: int | None = None,
+        max_threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Loads a checkpoint. Threads may share the result; their calls take turns.
+
+        Args:
+            model: A Hugging Face or sentence-transformers folder, or a name on the hub.
+            device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
+            precision: On the CPU "f32" (the default), "bf16" or "int8". On CUDA "f16" (the default), "bf16", "f32",
+                "tf32", "int8" or "fp8".
+            revision: The branch, tag or commit to fetch from the hub.
+            max_tokens: The most tokens in a batch. By default enough for the checkpoint's longest text.
+            max_threads: The most threads for loading, CPU work and tokenising.
+            cache_dir: The folder for compiled kernels.
+        """
+        super().__init__()
+        self._load(checkpoint_folder(model, revision), device, precision, max_tokens, max_threads, cache_dir)
 
     def _describe(self, model: int, info: native.mbert_model_info) -> None:
         # Without a classifier, asking for its first label raises the reason.

@@ -12,7 +12,6 @@ import numpy.typing as npt
 
 from . import _native as native
 from ._device import Device, create_runtime
-from ._hub import checkpoint_folder
 from ._inputs import in_order
 from ._interrupts import Cancel
 from ._native import lib
@@ -29,31 +28,7 @@ Floats = npt.NDArray[np.float32]
 
 
 class TextEngine(Owner):
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        device: str = "cpu",
-        precision: str | None = None,
-        *,
-        revision: str | None = None,
-        max_tokens: int | None = None,
-        max_threads: int | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
-        """Loads a checkpoint. Threads may share the result; their calls take turns.
-
-        Args:
-            model: A Hugging Face or sentence-transformers folder, or a name on the hub.
-            device: "cpu", "cuda" or "cuda:N". There is no fallback from one to another.
-            precision: On the CPU "f32" (the default), "bf16" or "int8". On CUDA "f16" (the default), "bf16", "f32",
-                "tf32", "int8" or "fp8".
-            revision: The branch, tag or commit to fetch from the hub.
-            max_tokens: The most tokens in a batch. By default enough for the checkpoint's longest text.
-            max_threads: The most threads for loading, CPU work and tokenising.
-            cache_dir: The folder for compiled kernels.
-        """
-        super().__init__()
-        self._load(checkpoint_folder(model, revision), device, precision, max_tokens, max_threads, cache_dir)
+    """A subclass calls `_load` before its first call."""
 
     def _load(
         self,
