@@ -77,27 +77,22 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
     elif native.m3_shape in kinds:
         if unused := sorted(set(settings) & set(_settable(native.m3_shape)) - {"a_activation"}):
             raise ValueError(f"{unused[0]} is given, but the model has a shape of its own; give only one of the two")
-    kind: Kind
-    if kinds[0] in (native.mbert_model_config, native.lm_model_config):
-        if checkpoint is None:
-            raise ValueError("the engine needs model=FOLDER, or a name on the hub")
-        kind, family = kinds[0], kinds[0].__name__.removesuffix("_model_config")
-        fields |= {**_values(kind, settings), "folder": checkpoint_folder(checkpoint), "load_tokenizer": 0}
-    elif kinds[0].__name__.startswith("flux_"):
-        if checkpoint is None:
-            raise ValueError("the engine needs model=PATH")
-        kind, family = kinds[0], kinds[0].__name__.removesuffix("_model_config")
-        fields |= {**_values(kind, settings), "path": checkpoint}
-        fields |= {"load_tokenizer": 0} if kind is native.flux_text_model_config else {}
-    elif native.m3_model_config in kinds:
-        kind, family = native.m3_model_config, "m3"
-        fields |= _values(kind, settings)
-        if checkpoint is None:
-            fields["a_activation"] = None
-        else:
-            fields["path"] = checkpoint_folder(checkpoint)
-    else:
+    kind = next((kind for kind in kinds if kind.__name__.endswith("_model_config")), None)
+    if kind is None:
         return fields
+    family = kind.__name__.removesuffix("_model_config")
+    is_flux = family.startswith("flux")
+    fields |= _values(kind, settings)
+    if checkpoint is not None:
+        # A name on the hub would fetch all of FLUX for one of its parts.
+        path = checkpoint if is_flux else checkpoint_folder(checkpoint)
+        fields["folder" if hasattr(kind, "folder") else "path"] = path
+    elif family == "m3":
+        fields["a_activation"] = None  # the shape has it
+    else:
+        raise ValueError("the engine needs model=" + ("PATH" if is_flux else "FOLDER, or a name on the hub"))
+    if hasattr(kind, "load_tokenizer"):
+        fields["load_tokenizer"] = 0
     model = getattr(lib, f"{family}_model_open")(native.make(kind, **fields))
     cleanup.callback(getattr(lib, f"{family}_model_destroy"), model)
     return {"model": model}
