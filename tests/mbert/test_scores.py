@@ -1,5 +1,6 @@
 """Reranking and classification, against sentence-transformers' CrossEncoder and transformers."""
 
+import ctypes
 import shutil
 
 import numpy as np
@@ -12,7 +13,7 @@ from transformers import ModernBertForTokenClassification as TokenClassifier
 
 import inlay
 from inlay import Status
-from inlay._native import lib
+from inlay._native import inlay_progress_callback, lib
 from tests.client import BAD_INDEX, Host, open_model, random_ids, relative_error, text_args
 from tests.mbert import checkpoints
 from tests.mbert.checkpoints import AWKWARD_TEXTS, ORACLE_DEVICE, PASSAGES, VOCABULARY, edit_json, save_small
@@ -152,6 +153,17 @@ def test_a_short_buffer_for_token_scores_is_refused_untouched(tagger):
     with Host(tagger, max_tokens=8) as host, refused(Status.INVALID_ARGUMENT, "capacity is 20 floats", "need 27"):
         lib.mbert_score(host.engine, text_args(["a", "b", "c"]), scores.ctypes.data, scores.size, None)
     assert not scores.any()
+
+
+def test_a_cancelled_call_leaves_no_logits_among_its_scores(device, saved_reranker):
+    flag, reported, texts, scores = ctypes.c_int32(), [], ["a"] * 8, np.full((8, 1), np.nan, np.float32)
+    cancel = inlay_progress_callback(lambda _, done, _total: reported.append(done) or setattr(flag, "value", 1) or 0)
+    args = text_args(texts, progress=cancel, cancel=ctypes.addressof(flag))
+    with Host(saved_reranker, device, max_tokens=40, max_sequences=2) as host:
+        with refused(Status.CANCELLED, "cancel flag"):
+            lib.mbert_score(host.engine, args, scores.ctypes.data, scores.size, None)
+        done = reported[-1]
+        assert (scores[:done] == host.score(texts[:done])).all() and np.isnan(scores[done:]).all()
 
 
 def test_rank_and_the_shapes_of_predict(ettin):

@@ -71,16 +71,15 @@ impl<'a, Done: Fn(usize, &mut [f32]) -> Result> Batches<'a, Done> {
         Ok(())
     }
 
-    /// Collects the running batch, and starts the gathered one.
+    /// Collects the running batch, and starts the gathered one. On the CPU, that has then ended too.
     fn advance(&mut self) -> Result {
         let mut finished = self.collect()?;
-        if self.offsets.len() > 1 {
-            self.start()?;
-        }
-        if matches!(self.device, Device::Cpu) {
+        let started = if self.offsets.len() > 1 { self.start() } else { Ok(()) };
+        if started.is_ok() && matches!(self.device, Device::Cpu) {
             finished = self.collect()?;
         }
-        finished.map_or(Ok(()), |(texts, rows)| (self.done)(texts, rows))
+        // Rows that are in the host's buffer must go through `done`, even if the call then stops.
+        started.and(finished.map_or(Ok(()), |(texts, rows)| (self.done)(texts, rows)))
     }
 
     fn start(&mut self) -> Result {
