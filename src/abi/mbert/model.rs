@@ -77,14 +77,14 @@ c_struct! {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mbert_model_open(config: *const mbert_model_config) -> *mut mbert_model {
     guard(null_mut(), || {
-        // SAFETY: the calling rules.
+        // SAFETY: the calling rules: the struct has the size that it states.
         let config = unsafe { read_struct("config", config) }?;
-        // SAFETY: the calling rules.
+        // SAFETY: the calling rules: the name ends in a NUL.
         let folder = unsafe { optional_text(named!(config.folder)) }?;
         let folder =
             folder.ok_or_else(|| error!(InvalidArgument, "config.folder is NULL; name the checkpoint's folder"))?;
         let target = convert::target(config.device, config.device_index, config.context)?;
-        // SAFETY: the calling rules.
+        // SAFETY: the calling rules: the callback and the flag last until the model is loaded.
         let residence = unsafe { residence!(config, target, "mbert_model_load") };
         let others = [Precision::Tf32, Precision::Int8, Precision::Fp8];
         let precision = convert::precision(named!(config.precision), &others)?;
@@ -126,7 +126,7 @@ pub unsafe extern "C" fn mbert_model_get_info(
             labels: model.labels.len() as i32,
             classifies_tokens: scores.is_some_and(|head| head.is_per_token()).into(),
         };
-        // SAFETY: the calling rules.
+        // SAFETY: the calling rules: `info` has `struct_size` bytes.
         unsafe { write_struct("info", info, struct_size, &value) }
     })
 }

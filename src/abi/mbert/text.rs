@@ -91,7 +91,7 @@ unsafe fn list<'a>(
 /// The texts of a call, which must keep clear of `results`.
 unsafe fn texts<'a>(engine: &'a Engine, args: &mbert_text_args, results: Buffer<u8>) -> Result<Texts<'a>> {
     let count = count(args)?;
-    // SAFETY: the calling rules.
+    // SAFETY: the calling rules: the texts, the prompt, its name and the flag last until the call returns.
     unsafe {
         let cancel = convert::cancel(named!(args.cancel))?;
         let firsts = list("texts", (args.texts, args.lengths), count, results, cancel)?;
@@ -176,7 +176,7 @@ pub unsafe extern "C" fn mbert_embed(
     capacity: usize,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the calling rules.
+    // SAFETY: the calling rules: `vectors` is host memory for `capacity` floats.
     unsafe {
         compute(engine, args, |engine, args| run(engine, args, Task::Embed, ("vectors", vectors, capacity), stream))
     }
@@ -195,7 +195,7 @@ pub unsafe extern "C" fn mbert_score(
     capacity: usize,
     stream: *mut c_void,
 ) -> i32 {
-    // SAFETY: the calling rules.
+    // SAFETY: the calling rules: `scores` is host memory for `capacity` floats.
     unsafe {
         compute(engine, args, |engine, args| run(engine, args, Task::Score, ("scores", scores, capacity), stream))
     }
