@@ -8,5 +8,6 @@ pub mod gdn;
 pub mod lm;
 pub mod mamba3;
 pub mod modernbert;
+mod rope;
 pub mod ssd;
 pub mod text_encoders;

@@ -78,7 +78,7 @@ def test_shards(tiny_lm, tmp_path):
         ("llama", {"model_type": "gpt2"}, ["gpt2", "llama", "mamba2"]),
         ("llama", {"rope_parameters": {"rope_type": "longrope", "factor": 2.0}}, ["rope_type", "longrope"]),
         ("qwen", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, ["rope_type", "yarn"]),
-        ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, ["low_freq_factor"]),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, ["low_freq_factor is absent"]),
         ("llama", {"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ("llama", {"attention_bias": True}, ["attention_bias"]),
         ("llama", {"hidden_act": "gelu"}, ["hidden_act", "gelu"]),

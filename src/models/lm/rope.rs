@@ -3,6 +3,7 @@
 use super::checkpoint::Config;
 use crate::host::Result;
 use crate::models::checks::{require, unsupported};
+use crate::models::rope::{FIELDS, Parameters, bounded};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -15,30 +16,16 @@ struct Places {
     rope_scaling: Option<Map<String, Value>>,
 }
 
-#[derive(Deserialize)]
-struct Parameters {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f64>,
-    partial_rotary_factor: Option<f64>,
-    factor: Option<f64>,
-    low_freq_factor: Option<f64>,
-    high_freq_factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
-}
-
-fn bounded(field: &str, value: Option<f64>, least: f64) -> Result<f32> {
-    let good = value.filter(|value| (least..=1e12).contains(value));
-    let wanted = || format!("from {least} to 1e12");
-    good.map(|value| value as f32).ok_or_else(|| unsupported(field, value.unwrap_or(f64::NAN), wanted()))
+fn required(field: &str, value: Option<f64>, least: f64) -> Result<f32> {
+    let value = value.ok_or_else(|| unsupported(field, format_args!("absent"), "given"))?;
+    bounded(field, value, least).map(|value| value as f32)
 }
 
 /// One for each pair of channels that is turned. `share` is as for [`super::llama::read_rotating`].
 pub fn frequencies(config: &Config, head_size: usize, share: Option<f64>) -> Result<Vec<f32>> {
     let places: Places = config.fields()?;
-    let merged = places.rope_parameters.into_iter().chain(places.rope_scaling).flatten().collect();
-    let given: Parameters = Config(merged).fields()?;
-    let theta = bounded("rope_theta", given.rope_theta.or(places.rope_theta).or(Some(1e4)), 1.0)?;
+    let given = Parameters::read([places.rope_parameters.as_ref(), places.rope_scaling.as_ref()])?;
+    let theta = bounded("rope_theta", given.rope_theta.or(places.rope_theta).unwrap_or(1e4), 1.0)? as f32;
     let turned = given.partial_rotary_factor.or(places.partial_rotary_factor).or(share).unwrap_or(1.0);
     require(share.is_some() || turned == 1.0, "partial_rotary_factor", turned, 1)?;
     let channels = (head_size as f64 * turned) as usize;
@@ -49,22 +36,20 @@ pub fn frequencies(config: &Config, head_size: usize, share: Option<f64>) -> Res
         (0..channels / 2).map(|pair| 1.0 / f64::from(theta).powf((2.0 * pair as f32 / channels as f32).into()) as f32);
 
     let kinds = [&given.rope_type, &given.r#type].into_iter().flatten();
-    let factor = || bounded("the RoPE factor", given.factor, 1.0);
+    let factor = || required("the RoPE factor", given.factor, 1.0);
     match kinds.map(String::as_str).find(|&kind| kind != "default") {
         None => Ok(plain.collect()),
         Some("linear") => factor().map(|factor| plain.map(|frequency| frequency / factor).collect()),
         Some("llama3") => {
-            let (factor, low) = (factor()?, bounded("low_freq_factor", given.low_freq_factor, 1e-3)?);
-            let high = bounded("high_freq_factor", given.high_freq_factor, f64::from(low) + 1e-3)?;
-            let original = bounded("original_max_position_embeddings", given.original_max_position_embeddings, 1.0)?;
+            let (factor, low) = (factor()?, required("low_freq_factor", given.low_freq_factor, 1e-3)?);
+            let high = required("high_freq_factor", given.high_freq_factor, f64::from(low) + 1e-3)?;
+            let original = required("original_max_position_embeddings", given.original_max_position_embeddings, 1.0)?;
             let scale = |frequency: f32| {
                 let kept = ((original * frequency / std::f32::consts::TAU - low) / (high - low)).clamp(0.0, 1.0);
                 (1.0 - kept) * frequency / factor + kept * frequency
             };
             Ok(plain.map(scale).collect())
         }
-        Some(other) => {
-            Err(unsupported("the rope_type of rope_parameters or rope_scaling", other, "default, linear or llama3"))
-        }
+        Some(other) => Err(unsupported(&format!("the rope_type of {FIELDS}"), other, "default, linear or llama3")),
     }
 }

@@ -2,41 +2,17 @@
 
 use crate::host::Result;
 use crate::models::checks::{require, unsupported};
+use crate::models::rope::{FIELDS, Parameters, bounded};
 use crate::ops::attention::Rope;
-use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// An entry of `rope_parameters`, or `rope_scaling`.
 pub type RopeObject = Map<String, Value>;
 
-#[derive(Deserialize)]
-struct Parameters {
-    rope_theta: Option<f64>,
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    partial_rotary_factor: Option<f64>,
-    factor: Option<f64>,
-    original_max_position_embeddings: Option<f64>,
-    attention_factor: Option<f64>,
-    beta_fast: Option<f64>,
-    beta_slow: Option<f64>,
-    mscale: Option<f64>,
-    mscale_all_dim: Option<f64>,
-    truncate: Option<bool>,
-}
-
-/// `value`, if it lies in a range that holds every real use.
-fn bounded(field: &str, value: f64, least: f64) -> Result<f64> {
-    require((least..=1e12).contains(&value), field, value, format_args!("from {least} to 1e12")).map(|()| value)
-}
-
 impl Rope {
-    /// `scaling` is laid over `own`, as transformers does. `theta` serves where neither has one.
+    /// `theta` serves where neither object has one.
     pub fn new([own, scaling]: [Option<&RopeObject>; 2], theta: f64, head: usize, positions: usize) -> Result<Self> {
-        const FIELDS: &str = "rope_parameters or rope_scaling";
-        let merged: RopeObject = own.into_iter().chain(scaling).flat_map(Map::clone).collect();
-        let given: Parameters = serde_path_to_error::deserialize(Value::Object(merged))
-            .map_err(|cause| error!(BadFile, "{FIELDS} is malformed: {cause}"))?;
+        let given = Parameters::read([own, scaling])?;
         let theta = bounded("rope_theta", given.rope_theta.unwrap_or(theta), 1.0)?;
         let share = given.partial_rotary_factor.unwrap_or(1.0);
         require(share == 1.0, "partial_rotary_factor", share, 1)?;
