@@ -70,8 +70,8 @@ impl Layer<'_> {
     unsafe fn locate(&self, index: usize, head: usize) -> Option<(usize, [Ptr<u8>; 2])> {
         // SAFETY: the rule of `ops::rows`.
         let extent = unsafe { self.contexts.extents()[usize::try_from(self.contexts.owners.get(index)?).ok()?] };
-        let cache = extent.slot as usize * self.layout.bytes() + self.layout.cache(self.attention.layer);
-        let track = |track: usize| self.contexts.pool.offset(cache + track * self.layout.track_bytes());
+        let cache = self.contexts.slot(extent.slot).offset(self.layout.cache(self.attention.layer));
+        let track = |track: usize| cache.offset(track * self.layout.track_bytes());
         Some((
             extent.past as usize + index - extent.start as usize,
             [track(head), track(self.attention.kv_heads + head)],

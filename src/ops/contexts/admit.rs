@@ -1,6 +1,6 @@
 //! The checks of a call's sequences, which are made once, on the device, for all the operations after them.
 
-use super::{Admitted, Contexts, Extent, HEADER_BYTES, PADDING, POOL, ROW_COUNTERS, SEQUENCES, SlotLayout};
+use super::{Admitted, Contexts, Extent, HEADER_BYTES, POOL, ROW_COUNTERS, SEQUENCES, SlotLayout};
 use crate::cuda::{KernelSpec, Ptr};
 use crate::host::{Fault, Precision};
 use crate::ops::HalfType;
@@ -92,21 +92,21 @@ impl Admission {
     /// # Safety
     /// The rule of `ops::rows`.
     unsafe fn compute(&self) {
-        let (window, skipped) = (self.windows.window, Extent { slot: PADDING, ..Extent::default() });
+        let window = self.windows.window;
         // SAFETY: the caller's promise.
         unsafe {
             for (sequence, place) in self.slots.locate().enumerate() {
                 let place = place.ok().and_then(|place| if window > 0 { self.open_window(place) } else { Some(place) });
                 let appended =
                     place.and_then(|place| self.append(place).inspect_err(|&fault| self.slots.report(fault)).ok());
-                let extent = appended.unwrap_or(skipped);
+                let extent = appended.unwrap_or(Extent::SKIPPED);
                 put(self.contexts.extents, sequence, extent);
                 put(self.slot_ids, sequence, extent.slot);
                 put(self.has_state, sequence, (extent.past > 0).into());
                 for position in 0..window {
                     let row = Extent { length: 1, past: extent.past + position, ..extent };
                     let index = sequence * window as usize + position as usize;
-                    put(self.positions, index, if position < extent.length { row } else { skipped });
+                    put(self.positions, index, if position < extent.length { row } else { Extent::SKIPPED });
                 }
             }
         }
@@ -118,7 +118,7 @@ impl Admission {
     /// The same, for a place that lies within the call's tokens and slots.
     unsafe fn open_window(&self, place: Place) -> Option<Place> {
         let Windows { token_ids, drafts, max_lengths, .. } = self.windows;
-        let slot = self.contexts.pool.offset(place.source * self.contexts.slot_bytes as usize);
+        let slot = self.contexts.slot(place.source as i32);
         // SAFETY: the caller's promise.
         unsafe {
             let ids = self.ids.buffer(place.start, place.length).as_mut_slice();
@@ -136,7 +136,7 @@ impl Admission {
     /// # Safety
     /// The same, for a place that lies within the call's tokens and slots.
     unsafe fn append(&self, Place { start, length, source, .. }: Place) -> Result<Extent, Fault> {
-        let slot = self.contexts.pool.offset(source * self.contexts.slot_bytes as usize);
+        let slot = self.contexts.slot(source as i32);
         // SAFETY: the caller's promise. The ids are written only once they are known to fit.
         unsafe {
             let (ids, past) = (self.ids.buffer(start, length).as_slice(), slot.cast::<i32>().get(0).unwrap_or(0));

@@ -35,7 +35,7 @@ impl SlotLayout {
             .map(|bytes| bytes.next_multiple_of(ALIGNMENT))
     }
 
-    /// The offset of the so-manieth recurrent layer's state.
+    /// The offset of a recurrent layer's state. Each kind of layer is counted apart.
     pub fn state(&self, layer: usize) -> usize {
         let ids = (self.context * size_of::<i32>()).next_multiple_of(ALIGNMENT);
         HEADER_BYTES + ids + layer * self.recurrent_bytes().iter().sum::<usize>()
@@ -54,7 +54,7 @@ impl SlotLayout {
         self.context.next_multiple_of(128) * self.head_size * self.value_bytes
     }
 
-    /// The offset of the so-manieth attention layer's cache: a track of keys for each head, then one of values for each.
+    /// The offset of an attention layer's cache: a track of keys for each head, then one of values for each.
     pub fn cache(&self, layer: usize) -> usize {
         let hidden_bytes = (self.hidden_values * size_of::<f32>()).next_multiple_of(ALIGNMENT);
         self.hidden_state() + hidden_bytes + layer * 2 * self.kv_heads * self.track_bytes()

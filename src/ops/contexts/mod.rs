@@ -53,6 +53,28 @@ device_struct! {
     }
 }
 
+impl Extent {
+    pub const SKIPPED: Self = Self { start: 0, length: 0, slot: PADDING, past: 0 };
+
+    pub fn rows(&self) -> std::ops::Range<usize> {
+        self.start as usize..(self.start + self.length) as usize
+    }
+}
+
+impl Contexts {
+    /// Where a slot of the pool starts.
+    pub fn slot(&self, slot: i32) -> Ptr<u8> {
+        self.pool.offset(slot as usize * self.slot_bytes as usize)
+    }
+
+    /// # Safety
+    /// They must be a frame's, on the CPU, in a step after the one that admits them.
+    pub unsafe fn extents<'a>(&self) -> &'a [Extent] {
+        // SAFETY: the caller's promise.
+        unsafe { self.extents.buffer(0, self.sequences as usize).as_slice() }
+    }
+}
+
 /// Where a call's [`Contexts`] are, once they are admitted.
 #[derive(Clone, Copy)]
 pub struct Admitted {
@@ -85,7 +107,7 @@ impl Admitted {
         }
     }
 
-    /// That of the so-manieth recurrent layer, whose convolution has so many channels.
+    /// That of a recurrent layer, counted among those, whose convolution has so many channels.
     pub fn state(&self, layer: usize, channels: usize) -> State {
         let Self { layout, slot_ids, has_state, .. } = *self;
         let is_f32 = layout.value_bytes == size_of::<f32>();

@@ -3,6 +3,7 @@
 use super::{PADDING, SlotList};
 use crate::cuda::KernelSpec;
 use crate::host::Fault;
+use crate::ops::rows::put;
 use crate::program::{Argument, Builder};
 
 const THREADS: usize = 128;
@@ -14,7 +15,7 @@ unsafe fn reset(slots: &SlotList) {
     unsafe {
         for &slot in slots.ids().iter().filter(|&&slot| slot != PADDING) {
             match slots.start_of(slot) {
-                Some(start) => start.cast::<i32>().buffer(0, 1).as_mut_slice()[0] = 0,
+                Some(start) => put(start.cast::<i32>(), 0, 0),
                 None => slots.report(Fault::BadIndex),
             }
         }

@@ -1,7 +1,7 @@
 //! The rows of a decoder's residual stream: where they start, and those that the head takes. A row of no sequence is
 //! NaN, so that no result that is made of it can pass for a real one.
 
-use super::{Admitted, Contexts, Extent};
+use super::{Admitted, Contexts};
 use crate::cuda::{KernelSpec, Ptr};
 use crate::ops::linear::{Stacked, StackedStorage};
 use crate::ops::rows::{put, row, row_mut};
@@ -102,20 +102,5 @@ impl CopyRows {
                 }
             }
         }
-    }
-}
-
-impl Contexts {
-    /// # Safety
-    /// They must be a frame's, on the CPU, in a step after the one that admits them.
-    pub unsafe fn extents<'a>(&self) -> &'a [Extent] {
-        // SAFETY: the caller's promise.
-        unsafe { self.extents.buffer(0, self.sequences as usize).as_slice() }
-    }
-}
-
-impl Extent {
-    pub fn rows(&self) -> std::ops::Range<usize> {
-        self.start as usize..(self.start + self.length) as usize
     }
 }

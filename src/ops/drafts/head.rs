@@ -6,7 +6,7 @@
 
 use super::{Drafting, drafting_kernel};
 use crate::cuda::{KernelSpec, Ptr};
-use crate::ops::contexts::{Admitted, Contexts, Extent, HEADER_BYTES, PADDING, POOL, ROW_COUNTERS, SlotLayout};
+use crate::ops::contexts::{Admitted, Contexts, Extent, HEADER_BYTES, POOL, ROW_COUNTERS, SlotLayout};
 use crate::ops::math::inverse_rms;
 use crate::ops::norm::Rms;
 use crate::ops::rows::{each_row, put, row, row_mut};
@@ -33,7 +33,6 @@ made_of!(HeadRows: admitted, ids, hidden, partners);
 
 /// Stands for the hidden state that a slot keeps.
 const KEPT: i32 = -1;
-const SKIPPED: Extent = Extent { start: 0, length: 0, slot: PADDING, past: 0 };
 
 device_struct! {
     struct HeadCall {
@@ -174,12 +173,8 @@ impl Builder {
 }
 
 impl HeadCall {
-    fn slot(&self, slot: i32) -> Ptr<u8> {
-        self.contexts.pool.offset(slot as usize * self.contexts.slot_bytes as usize)
-    }
-
     fn kept_state(&self, slot: i32) -> Ptr<f32> {
-        self.slot(slot).offset(self.kept as usize).cast()
+        self.contexts.slot(slot).offset(self.kept as usize).cast()
     }
 }
 
@@ -190,8 +185,8 @@ impl Following {
         // SAFETY: the rule of `ops::rows`.
         unsafe {
             self.model.extents().iter().map(|&extent| match extent.length {
-                0 => SKIPPED,
-                _ => Extent { length: self.head.slot(extent.slot).cast().get(0).unwrap_or(0) - extent.past, ..extent },
+                0 => Extent::SKIPPED,
+                _ => Extent { length: self.model.slot(extent.slot).cast().get(0).unwrap_or(0) - extent.past, ..extent },
             })
         }
     }
@@ -203,9 +198,9 @@ impl Following {
                 let (Extent { start, length, slot, past }, lacking) = (extent, i32::from(extent.past == 0));
                 let lagging =
                     Extent { start: start + lacking, length: length - lacking, slot, past: past - 1 + lacking };
-                put(self.head.contexts.extents, sequence, if lagging.length > 0 { lagging } else { SKIPPED });
+                put(self.head.contexts.extents, sequence, if lagging.length > 0 { lagging } else { Extent::SKIPPED });
                 for (index, position) in extent.rows().zip(past as usize..) {
-                    let history = self.head.slot(slot).offset(HEADER_BYTES).cast();
+                    let history = self.model.slot(slot).offset(HEADER_BYTES).cast();
                     put(self.head.ids, index, history.buffer(position, 1).as_slice()[0]);
                     put(self.head.partners, index, if index as i32 == start { KEPT } else { index as i32 - 1 });
                 }
@@ -236,7 +231,7 @@ impl Guessing {
                 let token = drafting.token_before(sequence, index);
                 let extent = Extent { start: sequence as i32, length: 1, slot, past: (length + index) as i32 - 1 };
                 let is_wanted = length > 0 && token != NO_TOKEN && drafting.has_room(length, index);
-                put(head.contexts.extents, sequence, if is_wanted { extent } else { SKIPPED });
+                put(head.contexts.extents, sequence, if is_wanted { extent } else { Extent::SKIPPED });
                 put(head.ids, sequence, token);
                 put(head.partners, sequence, if index == 0 { KEPT } else { sequence as i32 });
             }

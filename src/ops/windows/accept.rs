@@ -56,8 +56,7 @@ impl Acceptance {
                 count += 1;
                 let is_end = ends.contains(&token);
                 put(windows.token_ids, sequence, if is_end { NO_TOKEN } else { token });
-                let slot = contexts.pool.offset(extent.slot as usize * contexts.slot_bytes as usize);
-                put(slot.cast(), 0, extent.past + count as i32);
+                put(contexts.slot(extent.slot).cast(), 0, extent.past + count as i32);
                 if is_end || ids.get(count) != Some(&token) {
                     break;
                 }

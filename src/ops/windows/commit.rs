@@ -84,8 +84,7 @@ impl Commit {
     }
 
     fn in_slot(&self, kept: Extent, layer: usize, offset: i64) -> Ptr<u8> {
-        let slot = i64::from(kept.slot) * self.contexts.slot_bytes;
-        self.contexts.pool.offset((slot + offset) as usize + layer * self.layer_bytes as usize)
+        self.contexts.slot(kept.slot).offset(offset as usize + layer * self.layer_bytes as usize)
     }
 
     unsafe fn advance_head(&self, shape: TraceShape, kept: Extent, layer: usize, head: usize) {

@@ -66,7 +66,7 @@ impl Builder {
 }
 
 impl Trace {
-    /// That of the so-manieth recurrent layer.
+    /// `layer` counts only the recurrent ones.
     pub fn of_layer(&self, layer: usize) -> LayerTrace {
         LayerTrace {
             updates: self.first.updates.skip(layer * self.layer_floats),
