@@ -65,7 +65,7 @@ impl Blocks {
         if self.has_min() { 0 } else { 1 << (self.bits() - 1) }
     }
 
-    /// The so-manieth group of whole blocks as a file has them.
+    /// One group out of whole blocks as a file has them.
     pub fn group(self, blocks: &[u8], index: usize) -> Group {
         let each = self.values() / GROUP;
         let (block, j) = (&blocks[index / each * self.bytes()..][..self.bytes()], index % each);

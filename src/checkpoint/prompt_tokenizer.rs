@@ -107,7 +107,7 @@ impl PromptTokenizer {
         let mut words = Tokenizer::parse(path, &whole.to_string(), config, false)?;
         words.add_special(roles.iter().filter(|(role, _)| named(config, role).is_none()).map(|&(_, usual)| usual))?;
         let id = |token: &str| {
-            let id = words.inner.token_to_id(token).and_then(|id| i32::try_from(id).ok());
+            let id = words.id_of(token).and_then(|id| i32::try_from(id).ok());
             id.ok_or_else(|| malformed(path, &format_args!("it lacks the token {token:?}")))
         };
         let (start, end, padding) = (start.map(id).transpose()?, id(end)?, id(padding)?);

@@ -1,8 +1,8 @@
 //! Tensors as they are stored, for a reader that knows what their scheme of quantisation means.
 
+use super::TensorFile;
 use super::tensors::Stored;
-use super::{Gguf, TensorFile};
-use crate::host::{Location, Result, try_zeroed};
+use crate::host::{Result, try_zeroed};
 use safetensors::Dtype;
 use std::ops::Range;
 
@@ -22,13 +22,5 @@ impl TensorFile {
             return Err(self.is_damaged(tensor, "a NaN"));
         }
         Ok(bytes)
-    }
-}
-
-impl Gguf {
-    /// Tells a GGUF file from a safetensors one, whatever its name.
-    pub fn is_at(path: &Location) -> Result<bool> {
-        let (file, mut magic) = (path.open()?, [0; 4]);
-        Ok(file.length >= 4 && file.read_at(0, &mut magic).map(|()| magic == *b"GGUF")?)
     }
 }

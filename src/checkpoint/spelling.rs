@@ -2,11 +2,21 @@
 
 use super::{Tokenizer, byte_level};
 use crate::host::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenizers::Model;
 
 /// How SentencePiece writes a space.
-const SPACE: &str = "▁";
+pub(super) const SPACE: &str = "▁";
+
+/// The steps of Llama 2's decoder. The last drops the space that its normalizer puts before a text.
+pub(super) fn sentence_piece_decoders() -> [Value; 4] {
+    [
+        json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),
+        json!({"type": "ByteFallback"}),
+        json!({"type": "Fuse"}),
+        json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}),
+    ]
+}
 
 /// How a vocabulary writes its tokens.
 #[derive(Clone, Copy)]
@@ -23,16 +33,10 @@ impl Spelling {
     pub fn of(tokenizer: &Tokenizer) -> Result<Self> {
         let decoder = serde_json::to_value(tokenizer.inner.get_decoder()).unwrap_or_default();
         let steps = decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), Vec::as_slice);
-        let pieces = [
-            json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),
-            json!({"type": "ByteFallback"}),
-            json!({"type": "Fuse"}),
-            json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}),
-        ];
-        let is_only = |kind: &str| matches!(steps, [only] if only["type"] == kind);
-        if is_only("ByteLevel") {
+        if matches!(steps, [only] if only["type"] == "ByteLevel") {
             return Ok(Self::ByteLevel);
         }
+        let pieces = sentence_piece_decoders();
         ensure!(
             steps == pieces || steps == &pieces[..3],
             Unsupported,
@@ -60,17 +64,5 @@ impl Spelling {
                 byte.map_or_else(|| token.replace(SPACE, " ").into(), |byte| vec![byte])
             }
         }
-    }
-}
-
-impl Tokenizer {
-    /// One more than its highest id.
-    pub fn id_count(&self) -> usize {
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
-        added.map(|&id| id as usize + 1).fold(self.inner.get_model().get_vocab_size(), usize::max)
-    }
-
-    pub fn id_of(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
     }
 }

@@ -104,6 +104,16 @@ impl Tokenizer {
         Ok(Self { framing: framing(false), pair_framing: framing(true), inner })
     }
 
+    /// One more than its highest id.
+    pub fn id_count(&self) -> usize {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().keys();
+        added.map(|&id| id as usize + 1).fold(self.inner.get_model().get_vocab_size(), usize::max)
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
     /// Has these tokens matched whole, unless the files already say how.
     pub(super) fn add_special<'a>(&mut self, tokens: impl Iterator<Item = &'a str>) -> Result {
         let is_new = |token: &&str| !self.inner.get_added_vocabulary().get_vocab().contains_key(*token);

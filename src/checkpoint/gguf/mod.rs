@@ -25,6 +25,12 @@ impl Gguf {
         Ok(!names_folder(path)? && (has_ending(path.path(), "gguf") || path.exists()?))
     }
 
+    /// Tells a GGUF file from a safetensors one, whatever its name.
+    pub fn is_at(path: &Location) -> Result<bool> {
+        let (file, mut magic) = (path.open()?, [0; 4]);
+        Ok(file.length >= 4 && file.read_at(0, &mut magic).map(|()| magic == *b"GGUF")?)
+    }
+
     /// A repository of GGUF files has one for each quantisation, so its folder names no model.
     pub fn refuse_folder_of_files(folder: &Location) -> Result {
         let has = |name| folder.join(name).exists();

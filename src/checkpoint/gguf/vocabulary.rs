@@ -1,6 +1,7 @@
 //! A GGUF file's tokenizer, as the text of a `tokenizer.json`. The file has the tokens, but only names the other steps.
 
 use super::Keys;
+use crate::checkpoint::spelling::{SPACE, sentence_piece_decoders};
 use crate::host::{Result, Room};
 use serde_json::{Map, Value, json};
 
@@ -12,7 +13,6 @@ const LONGEST_PIECE: usize = 256;
 const ENTRY_BYTES: usize = 512;
 /// What a byte of text takes there, and escaped in a growing text.
 const TEXT_BYTES: usize = 24;
-const SPACE: &str = "▁";
 
 /// transformers' names, and GGUF's.
 const ROLES: [(&str, &str); 6] = [
@@ -190,12 +190,12 @@ impl<'a> Vocabulary<'a> {
         let merges = cuts.filter(|(left, right)| ids.contains_key(*left) && ids.contains_key(*right));
         let room = reserve(self.keys, merges.clone().count(), merges.clone().map(|(a, b)| a.len() + b.len()).sum())?;
 
-        let replace = |old: &str, new: &str| json!({"type": "Replace", "pattern": {"String": old}, "content": new});
-        let mut normalizers = vec![replace(" ", SPACE)];
-        let mut decoders = vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-        if self.keys.flag("tokenizer.ggml.add_space_prefix")? != Some(false) {
+        let mut normalizers = vec![json!({"type": "Replace", "pattern": {"String": " "}, "content": SPACE})];
+        let mut decoders = Vec::from(sentence_piece_decoders());
+        if self.keys.flag("tokenizer.ggml.add_space_prefix")? == Some(false) {
+            decoders.pop();
+        } else {
             normalizers.insert(0, json!({"type": "Prepend", "prepend": SPACE}));
-            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
         }
         let mut whole = json!({
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
