@@ -99,13 +99,7 @@ unsafe fn rules(turn: &lm_turn, chat: &Chat) -> Result<Rules> {
     let allowed = optional_buffer::<u32>(named!(turn.allowed), mask_words(model.architecture.vocabulary), 4)?;
     // SAFETY: the calling rules.
     let allowed = allowed.map(|mask| try_collect(unsafe { mask.as_slice() }.iter().copied())).transpose()?;
-    let allows_any = |mask: &Vec<u32>| (0..model.drawable()).any(|token| mask[token / 32] >> (token % 32) & 1 == 1);
-    ensure!(
-        allowed.as_ref().is_none_or(allows_any),
-        InvalidArgument,
-        "turn.allowed allows no token; allow at least one"
-    );
-    Ok(Rules {
+    let rules = Rules {
         sampling,
         allowed,
         max_new_tokens: match turn.max_new_tokens {
@@ -118,7 +112,10 @@ unsafe fn rules(turn: &lm_turn, chat: &Chat) -> Result<Rules> {
             -1 => chat.most_drafts(),
             given => in_range("turn.drafts, which config.max_window bounds,", given, 0, chat.most_drafts())?,
         },
-    })
+    };
+    let allows_any = (0..model.drawable() as i32).any(|token| rules.allows(token));
+    ensure!(allows_any, InvalidArgument, "turn.allowed allows no token; allow at least one");
+    Ok(rules)
 }
 
 unsafe fn stops(turn: &lm_turn) -> Result<Vec<String>> {
@@ -211,9 +208,10 @@ pub unsafe extern "C" fn lm_chat_begin(
     })
 }
 
-/// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-/// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
-/// the step before is still running. On CUDA it only enqueues, but cannot be captured.
+/// Advances the conversations by at most `budget` tokens, and at most the greater of the config's `max_tokens` and
+/// `max_sequences`: one for each reply, then prompts, and the rest for drafts. Returns how many it took, or -1. That is
+/// 0 if there is nothing to do, or while the step before is still running. On CUDA it only enqueues, but cannot be
+/// captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn lm_chat_step(chat: *mut lm_chat, budget: i64, stream: *mut c_void) -> i64 {
     on_chat(-1, chat, |chat| Ok(chat.step(in_range("budget", budget, 0, i64::MAX as usize)?, stream.into())? as i64))

@@ -3,7 +3,7 @@
 use super::engine::{batch, lm_engine};
 use crate::cuda::Stream;
 use crate::host::Result;
-use crate::jobs::lm::{Engine, Sample};
+use crate::jobs::lm::{Engine, Sample, mask_words};
 use crate::ops::sample::Settings;
 use std::ffi::c_void;
 use std::mem::offset_of;
@@ -56,11 +56,11 @@ c_struct! {
         slot_ids: *const i32,
         /// At most `max_sequences`.
         sequences: i64,
-        /// `[sequences][vocabulary]`, left unchanged. Minus infinity rules a token out.
+        /// `[sequences][vocabulary_size]`, left unchanged. Minus infinity rules a token out.
         logits: *const f32,
         /// `[sequences]`.
         sampling: *const lm_sampling,
-        /// `[sequences][(vocabulary + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
+        /// `[sequences][(vocabulary_size + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
         /// Default: NULL, for all.
         allowed: *const u32,
         /// Receives `[sequences]`. An id that the model's tokenizer lacks is never drawn.
@@ -79,7 +79,7 @@ unsafe fn sample(engine: &Engine, args: &lm_sample_args, stream: Stream) -> Resu
         batch,
         logits: uses.input(named!(args.logits), rows * vocabulary, 4)?,
         settings: uses.input(named!(args.sampling), rows, 8)?,
-        allowed: uses.optional_input(named!(args.allowed), rows * vocabulary.div_ceil(32), 4)?,
+        allowed: uses.optional_input(named!(args.allowed), rows * mask_words(vocabulary), 4)?,
         token_ids: uses.output(named!(args.token_ids), rows, 4)?,
     };
     // SAFETY: the calling rules, for buffers whose sizes and alignments were checked.

@@ -90,7 +90,8 @@ pub extern "C" fn lm_slot_saved_size(engine: *mut lm_engine, tokens: i64) -> usi
 }
 
 /// Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
-/// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
+/// Any later release loads them for the same checkpoint, on any device and in any precision. Only a checkpoint that INT8
+/// has quantised counts as other weights. Waits for the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lm_slot_save(
     engine: *mut lm_engine,

@@ -181,7 +181,7 @@ pub unsafe extern "C" fn lm_detokenize(
     })
 }
 
-/// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
+/// Returns how many tokens end a reply, or -1: all that the checkpoint's configs and its tokenizer name.
 /// Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lm_model_end_tokens(model: *const lm_model, token_ids: *mut i32, capacity: usize) -> i64 {
@@ -193,7 +193,8 @@ pub unsafe extern "C" fn lm_model_end_tokens(model: *const lm_model, token_ids: 
     })
 }
 
-/// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
+/// Fills `sampling`, in host memory, as generation_config.json or the GGUF file says. That is greedy unless the first
+/// sets `do_sample`, or the second a temperature.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lm_model_get_sampling(model: *const lm_model, sampling: *mut lm_sampling) -> i32 {
     guard_status(|| {

@@ -4,7 +4,7 @@ use super::engine::{batch, lm_engine};
 use super::sample::lm_sampling;
 use crate::cuda::Stream;
 use crate::host::{Result, in_range};
-use crate::jobs::lm::{Engine, Settings, Verify};
+use crate::jobs::lm::{Engine, Settings, Verify, mask_words};
 use crate::ops::windows::MOST_ROWS;
 use std::ffi::c_void;
 
@@ -35,7 +35,7 @@ c_struct! {
         drafts: *const i32,
         /// `[sequences]`.
         sampling: *const lm_sampling,
-        /// `[sequences][window][(vocabulary + 31) / 32]`: as in `lm_sample_args`, for each position. Default: NULL.
+        /// `[sequences][window][(vocabulary_size + 31) / 32]`: as in `lm_sample_args`, for each position; or NULL.
         allowed: *const u32,
         /// `[sequences]`: a slot grows to at most so many tokens, and then emits none. Default: NULL, for no limit.
         max_lengths: *const i32,
@@ -78,7 +78,7 @@ unsafe fn verify(engine: &Engine, args: &lm_verify_args, stream: Stream) -> Resu
         token_ids: uses.output(named!(args.token_ids), sequences, 4)?,
         drafts: uses.input(named!(args.drafts), rows - sequences, 4)?,
         settings: uses.input(named!(args.sampling), sequences, 8)?,
-        allowed: uses.optional_input(named!(args.allowed), rows * vocabulary.div_ceil(32), 4)?,
+        allowed: uses.optional_input(named!(args.allowed), rows * mask_words(vocabulary), 4)?,
         max_lengths: uses.optional_input(named!(args.max_lengths), sequences, 4)?,
         end_ids: uses.input(named!(args.end_ids), sequences * end_count, 4)?,
         emitted: uses.output(named!(args.emitted), rows, 4)?,

@@ -186,6 +186,7 @@ impl Model {
         }
     }
 
+    /// Reads them once more: saved slots fix the digest's pieces, and loading has other ones, in other orders.
     fn digest_tensors(&self, names: impl Iterator<Item = String>, loader: &Loader) -> Result<u128> {
         let (tensors, names, mut pieces) = (&self.checkpoint.tensors, Vec::from_iter(names), Vec::new());
         for name in &names {

@@ -118,7 +118,7 @@ impl Decoder {
         self.results(b, &trunk, trace, &body).map(|()| trunk)
     }
 
-    /// The so-manieth among those that attend, or among the others.
+    /// `rank` is its index among the layers that attend, or among the others.
     pub(super) fn mixer(
         &self,
         b: &mut Builder,

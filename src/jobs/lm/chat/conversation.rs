@@ -40,11 +40,11 @@ pub struct Rules {
 }
 
 impl Rules {
-    fn allows(&self, token: i32) -> bool {
+    pub fn allows(&self, token: i32) -> bool {
         self.allowed.as_ref().is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1)
     }
 
-    /// How a reply ends if `token` is its so-manieth, when the context has room for so many.
+    /// How a reply ends if `token` brings it to `count` tokens, when the context has `room` for so many.
     fn end_at(
         &self,
         token: i32,

@@ -30,7 +30,7 @@ fn has_mask(all: &[Conversation], rows: &[Row]) -> bool {
 }
 
 impl Plan {
-    /// Where the masks of the so-manieth row start. A reply has one for each position of its window.
+    /// Where the masks of a row start. A reply has one for each position of its window.
     fn first_mask(&self, row: usize) -> usize {
         row + row.min(self.decode.len()) * (self.window() - 1)
     }
