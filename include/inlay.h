@@ -533,9 +533,10 @@ int32_t lm_chat_begin(struct lm_chat *chat,
                       const struct lm_prompt *prompt,
                       const struct lm_turn *turn);
 
-// Advances the conversations by at most `budget` tokens, and at most the config's `max_tokens`: one for each reply,
-// then prompts, and the rest for drafts. Returns how many it took, or -1. That is 0 if there is nothing to do, or while
-// the step before is still running. On CUDA it only enqueues, but cannot be captured.
+// Advances the conversations by at most `budget` tokens, and at most the greater of the config's `max_tokens` and
+// `max_sequences`: one for each reply, then prompts, and the rest for drafts. Returns how many it took, or -1. That is
+// 0 if there is nothing to do, or while the step before is still running. On CUDA it only enqueues, but cannot be
+// captured.
 int64_t lm_chat_step(struct lm_chat *chat, int64_t budget, void *stream);
 
 // Why a reply has ended.
@@ -609,7 +610,7 @@ int32_t lm_chat_destroy(struct lm_chat *chat);
 
 // ==== Language models: the tokenizer and the checkpoint's settings ===================================================
 
-// Returns how many tokens end a reply, or -1: all that config.json, generation_config.json and the tokenizer name.
+// Returns how many tokens end a reply, or -1: all that the checkpoint's configs and its tokenizer name.
 // Unless `token_ids` is NULL, it is host memory with room for `capacity` ids, and receives them all.
 int64_t lm_model_end_tokens(const struct lm_model *model, int32_t *token_ids, size_t capacity);
 
@@ -639,7 +640,8 @@ typedef struct lm_sampling {
   int32_t reserved;
 } lm_sampling;
 
-// Fills `sampling`, in host memory, as generation_config.json says. That is greedy unless the file sets `do_sample`.
+// Fills `sampling`, in host memory, as generation_config.json or the GGUF file says. That is greedy unless the first
+// sets `do_sample`, or the second a temperature.
 int32_t lm_model_get_sampling(const struct lm_model *model, struct lm_sampling *sampling);
 
 // Returns how many ids a prompt has, or -1. Unless `token_ids` is NULL, it is host memory with room for `capacity` ids,
@@ -737,11 +739,11 @@ typedef struct lm_sample_args {
   const int32_t *slot_ids;
   // At most `max_sequences`.
   int64_t sequences;
-  // `[sequences][vocabulary]`, left unchanged. Minus infinity rules a token out.
+  // `[sequences][vocabulary_size]`, left unchanged. Minus infinity rules a token out.
   const float *logits;
   // `[sequences]`.
   const struct lm_sampling *sampling;
-  // `[sequences][(vocabulary + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
+  // `[sequences][(vocabulary_size + 31) / 32]`: token t may be drawn if bit t % 32 of word t / 32 is set.
   // Default: NULL, for all.
   const uint32_t *allowed;
   // Receives `[sequences]`. An id that the model's tokenizer lacks is never drawn.
@@ -794,7 +796,8 @@ int32_t lm_slot_tokens(struct lm_engine *engine, const void *slot, int32_t *toke
 size_t lm_slot_saved_size(struct lm_engine *engine, int64_t tokens);
 
 // Writes what is in use of `slot` to host memory with room for `size` bytes. Returns how many it has written, or 0.
-// Any later release loads them for the same checkpoint, on any device and in any precision. Waits for the stream.
+// Any later release loads them for the same checkpoint, on any device and in any precision. Only a checkpoint that INT8
+// has quantised counts as other weights. Waits for the stream.
 size_t lm_slot_save(struct lm_engine *engine, const void *slot, void *bytes, size_t size, void *stream);
 
 // Fills `slot` from the `size` bytes that `lm_slot_save` wrote. If those are damaged, come from other weights or hold
@@ -875,7 +878,7 @@ typedef struct lm_verify_args {
   const int32_t *drafts;
   // `[sequences]`.
   const struct lm_sampling *sampling;
-  // `[sequences][window][(vocabulary + 31) / 32]`: as in `lm_sample_args`, for each position. Default: NULL.
+  // `[sequences][window][(vocabulary_size + 31) / 32]`: as in `lm_sample_args`, for each position; or NULL.
   const uint32_t *allowed;
   // `[sequences]`: a slot grows to at most so many tokens, and then emits none. Default: NULL, for no limit.
   const int32_t *max_lengths;
