@@ -43,8 +43,10 @@ def test_a_saved_state_moves_between_devices(lab, tmp_path):
 def test_a_state_of_each_format_goes_on(lab, version):
     """It was saved after the first 50 of mamba-rs's inputs."""
     model, stored = lab.open(HERE / "mamba-rs-model.safetensors"), load((HERE / "mamba-rs-io.safetensors").read_bytes())
-    pool = model.new_states(1)
-    model.load_state(pool[0], (ROOT / f"tests/states/mamba3-state-{version}.safetensors").read_bytes())
+    pool, saved = model.new_states(1), (ROOT / f"tests/states/mamba3-state-{version}.safetensors").read_bytes()
+    model.load_state(pool[0], saved)
+    pieces, tensors = model.shape.pieces(pool.cpu())._asdict(), load(saved)
+    assert tensors.keys() == pieces.keys() and all(same_bits(tensors[name], pieces[name][0]) for name in pieces)
     assert (
         error(model.prefill(pool, stored["input"][None, 50:].to(lab.device))[0], stored["output"][50:]) <= lab.tolerance
     )

@@ -17,7 +17,9 @@ from safetensors.torch import load_file
 
 from inlay import Status, mamba3
 from inlay import _native as native
-from tests.mamba3.labs import SHAPES, batch_of, snapshot, train, unchanged
+from tests.client import CPU
+from tests.mamba3.labs import SHAPES, Lab, assert_follows, batch_of, model_reference, snapshot, train, unchanged
+from tests.oracles.mamba3 import in_float64
 from tests.support import ROOT, child_environment, refused, run_python
 from tests.tensors import error, same_bits
 
@@ -99,12 +101,35 @@ def test_a_file_of_each_format_resumes_whole(lab, tmp_path, version, rate):
     stored, again = load_file(path), load_file(tmp_path / "again")
     assert (trainer.report().steps, trainer.learning_rate) == (3, rate) and stored.keys() == again.keys()
     assert all(same_bits(stored[name], again[name]) for name in stored)
-    assert version == 1 or saved_settings(tmp_path / "again") == saved_settings(path) == SETTINGS
+    old, new = saved_content(path), saved_content(tmp_path / "again")
+    assert old["shape"] == new["shape"] and old["optimizer"].items() <= new["optimizer"].items()
+    assert version == 1 or saved_settings(path) == SETTINGS
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_format_means_the_same_model(tmp_path, version):
+    path = ROOT / f"tests/states/mamba3-model-{version}.safetensors"
+    shape, weights = mamba3.Shape(**saved_content(path)["shape"]), in_float64(load_file(path), "cpu")
+    with Lab(CPU, tmp_path) as lab:
+        model, inputs, states = lab.open(path), lab.inputs(shape, 2, 20), lab.states(shape, 2).zero_()
+        assert_follows(lab, shape, model.prefill(states, inputs), states, model_reference(shape, weights, inputs))
+
+
+@pytest.mark.parametrize("name", ["run.bin", "pytorch_model.bin"])
+def test_a_file_with_the_name_of_a_pickle_is_itself_opened_and_resumed(trainer, tmp_path, name):
+    trainer.save(tmp_path / "model.safetensors")
+    trainer.step(*batch_of(0, "cpu", 1, 8))
+    trainer.save(tmp_path / name)
+    assert saved_steps(tmp_path / name) == 1
+
+
+def saved_content(path):
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["inlay"])["content"]
 
 
 def saved_settings(path):
-    with safe_open(path, "pt") as file:
-        return json.loads(file.metadata()["inlay"])["content"]["optimizer"]["settings"]
+    return saved_content(path)["optimizer"]["settings"]
 
 
 def test_resuming_restores_the_settings(any_lab, tmp_path):
@@ -221,9 +246,7 @@ def test_a_kill_during_a_save_loses_nothing(tmp_path):
                 child.wait()
             child.send_signal(signal.SIGCONT)
             time.sleep(0.01)
-    with safe_open(path, "pt") as file:
-        steps = json.loads(file.metadata()["inlay"])["content"]["optimizer"]["steps"]
-    assert child.returncode == -signal.SIGKILL and saved_steps(path) == steps
+    assert child.returncode == -signal.SIGKILL and saved_steps(path) == saved_content(path)["optimizer"]["steps"]
 
 
 def test_a_full_disk_leaves_the_earlier_file(tmp_path):

@@ -79,8 +79,11 @@ impl Checkpoint {
     pub fn open(path: &Location) -> Result<Self> {
         let is_folder = names_folder(path)?;
         let folder = if is_folder { path.clone() } else { path.folder() };
-        let pickled = !is_folder && path.path().extension().is_some_and(|ending| ending == "bin") && path.exists()?;
-        let file = if is_folder || pickled { TensorFile::open_in(&folder)? } else { TensorFile::open(path)? };
+        let file = match if is_folder { TensorFile::open_in(path) } else { TensorFile::open(path) } {
+            // The authors' pickle stands for its folder, which has its converted form or says how to make that.
+            Err(_) if path.path().ends_with("pytorch_model.bin") && path.exists()? => TensorFile::open_in(&folder)?,
+            opened => opened?,
+        };
         let (kind, shape, origin) = if let Some(label) = Label::<Saved>::read(&name_of(&file), |key| file.note(key))? {
             let shape = label.content.shape;
             (Kind::Trainer(Box::new(label)), shape, name_of(&file))
