@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 from inlay import Status
-from inlay.mamba3 import Batch
+from inlay.mamba3 import Batch, Mixer, MixerFunction, Model, Trainer
 from tests.mamba3.labs import SHAPES
 from tests.support import refused
 from tests.tensors import same_bits
@@ -28,6 +29,23 @@ def test_a_mixer_is_copied_with_its_weights(lab):
     best, expected = copy.deepcopy(mixer), mixer(inputs)[0].detach()
     nn.init.zeros_(mixer.out_proj.weight)
     assert same_bits(best(inputs)[0].detach(), expected) and not mixer(inputs)[0].any()
+
+
+def test_the_mixers_function_takes_the_shape_of_a_whole_model():
+    mixer, inputs = Mixer(AGENT), torch.randn(2, 9, 128)
+    _, final = MixerFunction.apply(AGENT, None, inputs, None, *mixer.weights())
+    assert AGENT.layers > 1 and same_bits(final.detach(), mixer(inputs)[1].detach())
+
+
+def test_closing_ends_a_generation_and_frees_the_gradients():
+    with Model(LANGUAGE, "cpu") as model, Trainer(LANGUAGE, "cpu", max_tokens=8) as trainer:
+        tokens, gradients = model.generate_ids([1], 5), weakref.ref(trainer.gradients.untyped_storage())
+        next(tokens)
+        assert gradients() is not None
+    assert gradients() is None
+    for use in (tokens.__next__, trainer.named_weights, trainer.named_gradients):
+        with refused(Status.INVALID_HANDLE, "is closed"):
+            use()
 
 
 def test_a_setting_is_read_as_a_value_and_assigned_or_refused(lab):

@@ -84,14 +84,15 @@ class MixerFunction(torch.autograd.Function):
     """apply(shape, offsets, inputs, states, *weights) gives the outputs and the final states, with all their gradients.
 
     `inputs` is [sequences, length, hidden_size], or with int32 `offsets` [tokens, hidden_size]. Its type is that of the
-    products. `states` is float32 [sequences, shape.slot_values], or None for new sequences. `weights` are those of
-    `m3_mixer_weights` in inlay.h, in that order and in any float type.
+    products. `states` is float32 [sequences, slot_values of one layer], or None for new sequences. `weights` are those
+    of `m3_mixer_weights` in inlay.h, in that order and in any float type.
     """
 
     @staticmethod
     def forward(
         ctx: Any, shape: Shape, offsets: Tensor | None, inputs: Tensor, states: Tensor | None, *weights: Tensor
     ) -> tuple[Tensor, Tensor]:
+        shape = shape if shape.layers == 1 else dataclasses.replace(shape, layers=1)
         converted = _converted(weights, inputs.dtype)
         call = _Call(shape, inputs, Batch(offsets), converted)
         pool, outputs = [call.fields["sequences"], shape.slot_values], inputs.new_empty(call.row)

@@ -229,7 +229,9 @@ class Model(Opened):
             replay = graph.replay
         for index in range(max_new_tokens):
             if index > 0:
-                replay()
+                with self._lock:
+                    self._check_open()
+                    replay()
             if (drawn := int(token)) < 0:
                 raise InlayError("the logits are not finite; try a wider precision", Status.NON_FINITE)
             yield drawn

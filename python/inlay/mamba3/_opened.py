@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native as native
 from .._hub import checkpoint_folder
 from .._interrupts import Cancel
-from .._native import lib
+from .._native import InlayError, Status, lib
 from .._owner import Owner
 from .._pools import Arguments, Batch
 from .._torch import placement
@@ -59,6 +59,11 @@ class Opened(Owner):
     def new_states(self, slots: int) -> Tensor:
         """A pool of new sequences. `shape.pieces` gives views of it."""
         return torch.zeros(slots, self.shape.slot_values, dtype=torch.float32, device=self.device)
+
+    def _check_open(self) -> None:
+        """For a use that the library does not see."""
+        if not self._finalizer.alive:
+            raise InlayError(f"the {type(self).__name__} is closed; create another", Status.INVALID_HANDLE)
 
     def _new(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)

@@ -21,7 +21,7 @@ from ._opened import Opened, Source, int32
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The fields of `m3_trainer_report` in inlay.h."""
+    """The fields of `m3_trainer_report` in inlay.h, except that the learning rate is `Trainer.learning_rate`."""
 
     steps: int
     skipped_steps: int
@@ -77,7 +77,6 @@ class Trainer(Opened):
         if self.device.type == "cuda":
             self._cleanup.callback(torch.cuda.synchronize, self.device)
         self._call(lib.m3_trainer_initialize)
-        self._gradients = self._memory["gradients"].view(torch.float32)
         # On the device, so that a captured step follows it. Once it is assigned, the library's own is out of date.
         self._learning_rate, self._rate_is_assigned = self._new(1).fill_(settings.learning_rate), False
         self._forward: Arguments | None = None
@@ -100,11 +99,15 @@ class Trainer(Opened):
     @property
     def gradients(self) -> Tensor:
         """All of them in the trainer's own tensor, for an all-reduce between `backward` and `update`."""
-        return self._gradients
+        return self._floats("gradients")
 
     @gradients.setter
     def gradients(self, gradients: Tensor) -> None:
-        self._gradients.copy_(gradients.view(self._gradients.shape))
+        self.gradients.copy_(gradients.view(self.gradients.shape))
+
+    def _floats(self, name: str) -> Tensor:
+        self._check_open()
+        return self._memory[name].view(torch.float32)
 
     def _named(self, flat: Tensor) -> dict[str, Tensor]:
         named = {}
@@ -118,7 +121,7 @@ class Trainer(Opened):
 
     def named_weights(self) -> dict[str, Tensor]:
         """Views of the f32 weights by their official names. They are only for reading."""
-        return self._named(self._memory["parameters"].view(torch.float32))
+        return self._named(self._floats("parameters"))
 
     def named_gradients(self) -> dict[str, Tensor]:
         """Views of `gradients`. In f16 they are times the loss scale."""
