@@ -207,6 +207,8 @@ def test_mamba_chunk_scan_combined(bench):
     assert_close(out[1:].flatten(2), ssd.Pool(final[1:]), expected(1, slice(100), initial[1]))
     out, each = call(slice(1), seq_idx=numbers[:1], cu_seqlens=bench.numbers(0, 41, 100), return_varlen_states=True)
     assert_close(out[:, :41].flatten(2), ssd.Pool(each[:1]), expected(0, slice(41), 0 * initial[0]))
+    with pytest.raises(ValueError, match=r"seq_idx is \[1, 100\]; it must be \[2, 100\]"):
+        call(slice(2), seq_idx=numbers[:1])
     with pytest.raises(RuntimeError, match="no backward pass"):
         call(slice(1), initial_states=initial[:1].requires_grad_())
 

@@ -40,6 +40,8 @@ def mamba_chunk_scan_combined(
         raise RuntimeError("this scan has no backward pass; call it under torch.no_grad()")
     if return_varlen_states and (cu_seqlens is None or len(x) != 1):
         raise ValueError("return_varlen_states needs cu_seqlens and a batch of one row")
+    if seq_idx is not None and seq_idx.shape != x.shape[:2]:
+        raise ValueError(f"seq_idx is {list(seq_idx.shape)}; it must be {list(x.shape[:2])}")
     shape = {"head_size": x.shape[-1], "groups": B.shape[-2], "state_size": B.shape[-1]}
     layer = Layer(A, dt_bias, D, a_is_log=False, dt_softplus=dt_softplus, dt_limit=dt_limit, **shape)
 
