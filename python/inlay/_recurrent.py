@@ -12,8 +12,8 @@ from . import _native as native
 from ._native import lib
 from ._pools import Arguments, Batch, Pool, on_slots
 
-# The most sequences of one call.
-_MOST_SLOTS = 16384
+# Of one call.
+_MOST_SEQUENCES = 16384
 # Enough for a server's every size of batch.
 _MOST_CHECKED_CALLS = 4096
 
@@ -37,6 +37,7 @@ def as_type(parameter: Tensor | None, dtype: torch.dtype) -> Tensor | None:
 class RecurrentLayer(ABC):
     _prefix: ClassVar[str]
     _args: ClassVar[type[ctypes.Structure]]
+    conv_weight: Tensor | None
     write_interval: int
 
     def flush(self, pool: Pool, batch: Batch | None = None) -> None:
@@ -47,27 +48,29 @@ class RecurrentLayer(ABC):
             self.flush(Pool(pool.stored_states, pool.conv_states, records), batch)
             pool.records.copy_(records)
         elif batch is not None and batch.slots is not None:
-            self._run_on_slots("flush", pool, on_slots(batch.slots, None, batch.status, self._input_type))
+            self._run_on_slots("flush", pool, on_slots(batch.slots, None, batch.status, self._input_type(pool)))
         else:
-            for first in range(0, len(pool.stored_states), _MOST_SLOTS):
-                part = pool[first : first + _MOST_SLOTS]
-                self._run_on_slots("flush", part, Arguments(part.stored_states, None, self._input_type, one_token=True))
+            for first in range(0, len(pool.stored_states), _MOST_SEQUENCES):
+                part = pool[first : first + _MOST_SEQUENCES]
+                call = Arguments(part.stored_states, None, self._input_type(pool), one_token=True)
+                self._run_on_slots("flush", part, call)
 
     def reset(self, pool: Pool, slots: Tensor, status: Tensor | None = None) -> None:
         """Makes the int32 `slots` those of new sequences."""
-        self._run_on_slots("state_reset", pool, on_slots(slots, None, status, self._input_type))
+        self._run_on_slots("state_reset", pool, on_slots(slots, None, status, self._input_type(pool)))
 
     def copy(self, pool: Pool, slots: Tensor, destination_slots: Tensor, status: Tensor | None = None) -> None:
         """Copies slots, with all their tokens."""
-        self._run_on_slots("state_copy", pool, on_slots(slots, destination_slots, status, self._input_type))
+        self._run_on_slots("state_copy", pool, on_slots(slots, destination_slots, status, self._input_type(pool)))
 
-    @property
-    @abstractmethod
-    def _input_type(self) -> torch.dtype:
-        """For a call without inputs."""
+    def _input_type(self, pool: Pool) -> torch.dtype:
+        """For a call without inputs. Either type serves, unless the convolution's states have one."""
+        types = [tensor.dtype for tensor in (pool.conv_states, self.conv_weight) if tensor is not None]
+        return next((dtype for dtype in types if dtype.itemsize == 2), torch.bfloat16)
 
     @abstractmethod
-    def _records_size(self) -> int: ...
+    def _records_size(self) -> int:
+        """Of one slot. It raises for a layer that is past the library's limits."""
 
     @abstractmethod
     def _add_pool(self, call: Arguments, pool: Pool) -> None: ...

@@ -1,15 +1,23 @@
 """What replacing a recurrent layer of transformers needs: its cache as a pool, and the calls that must be declined."""
 
+from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ._native import InlayError
 from ._patching import Replacement, has_hooks, unsuitable
 from ._pools import Pool
+from ._recurrent import RecurrentLayer
 
 
-class RecurrentForward(Replacement):
+class RecurrentForward(Replacement, ABC):
+    @abstractmethod
+    def layer(self) -> RecurrentLayer:
+        """Ours, on the weights and settings that the module has now."""
+
     def obstacle(
         self, hidden: Tensor, cache: Any, mask: Tensor | None, state: list[int], options: dict[str, Any]
     ) -> str | None:
@@ -29,7 +37,15 @@ class RecurrentForward(Replacement):
             return "the cache records its past"
         if others := {module.activation, getattr(module.norm, "activation", "silu")} - {"silu", "swish"}:
             return f"its activation is {min(others)}"
-        return unsuitable([hidden, *module.parameters()], [hidden, module.conv1d.weight])
+        return unsuitable([hidden, *module.parameters()], [hidden, module.conv1d.weight]) or self.exceeded_limit
+
+    @cached_property
+    def exceeded_limit(self) -> str | None:
+        try:
+            self.layer()._records_size()
+        except InlayError as error:
+            return f"it is past a limit: {error}"
+        return None
 
     def knows_norm(self) -> bool:
         return type(self.module.norm).__module__ == type(self.module).__module__
@@ -51,6 +67,7 @@ class RecurrentForward(Replacement):
             conv_states = hidden.new_zeros(len(hidden), *self.module.conv1d.weight.shape[::2])
             if layer is None:
                 return Pool(states, conv_states)
-            layer.update_conv_state(conv_states), layer.update_recurrent_state(states)
+            layer.update_conv_state(conv_states)
+            layer.update_recurrent_state(states)
         layer.recurrent_states[0] = layer.recurrent_states[0].contiguous()
         return Pool(layer.recurrent_states[0], layer.conv_states[0])

@@ -148,6 +148,16 @@ def test_slots_are_reset_and_copied(bench, call, layout):
         call.layer.reset(pool, bench.numbers(5))
 
 
+@pytest.mark.parametrize("conv_type", [torch.float32, torch.float16])
+def test_slots_are_copied_under_float32_weights(conv_type):
+    layer = ssd_layer("cpu", 4, torch.float32, state_size=32)
+    pool = layer.new_pool(2)
+    pool = Pool(pool.states, pool.conv_states.to(conv_type))
+    layer.prefill(pool, *ssd_inputs(layer, torch.float16, 1, 5))
+    layer.copy(pool, *torch.tensor([[0], [1]]).int())
+    assert pool.states[1].any() and same_states(pool[0], pool[1])
+
+
 def test_a_nan_stays_in_its_sequence_and_is_reported(bench, call):
     good, pool, inputs = bench.pool(call.layer, 3), bench.pool(call.layer, 3), call.inputs(3)
     expected = call(good, inputs, Batch(status=bench.status)).unflatten(0, (3, -1))

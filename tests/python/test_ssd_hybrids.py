@@ -133,10 +133,10 @@ def replace_norm(mixer):
 
 
 DECLINED = [
-    ("Zamba2", {"hidden_size": 160, "n_mamba_heads": 1, "mamba_ngroups": 1}, None, "sizes are 320 and 48"),
-    ("Bamba", {"mamba_d_conv": 9}, None, "width of 9"),
+    ("Zamba2", {"hidden_size": 160, "n_mamba_heads": 1, "mamba_ngroups": 1}, None, "head_size is 320"),
+    ("Bamba", {"mamba_d_conv": 9}, None, "conv_width is 9"),
     ("NemotronH", {"mamba_hidden_act": "gelu"}, None, "activation is gelu"),
-    ("NemotronH", {}, split_heads, "norm has 4 groups"),
+    ("NemotronH", {}, split_heads, "norm_groups is 4"),
     *((name, {}, replace_norm, "OtherNorm") for name in ("GraniteMoeHybrid", "Zamba2", "FalconH1")),
 ]
 

@@ -25,11 +25,11 @@ MODELS = {
 pytestmark = pytest.mark.usefixtures("no_gradients_and_no_surprises")
 
 
-def small_model(name, device, dtype):
+def small_model(name, device, dtype, **changes):
     """Untrained layers barely use their states, which would hide most faults."""
     torch.manual_seed(0)
     family, kind, options = MODELS[name]
-    model = getattr(transformers, f"{name}ForCausalLM")(kind(vocab_size=100, num_hidden_layers=4, **options))
+    model = getattr(transformers, f"{name}ForCausalLM")(kind(vocab_size=100, num_hidden_layers=4, **options | changes))
     for key, tensor in model.named_parameters():
         if "conv1d.weight" in key or "in_proj" in key:
             tensor.normal_(std=0.5 if "conv1d" in key else 0.12)
@@ -73,6 +73,19 @@ def test_a_call_that_cannot_be_honoured_runs_the_original_and_warns_once(name, c
         with pytest.warns(UserWarning, match=case) as caught:
             assert same_bits(model(ids).logits, expected)
     assert sum("Inlay" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"linear_key_head_dim": 288}, "key_size is 288"), ({"linear_conv_kernel_dim": 9}, "conv_width is 9")],
+)
+def test_a_delta_layer_past_the_limits_runs_the_original(change, reason):
+    _, model, ids = small_model("Qwen3_5", "cpu", torch.bfloat16, **change)
+    layer, hidden = first_recurrent_layer(model), model.model.embed_tokens(ids[:1, :3])
+    expected = layer(hidden)
+    gdn.patch(model)
+    with pytest.warns(UserWarning, match=reason):
+        assert same_bits(layer(hidden), expected)
 
 
 @pytest.mark.parametrize("family", [gdn, ssd])

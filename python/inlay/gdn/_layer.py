@@ -171,10 +171,6 @@ class Layer(RecurrentLayer):
             claim = Claim(snapshots, Taken(snapshots, snapshot_slots, lengths, self.padding_slot), sequences)
         return Window(out, self, pool, tuple(snapshots), claim, call)
 
-    @property
-    def _input_type(self) -> torch.dtype:
-        return self.dtype
-
     def _enqueue(
         self, function: Callable[..., Any], args: ctypes.Structure, call: Arguments, capacities: Mapping[str, int]
     ) -> None:

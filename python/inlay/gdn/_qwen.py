@@ -31,6 +31,14 @@ def unpatch(model: nn.Module) -> None:
 
 
 class _Forward(RecurrentForward):
+    def layer(self) -> Layer:
+        module = self.module
+        interleaved = hasattr(module, "in_proj_qkvz")
+        weights = module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight
+        return Layer(
+            *weights, key_heads=module.num_k_heads, interleaved=interleaved, norm_epsilon=module.norm.variance_epsilon
+        )
+
     @torch.compiler.disable
     def __call__(
         self, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **options: Any
@@ -40,21 +48,14 @@ class _Forward(RecurrentForward):
         reason = self.obstacle(hidden_states, cache_params, attention_mask, state, options)
         if module.conv1d.bias is not None:
             reason = "its convolution has a bias"
-        if module.head_k_dim % 32 or module.head_v_dim % 32:
-            reason = f"its head sizes are {module.head_k_dim} and {module.head_v_dim}, not multiples of 32"
         if self.declines(reason):
             return self.original(hidden_states, cache_params, attention_mask, **options)
 
-        hidden = hidden_states
+        hidden, layer = hidden_states, self.layer()
         if attention_mask is not None:
             hidden = (hidden * attention_mask[..., None]).to(hidden.dtype)
-        interleaved = hasattr(module, "in_proj_qkvz")
-        weights = module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight
-        layer = Layer(
-            *weights, key_heads=module.num_k_heads, interleaved=interleaved, norm_epsilon=module.norm.variance_epsilon
-        )
         # Before the cache is touched, since the projections may refuse the input.
-        if interleaved:
+        if layer.interleaved:
             qkv, z, a, b = module.in_proj_qkvz(hidden), None, None, module.in_proj_ba(hidden)
         else:
             qkv, z, a, b = (getattr(module, f"in_proj_{name}")(hidden) for name in ("qkv", "z", "a", "b"))

@@ -107,13 +107,11 @@ class Layer(RecurrentLayer):
         )
 
     @property
-    def _input_type(self) -> torch.dtype:
-        return torch.bfloat16 if self.conv_weight is None else self.conv_weight.dtype
-
-    @property
     def _settings(self) -> dict[str, Any]:
         norm_groups = self.groups if self.norm_groups is None else self.norm_groups
-        return {name: getattr(self, name) for name in _SETTINGS} | {"heads": len(self.a), "norm_groups": norm_groups}
+        conv = {} if self.conv_weight is None else {"conv_width": self.conv_weight.shape[-1]}
+        shape = {"heads": len(self.a), "norm_groups": norm_groups, **conv}
+        return {name: getattr(self, name) for name in _SETTINGS} | shape
 
     def _enqueue(
         self, function: Callable[..., Any], args: ctypes.Structure, call: Arguments, capacities: Mapping[str, int]

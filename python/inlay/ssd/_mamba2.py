@@ -49,6 +49,22 @@ class _Forward(RecurrentForward):
         norm = self.module.norm
         return {"norm_weight": norm.weight, "norm_groups": self.norm_groups(), "norm_epsilon": norm.variance_epsilon}
 
+    def layer(self, is_decode: bool = False) -> Layer:
+        mixer = self.module
+        return Layer(
+            mixer.A_log,
+            mixer.dt_bias,
+            mixer.D,
+            head_size=mixer.head_dim,
+            state_size=mixer.ssm_state_size,
+            groups=mixer.n_groups,
+            conv_weight=mixer.conv1d.weight,
+            conv_bias=mixer.conv1d.bias,
+            # transformers clamps the time steps of a prefill, and not those of a decode.
+            dt_limit=Layer.dt_limit if is_decode else tuple(mixer.time_step_limit),
+            **self.norm_options(),
+        )
+
     def project(self, hidden: Tensor) -> Tensor:
         return self.module.in_proj(hidden)
 
@@ -58,7 +74,7 @@ class _Forward(RecurrentForward):
     ) -> Tensor:
         mixer = self.module
         state = [mixer.num_heads, mixer.head_dim, mixer.ssm_state_size]
-        reason = self.obstacle(hidden_states, cache_params, attention_mask, state, options) or self.shape_obstacle()
+        reason = self.obstacle(hidden_states, cache_params, attention_mask, state, options)
         kept = None
         if not reason and attention_mask is not None and not (attention_mask == 1).all():
             kept = attention_mask.bool()
@@ -70,20 +86,7 @@ class _Forward(RecurrentForward):
         if self.declines(reason):
             return self.original(hidden_states, cache_params=cache_params, attention_mask=attention_mask, **options)
 
-        # transformers clamps the time steps of a prefill, and not those of a decode.
-        is_decode = hidden_states.shape[1] == 1 and self.continues(cache_params)
-        layer = Layer(
-            mixer.A_log,
-            mixer.dt_bias,
-            mixer.D,
-            head_size=mixer.head_dim,
-            state_size=mixer.ssm_state_size,
-            groups=mixer.n_groups,
-            conv_weight=mixer.conv1d.weight,
-            conv_bias=mixer.conv1d.bias,
-            dt_limit=Layer.dt_limit if is_decode else tuple(mixer.time_step_limit),
-            **self.norm_options(),
-        )
+        layer = self.layer(is_decode=hidden_states.shape[1] == 1 and self.continues(cache_params))
         width, keys = mixer.intermediate_size, mixer.n_groups * mixer.ssm_state_size
         parts = [width, width, keys, keys, mixer.num_heads]
         # Before the cache is touched, since the projection may refuse the input.
@@ -97,19 +100,6 @@ class _Forward(RecurrentForward):
             _keep_padding(pool.conv_states, projected[:, 0, width : -mixer.num_heads], kept.shape[1] - lengths)
         out[kept] = layer.prefill(pool, x, dt, b, c, z, Batch(nn.functional.pad(lengths.cumsum(0), (1, 0)).int()))
         return mixer.out_proj(out)
-
-    def shape_obstacle(self) -> str | None:
-        mixer = self.module
-        sizes, conv_width = (mixer.head_dim, mixer.ssm_state_size), mixer.conv1d.weight.shape[-1]
-        if any(size % 16 or size > 256 for size in sizes):
-            return f"its head and state sizes are {sizes[0]} and {sizes[1]}, not multiples of 16 up to 256"
-        if mixer.intermediate_size > 32768:
-            return f"it has {mixer.intermediate_size} channels, more than 32768"
-        if not 2 <= conv_width <= 8:
-            return f"its convolution has a width of {conv_width}, not from 2 to 8"
-        if mixer.num_heads % self.norm_groups():
-            return f"its norm has {self.norm_groups()} groups, which split its {mixer.num_heads} heads"
-        return None
 
 
 def _keep_padding(conv_states: Tensor, padding: Tensor, counts: Tensor) -> None:
