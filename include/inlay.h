@@ -3099,7 +3099,7 @@ typedef struct gdn_delta_rule_args {
   int64_t slot_count;
   // One word that gains `inlay_fault` bits, or NULL.
   uint32_t *status;
-  // As in `gdn_args`. A deferred commit must have been flushed.
+  // As in `gdn_args`. Pending tokens must have been flushed.
   void *states;
   int64_t state_stride;
   // 16-bit `[tokens][key_heads * key_size]`, as is `k`.

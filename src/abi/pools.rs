@@ -12,7 +12,7 @@ use std::ptr::null;
 
 const MOST_TOKENS: usize = 1 << 24;
 const MOST_SEQUENCES: usize = 1 << 14;
-const MOST_SLOTS: usize = 1 << 24;
+pub(super) const MOST_SLOTS: usize = 1 << 24;
 const LONGEST_STRIDE: usize = 1 << 36;
 /// The value of a stride or count that stands for its dense or implied default.
 pub(super) const IMPLIED: i64 = -1;

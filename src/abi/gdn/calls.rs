@@ -2,7 +2,7 @@
 
 use super::engine::gdn_verify_engine;
 use crate::abi::convert::{Named, flag};
-use crate::abi::pools::{Checked, IMPLIED, Row, Sequences};
+use crate::abi::pools::{Checked, IMPLIED, MOST_SLOTS, Row, Sequences};
 use crate::cuda::Stream;
 use crate::host::{Result, in_range};
 use crate::models::gdn::{A_LOG, COMMIT, CONV_WEIGHT, COPY, DT_BIAS, Gdn, NORM_WEIGHT, VERB, Verb, WINDOW};
@@ -110,7 +110,7 @@ fn snapshots(checked: &mut Checked, layer: &Layer, args: &gdn_args) -> Result<Sn
     let count = match args.snapshot_slot_count {
         _ if slots.is_none() => sequences,
         IMPLIED => checked.slots.slot_count as usize,
-        count => in_range("args.snapshot_slot_count", count, 1, 1 << 24)?,
+        count => in_range("args.snapshot_slot_count", count, 1, MOST_SLOTS)?,
     };
     let mut snapshots = Snapshots { slots: slots.into(), slot_count: count as i32, ..Snapshots::default() };
     for position in 0..layer.window {

@@ -18,7 +18,7 @@ use std::ptr::null_mut;
 sequence_args! {
     /// The rules of `gdn_args` hold.
     struct gdn_delta_rule_args filled by gdn_delta_rule_args_init(args) {
-        /// As in `gdn_args`. A deferred commit must have been flushed.
+        /// As in `gdn_args`. Pending tokens must have been flushed.
         states: *mut c_void,
         state_stride: i64 = IMPLIED,
         /// 16-bit `[tokens][key_heads * key_size]`, as is `k`.

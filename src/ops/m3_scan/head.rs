@@ -9,8 +9,7 @@
 use super::shape::Columns;
 use super::{Activation, MixerWeights, Shape};
 use crate::cuda::Ptr;
-use crate::ops::math::dot;
-use crate::ops::math::{inverse_rms, sigmoid, silu, softplus};
+use crate::ops::math::{dot, inverse_rms, sigmoid, silu, softplus};
 use crate::ops::norm::rms_backward;
 use crate::ops::rows::{add_scaled, row, row_mut, silu_slope};
 use std::f32::consts::PI;
