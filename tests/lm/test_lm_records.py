@@ -29,7 +29,7 @@ def test_every_type_compiles(tmp_path, caplog, capability):
     path = gguf_files.write_random(tmp_path / "a.gguf", config, lambda name: kinds.get(name.split(".")[-2], "Q6_K"))
     caplog.set_level(logging.INFO, "inlay")
     compile_for(path, tmp_path / "cache", capability, "f16" if capability % 20 else "bf16", max_tokens=65)
-    assert set(assert_no_warning_and_few_spills(caplog.messages)) > {"dequantise", "gate", "look_up"}
+    assert set(assert_no_warning_and_few_spills(caplog.messages)) > {"dequantise", "finish", "look_up"}
 
 
 @pytest.mark.gpu

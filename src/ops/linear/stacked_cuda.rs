@@ -1,22 +1,14 @@
 //! A decoder's products on CUDA: streamed for a few rows, and through the shared product for more.
 
+use super::finishing::Curve;
 use super::stacked::{Ending, Stacked};
 use super::stacked_parts::Weights;
 use super::streamed::{ROW_CLASSES, Streamed, most_normed_rows};
 use super::tiled;
-use crate::cuda::{Half, KernelSpec};
 use crate::ops::norm::Rms;
-use crate::ops::{Operand, Per, Tensor};
-use crate::program::{Builder, Call, Frame, Recorded, Value};
+use crate::ops::{Activation, Operand, Tensor};
+use crate::program::{Builder, Call, Value};
 use std::ops::RangeInclusive;
-
-recorded_struct! {
-    struct Gate becomes GateParams {
-        halves: Value<f32>,
-        out: Value<Half>,
-        rows: Per,
-    }
-}
 
 pub fn multiply(
     b: &mut Builder,
@@ -26,10 +18,12 @@ pub fn multiply(
     ending: Ending,
     out: Tensor,
 ) {
+    // No product can pair gates and values of different formats.
     if matrix.is_gated && !weights.is_interleaved {
         let halves = b.tensor(x.per, matrix.outputs, Operand::F32);
         multiply(b, (Stacked { is_gated: false, ..matrix }, weights), x, norm, ending, halves);
-        return gate(b, halves, out);
+        assert_eq!(out.stride, out.width, "an MLP's width needs no padding");
+        return b.finish_rows(halves, Value::NONE, Curve::of(Activation::Silu), out);
     }
     let streamed = |x, norm, most_rows| Streamed { matrix, weights, x, norm, ending, out, most_rows };
     let fused = if norm.is_some() { most_normed_rows(matrix.inputs) } else { 0 };
@@ -49,21 +43,4 @@ fn with_rows(b: &mut Builder, x: Tensor, rows: RangeInclusive<usize>, record: im
     if !rows.is_empty() && *rows.start() <= x.per.most_rows(b.capacity) {
         b.when(move |call: &Call| rows.contains(&x.rows(call)), record);
     }
-}
-
-/// For gates and values of different formats, which no product can pair.
-fn gate(b: &mut Builder, halves: Tensor, out: Tensor) {
-    let recorded = Gate { halves: halves.values.cast(), out: out.values.cast(), rows: out.per };
-    let spec = KernelSpec::new("gate", "linear/gate.cu", 1024, 0)
-        .with_operand(out.element)
-        .define("RESULTS", out.width)
-        .define("OUT_STRIDE", out.stride)
-        .using::<GateParams>();
-    b.step().reads(halves).writes(out).launch(move |kernels, _| {
-        let kernel = kernels.add(spec);
-        move |frame: &Frame, launcher| {
-            // SAFETY: both tensors have the call's rows, and `halves` twice the width of `out`.
-            unsafe { launcher.launch(kernel, out.rows(frame), arguments!(&recorded.param(frame))) }
-        }
-    });
 }
