@@ -6,7 +6,9 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use std::ffi::CStr;
 
 /// The shared memory that the portable kernels stay within: what CUDA-in-graphics leaves on a consumer card.
-const PORTABLE_SHARED_BYTES: usize = 83 << 10;
+pub const PORTABLE_SHARED_BYTES: usize = 83 << 10;
+/// Those of an H100. Which kernels a plan has cannot depend on the GPU's own, since a cache may be filled without one.
+pub const PLANNED_MULTIPROCESSORS: usize = 132;
 
 /// Each compute capability, with the shared memory that it allows a block.
 const SHARED_KIB: [(u32, usize); 10] =

@@ -26,7 +26,7 @@ mod transfer;
 pub use compiler::Compiler;
 pub use context::{Context, ContextChoice, Entered, Stream};
 pub use diagnosis::Diagnosis;
-pub use gpu::{Gpu, GpuFacts, Limits, gpu_count};
+pub use gpu::{Gpu, GpuFacts, Limits, PLANNED_MULTIPROCESSORS, PORTABLE_SHARED_BYTES, gpu_count};
 pub use kernel::{Kernel, Kernels, Launcher};
 pub use params::{DeviceStruct, DeviceType, Half, Ptr, Real};
 pub use pinned::Pinned;

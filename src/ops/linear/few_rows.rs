@@ -10,7 +10,7 @@ use crate::program::{Builder, Value};
 
 /// The tokens that one tensor-core product takes beside its weights.
 pub(in crate::ops) const FEW_ROWS: usize = 8;
-/// What every GPU has.
+/// Within what every GPU gives a block.
 pub(in crate::ops) const MOST_SHARED_BYTES: usize = 80 << 10;
 
 /// Of eight tokens' rows in shared memory (`token_stride` in kernels/linear/weight_strip.cuh).

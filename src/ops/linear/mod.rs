@@ -53,6 +53,9 @@ use packed::Finish;
 use stacked::Ending;
 use std::sync::Arc;
 
+/// How many of a checkpoint's matrices one product can take, one below the other.
+const MOST_PARTS: usize = 4;
+
 /// input·weightsᵀ + bias, after `norm` if it is given one.
 #[must_use = "a product is recorded by the method that ends it"]
 pub struct Linear<'b, Input, Weights, Norm = ()> {

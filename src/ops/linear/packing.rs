@@ -1,7 +1,8 @@
 //! A checkpoint's matrices on the CPU: loading them into panels, and the step that multiplies by them.
 
+use super::MOST_PARTS;
 use super::packed::layout::{Format, PANEL, pack_groups};
-use super::packed::{Finish, MOST_PARTS, Packed, Part, Product, room_bytes};
+use super::packed::{Finish, Packed, Part, Product, room_bytes};
 use crate::checkpoint::GROUP;
 use crate::host::{Precision, Result};
 use crate::ops::simd::Isa;

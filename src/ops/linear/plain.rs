@@ -2,13 +2,11 @@
 
 use super::gemm::{Gemm, Mainloop, Shape, Tiling};
 use super::product::{Linear, Product, Role, padded};
-use crate::cuda::{Gpu, Half, Kernels, Launcher, Ptr, Real, TensorMap};
+use crate::cuda::{Gpu, Half, Kernels, Launcher, PLANNED_MULTIPROCESSORS, Ptr, Real, TensorMap};
 use crate::host::{Precision, Result};
 use crate::ops::Operand;
 use std::iter::successors;
 
-/// Those of an H100. The choice cannot depend on the GPU's own, since a cache may be filled without one.
-const MULTIPROCESSORS: usize = 132;
 /// More rows than this are cut up in the same way.
 const MOST_DISTINCT_ROWS: usize = 1 << 16;
 /// What a warp hands to TMA at a time (kernels/linear/plain.cu), in rows and 16-bit elements.
@@ -48,7 +46,7 @@ pub struct Plain {
 /// The quickest, or the first of those.
 fn best<T>(choices: &[T], tiling: fn(&T) -> &Tiling, rows: usize) -> &T {
     let cost = |tiling: &Tiling| {
-        (rows <= FEW_ROWS && tiling.tile[1] > 64, tiling.cost(rows.min(MOST_DISTINCT_ROWS), MULTIPROCESSORS).0)
+        (rows <= FEW_ROWS && tiling.tile[1] > 64, tiling.cost(rows.min(MOST_DISTINCT_ROWS), PLANNED_MULTIPROCESSORS).0)
     };
     choices.iter().min_by_key(|choice| cost(tiling(choice))).expect("some candidate serves any shape")
 }
@@ -79,8 +77,9 @@ impl Plain {
 
         // The best stays so until its own cost rises, or the rows are no longer few.
         let best = |rows| best(&candidates, |tiling| tiling, rows);
-        let last =
-            |rows| best(rows).cost(rows, MULTIPROCESSORS).1.min(if rows <= FEW_ROWS { FEW_ROWS } else { usize::MAX });
+        let last = |rows| {
+            best(rows).cost(rows, PLANNED_MULTIPROCESSORS).1.min(if rows <= FEW_ROWS { FEW_ROWS } else { usize::MAX })
+        };
         let changes = successors(Some(1), |&rows| Some(last(rows) + 1));
         let chosen: Vec<_> = changes.take_while(|&rows| rows <= max_rows.min(MOST_DISTINCT_ROWS)).map(best).collect();
 

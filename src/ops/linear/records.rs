@@ -1,4 +1,4 @@
-//! The formats of a decoder's weights on CUDA, as kernels/linear/records.cuh reads them.
+//! The formats of a decoder's weights on CUDA, and of FLUX's quantised ones, as kernels/linear/records.cuh reads them.
 //!
 //! Quantised weights have a record for each octet of rows and each run of four groups. It holds:
 //! - The scales. With a min, they are two bytes for each row and group, and then each row's d and dmin. Otherwise they
@@ -8,12 +8,15 @@
 
 use crate::checkpoint::{Blocks, GROUP, Group};
 use crate::cuda::Half;
+use crate::host::{Result, try_zeroed};
 use crate::ops::HalfType;
 use std::fmt;
 
 /// The rows of a record, and of the weights in one tensor-core product.
 pub const OCTET: usize = 8;
 const GROUPS: usize = 4;
+/// The columns of a record.
+pub const RUN: usize = GROUPS * GROUP;
 const LANES: usize = 32;
 
 /// Plain rows of 16 bits, or records.
@@ -33,7 +36,7 @@ impl fmt::Display for Format {
 impl Format {
     /// The columns that a warp takes at a time.
     pub fn run(self) -> usize {
-        if self.0.is_some() { GROUPS * GROUP } else { GROUP }
+        if self.0.is_some() { RUN } else { GROUP }
     }
 
     /// Where a row starts. In records it must be the first of an octet, or the end of the last.
@@ -60,8 +63,18 @@ fn group_bytes(blocks: Blocks) -> usize {
     blocks.bits() / 4 * LANES * size_of::<u32>()
 }
 
+/// The records of whole rows of `inputs` weights, of which the first starts an octet.
+pub fn pack(blocks: Blocks, half: HalfType, groups: &[Group], inputs: usize) -> Result<Vec<u8>> {
+    let (format, rows) = (Format(Some(blocks)), groups.chunks(inputs / GROUP));
+    let (mut bytes, octet_bytes) = (try_zeroed(format.bytes(rows.len(), inputs))?, format.bytes(OCTET, inputs));
+    for (row, groups) in rows.enumerate() {
+        pack_row(blocks, half, groups, row % OCTET, &mut bytes[row / OCTET * octet_bytes..][..octet_bytes]);
+    }
+    Ok(bytes)
+}
+
 /// Writes one row into its octet's records, which start as zeros.
-pub fn pack_row(blocks: Blocks, half: HalfType, groups: &[Group], row: usize, records: &mut [u8]) {
+fn pack_row(blocks: Blocks, half: HalfType, groups: &[Group], row: usize, records: &mut [u8]) {
     let record_bytes = header_bytes(blocks) + GROUPS * group_bytes(blocks);
     for (run, record) in groups.chunks(GROUPS).zip(records.chunks_mut(record_bytes)) {
         let (header, values) = record.split_at_mut(header_bytes(blocks));

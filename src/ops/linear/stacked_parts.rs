@@ -1,6 +1,7 @@
 //! A decoder's matrices in a GPU's memory: parts of one format each, and how they are loaded.
 
-use super::records::{Format, OCTET, pack_row};
+use super::MOST_PARTS;
+use super::records::{self, Format, OCTET};
 use crate::checkpoint::GROUP;
 use crate::cuda::Half;
 use crate::host::{Buffer, Result, try_joined, try_zeroed};
@@ -8,8 +9,6 @@ use crate::ops::HalfType;
 use crate::program::Builder;
 use crate::weights::{Affine, pieces};
 use std::ops::Range;
-
-pub const MOST_PARTS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Part {
@@ -79,12 +78,7 @@ impl Rows {
             let rows: Vec<Half> = self.read(piece, inputs, |source, rows| half.read(source, rows))?;
             return write(bytemuck::cast_slice(&rows));
         };
-        let (format, groups) = (Format(Some(blocks)), self.read(piece, inputs / GROUP, Affine::read_groups)?);
-        let (mut bytes, octet_bytes) = (try_zeroed(format.bytes(piece.len(), inputs))?, format.bytes(OCTET, inputs));
-        for (row, groups) in groups.chunks(inputs / GROUP).enumerate() {
-            pack_row(blocks, half, groups, row % OCTET, &mut bytes[row / OCTET * octet_bytes..][..octet_bytes]);
-        }
-        write(&bytes)
+        write(&records::pack(blocks, half, &self.read(piece, inputs / GROUP, Affine::read_groups)?, inputs)?)
     }
 
     /// A row is `width` items.

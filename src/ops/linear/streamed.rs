@@ -1,9 +1,10 @@
 //! The plan of kernels/linear/streamed.cu: a product of a few rows, at the speed at which the weights can be read.
 
+use super::MOST_PARTS;
 use super::records::OCTET;
 use super::stacked::{Ending, Stacked};
-use super::stacked_parts::{MOST_PARTS, Part, Weights};
-use crate::cuda::{Half, KernelSpec, Ptr};
+use super::stacked_parts::{Part, Weights};
+use crate::cuda::{Half, KernelSpec, PLANNED_MULTIPROCESSORS, PORTABLE_SHARED_BYTES, Ptr};
 use crate::ops::norm::Rms;
 use crate::ops::{Operand, Tensor};
 use crate::program::{Builder, Value};
@@ -14,10 +15,6 @@ pub const ROW_CLASSES: [usize; 3] = [4, 16, 64];
 const WIDEST_NORMED: usize = 5120;
 /// The rows of one tensor-core product.
 const STRIP: usize = 16;
-/// Those of an H100. The plan cannot depend on the GPU's own, since a cache may be filled without one.
-const MULTIPROCESSORS: usize = 132;
-/// What every GPU gives a block.
-const MOST_SHARED_BYTES: usize = 83 << 10;
 /// What a block may take beside its normed rows, however wide they are.
 const LEAST_ROOM: usize = 32 << 10;
 /// In a tile.
@@ -93,7 +90,7 @@ impl Streamed {
         let usual = Occupancy { blocks: 2, resident: 2, shared_bytes: 54 << 10, held_groups: 6 };
         let is_long_norm = self.norm.is_some() && self.matrix.inputs > 384 * self.warps();
         match (self.weights.is_quantised(), self.most_rows) {
-            (_, 17..) => Occupancy { blocks: 1, resident: 1, shared_bytes: MOST_SHARED_BYTES, held_groups: 2 },
+            (_, 17..) => Occupancy { blocks: 1, resident: 1, shared_bytes: PORTABLE_SHARED_BYTES, held_groups: 2 },
             (_, 5..) => usual,
             (true, _) if self.norm.is_some() => usual,
             (true, _) => Occupancy { held_groups: 8, ..usual },
@@ -124,7 +121,7 @@ impl Streamed {
             4 * octets * strip <= 32 * warps && least_bytes <= occupancy.shared_bytes.max(normed_bytes + LEAST_ROOM)
         };
         let parts = self.weights.parts();
-        let blocks = occupancy.blocks * MULTIPROCESSORS + 1 - parts.len();
+        let blocks = occupancy.blocks * PLANNED_MULTIPROCESSORS + 1 - parts.len();
         let own_octets = parts.iter().map(octets).sum::<usize>().div_ceil(blocks);
         let tiles = own_octets.div_ceil((1..=MOST_OCTETS).rev().find(fits).unwrap_or(1));
         let octets = own_octets.div_ceil(tiles);

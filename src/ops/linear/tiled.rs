@@ -2,7 +2,7 @@
 
 use super::plain::{Plain, Sums};
 use super::product::{Linear, Product, Role};
-use super::records::{Format, OCTET};
+use super::records::{Format, OCTET, RUN};
 use super::stacked::{Ending, Stacked};
 use super::stacked_parts::Weights;
 use crate::cuda::{Half, KernelSpec, Ptr};
@@ -16,8 +16,6 @@ const PANEL_VALUES: usize = 1 << 26;
 /// A panel's rows are a multiple of any tile's.
 const PANEL_UNIT: usize = 256;
 const WARPS: usize = 8;
-/// The columns that a warp widens.
-const RUN: usize = 128;
 
 device_struct! {
     struct DequantiseParams {

@@ -19,10 +19,9 @@ pub use low_rank::RightFactor;
 pub use product::{Product, room_bytes};
 pub use strided::{Matrix, strided_product};
 
+use super::MOST_PARTS;
 use crate::host::{Buffer, Precision};
 use layout::{Format, PANEL};
-
-pub const MOST_PARTS: usize = 4;
 
 /// Some outputs in one format. The last panel is made up with zeros.
 #[derive(Clone, Copy)]

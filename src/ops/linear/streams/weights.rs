@@ -2,7 +2,7 @@
 
 use crate::checkpoint::{Blocks, GROUP};
 use crate::cuda::Half;
-use crate::host::{Buffer, Result, try_collect, try_zeroed};
+use crate::host::{Buffer, Result, try_collect};
 use crate::ops::linear::lent::{Block, HostMatrices, HostMatrix};
 use crate::ops::linear::records::{self, OCTET};
 use crate::ops::linear::tiled;
@@ -136,13 +136,8 @@ fn row_bytes(form: Form, plain: Operand, inputs: usize) -> usize {
 
 /// Whole octets of a file's rows.
 fn as_records(blocks: Blocks, block: Block, inputs: usize, stored: &[u8]) -> Result<Vec<u8>> {
-    let (format, each) = (records::Format(Some(blocks)), inputs / blocks.values() * blocks.bytes());
-    let (mut bytes, octet) = (try_zeroed(format.bytes(stored.len() / each, inputs))?, format.bytes(OCTET, inputs));
-    for (row, stored) in stored.chunks(each).enumerate() {
-        let groups = try_collect((0..inputs / GROUP).map(|index| blocks.group(stored, index)))?;
-        records::pack_row(blocks, block.half, &groups, row % OCTET, &mut bytes[row / OCTET * octet..][..octet]);
-    }
-    Ok(bytes)
+    let count = stored.len() / blocks.bytes() * blocks.values() / GROUP;
+    records::pack(blocks, block.half, &try_collect((0..count).map(|index| blocks.group(stored, index)))?, inputs)
 }
 
 impl Builder {
