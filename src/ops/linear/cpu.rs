@@ -1,13 +1,13 @@
 //! The products of an encoder and of lent matrices on the CPU, and their endings. Rows are f32 between operations.
 
-use super::lent::{HEAD, HeadNorms, LentMatrix};
+use super::lent::{Block, HEAD, HeadNorms, LentMatrix};
 use super::packed::layout::Format;
 use super::packed::{Finish, Matrix, strided_product};
-use super::packing;
-use crate::host::{Precision, parallel};
+use super::{packing, streams};
+use crate::host::Precision;
 use crate::ops::math::{add_to, gelu_tanh, inverse_rms, vectorised};
 use crate::ops::norm::{self, LayerNorm};
-use crate::ops::{Activation, Operand, Per, Tensor, widen_fp8};
+use crate::ops::{Activation, Operand, Per, Tensor};
 use crate::program::{Builder, Frame, Value};
 use crate::weights::Affine;
 
@@ -42,30 +42,14 @@ pub fn loaded_product(b: &mut Builder, x: Tensor, (tensor, operand): (Affine, Op
 
 /// For the matrix's outputs from `first` on, which are widened a panel at a time.
 pub fn lent_product(b: &mut Builder, x: Tensor, matrix: LentMatrix, first: usize, out: Tensor) {
-    let (room, inputs, half) = (b.value::<f32>(PANEL * x.width), x.width, matrix.block.half);
-    let fp8: [f32; 256] = std::array::from_fn(|byte| widen_fp8(byte as u8));
-    b.step().reads(x).reads(matrix).writes(room).writes(out).compute(move |frame| {
-        let given = matrix.of(frame);
-        for start in (0..out.width).step_by(PANEL) {
-            let (count, mut bias) = (PANEL.min(out.width - start), [0.0; PANEL]);
-            let outputs = first + start..first + start + count;
-            // SAFETY: the frame's promise. The host's matrix is only read, and the panel is a value of its own.
-            unsafe {
-                let panel = frame.get(room).part(0, count * inputs).as_mut_slice();
-                parallel::each_chunk(panel, inputs, 1, |index, row| {
-                    let output = outputs.start + index;
-                    let bytes = matrix.row(given, output);
-                    let Some(scales) = given.scales else { return half.widen(row, bytes.cast().as_slice()) };
-                    let scale = scales.as_slice()[output % scales.len];
-                    row.iter_mut()
-                        .zip(bytes.as_slice())
-                        .for_each(|(value, &byte)| *value = fp8[usize::from(byte)] * scale);
-                });
-                given.bias.inspect(|bits| half.widen(&mut bias[..count], bits.part(outputs.start, count).as_slice()));
-                let weights = Matrix::new(panel, [count, inputs], inputs).transposed();
-                multiply(frame, x, (weights, &bias), out.columns(start..start + count));
-            }
-        }
+    let room = b.value::<f32>(PANEL * x.width);
+    // SAFETY: the frame's promise. The host's matrix is only read, and x, the room and `out` are different values.
+    b.step().reads(x).reads(matrix).writes(room).writes(out).compute(move |frame| unsafe {
+        let weights = (streams::Matrix::in_call(matrix, frame), room);
+        streams::each_panel(frame, weights, first..first + out.width, |output, panel, bias| {
+            let (start, panel) = (output - first, Matrix::new(panel, [bias.len(), x.width], x.width));
+            multiply(frame, x, (panel.transposed(), bias), out.columns(start..start + bias.len()));
+        })
     });
 }
 
@@ -112,12 +96,7 @@ pub fn dense(
 pub fn heads_and_gelu(b: &mut Builder, x: Tensor, matrix: LentMatrix, norms: HeadNorms, [qkv, mlp]: [Tensor; 2]) {
     lent_product(b, x, matrix, 0, qkv);
     lent_product(b, x, matrix, qkv.width, mlp);
-    mlp.update_rows(b, |row| {
-        vectorised(
-            #[inline(always)]
-            || row.iter_mut().for_each(|value| *value = gelu_tanh(*value)),
-        )
-    });
+    apply_gelu(b, mlp);
     b.step().reads(norms.gains).reads(norms.table).writes(qkv).compute(move |frame| {
         let (block, mut gains) = (matrix.block, [[0.0; HEAD]; 2]);
         // SAFETY: the frame's promise; the host's buffers are only read.
@@ -127,20 +106,31 @@ pub fn heads_and_gelu(b: &mut Builder, x: Tensor, matrix: LentMatrix, norms: Hea
             }
             let table = frame.get(norms.table.cast::<f32>()).as_slice();
             qkv.each_row(frame, |token, row| {
-                let rotations = &table[token * HEAD % table.len()..][..HEAD];
-                for (part, gain) in row.chunks_mut(block.hidden).zip(&gains) {
-                    part.chunks_mut(HEAD).for_each(|head| normalise_and_rotate(head, gain, rotations, block.epsilon()));
-                }
+                normalise_and_rotate(row, block, &gains, &table[token * HEAD % table.len()..][..HEAD])
             });
         }
     });
 }
 
-pub(super) fn normalise_and_rotate(head: &mut [f32], gain: &[f32], rotations: &[f32], epsilon: f32) {
-    let factor = inverse_rms(head, epsilon);
-    for ((pair, gain), rotation) in head.chunks_mut(2).zip(gain.chunks(2)).zip(rotations.chunks(2)) {
-        let (a, b) = (pair[0] * factor * gain[0], pair[1] * factor * gain[1]);
-        (pair[0], pair[1]) = (a * rotation[0] - b * rotation[1], a * rotation[1] + b * rotation[0]);
+pub(super) fn apply_gelu(b: &mut Builder, mlp: Tensor) {
+    mlp.update_rows(b, |row| {
+        vectorised(
+            #[inline(always)]
+            || row.iter_mut().for_each(|value| *value = gelu_tanh(*value)),
+        )
+    });
+}
+
+/// The heads of q and k in one token's row, with the gains of each.
+pub(super) fn normalise_and_rotate(qkv: &mut [f32], block: Block, gains: &[[f32; HEAD]; 2], rotations: &[f32]) {
+    for (part, gain) in qkv.chunks_mut(block.hidden).zip(gains) {
+        for head in part.chunks_mut(HEAD) {
+            let factor = inverse_rms(head, block.epsilon());
+            for ((pair, gain), rotation) in head.chunks_mut(2).zip(gain.chunks(2)).zip(rotations.chunks(2)) {
+                let (a, b) = (pair[0] * factor * gain[0], pair[1] * factor * gain[1]);
+                (pair[0], pair[1]) = (a * rotation[0] - b * rotation[1], a * rotation[1] + b * rotation[0]);
+            }
+        }
     }
 }
 

@@ -54,6 +54,15 @@ impl HostMatrix {
         if self.scales.is_some() { 1 } else { size_of::<Half>() }
     }
 
+    /// One output's weights, which take so many `bytes`. q, k and v have `hidden` outputs each.
+    pub(super) fn row(&self, output: usize, hidden: usize, bytes: usize) -> Buffer<u8> {
+        let (part, first) = match self.later_rows {
+            Some(later) if output >= hidden => (later[(output / hidden).min(3) - 1], (output / hidden).min(3) * hidden),
+            _ => (self.rows, 0),
+        };
+        part.part((output - first) * bytes, bytes)
+    }
+
     /// Its first three runs of so many `values` and the rest, as far as it has them.
     pub(super) fn quarters(&self, values: usize) -> [Buffer<u8>; 4] {
         let bytes = values * self.value_bytes();
@@ -106,12 +115,6 @@ impl LentMatrix {
     /// Its first three runs of `hidden` rows and the rest, as far as it has them.
     pub(super) fn quarters(&self, given: &HostMatrix) -> [Buffer<u8>; 4] {
         given.quarters(self.block.hidden * self.shape[1])
-    }
-
-    /// The bytes of one output's weights.
-    pub(super) fn row(&self, given: &HostMatrix, output: usize) -> Buffer<u8> {
-        let (quarter, bytes) = ((output / self.block.hidden).min(3), self.shape[1] * given.value_bytes());
-        self.quarters(given)[quarter].part((output - quarter * self.block.hidden) * bytes, bytes)
     }
 
     pub(super) fn format(self, gpu: &Gpu, fp8: bool) -> Format {

@@ -38,8 +38,9 @@ fn on_cpu(step: NewStep, source: Argument<HostMatrix>, matrix: LentMatrix) {
         parallel::each_chunk(unsafe { weight.as_mut_slice() }, matrix.shape[1], 1, |output, bytes| {
             // SAFETY: the same, and each row has a scale of its own.
             let scale = &mut unsafe { scales.part(output, 1).as_mut_slice() }[0];
+            let stored = source.row(output, matrix.block.hidden, bytes.len() * size_of::<Half>());
             // SAFETY: the frame's promise; the source is only read.
-            let runs = unsafe { matrix.row(source, output).cast::<Half>().as_slice() }.chunks(RUN);
+            let runs = unsafe { stored.cast::<Half>().as_slice() }.chunks(RUN);
             let values = runs.flat_map(|bits| {
                 let mut run = [0.0; RUN];
                 matrix.block.half.widen(&mut run, bits);

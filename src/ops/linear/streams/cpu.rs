@@ -2,10 +2,10 @@
 
 use super::{Matrix, Rows, Stream};
 use crate::host::parallel;
-use crate::ops::linear::cpu::{PANEL, normalise_and_rotate};
+use crate::ops::linear::cpu::{PANEL, apply_gelu, normalise_and_rotate};
 use crate::ops::linear::lent::{Block, HEAD, HeadNorms};
 use crate::ops::linear::packed::{self, strided_product};
-use crate::ops::math::{add_to, gelu_tanh, standardise, vectorised};
+use crate::ops::math::{add_to, standardise};
 use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Builder, Frame, Value};
 use std::ops::Range;
@@ -19,7 +19,7 @@ pub(super) fn panel(b: &mut Builder, matrix: Matrix) -> Value<f32> {
 ///
 /// # Safety
 /// The step must read the matrix and write the room, of which it holds no slice.
-pub(super) unsafe fn each_panel(
+pub unsafe fn each_panel(
     frame: &Frame,
     (matrix, room): (Matrix, Value<f32>),
     outputs: Range<usize>,
@@ -125,12 +125,7 @@ pub fn heads_and_gelu<const STREAMS: usize>(
         }
     }
     if mlp.width > 0 {
-        mlp.update_rows(b, |row| {
-            vectorised(
-                #[inline(always)]
-                || row.iter_mut().for_each(|value| *value = gelu_tanh(*value)),
-            )
-        });
+        apply_gelu(b, mlp);
     }
 }
 
@@ -144,10 +139,7 @@ fn norm_and_rotate(b: &mut Builder, qkv: Rows, matrix: Matrix, norms: HeadNorms)
         };
         let table = &table[qkv.span.tokens(frame).start * HEAD..];
         parallel::each_chunk(rows, qkv.tensor.width, 1, |index, row| {
-            let rotations = &table[index * HEAD..][..HEAD];
-            for (part, gain) in row.chunks_mut(block.hidden).zip(&gains) {
-                part.chunks_mut(HEAD).for_each(|head| normalise_and_rotate(head, gain, rotations, block.epsilon()));
-            }
+            normalise_and_rotate(row, block, &gains, &table[index * HEAD..][..HEAD])
         });
     });
 }

@@ -7,6 +7,7 @@ mod cuda;
 mod vectors;
 mod weights;
 
+pub(super) use cpu::each_panel;
 pub use weights::{Form, Matrix};
 
 use super::heads_and_mlp;

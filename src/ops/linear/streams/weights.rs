@@ -3,7 +3,7 @@
 use crate::checkpoint::{Blocks, GROUP};
 use crate::cuda::Half;
 use crate::host::{Buffer, Result, try_collect};
-use crate::ops::linear::lent::{Block, HostMatrices, HostMatrix};
+use crate::ops::linear::lent::{Block, HostMatrices, HostMatrix, LentMatrix};
 use crate::ops::linear::records::{self, OCTET};
 use crate::ops::linear::tiled;
 use crate::ops::{Operand, widen_fp8};
@@ -24,6 +24,7 @@ pub enum Form {
 enum Place {
     /// The so-manieth that a call gives.
     Lent(Argument<HostMatrices>, usize),
+    /// At addresses that are known.
     Loaded(HostMatrix),
     /// A quantised matrix in 16 bits, and its bias.
     Widened(Value<Half>, Option<Buffer<Half>>),
@@ -60,6 +61,13 @@ impl Matrix {
         Self { shape, block, plain, form, place: Place::Lent(given, index) }
     }
 
+    /// A lent block's matrix, in the form that this call gives it.
+    pub(in crate::ops::linear) fn in_call(matrix: LentMatrix, frame: &Frame) -> Self {
+        let (LentMatrix { shape, block, .. }, place) = (matrix, Place::Loaded(*matrix.of(frame)));
+        let form = if matrix.is_fp8(frame) { Form::Fp8 } else { Form::Plain };
+        Self { shape, block, plain: Operand::Half(block.half), form, place }
+    }
+
     pub(super) fn of(&self, frame: &Frame) -> HostMatrix {
         match self.place {
             Place::Lent(given, index) => frame.argument(given)[index],
@@ -85,12 +93,7 @@ impl Matrix {
     /// `given` must be this matrix, in host memory that nothing writes.
     pub(super) unsafe fn read_row(&self, given: &HostMatrix, output: usize, row: &mut [f32]) {
         static FP8: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| widen_fp8(byte as u8)));
-        let (bytes, hidden) = (row_bytes(self.form, self.plain, self.shape[1]), self.block.hidden);
-        let (part, first) = match given.later_rows {
-            Some(later) if output >= hidden => (later[(output / hidden).min(3) - 1], (output / hidden).min(3) * hidden),
-            _ => (given.rows, 0),
-        };
-        let stored = part.part((output - first) * bytes, bytes);
+        let stored = given.row(output, self.block.hidden, row_bytes(self.form, self.plain, self.shape[1]));
         // SAFETY: the caller's promise.
         unsafe {
             match (self.form, given.scales) {
