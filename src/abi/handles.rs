@@ -1,6 +1,6 @@
 //! Handles are numbers that are never reused, not addresses. A stale or foreign one is looked up, never followed.
 
-use crate::host::{Held, Lock, Result};
+use crate::host::{Held, Lock, Result, this_thread};
 use std::any::Any;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, RandomState};
@@ -32,12 +32,6 @@ struct Usage {
     thread: AtomicUsize,
     /// It can then only be removed.
     is_retired: AtomicBool,
-}
-
-/// std's own id would leave memory behind in the host's thread.
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 static LOCK: Lock = Lock::new();

@@ -27,5 +27,5 @@ pub use partial_file::partial_file;
 pub use precision::{Precision, widen_fp8};
 pub use room::Room;
 pub use runtime::{Log, LogLevel, Runtime};
-pub use threads::{ParallelFor, Threads, apart, note_first_cores, parallel};
+pub use threads::{ParallelFor, Threads, apart, note_first_cores, parallel, this_thread};
 pub use watch::{Cancel, Progress};

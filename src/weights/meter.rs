@@ -1,7 +1,7 @@
 //! How far a load has come, and whether it is to go on.
 
 use super::Loading;
-use crate::host::Result;
+use crate::host::{Result, this_thread};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -53,10 +53,4 @@ impl<'a> Meter<'a> {
         ensure!(!self.is_stopped.load(Relaxed), Cancelled, "the progress callback stopped {}", self.loading.call);
         self.loading.cancel.check()
     }
-}
-
-/// `std::thread::current` would leave a destructor on the host's thread.
-fn this_thread() -> usize {
-    thread_local!(static PLACE: u8 = const { 0 });
-    PLACE.with(|place| std::ptr::from_ref(place).addr())
 }

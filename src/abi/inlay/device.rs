@@ -7,7 +7,7 @@ use crate::abi::handles;
 use crate::cuda::{ContextChoice, GpuFacts, Stream, gpu_count};
 use crate::device::allocator::Allocator;
 use crate::device::{Device, Target};
-use crate::host::{Buffer, Result, check_disjoint};
+use crate::host::{Result, check_disjoint};
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
@@ -112,12 +112,29 @@ pub unsafe extern "C" fn inlay_free(device: *mut inlay_device, memory: *mut c_vo
     guard_status(|| unsafe { handles::share("device", device)?.free(memory.addr()) })
 }
 
-/// The target and the source of a copy.
-fn copy(target: *mut c_void, source: *const c_void, size: usize) -> Result<(Buffer<u8>, Buffer<u8>)> {
-    let size = byte_count("size", size as u64)?;
+/// The body of both copies.
+///
+/// # Safety
+/// Both pointers must lead to `size` bytes: the target's on the device if the copy goes there, and else the source's.
+unsafe fn copy(
+    device: *mut inlay_device,
+    (target, source): (*mut c_void, *const c_void),
+    size: usize,
+    stream: Stream,
+    to_device: bool,
+) -> Result {
+    let (device, size) = (&handles::share("device", device)?.device, byte_count("size", size as u64)?);
     let (target, source) = (buffer(named!(target), size, 1)?, buffer(named!(source), size, 1)?);
     check_disjoint(&[named!(source), named!(target)])?;
-    Ok((target, source))
+    let (name, on_device) = if to_device { named!(target) } else { named!(source) };
+    device.check_copy(name, on_device, stream)?;
+    // SAFETY: the caller's promise; the two buffers do not overlap.
+    unsafe {
+        match to_device {
+            true => device.write(target, source.as_slice(), stream),
+            false => device.read(source, target.as_mut_slice(), stream),
+        }
+    }
 }
 
 /// Copies `size` bytes from host to device memory, after the stream's earlier work. Waits.
@@ -129,13 +146,8 @@ pub unsafe extern "C" fn inlay_copy_to_device(
     size: usize,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        let (device, stream) = (&handles::share("device", device)?.device, stream.into());
-        let (target, source) = copy(target, source, size)?;
-        device.check_copy("target", target, stream)?;
-        // SAFETY: the calling rules; the two buffers do not overlap.
-        unsafe { device.write(target, source.as_slice(), stream) }
-    })
+    // SAFETY: the calling rules.
+    guard_status(|| unsafe { copy(device, (target, source), size, stream.into(), true) })
 }
 
 /// Copies `size` bytes from device to host memory, after the stream's earlier work. Waits.
@@ -147,13 +159,8 @@ pub unsafe extern "C" fn inlay_copy_to_host(
     size: usize,
     stream: *mut c_void,
 ) -> i32 {
-    guard_status(|| {
-        let (device, stream) = (&handles::share("device", device)?.device, stream.into());
-        let (target, source) = copy(target, source, size)?;
-        device.check_copy("source", source, stream)?;
-        // SAFETY: the calling rules; the two buffers do not overlap.
-        unsafe { device.read(source, target.as_mut_slice(), stream) }
-    })
+    // SAFETY: the calling rules.
+    guard_status(|| unsafe { copy(device, (target, source), size, stream.into(), false) })
 }
 
 /// Sets `*stream` to a new `CUstream` that does not synchronise with the default stream, or to NULL on the CPU.

@@ -162,6 +162,12 @@ impl Lane {
     }
 }
 
+/// Tells live threads apart. `std::thread::current` would leave a destructor on the host's thread.
+pub fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
 /// A panic leaves none of these values half made.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
