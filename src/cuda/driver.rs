@@ -150,8 +150,12 @@ pub fn load() -> Result<i32> {
     check_not_forked()?;
     // SAFETY: the driver is loaded, and neither call needs more.
     let version = unsafe {
-        driver!(cuInit(0))
-            .map_err(|cause| error!(Unavailable, "the NVIDIA driver cannot start ({cause}); {REMEDY}"))?;
+        driver!(cuInit(0)).map_err(|cause| {
+            error!(
+                Unavailable,
+                "the NVIDIA driver cannot start ({cause}); unless CUDA_VISIBLE_DEVICES hides every GPU, {REMEDY}"
+            )
+        })?;
         driver_get!(cuDriverGetVersion())?
     };
     ensure!(

@@ -81,7 +81,8 @@ macro_rules! functions {
 
 /// The host's folders, then NVIDIA's own order: loaded, wheels, conda, the system loader, a toolkit.
 fn places(wanted: &Wanted, runtime: &Runtime) -> Vec<Place> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    // An empty one would name the working directory.
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let under =
         |root: PathBuf, folders: &'static [&str]| folders.iter().map(move |folder| Place::Folder(root.join(folder)));
     let mut places: Vec<_> = runtime.library_dirs.iter().cloned().map(Place::Folder).collect();

@@ -189,6 +189,14 @@ def test_missing_nvrtc_lists_what_was_tried(tiny, tmp_path):
         assert words in first
 
 
+def test_an_empty_variable_does_not_name_the_working_directory(tiny, tmp_path):
+    [first, *_] = in_child(tiny, tmp_path, **dict.fromkeys(NO_NVRTC, ""))
+    if first.startswith("using"):
+        pytest.skip("NVRTC is installed system-wide")
+    places = first.partition(" in: ")[2].split("; ")
+    assert [place for place in places if place[0] != "/"] == ["the libraries already loaded", "the system loader"]
+
+
 def test_nvrtc_is_found_in_the_active_virtual_environment(tiny, tmp_path):
     if not list(Path(sys.prefix).glob("lib/python3*/site-packages/nvidia/*/lib/libnvrtc.so.*")):
         pytest.skip("this environment has no NVRTC wheel")
