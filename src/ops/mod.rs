@@ -1,6 +1,6 @@
-//! The operations that models are made of. In each folder, `mod.rs` has the methods that a description calls, `cpu.rs`
-//! the plain statement in f32, and `cuda.rs` the choice and launch of the kernels in the folder of that name in
-//! kernels/.
+//! The operations that models are made of, as methods of the builder. An operation's `cpu.rs` is its plain statement in
+//! f32, and its `cuda.rs` the choice and launch of the kernels in its folder of kernels/. A small one has both in one
+//! file.
 
 mod activation;
 pub mod adamw;

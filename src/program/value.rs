@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Home {
     Nowhere,
-    /// The builder's so-manieth value. It shares its bytes with those that are not alive at the same time.
+    /// The builder's value at this index. It shares its bytes with those that are not alive at the same time.
     Workspace(usize),
     /// Memory that outlasts calls and is known at create, such as loaded weights.
     Lasting {

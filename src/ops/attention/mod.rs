@@ -14,7 +14,7 @@ use crate::program::{Builder, Call};
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     pub count: usize,
-    /// 32, 64 or 128.
+    /// On CUDA, 32, 64 or 128.
     pub size: usize,
     /// How far a query sees to each side. `None` is the whole sequence.
     pub window: Option<usize>,

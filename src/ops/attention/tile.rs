@@ -45,7 +45,7 @@ pub fn scratch_floats(size: usize) -> usize {
 }
 
 impl Head<'_> {
-    /// `query` fills in the so-manieth query, and returns the keys that it sees. `result` gets its result.
+    /// `query` fills in the query at an index, and returns the keys that it sees. `result` gets its result.
     pub fn attend(
         &self,
         isa: Isa,
@@ -57,8 +57,8 @@ impl Head<'_> {
         self.attend_adjusted(isa, count, scratch, query, |_, _, _| (), result)
     }
 
-    /// `adjust` may change the so-manieth query's scores for the keys from a position on. They have been multiplied by
-    /// the scale and by log2(e).
+    /// `adjust` gets a query's index and a position, and may change its scores for the keys from there on. They have
+    /// been multiplied by the scale and by log2(e).
     pub fn attend_adjusted(
         &self,
         isa: Isa,

@@ -1,8 +1,34 @@
 //! Matrix products, with what is fused before and after them.
 //!
 //! [`Builder::linear`] starts one, and the method that names its ending records it. Which fusions there are depends on
-//! the input and on the weights: an [`Affine`] of a checkpoint, which loading may rewrite, or a matrix that the host
-//! lends for one call.
+//! the input and on the weights. Mamba-3 has [`Builder::project`] instead, and the whole of FLUX the methods of
+//! [`streams`].
+//!
+//! Shared by the families:
+//! - On CUDA, `gemm` chooses tiles and launches. `plain` is that product on rows that loading has not reordered, and
+//!   `records` is the layout of GGUF's quantised weights.
+//! - On the CPU, `packed` has the kernels, and `packing` loads a checkpoint's matrix for them.
+//! - `finishing` is a bias, an activation or a gate as a step of its own.
+//!
+//! ModernBERT, on an [`Affine`] that loading may rewrite:
+//! - `folded` has a layer's products on CUDA, with `short_attention` for the smallest calls, and `dense` those of a
+//!   head. `cpu` has both on the CPU.
+//! - `folding` rewrites the weights, `bounds` does so for FP8, and `loaded` stores them.
+//!
+//! Language models, on a [`Stacked`] matrix:
+//! - `stacked` chooses between `stacked_cpu` and `stacked_cuda`, whose weights `stacked_parts` loads.
+//! - On CUDA, up to 64 rows go to `streamed`, and more to `tiled`.
+//! - `layer` gives FLUX's text encoders the same, with biases and FP8.
+//!
+//! FLUX, on matrices in the host's layout:
+//! - `lent` has a single-stream block's types. Its products are `heads_and_mlp` and `gated_residual` on CUDA, and in
+//!   `cpu` on the CPU. `rounding` turns its matrices into FP8.
+//! - `streams` runs the same kernels for the whole model, whose weights may be lent or loaded.
+//!
+//! Mamba-3, also in the host's layout:
+//! - `projection` is a layer and its gradients, and `swiglu` its MLP's gate.
+//! - `product` describes each of their products, and has cuBLASLt do those of training. Inference takes `few_rows` or
+//!   `plain`, and the CPU `product_cpu`.
 
 mod bounds;
 pub(super) mod cpu;
@@ -72,7 +98,7 @@ impl Builder {
 }
 
 impl<'b, Input, Weights> Linear<'b, Input, Weights> {
-    /// A [`LayerNorm`] of a residual stream, or a [`Modulated`] one of the host's rows.
+    /// An encoder's [`LayerNorm`], a decoder's [`Rms`], or a [`Modulated`] norm of the host's rows.
     pub fn after_norm<Norm>(self, norm: Norm) -> Linear<'b, Input, Weights, Norm> {
         Linear { b: self.b, input: self.input, weights: self.weights, norm }
     }

@@ -1,4 +1,4 @@
-//! The formats of a decoder's weights on CUDA, and of FLUX's quantised ones, as kernels/linear/records.cuh reads them.
+//! The formats of a decoder's weights and of FLUX's quantised ones on CUDA, as kernels/linear/records.cuh reads them.
 //!
 //! Quantised weights have a record for each octet of rows and each run of four groups. It holds:
 //! - The scales. With a min, they are two bytes for each row and group, and then each row's d and dmin. Otherwise they

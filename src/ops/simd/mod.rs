@@ -213,7 +213,7 @@ pub fn on_stack(floats: usize, mut work: impl FnMut(*mut f32)) {
     sized(floats, &mut work)
 }
 
-/// The so-manieth four of `x`.
+/// Four bytes of `x`, from `4 * index`.
 #[inline(always)]
 fn word_of(x: &[i8; 16], index: usize) -> i32 {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(&x[4 * index..][..4]))

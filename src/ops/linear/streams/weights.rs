@@ -22,7 +22,7 @@ pub enum Form {
 
 #[derive(Clone, Copy)]
 enum Place {
-    /// The so-manieth that a call gives.
+    /// The one at this index among those that a call gives.
     Lent(Argument<HostMatrices>, usize),
     /// At addresses that are known.
     Loaded(HostMatrix),
