@@ -29,12 +29,21 @@ impl Precision {
 }
 
 /// The value of an e4m3 byte.
+#[inline]
 pub fn widen_fp8(byte: u8) -> f32 {
-    let (exponent, mantissa) = (i32::from(byte >> 3 & 15), f32::from(byte & 7));
-    let magnitude = match exponent {
-        0 => mantissa / 512.0,
-        15 if mantissa == 7.0 => f32::NAN,
-        _ => (8.0 + mantissa) * 2f32.powi(exponent - 10),
+    // Made by the compiler: a child that was forked during a lazy initialisation would wait for it forever.
+    static VALUES: [f32; 256] = {
+        let (mut values, mut byte) = ([0.0; 256], 0);
+        while byte < 128 {
+            values[byte] = match byte {
+                0..8 => byte as f32 / 512.0,
+                127 => f32::NAN,
+                _ => f32::from_bits((byte as u32 + (120 << 3)) << 20),
+            };
+            values[128 + byte] = -values[byte];
+            byte += 1;
+        }
+        values
     };
-    if byte < 128 { magnitude } else { -magnitude }
+    VALUES[usize::from(byte)]
 }

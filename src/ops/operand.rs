@@ -151,6 +151,13 @@ mod tests {
     use crate::ops::widen_fp8;
 
     #[test]
+    fn fp8_widens_to_the_formats_values() {
+        let bytes = [0x00, 0x01, 0x07, 0x08, 0x38, 0x3c, 0x7e, 0xb8];
+        assert_eq!(bytes.map(widen_fp8), [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 1.0, 1.5, 448.0, -1.0]);
+        assert!(widen_fp8(0x7f).is_nan() && widen_fp8(0xff).is_nan());
+    }
+
+    #[test]
     fn fp8_rounds_to_the_nearest_and_ties_to_even() {
         for byte in (0..126).chain(128..254) {
             let (low, high) = (widen_fp8(byte), widen_fp8(byte + 1));

@@ -9,7 +9,7 @@ use crate::ops::linear::tiled;
 use crate::ops::{Operand, widen_fp8};
 use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
 use crate::weights::{Source, pieces};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -92,7 +92,6 @@ impl Matrix {
     /// # Safety
     /// `given` must be this matrix, in host memory that nothing writes.
     pub(super) unsafe fn read_row(&self, given: &HostMatrix, output: usize, row: &mut [f32]) {
-        static FP8: LazyLock<[f32; 256]> = LazyLock::new(|| std::array::from_fn(|byte| widen_fp8(byte as u8)));
         let stored = given.row(output, self.block.hidden, row_bytes(self.form, self.plain, self.shape[1]));
         // SAFETY: the caller's promise.
         unsafe {
@@ -103,10 +102,8 @@ impl Matrix {
                     }
                 }
                 (_, Some(scales)) => {
-                    let (scale, values) = (scales.as_slice()[output % scales.len], &*FP8);
-                    row.iter_mut()
-                        .zip(stored.as_slice())
-                        .for_each(|(to, &byte)| *to = values[usize::from(byte)] * scale);
+                    let scale = scales.as_slice()[output % scales.len];
+                    row.iter_mut().zip(stored.as_slice()).for_each(|(to, &byte)| *to = widen_fp8(byte) * scale);
                 }
                 (_, None) => self.read_plain(stored, 0, row),
             }
