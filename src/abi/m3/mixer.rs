@@ -8,13 +8,14 @@ use crate::abi::convert::{flag, read_struct};
 use crate::abi::guard::guard;
 use crate::abi::inlay::library::inlay_runtime;
 use crate::abi::pools::{IMPLIED, Sequences, capacity};
-use crate::cuda::{Real, Stream};
+use crate::cuda::Stream;
 use crate::host::{Arena, Buffer, Result, Uses, in_range};
 use crate::models::mamba3::mixer::{
     BACKWARD, INPUT, INPUT_GRADIENT, KEPT, Mixer, OUTPUT, OUTPUT_GRADIENT, WEIGHT_GRADIENTS, WEIGHTS,
 };
 use crate::models::mamba3::{STATE_GRADIENTS, STATES, Setup, Shape};
 use crate::ops::linear::product::Role;
+use crate::ops::m3_scan::Real;
 use crate::ops::sequences::{Batch, Method};
 use crate::program::{Call, Engine, Settings, Value};
 use std::ffi::c_void;

@@ -2,13 +2,12 @@
 
 use super::forward::{Pass, Stage};
 use super::{Part, STATE_GRADIENTS};
-use crate::cuda::Real;
 use crate::ops::Per;
 use crate::ops::adamw::Progress;
 use crate::ops::linear::product::Role::{self, FeatureGradient, InputGradient, WeightGradient};
 use crate::ops::linear::projection::Weight;
 use crate::ops::loss::{LossKind, Losses, OBJECTIVE};
-use crate::ops::m3_scan::{Scan, ScanGradients, SmallWeights, States};
+use crate::ops::m3_scan::{Real, Scan, ScanGradients, SmallWeights, States};
 use crate::ops::norm::NormGradients;
 use crate::program::{Builder, Call, Value};
 

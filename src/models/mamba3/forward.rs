@@ -2,12 +2,11 @@
 
 use super::parameters::Weights;
 use super::{FEATURES, IDS, Part, Setup};
-use crate::cuda::Real;
 use crate::ops::Per;
 use crate::ops::embed::enter::Entry;
 use crate::ops::linear::product::padded;
 use crate::ops::linear::projection::Weight;
-use crate::ops::m3_scan::{Scan, States};
+use crate::ops::m3_scan::{Real, Scan, States};
 use crate::ops::m3_step::FusedStep;
 use crate::ops::norm::RmsNorm;
 use crate::ops::sequences::{Admission, Seating};

@@ -2,11 +2,10 @@
 
 use super::backward::MixerBackward;
 use super::{Part, STATE_GRADIENTS, STATES, Setup};
-use crate::cuda::Real;
 use crate::host::Result;
 use crate::ops::linear::product::{Linear, Role};
 use crate::ops::linear::projection::Weight;
-use crate::ops::m3_scan::{Scan, SmallWeights};
+use crate::ops::m3_scan::{Real, Scan, SmallWeights};
 use crate::ops::sequences::{Admission, Seating};
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 

@@ -4,10 +4,9 @@
 //! with zeros to multiples of 8, so that products find every row aligned.
 
 use super::Shape;
-use crate::cuda::Real;
 use crate::host::Precision;
 use crate::ops::linear::product::padded;
-use crate::ops::m3_scan::SmallWeights;
+use crate::ops::m3_scan::{Real, SmallWeights};
 use crate::program::Value;
 use crate::weights::pieces;
 use std::ops::Range;

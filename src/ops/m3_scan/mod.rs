@@ -10,11 +10,12 @@ mod setup;
 mod shape;
 mod update;
 
+/// For the descriptions, which name no device.
+pub use crate::cuda::Real;
 pub use setup::{FLAT_THREADS, REDUCE_BYTES, Setup, warp_blocks};
 pub use shape::{Activation, Shape};
 
 use super::sequences::Seating;
-use crate::cuda::Real;
 use crate::program::{Builder, NewStep, Recorded, Value};
 
 recorded_struct! {

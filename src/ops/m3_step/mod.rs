@@ -3,10 +3,9 @@
 use super::embed::enter::Entry;
 use super::linear::few_rows::{FEW_ROWS, MOST_SHARED_BYTES, token_bytes};
 use super::linear::product::padded;
-use super::m3_scan::{Scan, Setup};
+use super::m3_scan::{Real, Scan, Setup};
 use super::norm::RmsNorm;
 use super::sequences::{BATCH, Method};
-use crate::cuda::Real;
 use crate::program::{Builder, Call, Recorded, Value};
 
 const THREADS: usize = 512;
