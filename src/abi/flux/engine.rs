@@ -8,13 +8,12 @@ use crate::abi::guard::guard_status;
 use crate::abi::handles;
 use crate::abi::inlay::library::inlay_runtime;
 use crate::cuda::Stream;
-use crate::host::{Buffer, Result, Uses, in_range};
-use crate::jobs::flux::{self as jobs, Conditions};
-use crate::models::flux::transformer::{self as names, Transformer};
+use crate::host::{Buffer, Cancel, Result, Uses, in_range};
+use crate::jobs::flux::{self as jobs, Conditions, Steps};
+use crate::models::flux::transformer::Transformer;
 use crate::models::flux::{Scheduler, Sizes};
 use crate::ops::latent::GivenRows;
-use crate::ops::linear::streams::{LENGTHS, Lengths};
-use crate::program::{Call, Engine, Settings};
+use crate::program::{Engine, Settings};
 use std::ffi::c_void;
 
 pub const MOST_STEPS: usize = 10_000;
@@ -152,19 +151,6 @@ unsafe fn modulate(engine: &Engine<Transformer>, args: &flux_modulate_args, stre
     unsafe { jobs::modulate(engine, conditions, out, &uses, stream) }
 }
 
-/// What all the steps of a call have in common.
-struct Inputs {
-    sizes: [[usize; 2]; 2],
-    lengths: Lengths,
-    tokens: usize,
-    latent: Buffer<f32>,
-    condition: Buffer<f32>,
-    reference: Option<Buffer<f32>>,
-    text: Buffer<f32>,
-    modulations: Buffer<f32>,
-    residuals: GivenRows,
-}
-
 fn image_size(sides: [Named<i64>; 2]) -> Result<[usize; 2]> {
     let [height, width] = sides.map(|(name, side)| {
         let side = in_range(name, side, 2, 2 * MOST_TOKENS)?;
@@ -174,114 +160,86 @@ fn image_size(sides: [Named<i64>; 2]) -> Result<[usize; 2]> {
     Ok([height?, width?])
 }
 
-impl Inputs {
-    /// # Safety
-    /// The calling rules, for the arrays of residuals.
-    unsafe fn check(
-        engine: &Engine<Transformer>,
-        args: &flux_step_args,
-        steps: usize,
-        uses: &mut Uses,
-    ) -> Result<Self> {
-        let &Transformer { ref model, text_tokens, image_tokens, .. } = &engine.description;
-        ensure!(model.has_blocks, InvalidArgument, "the model was opened without its blocks; set config.parts");
-        let Sizes { hidden, input, output, .. } = model.sizes;
-        let text =
-            in_range("args.text_length, which config.max_text_tokens bounds,", args.text_length, 1, text_tokens)?;
-        let own = image_size([named!(args.height), named!(args.width)])?;
-        let other = match args.reference.is_null() {
-            true => [0; 2],
-            false => image_size([named!(args.reference_height), named!(args.reference_width)])?,
-        };
-        let [generated, referred] = [own, other].map(|[height, width]| height * width / 4);
-        ensure!(
-            generated + referred <= image_tokens,
-            InvalidArgument,
-            "args.height and args.width make {generated} tokens and the reference {referred}, but \
+/// Checks what a step and the sampler both take, and gives the latent apart.
+///
+/// # Safety
+/// The calling rules, for the arrays of residuals.
+unsafe fn shared_arguments<'a>(
+    engine: &'a Engine<Transformer>,
+    args: &flux_step_args,
+    steps: usize,
+    uses: &mut Uses,
+) -> Result<(Steps<'a>, Buffer<f32>)> {
+    let &Transformer { ref model, text_tokens, image_tokens, .. } = &engine.description;
+    ensure!(model.has_blocks, InvalidArgument, "the model was opened without its blocks; set config.parts");
+    let Sizes { hidden, input, output, .. } = model.sizes;
+    let text = in_range("args.text_length, which config.max_text_tokens bounds,", args.text_length, 1, text_tokens)?;
+    let own = image_size([named!(args.height), named!(args.width)])?;
+    let other = match args.reference.is_null() {
+        true => [0; 2],
+        false => image_size([named!(args.reference_height), named!(args.reference_width)])?,
+    };
+    let [generated, referred] = [own, other].map(|[height, width]| height * width / 4);
+    ensure!(
+        generated + referred <= image_tokens,
+        InvalidArgument,
+        "args.height and args.width make {generated} tokens and the reference {referred}, but \
              config.max_image_tokens is {image_tokens}; raise it"
-        );
-        ensure!(
-            input == output || referred == 0,
-            InvalidArgument,
-            "args.reference is given, but this model takes args.condition instead; pass NULL"
-        );
-        ensure!(
-            input > output || args.condition.is_null(),
-            InvalidArgument,
-            "args.condition is given, but this model has no channels for it; pass NULL, or open Fill, Canny or Depth"
-        );
-        let (mut residuals, value_bytes) = (GivenRows::new(), if engine.threads().is_some() { 4 } else { 2 });
-        for (list, blocks) in [
-            (named!(args.double_residuals), model.sizes.double_blocks),
-            (named!(args.single_residuals), model.sizes.single_blocks),
-        ] {
-            let pointers = optional_buffer::<*const c_void>(list, blocks, align_of::<usize>())?;
-            for block in 0..blocks {
-                // SAFETY: the caller's promise.
-                let pointer = pointers.map_or(std::ptr::null(), |pointers| unsafe { pointers.as_slice() }[block]);
-                residuals.push(uses.optional_input((list.0, pointer), generated * hidden * value_bytes, 16)?);
-            }
+    );
+    ensure!(
+        input == output || referred == 0,
+        InvalidArgument,
+        "args.reference is given, but this model takes args.condition instead; pass NULL"
+    );
+    ensure!(
+        input > output || args.condition.is_null(),
+        InvalidArgument,
+        "args.condition is given, but this model has no channels for it; pass NULL, or open Fill, Canny or Depth"
+    );
+    let (mut residuals, value_bytes) = (GivenRows::new(), if engine.threads().is_some() { 4 } else { 2 });
+    for (list, blocks) in [
+        (named!(args.double_residuals), model.sizes.double_blocks),
+        (named!(args.single_residuals), model.sizes.single_blocks),
+    ] {
+        let pointers = optional_buffer::<*const c_void>(list, blocks, align_of::<usize>())?;
+        for block in 0..blocks {
+            // SAFETY: the caller's promise.
+            let pointer = pointers.map_or(std::ptr::null(), |pointers| unsafe { pointers.as_slice() }[block]);
+            residuals.push(uses.optional_input((list.0, pointer), generated * hidden * value_bytes, 16)?);
         }
-        Ok(Self {
-            sizes: [own, other],
-            lengths: Lengths { text, generated },
-            tokens: text + generated + referred,
-            latent: uses.input(named!(args.latent), generated * output, 16)?,
-            condition: uses.input(named!(args.condition), generated * (input - output), 16)?,
-            reference: uses.optional_input(named!(args.reference), referred * output, 16)?,
-            text: uses.input(named!(args.text), text * model.sizes.text, 16)?,
-            modulations: uses.input(named!(args.modulations), steps * model.sizes.modulations(), 16)?,
-            residuals,
-        })
     }
-
-    fn out(&self, args: &flux_step_args, uses: &mut Uses) -> Result<Buffer<f32>> {
-        Ok(uses.overwrite("args.out", buffer(named!(args.out), self.latent.len, 16)?, &["args.latent", "args.base"]))
-    }
-
-    fn call<'a>(&'a self, factor: &'a f32) -> Call<'a> {
-        Call::new(self.tokens, 1)
-            .with(LENGTHS, &self.lengths)
-            .with(names::IMAGE_SIZES, &self.sizes)
-            .with(names::RESIDUALS, &self.residuals)
-            .with(names::FACTOR, factor)
-            .with_buffer(names::CONDITION, self.condition)
-            .with_buffer(names::REFERENCE, self.reference)
-            .with_buffer(names::TEXT.cast(), self.text)
-    }
+    let latent = uses.input(named!(args.latent), generated * output, 16)?;
+    let steps = Steps {
+        engine,
+        sizes: [own, other],
+        condition: Some(uses.input(named!(args.condition), generated * (input - output), 16)?),
+        reference: uses.optional_input(named!(args.reference), referred * output, 16)?,
+        text: uses.input(named!(args.text), text * model.sizes.text, 16)?,
+        modulations: uses.input(named!(args.modulations), steps * model.sizes.modulations(), 16)?,
+        residuals,
+        cancel: Cancel::default(),
+    };
+    Ok((steps, latent))
 }
 
 unsafe fn step(engine: &Engine<Transformer>, args: &flux_step_args, stream: Stream) -> Result {
     let (mut uses, factor) = (engine.uses(), convert::float(named!(args.factor), -1e6..=1e6)?);
     // SAFETY: the calling rules.
-    let inputs = unsafe { Inputs::check(engine, args, 1, &mut uses) }?;
-    let call = inputs
-        .call(&factor)
-        .with_buffer(names::LATENT, inputs.latent)
-        .with_buffer(names::MODULATIONS, inputs.modulations)
-        .with_buffer(names::BASE, uses.optional_input(named!(args.base), inputs.latent.len, 16)?)
-        .with_buffer(names::OUT, inputs.out(args, &mut uses)?);
+    let (steps, latent) = unsafe { shared_arguments(engine, args, 1, &mut uses) }?;
+    let base = uses.optional_input(named!(args.base), latent.len, 16)?;
+    let out = uses.overwrite("args.out", buffer(named!(args.out), latent.len, 16)?, &["args.latent", "args.base"]);
     // SAFETY: the caller's promise; counts and alignments were checked.
-    unsafe { engine.run(&call, &uses, stream) }
+    unsafe { steps.run(0, (latent, base, out), factor, &uses, stream) }
 }
 
 unsafe fn sample(engine: &Engine<Transformer>, args: &flux_step_args, stream: Stream) -> Result {
-    let (mut uses, steps) = (engine.uses(), in_range("args.steps", args.steps, 1, MOST_STEPS)?);
+    let (mut uses, count) = (engine.uses(), in_range("args.steps", args.steps, 1, MOST_STEPS)?);
     // SAFETY: the calling rules.
-    let (inputs, sigmas) = unsafe { (Inputs::check(engine, args, steps, &mut uses)?, sigmas(args.sigmas, steps + 1)?) };
-    let (out, each) = (inputs.out(args, &mut uses)?, inputs.modulations.len / steps);
-    for (step, levels) in sigmas.windows(2).enumerate() {
-        let (latent, factor) = (if step == 0 { inputs.latent } else { out }, levels[1] - levels[0]);
-        let call = inputs
-            .call(&factor)
-            .with_buffer(names::LATENT, latent)
-            .with_buffer(names::MODULATIONS, inputs.modulations.part(step * each, each))
-            .with_buffer(names::BASE, latent)
-            .with_buffer(names::OUT, out);
-        // SAFETY: the caller's promise; counts and alignments were checked.
-        unsafe { engine.run(&call, &uses, stream) }?;
-    }
-    Ok(())
+    let ((steps, latent), sigmas) =
+        unsafe { (shared_arguments(engine, args, count, &mut uses)?, sigmas(args.sigmas, count + 1)?) };
+    let out = uses.overwrite("args.out", buffer(named!(args.out), latent.len, 16)?, &["args.latent"]);
+    // SAFETY: the caller's promise; counts and alignments were checked.
+    unsafe { steps.sample([latent, out], sigmas, |_| Ok(()), &uses, stream) }
 }
 
 /// Writes the `steps + 1` noise levels of FLUX's schedule, from 1 down to 0, to host memory. `image_tokens` shifts

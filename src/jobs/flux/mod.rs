@@ -3,10 +3,12 @@
 mod modulations;
 mod noise;
 pub mod pipeline;
+mod steps;
 mod text;
 pub mod vae;
 
 pub use modulations::{Conditions, modulate};
+pub use steps::Steps;
 pub use text::{TextModel, TokenizerPlace};
 
 use crate::cuda::Stream;

@@ -4,13 +4,11 @@ use super::part::Part;
 use super::{Carried, Pipeline};
 use crate::cuda::Stream;
 use crate::host::{Buffer, Cancel, Progress, Result, check_disjoint};
-use crate::jobs::flux::{Conditions, modulate, noise};
-use crate::models::flux::transformer as step;
+use crate::jobs::flux::{Conditions, Steps, modulate, noise};
 use crate::models::flux::vae::{LATENT, RGB};
 use crate::models::text_encoders::{Encoder, IDS, POOLED, STATES};
 use crate::ops::image::IMAGE_SIZE;
 use crate::ops::latent::GivenRows;
-use crate::ops::linear::streams::{LENGTHS, Lengths};
 use crate::program::{Call, Value};
 
 /// Where an image goes.
@@ -133,28 +131,18 @@ impl Pipeline {
         // SAFETY: the promise that `generate` makes.
         let engine = unsafe { self.transformer.take_turn(&self.device, cancel, stream) }?;
         let sizes = engine.description.model.sizes;
-        let (lengths, each) =
-            (Lengths { text: text.len / sizes.text, generated: latent.len / sizes.output }, sizes.modulations());
-        let (images, residuals) =
-            ([size, [0; 2]], GivenRows::from_elem(None, sizes.double_blocks + sizes.single_blocks));
-        for (index, levels) in sigmas.windows(2).enumerate() {
-            let factor = levels[1] - levels[0];
-            let call = Call::new(lengths.text + lengths.generated, 1)
-                .until(cancel)
-                .with(LENGTHS, &lengths)
-                .with(step::IMAGE_SIZES, &images)
-                .with(step::RESIDUALS, &residuals)
-                .with(step::FACTOR, &factor)
-                .with_buffer(step::TEXT.cast(), text)
-                .with_buffer(step::MODULATIONS, self.carried.modulations.part(index * each, each))
-                .with_buffer(step::LATENT, latent)
-                .with_buffer(step::BASE, latent)
-                .with_buffer(step::OUT, latent);
-            // SAFETY: the same, and a step may work in place.
-            unsafe { engine.run(&call, &engine.uses(), stream) }?;
-            has_stepped(index)?;
-        }
-        Ok(())
+        let steps = Steps {
+            engine,
+            sizes: [size, [0; 2]],
+            condition: None,
+            reference: None,
+            text,
+            modulations: self.carried.modulations,
+            residuals: GivenRows::from_elem(None, sizes.double_blocks + sizes.single_blocks),
+            cancel,
+        };
+        // SAFETY: the same, and the sampler may work in place.
+        unsafe { steps.sample([latent; 2], sigmas, has_stepped, &engine.uses(), stream) }
     }
 
     unsafe fn decode(
