@@ -3,15 +3,16 @@
 use crate::abi::buffers::buffer;
 use crate::abi::convert::{self, Named, flag};
 use crate::abi::inlay::library::inlay_runtime;
+use crate::abi::ssb::engine::{Input, WEIGHT_FORMATS, linear};
 use crate::cuda::Stream;
 use crate::host::{Buffer, Precision, Result, Uses, in_range};
 use crate::models::flux::FLUX1;
 use crate::models::flux::blocks::{
     Blocks, DOUBLE, DOUBLE_TERMS, LentBlocks, LentStream, MODULATION, POSITIONS, SINGLE, SINGLE_TERMS, TERMS, VEC,
 };
+use crate::ops::Operand;
 use crate::ops::linear::lent::{Block, HEAD, HostMatrices, HostMatrix};
 use crate::ops::linear::streams::{LENGTHS, Lengths};
-use crate::ops::{HalfType, Operand};
 use crate::program::{Call, Engine, Settings};
 use smallvec::{SmallVec, smallvec};
 use std::ffi::c_void;
@@ -158,18 +159,12 @@ fn settings(config: &flux_blocks_config) -> Result<Settings<LentBlocks>> {
         Unsupported,
         "config.precision is F32, which only the CPU has; choose BF16 or F16"
     );
-    let half = HalfType::of(precision).unwrap_or(HalfType::Bf16);
     let hidden = in_range("config.heads", config.heads, 1, 64)? * HEAD;
-    let blocks = Blocks {
-        block: Block { hidden, mlp: convert::multiple(named!(config.mlp_size), 128, 32768)?, half, widen_fp8, ..FLUX1 },
-        plain: if precision == Precision::F32 { Operand::F32 } else { Operand::Half(half) },
-        attention_8bit: flag(named!(config.attention_8bit))?,
-    };
+    let mlp = convert::multiple(named!(config.mlp_size), 128, 32768)?;
+    let blocks = Blocks::new([hidden, mlp], precision, widen_fp8, flag(named!(config.attention_8bit))?);
     let tokens = in_range("config.max_tokens", config.max_tokens, 2, MOST_TOKENS)?;
     Ok(Settings { description: LentBlocks { blocks, tokens }, placement })
 }
-
-type Input = Named<*const c_void>;
 
 struct NamedLinear {
     weight: Input,
@@ -221,24 +216,13 @@ fn matrix(
     plain: Operand,
     may_be_apart: bool,
 ) -> Result<HostMatrix> {
-    let ([outputs, inputs], &NamedLinear { weight, later, scale, bias, format }) = (shape, given);
-    let (value_bytes, scales) = match in_range(format.0, format.1, 0, 2)? {
-        0 => (plain.bytes(), None),
-        1 => (1, Some(uses.input(scale, 1, 4)?)),
-        _ => (1, Some(uses.input(scale, outputs, 16)?)),
-    };
+    let &NamedLinear { weight, later, scale, bias, format } = given;
+    let format = WEIGHT_FORMATS[in_range(format.0, format.1, 0, WEIGHT_FORMATS.len() - 1)?];
     let apart = later.iter().find(|(_, rows)| !rows.is_null());
     if let Some((name, _)) = apart {
         ensure!(may_be_apart, InvalidArgument, "{name} is given, but that layer makes no k or v; pass NULL");
     }
-    let mut rows = |given, count: usize| uses.input(given, count * inputs * value_bytes, 16);
-    let first = rows(weight, if apart.is_some() { inputs } else { outputs })?;
-    let later_rows = match apart {
-        Some(_) => Some([rows(later[0], inputs)?, rows(later[1], inputs)?, rows(later[2], outputs - 3 * inputs)?]),
-        None => None,
-    };
-    let bias = uses.input::<u8>(bias, outputs * plain.bytes(), 16)?.cast();
-    Ok(HostMatrix { rows: first, later_rows, scales, bias: Some(bias) })
+    linear(uses, shape, (format, plain.bytes()), (weight, scale, Some(bias)), apart.and(Some(later)))
 }
 
 /// A stream's buffers, for the whole batch.

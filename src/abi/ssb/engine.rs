@@ -133,22 +133,27 @@ pub(super) fn settings(config: &ssb_config) -> Result<Settings<SingleStream>> {
     Ok(Settings { description, placement })
 }
 
-pub(super) type Input = Named<*const c_void>;
+pub(in crate::abi) type Input = Named<*const c_void>;
+
+/// Each at the index of its number.
+pub(in crate::abi) const WEIGHT_FORMATS: [WeightFormat; 3] =
+    [WeightFormat::Half, WeightFormat::Fp8, WeightFormat::Fp8PerRow];
 
 fn weight_format(given: Named<i32>) -> Result<WeightFormat> {
-    convert::choice(given, &[WeightFormat::Half, WeightFormat::Fp8, WeightFormat::Fp8PerRow], |format| format as i32)
+    convert::choice(given, &WEIGHT_FORMATS, |format| format as i32)
 }
 
 /// Checks a linear's weight, scale and bias. With `later` matrices for k, v and the MLP, the weight is only q's.
-pub(super) fn linear(
+/// A value of the bias, or of a weight that is not FP8, takes `plain_bytes`.
+pub(in crate::abi) fn linear(
     uses: &mut Uses,
     [outputs, inputs]: [usize; 2],
-    format: WeightFormat,
+    (format, plain_bytes): (WeightFormat, usize),
     (weight, scale, bias): (Input, Named<*const f32>, Option<Input>),
     later: Option<[Input; 3]>,
 ) -> Result<HostMatrix> {
     let (value_bytes, scales) = match format {
-        WeightFormat::Half => (size_of::<Half>(), None),
+        WeightFormat::Half => (plain_bytes, None),
         WeightFormat::Fp8 => (1, Some(uses.input(scale, 1, 4)?)),
         WeightFormat::Fp8PerRow => (1, Some(uses.input(scale, outputs, 16)?)),
     };
@@ -162,7 +167,7 @@ pub(super) fn linear(
             None => None,
         },
         scales,
-        bias: bias.map(|bias| uses.input(bias, outputs, 16)).transpose()?,
+        bias: bias.map(|bias| uses.input::<u8>(bias, outputs * plain_bytes, 16)).transpose()?.map(|bias| bias.cast()),
     })
 }
 
@@ -191,7 +196,7 @@ unsafe fn forward(engine: &Engine<SingleStream>, args: &ssb_forward_args, stream
     macro_rules! linear {
         ($shape:expr, $format:ident, $weight:ident, $scale:ident, $bias:ident, $later:expr) => {{
             let given = (named!(args.$weight), named!(args.$scale), Some(named!(args.$bias)));
-            linear(&mut uses, $shape, weight_format(named!(args.$format))?, given, $later)?
+            linear(&mut uses, $shape, (weight_format(named!(args.$format))?, size_of::<Half>()), given, $later)?
         }};
     }
     let mut call = Call::new(batch * length, batch)

@@ -84,7 +84,8 @@ impl Arguments<'_> {
         let format = if self.fp8_mask & flag == 0 { WeightFormat::Half } else { WeightFormat::Fp8 };
         let index = flag.trailing_zeros() as usize;
         let shape = self.block.matrices()[index].shape;
-        self.matrices[index] = Some(linear(&mut self.uses, shape, format, (weight, scale, bias), None)?);
+        self.matrices[index] =
+            Some(linear(&mut self.uses, shape, (format, size_of::<Half>()), (weight, scale, bias), None)?);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
 //! The `ssb_` exports: FLUX.1's single-stream block.
 
-mod engine;
+pub(super) mod engine;
 mod flux_dll;

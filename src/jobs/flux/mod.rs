@@ -16,7 +16,7 @@ use crate::device::Target;
 use crate::host::{Buffer, Location, Precision, Result};
 use crate::models::flux;
 use crate::models::flux::checkpoint::{Checkpoint, Lora, Quantised};
-use crate::program::Program;
+use crate::program::{Description, Program};
 use crate::weights::Residence;
 use std::sync::Arc;
 
@@ -38,6 +38,14 @@ pub struct Model {
     pub residence: Arc<Residence>,
     pub weights_size: usize,
     pub changed_matrices: usize,
+}
+
+/// # Safety
+/// `weights` must be as many aligned bytes of the model's device as the description has weights, and not in use.
+unsafe fn load(description: &impl Description, model: &Residence, weights: Buffer<u8>, stream: Stream) -> Result {
+    let program = Program::record(description, model.target, Some(weights))?;
+    // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
+    unsafe { model.load(weights, 0, stream, |loader| program.load(loader)) }
 }
 
 fn choose_precision(asked: Precision, target: Target, checkpoint: &Checkpoint) -> Result<Precision> {
@@ -82,8 +90,7 @@ impl Model {
     /// # Safety
     /// `weights` must be `weights_size` aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
-        let program = Program::record(&self.model.least_transformer(), self.residence.target, Some(weights))?;
-        // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
-        unsafe { self.residence.load(weights, 0, stream, |loader| program.load(loader)) }
+        // SAFETY: the caller's promise, and `weights_size` is that of this description.
+        unsafe { load(&self.model.least_transformer(), &self.residence, weights, stream) }
     }
 }

@@ -26,8 +26,7 @@ impl Model {
     /// # Safety
     /// `weights` must be `weights_size` aligned bytes of the model's device, which this model may keep.
     pub unsafe fn load(&self, weights: Buffer<u8>, stream: Stream) -> Result {
-        let program = Program::record(&self.decoder, self.residence.target, Some(weights))?;
-        // SAFETY: the caller's promise, and each of a program's jobs fills weights of its own.
-        unsafe { self.residence.load(weights, 0, stream, |loader| program.load(loader)) }
+        // SAFETY: the caller's promise, and `weights_size` is that of this description.
+        unsafe { super::load(&self.decoder, &self.residence, weights, stream) }
     }
 }

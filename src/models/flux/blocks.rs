@@ -1,6 +1,7 @@
 //! FLUX.1's two kinds of block with finished modulations, and the engine that runs them over the host's weights.
 
-use crate::host::Result;
+use super::FLUX1;
+use crate::host::{Precision, Result};
 use crate::ops::attention::Heads;
 use crate::ops::linear::lent::{Block, HEAD, HeadNorms, HostMatrices, HostMatrix, LentMatrix};
 use crate::ops::linear::streams::{Form, Matrix, Rows, Span, Stream};
@@ -20,6 +21,13 @@ pub struct Blocks {
 }
 
 impl Blocks {
+    /// In FP8, whatever is not quantised is bf16.
+    pub fn new([hidden, mlp]: [usize; 2], precision: Precision, widen_fp8: bool, attention_8bit: bool) -> Self {
+        let half = HalfType::of(precision).unwrap_or(HalfType::Bf16);
+        let plain = if precision == Precision::F32 { Operand::F32 } else { Operand::Half(half) };
+        Self { block: Block { hidden, mlp, half, widen_fp8, ..FLUX1 }, plain, attention_8bit }
+    }
+
     /// Of each stream's matrices for q, k and v, for attention's result, and into and out of the MLP.
     pub fn double_shapes(&self) -> [[usize; 2]; 4] {
         let Block { hidden, mlp, .. } = self.block;

@@ -1,14 +1,13 @@
 //! The whole transformer. One kind of call makes the modulations of some steps, and the other runs a step.
 
 use super::blocks::{Blocks, DOUBLE_TERMS, SINGLE_TERMS};
-use super::{FLUX1, Model, Sizes};
+use super::{Model, Sizes};
 use crate::host::{Precision, Result};
-use crate::ops::latent::GivenRows;
-use crate::ops::latent::Latents;
-use crate::ops::linear::lent::{Block, HEAD, HeadNorms};
+use crate::ops::latent::{GivenRows, Latents};
+use crate::ops::linear::lent::{HEAD, HeadNorms};
 use crate::ops::linear::streams::{Form, Matrix, Rows, Span, Stream};
 use crate::ops::modulation::schedule::{STEPS_AT_ONCE, Times};
-use crate::ops::{HalfType, Operand, Per, Tensor};
+use crate::ops::{Operand, Per, Tensor};
 use crate::program::{Argument, Builder, Capacity, Description, Value};
 
 /// A row for each step: each block's terms in turn, the text's before the image's, and then the final layer's.
@@ -174,13 +173,8 @@ impl Transformer {
     }
 
     fn blocks(&self) -> Blocks {
-        let (Sizes { hidden, mlp, .. }, precision) = (self.model.sizes, self.model.precision);
-        let half = HalfType::of(precision).unwrap_or(HalfType::Bf16);
-        Blocks {
-            block: Block { hidden, mlp, half, widen_fp8: self.widen_fp8, ..FLUX1 },
-            plain: if precision == Precision::F32 { Operand::F32 } else { Operand::Half(half) },
-            attention_8bit: self.attention_8bit,
-        }
+        let Model { sizes, precision, .. } = self.model;
+        Blocks::new([sizes.hidden, sizes.mlp], precision, self.widen_fp8, self.attention_8bit)
     }
 
     fn matrix(&self, b: &mut Builder, name: &str, shape: [usize; 2]) -> Matrix {

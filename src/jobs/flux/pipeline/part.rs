@@ -3,6 +3,7 @@
 use crate::cuda::{Gpu, Stream};
 use crate::device::Device;
 use crate::host::{Buffer, Cancel, Result, Threads};
+use crate::jobs::flux::load;
 use crate::program::{Description, Engine, Placement, Program, Settings};
 use crate::weights::{Loading, Residence};
 use std::sync::Arc;
@@ -74,10 +75,9 @@ impl<D: Description> Part<D> {
         cancel.check()?;
         if let Some((weights, model)) = &self.turn {
             let loading = Loading { progress: None, cancel, ..model.loading };
-            let program = Program::record(&self.engine.description, device.target(), Some(*weights))?;
             let residence = Residence::new(device.target(), model.runtime.clone(), loading);
-            // SAFETY: the memory is free, as the load first waits for the stream, and each job fills weights of its own.
-            unsafe { residence.load(*weights, 0, stream, |loader| program.load(loader)) }?;
+            // SAFETY: the memory is free, as the load first waits for the stream, and it was sized for this part.
+            unsafe { load(&self.engine.description, &residence, *weights, stream) }?;
         }
         Ok(&self.engine)
     }
