@@ -12,7 +12,7 @@ use crate::program::{Argument, Builder, Call, Frame, Value};
 pub type GivenRows = smallvec::SmallVec<[Option<Buffer<u8>>; 64]>;
 
 const THREADS: usize = 256;
-/// The pairs of a head's channels that turn with the image's number, with the row, and with the column.
+/// The pairs of a head's channels that rotate with the image's number, with the row, and with the column.
 const AXES: [usize; 3] = [8, 28, 28];
 
 /// Planes of f32, with even sizes.
@@ -157,7 +157,7 @@ impl Builder {
         out
     }
 
-    /// Adds to a residual stream the host's rows of the same type, in the calls that give the so-manieth.
+    /// Adds to a residual stream the host's rows of the same type, in the calls that give those at `index`.
     pub fn add_given(&mut self, x: Rows, given: Argument<GivenRows>, index: usize) {
         let terms = move |call: &Call| call.argument(given)[index];
         let params = move |frame: &Frame| copy_params(frame, terms(frame).expect("the step's condition holds"), x);

@@ -30,7 +30,7 @@ config_file! {
 }
 
 impl Scheduler {
-    /// That of dev, whose levels stay high for longer in a larger image, or else schnell's, whose fall evenly.
+    /// That of dev, whose levels stay high for longer in a larger image, or else schnell's even ones.
     pub fn published(is_dev: bool) -> Self {
         Self { use_dynamic_shifting: is_dev, ..Self::default() }
     }
@@ -74,7 +74,7 @@ impl Scheduler {
         refused.into_iter().try_for_each(|(field, is_set)| require(!is_set, field, true, "false"))
     }
 
-    /// The noise level before the so-manieth of some steps, and 0 after the last.
+    /// The noise level before `step`, which counts from 0. After the last it is 0.
     pub fn sigma(&self, step: usize, steps: usize, image_tokens: usize) -> f32 {
         let share =
             (image_tokens as f64 - self.base_image_seq_len) / (self.max_image_seq_len - self.base_image_seq_len);

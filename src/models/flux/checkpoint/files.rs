@@ -27,7 +27,7 @@ pub fn open(path: &Location) -> Result<TensorFile> {
     ensure!(
         architecture == "flux",
         Unsupported,
-        "general.architecture in {} is {architecture:?}; use a FLUX.1 transformer, whose is \"flux\"",
+        "general.architecture in {} is {architecture:?}; use a FLUX.1 transformer, which has \"flux\"",
         path.display()
     );
     Ok(tensors)

@@ -74,9 +74,12 @@ impl Matrix {
                 let former = former_scales[index];
                 let scale = former.map_or_else(|| rounding::fp8_scale(row), |old| rounding::fp8_scale_like(old, row));
                 match former.is_some() && is_changed {
-                    true => {
-                        rounding::to_fp8_by_chance(bytes, row, scale, Dice::new(&self.name, run.rows.start + index))
-                    }
+                    true => rounding::to_fp8_stochastically(
+                        bytes,
+                        row,
+                        scale,
+                        Dice::new(&self.name, run.rows.start + index),
+                    ),
                     false => rounding::to_nearest_fp8(bytes, row, scale),
                 }
                 scales.push(scale);
@@ -105,7 +108,7 @@ impl Matrix {
         self.check_range(&weights, 127.0 * f16::MAX.to_f32())?;
         let mut bytes = try_zeroed(rows.len() * each)?;
         for ((bytes, weights), row) in bytes.chunks_mut(each).zip(weights.chunks(self.inputs)).zip(rows.clone()) {
-            rounding::to_q8_0_by_chance(bytes, weights, Dice::new(&self.name, row));
+            rounding::to_q8_0_stochastically(bytes, weights, Dice::new(&self.name, row));
         }
         Ok(bytes)
     }
@@ -160,6 +163,7 @@ impl Matrix {
     }
 
     /// diffusers computes with the fused copy, so a file in which the two differ has no one meaning.
+    /// `which` is 0 for the weight, and 1 for the bias.
     fn check_copy(&self, run: &Run, name: &str, which: usize, width: usize) -> Result {
         let Some(copy) = run.found.copies.as_ref().map(|copies| &copies[which]) else { return Ok(()) };
         ensure!(

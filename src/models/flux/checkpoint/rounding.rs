@@ -1,7 +1,7 @@
 //! Rounding rows of weights to 8 bits.
 //!
 //! A LoRA's update is often less than half a step of a weight that was stored in 8 bits, so the nearest value would be
-//! the old one. Such weights are rounded up or down by chance instead, which keeps the update on average. The chance is
+//! the old one. Such weights are rounded stochastically instead, which keeps the update on average. The random number is
 //! a hash of the weight's place, so every load gives the same bytes.
 
 use crate::checkpoint::{Blocks, GROUP};
@@ -14,7 +14,7 @@ const LARGEST_FP8: f32 = 448.0;
 /// Below this, e4m3's steps are all of one size.
 const LEAST_NORMAL_FP8: f32 = 1.0 / 64.0;
 
-/// The chances of one row's weights.
+/// The random numbers of one row's weights.
 #[derive(Clone, Copy)]
 pub struct Dice(u32);
 
@@ -74,7 +74,7 @@ pub fn to_nearest_fp8(bytes: &mut [u8], row: &[f32], scale: f32) {
     )
 }
 
-pub fn to_fp8_by_chance(bytes: &mut [u8], row: &[f32], scale: f32, dice: Dice) {
+pub fn to_fp8_stochastically(bytes: &mut [u8], row: &[f32], scale: f32, dice: Dice) {
     vectorised(
         #[inline(always)]
         || {
@@ -89,7 +89,7 @@ pub fn to_fp8_by_chance(bytes: &mut [u8], row: &[f32], scale: f32, dice: Dice) {
 }
 
 /// Writes blocks as a file has them. No weight may be beyond 127 times f16's largest.
-pub fn to_q8_0_by_chance(bytes: &mut [u8], row: &[f32], dice: Dice) {
+pub fn to_q8_0_stochastically(bytes: &mut [u8], row: &[f32], dice: Dice) {
     // Adding this to a small whole number leaves it in the low bits.
     const SHIFTER: f32 = 12_582_912.0;
     vectorised(

@@ -45,7 +45,7 @@ pub const DIFFUSERS: Names = Names {
 };
 
 impl Names {
-    /// The one that runs as the so-manieth of `count`.
+    /// `index` is its place in running order, among `count`.
     pub fn stage(&self, index: usize, count: usize) -> String {
         format!("{}.{}", self.stages, if self.counts_stages_down { count - 1 - index } else { index })
     }
