@@ -40,7 +40,8 @@ class Base : public Job {
     Handle<Engine> start(Config config, size_t (*size_of)(const Config*),
                          Engine* (*create)(const Config*, void*, size_t)) {
         config.runtime = place_.runtime, config.max_threads = place_.max_threads;
-        if constexpr (!std::is_same_v<Config, flux_config>) config.max_tokens = TOKENS;
+        if constexpr (!std::is_same_v<Config, flux_config> && !std::is_same_v<Config, flux_vae_config>)
+            config.max_tokens = TOKENS;
         const size_t size = check(size_of(&config));
         return own(check(create(&config, allocate(size), size)));
     }
@@ -64,9 +65,9 @@ class Base : public Job {
         return static_cast<T*>(upload({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}));
     }
 
-    int32_t* token_ids() {
+    int32_t* token_ids(int vocabulary = 100) {
         std::vector<int32_t> ids(TOKENS);
-        for (auto& id : ids) id = generator_() % 100;
+        for (auto& id : ids) id = generator_() % vocabulary;
         return upload(ids);
     }
 
@@ -221,7 +222,7 @@ class WholeFlux : public Base {
     static constexpr int SIDE = 8, IMAGE = SIDE * SIDE / 4, TEXT = 8;
     Handle<flux_engine> engine_;
     flux_model_info info_;
-    const float sigma_ = 0.5f;
+    const float sigmas_[3] = {1, 0.5f, 0};
     flux_modulate_args modulate_ = defaults<flux_modulate_args>();
     flux_step_args step_ = defaults<flux_step_args>();
 
@@ -235,8 +236,9 @@ class WholeFlux : public Base {
         auto config = defaults<flux_config>();
         config.model = model.get(), config.max_image_tokens = IMAGE, config.max_text_tokens = TEXT;
         engine_ = start(config, flux_engine_workspace_size, flux_engine_create);
-        modulate_.steps = 1, modulate_.sigmas = &sigma_, modulate_.pooled = random(info_.pooled_size, 4);
-        step_.modulations = modulate_.out = output(check(flux_engine_modulations_size(&config)));
+        step_.steps = modulate_.steps = 2, step_.sigmas = modulate_.sigmas = sigmas_;
+        modulate_.pooled = random(info_.pooled_size, 4);
+        step_.modulations = modulate_.out = output(2 * check(flux_engine_modulations_size(&config)));
         step_.height = step_.width = SIDE, step_.text_length = TEXT, step_.text = random(TEXT * info_.text_size, 4);
         step_.latent = random(IMAGE * info_.output_size, 4), step_.out = output(IMAGE * info_.output_size * 4);
     }
@@ -244,9 +246,62 @@ class WholeFlux : public Base {
     void compute() override {
         check(flux_engine_modulate(engine_.get(), &modulate_, stream()));
         check(flux_engine_step(engine_.get(), &step_, stream()));
+        check(flux_engine_sample(engine_.get(), &step_, stream()));
     }
 
     uint64_t digest() override { return hash(step_.out, IMAGE * info_.output_size * 4); }
+};
+
+class FluxText : public Base {
+    Handle<flux_text_engine> engine_;
+    size_t size_;
+    flux_text_args args_ = defaults<flux_text_args>();
+
+   public:
+    FluxText(const Place& place, flux_text_encoder encoder) : Base(place) {
+        auto model_config = placed<flux_text_model_config>();
+        model_config.path = place.checkpoint, model_config.encoder = encoder, model_config.load_tokenizer = 0;
+        const auto model = own(check(flux_text_model_open(&model_config)));
+        flux_text_model_info info;
+        check(flux_text_model_get_info(model.get(), &info, sizeof info));
+        load(model.get(), flux_text_model_weights_size, flux_text_model_load);
+        auto config = defaults<flux_text_config>();
+        config.model = model.get();
+        engine_ = start(config, flux_text_workspace_size, flux_text_create);
+        args_.tokens = TOKENS, args_.token_ids = token_ids(info.vocabulary_size);
+        args_.hidden_states = output(size_ = TOKENS * info.hidden_size * 4);
+        if (encoder == FLUX_TEXT_ENCODER_CLIP) args_.pooled = output(info.hidden_size * 4);
+    }
+
+    void compute() override { check(flux_text_forward(engine_.get(), &args_, stream())); }
+
+    uint64_t digest() override { return hash(args_.hidden_states, size_); }
+};
+
+class FluxVae : public Base {
+    static constexpr int SIDE = 2;
+    Handle<flux_vae_engine> engine_;
+    size_t size_;
+    flux_vae_args args_ = defaults<flux_vae_args>();
+
+   public:
+    explicit FluxVae(const Place& place) : Base(place) {
+        auto model_config = placed<flux_vae_model_config>();
+        model_config.path = place.checkpoint;
+        const auto model = own(check(flux_vae_model_open(&model_config)));
+        flux_vae_model_info info;
+        check(flux_vae_model_get_info(model.get(), &info, sizeof info));
+        load(model.get(), flux_vae_model_weights_size, flux_vae_model_load);
+        auto config = defaults<flux_vae_config>();
+        config.model = model.get(), config.max_latent_pixels = SIDE * SIDE;
+        engine_ = start(config, flux_vae_workspace_size, flux_vae_create);
+        args_.height = args_.width = SIDE, args_.latent = random(SIDE * SIDE * info.latent_channels, 4);
+        args_.values = output(size_ = SIDE * SIDE * info.scale * info.scale * 3 * 4);
+    }
+
+    void compute() override { check(flux_vae_forward(engine_.get(), &args_, stream())); }
+
+    uint64_t digest() override { return hash(args_.values, size_); }
 };
 
 class Flux : public Base {
@@ -393,6 +448,9 @@ Job* create_job(const char* family, const Place& place) {
     if (name == "mbert-ids") return new ModernBertOfIds(place);
     if (name == "lm") return new LanguageModel(place);
     if (name == "flux-model") return new WholeFlux(place);
+    if (name == "flux-clip") return new FluxText(place, FLUX_TEXT_ENCODER_CLIP);
+    if (name == "flux-t5") return new FluxText(place, FLUX_TEXT_ENCODER_T5);
+    if (name == "flux-vae") return new FluxVae(place);
     if (name == "flux") return new Flux(place);
     if (name == "gdn") return new DeltaNet(place);
     if (name == "ssd") return new Mamba2(place);

@@ -9,7 +9,7 @@ import pytest
 from inlay import Status
 from inlay._native import lib
 from tests.client import Host, text_args
-from tests.flux import tiny_model
+from tests.flux import tiny_pipeline
 from tests.host.native_hosts import FAMILIES
 from tests.job_system import JobSystem
 from tests.lm import checkpoints
@@ -22,9 +22,10 @@ pytestmark = pytest.mark.xdist_group("native hosts")
 def over_ids(tiny, tmp_path_factory):
     """The jobs that neither take text nor train, with a language model for each kind of layer."""
     language_models = [checkpoints.save_tiny(tmp_path_factory.mktemp(name), name) for name in ("qwen", "granite")]
-    flux = tiny_model.save(tmp_path_factory.mktemp("flux") / "flux.safetensors")
+    pipeline = tiny_pipeline.save(tmp_path_factory.mktemp("flux"))
+    flux = [f"flux-{part}={pipeline}" for part in ("clip", "t5", "model", "vae")]
     own_weights = ["m3=", "gdn=", "ssd=", "flux="]
-    return [*own_weights, f"mbert-ids={tiny}", f"flux-model={flux}", *(f"lm={folder}" for folder in language_models)]
+    return [*own_weights, f"mbert-ids={tiny}", *flux, *(f"lm={folder}" for folder in language_models)]
 
 
 def test_only_a_first_call_may_allocate(programs, over_ids):
