@@ -46,6 +46,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     for part in ("clip", "t5", "transformer", "vae"):
         command.add_argument(f"--{part}", metavar="PATH", help=f"a file that replaces the pipeline's {part}")
     command.add_argument("--lora", action="append", default=[], metavar="FILE", help="is merged at full strength")
+    command.add_argument("--skip-text-encoder-loras", action="store_true", help="leaves out a LoRA's keys for those")
 
 
 def _free_name() -> Path:
@@ -69,7 +70,15 @@ def run(options: argparse.Namespace) -> None:
     parts = {part: path for part in ("clip", "t5", "transformer", "vae") if (path := getattr(options, part))}
     sizes, loras = (options.width, options.height, options.steps), dict.fromkeys(options.lora, 1.0)
     # One image reads each part once either way, and in turn they need the least memory.
-    pipeline = Pipeline(options.model, options.device, options.precision, parts=parts, loras=loras, load_in_turn=True)
+    pipeline = Pipeline(
+        options.model,
+        options.device,
+        options.precision,
+        parts=parts,
+        loras=loras,
+        skip_text_encoder_loras=options.skip_text_encoder_loras,
+        load_in_turn=True,
+    )
     with pipeline, tqdm(unit="step") as bar:
 
         def show(done: int, total: int) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from diffusers import FlowMatchEulerDiscreteScheduler
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from inlay import Status
 from inlay import _native as native
@@ -118,6 +119,11 @@ def test_parts_and_loras_come_from_files_of_their_own(saved, tmp_path):
         with Pipeline(saved, parts=parts, loras=loras) as ours:
             images.append(ours.generate(PROMPT, **QUICK, seed=1))
     assert np.array_equal(images[0], images[1]) and not np.array_equal(images[0], images[2])
+    save_file(load_file(lora) | {"lora_te1_text_model.alpha": np.ones(1)}, mixed := tmp_path / "mixed")
+    with refused(Status.UNSUPPORTED, "lora_te1", "skip_text_encoder_loras"):
+        Pipeline(saved, parts=parts, loras={mixed: 5})
+    with Pipeline(saved, parts=parts, loras={mixed: 5}, skip_text_encoder_loras=True) as ours:
+        assert not np.array_equal(ours.generate(PROMPT, **QUICK, seed=1), images[0])
     with refused(Status.INVALID_ARGUMENT, "config.clip is 64 wide", "takes 8"):
         Pipeline(saved, parts={"transformer": tiny_model.save(tmp_path / "narrow")})
 
@@ -127,6 +133,8 @@ def test_wrong_arguments_are_named_and_spoil_nothing(ours):
     for change, words in [
         ({"width": 40}, ["width is 40", "multiple of 16"]),
         ({"height": 0}, ["height is 0"]),
+        ({"width": 1 << 22}, ["max_pixels is 134217728"]),
+        ({"steps": 10_001}, ["max_steps is 10001"]),
         ({"steps": 0}, ["args.steps", "is 0"]),
         ({"noise": np.full((16, 4, 2), np.nan)}, ["args.noise", "NaN"]),
     ]:
@@ -138,6 +146,24 @@ def test_wrong_arguments_are_named_and_spoil_nothing(ours):
         ours.generate(PROMPT, **QUICK, progress=lambda done, _: 1 / (done - 2))
     assert np.array_equal(ours.generate(PROMPT, **QUICK, seed=1), before)
     assert not np.array_equal(ours.generate(PROMPT, **QUICK, seed=2), before)
+
+
+def test_after_a_lack_of_memory_a_call_needs_only_its_own_room(saved, monkeypatch):
+    with Pipeline(saved) as ours:
+        before, allocate = ours.generate(PROMPT, **QUICK, seed=1), ours._device.allocate
+        config = native.make(native.flux_pipeline_config, **ours._fields, **ours._capacity)
+        room = lib.flux_pipeline_workspace_size(config)
+        ours.generate(PROMPT, **QUICK | SIZE)
+
+        def scarce(size):
+            if size > room:
+                raise native.InlayError("there is no room", Status.OUT_OF_MEMORY)
+            return allocate(size)
+
+        monkeypatch.setattr(ours._device, "allocate", scarce)
+        with refused(Status.OUT_OF_MEMORY):
+            ours.generate(PROMPT, 64, 64)
+        assert np.array_equal(ours.generate(PROMPT, **QUICK, seed=1), before)
 
 
 def test_in_turn_it_takes_less_memory_for_the_same_bits_also_after_a_cancel_and_on_the_device(theirs, saved, device):

@@ -43,6 +43,7 @@ class Pipeline(Owner):
         t5_precision: str | None = None,
         parts: Mapping[str, AnyPath] | None = None,
         loras: Mapping[AnyPath, float] | None = None,
+        skip_text_encoder_loras: bool = False,
         load_in_turn: bool = False,
         attention_8bit: bool = False,
         max_threads: int | None = None,
@@ -58,6 +59,7 @@ class Pipeline(Owner):
             t5_precision: On CUDA, "bf16" or "fp8".
             parts: Files or folders that replace the pipeline's "clip", "t5", "transformer" or "vae".
             loras: The strength of each file that is merged into the transformer.
+            skip_text_encoder_loras: Leaves out their keys for the text encoders, which are otherwise refused.
             load_in_turn: Keeps only one part in memory at a time, and so reads them all again for each image.
             attention_8bit: On CUDA, faster and less exact attention in the transformer.
             max_threads: The most threads for loading and CPU work.
@@ -71,7 +73,7 @@ class Pipeline(Owner):
         own: dict[str, dict[str, Any]] = {
             "clip": {"encoder": native.FLUX_TEXT_ENCODER_CLIP},
             "t5": {"encoder": native.FLUX_TEXT_ENCODER_T5},
-            "transformer": _lora_fields(loras or {}),
+            "transformer": _lora_fields(loras or {}) | {"skip_text_encoder_loras": skip_text_encoder_loras},
             "vae": {},
         }
         own["t5"]["precision"] = native.number("t5_precision", t5_precision, native.PRECISIONS)
@@ -198,7 +200,9 @@ class Pipeline(Owner):
         capacity = {name: max(size, self._capacity[name]) for name, size in needed.items()}
         if self._engine is None or capacity != self._capacity:
             config = native.make(native.flux_pipeline_config, **self._fields, **capacity)
-            size, self._engine = lib.flux_pipeline_workspace_size(config), None
+            size = lib.flux_pipeline_workspace_size(config)
+            # If there is no room for this one, the next call asks only for what it needs itself.
+            self._engine, self._capacity = None, _LEAST_CAPACITY
             self._engine_cleanup.close()
             workspace = self._device.allocate(size)
             self._engine_cleanup.callback(lib.inlay_free, self._device.handle, workspace)

@@ -105,8 +105,8 @@ impl Lora {
                 ensure!(
                     self.skips_text_encoders,
                     Unsupported,
-                    "{path} has {name}, which is for a text encoder and would not be applied; apply those keys \
-                     yourself, and set config.skip_text_encoder_loras"
+                    "{path} has {name}, which is for a text encoder and would not be applied; set \
+                     config.skip_text_encoder_loras to load its other keys"
                 );
                 continue;
             }
