@@ -94,6 +94,17 @@ def test_a_change_below_fp8s_step_outlasts_the_next_rounding():
     assert error(before + change, before) < 0.015 and 0.97 < (kept * change).sum() / change.square().sum() < 1.03
 
 
+def test_rounding_in_each_call_warns_of_weights_that_were_in_fp8():
+    model = Model("cpu", single_blocks=1)
+    flux.patch(model.net, fp8=True)
+    weight = model.blocks()[1].proj_mlp.weight
+    weight.copy_(ROUNDINGS["by row"](weight)), fuse_a_lora(model.net, alpha=0.08)
+    with pytest.warns(UserWarning, match="in FP8 before.*quantise"):
+        flux.patch(model.net, fp8=True)
+    flux.patch(model.net)
+    flux.quantise(model.net), flux.patch(model.net, fp8=True)
+
+
 def through_a_layer(weight):
     layer = torch.nn.Linear(*weight.shape[::-1], dtype=weight.dtype)
     layer.weight.copy_(weight), Fp8Linear.convert(layer, 0)

@@ -1,5 +1,6 @@
 """Inlay's blocks in the place of diffusers'."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from . import _layers, _offload, _operators
 from ._block import HEAD, position_table
 from ._fp8_linear import Fp8Linear
 from ._layers import EPSILON, is_plain_layer_norm, is_tanh_gelu
+from ._rounding import were_in_fp8
 
 # A block's modules, by their names in it.
 Parts = dict[str, nn.Module]
@@ -32,6 +34,12 @@ def patch(transformer: nn.Module, fp8: bool = False, attention_8bit: bool = Fals
     less exact, and works alone.
     """
     blocks = _blocks(transformer)
+    if fp8 and any(map(_was_widened_from_fp8, blocks)):
+        warnings.warn(
+            "Inlay finds weights that were in FP8 before, and fp8=True can round away a small change to those, such as "
+            "a fused LoRA; call inlay.flux.quantise instead, which keeps it",
+            stacklevel=2,
+        )
 
     def replacement(block: nn.Module, warned: set[str]) -> Replacement:
         kind = _SingleStream if type(block).__name__ == "FluxSingleTransformerBlock" else _DoubleStream
@@ -79,6 +87,12 @@ def _blocks(transformer: nn.Module) -> list[nn.Module]:
     if not blocks:
         raise TypeError(f"{type(transformer).__name__} has no blocks of FLUX.1; pass a FluxTransformer2DModel")
     return blocks
+
+
+def _was_widened_from_fp8(block: nn.Module) -> bool:
+    """By one of a single-stream block's matrices, if its values can be read."""
+    weight = getattr(getattr(block, "proj_mlp", None), "weight", None)
+    return type(weight) is nn.Parameter and weight.element_size() == 2 and not weight.is_meta and were_in_fp8(weight)
 
 
 class _Positions:

@@ -13,12 +13,22 @@ def to_fp8(values: Tensor, seed: int = 0) -> Tensor:
     Weights that were in FP8 before a change, such as a LoRA, would mostly return to their old values if rounded to the
     nearest. Those are rounded up or down at random instead, which has no bias and keeps exact values.
     """
-    if values.is_meta or not _lie_near_the_grid(values[:: 1 + values.numel() // _SAMPLED_WEIGHTS]):
+    if values.is_meta or not _lie_near_the_grid(_some_rows(values)):
         return values.to(FP8)
     step, generator = _step(values), torch.Generator(values.device).manual_seed(seed)
     chance, below = torch.rand(values.shape, generator=generator, device=values.device), (values / step).floor()
     most = torch.finfo(FP8).max
     return ((below + (chance < values / step - below)) * step).clamp(-most, most).to(FP8)
+
+
+def were_in_fp8(weight: Tensor) -> bool:
+    """Whether a 16-bit matrix lies near e4m3's values once each row is scaled to that range."""
+    rows = _some_rows(weight.detach()).float()
+    return _lie_near_the_grid(rows / rows.abs().amax(1, keepdim=True).clamp(min=1e-30) * torch.finfo(FP8).max)
+
+
+def _some_rows(matrix: Tensor) -> Tensor:
+    return matrix[:: 1 + matrix.numel() // _SAMPLED_WEIGHTS]
 
 
 def _step(values: Tensor) -> Tensor:
