@@ -46,7 +46,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     for part in ("clip", "t5", "transformer", "vae"):
         command.add_argument(f"--{part}", metavar="PATH", help=f"a file that replaces the pipeline's {part}")
     command.add_argument("--lora", action="append", default=[], metavar="FILE", help="is merged at full strength")
-    command.add_argument("--skip-text-encoder-loras", action="store_true", help="leaves out a LoRA's keys for those")
+    command.add_argument("--skip-text-encoder-loras", action="store_true", help="loads a LoRA without such keys")
 
 
 def _free_name() -> Path:

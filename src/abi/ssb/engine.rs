@@ -167,7 +167,7 @@ pub(in crate::abi) fn linear(
             None => None,
         },
         scales,
-        bias: bias.map(|bias| uses.input::<u8>(bias, outputs * plain_bytes, 16)).transpose()?.map(|bias| bias.cast()),
+        bias: bias.map(|bias| uses.input(bias, outputs * plain_bytes / size_of::<Half>(), 16)).transpose()?,
     })
 }
 

@@ -73,13 +73,9 @@ impl Matrix {
             for (index, (bytes, row)) in bytes.chunks_mut(self.inputs).zip(weights.chunks(self.inputs)).enumerate() {
                 let former = former_scales[index];
                 let scale = former.map_or_else(|| rounding::fp8_scale(row), |old| rounding::fp8_scale_like(old, row));
+                let dice = || Dice::new(&self.name, run.rows.start + index);
                 match former.is_some() && is_changed {
-                    true => rounding::to_fp8_stochastically(
-                        bytes,
-                        row,
-                        scale,
-                        Dice::new(&self.name, run.rows.start + index),
-                    ),
+                    true => rounding::to_fp8_stochastically(bytes, row, scale, dice()),
                     false => rounding::to_nearest_fp8(bytes, row, scale),
                 }
                 scales.push(scale);

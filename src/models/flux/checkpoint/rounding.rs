@@ -1,8 +1,8 @@
 //! Rounding rows of weights to 8 bits.
 //!
 //! A LoRA's update is often less than half a step of a weight that was stored in 8 bits, so the nearest value would be
-//! the old one. Such weights are rounded stochastically instead, which keeps the update on average. The random number is
-//! a hash of the weight's place, so every load gives the same bytes.
+//! the old one. Such weights are rounded stochastically instead, which keeps the update on average. The random number
+//! is a hash of the weight's place, so every load gives the same bytes.
 
 use crate::checkpoint::{Blocks, GROUP};
 use crate::ops::math::vectorised;
