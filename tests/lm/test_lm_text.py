@@ -21,7 +21,8 @@ from tests.support import refused
 TEXTS = [*AWKWARD_TEXTS, *PASSAGES[:4], "a < b > [c] |d|", "<b>\"quoted\" \\ 'it's' & \0 \x7f</b>", "<\u0338 is ≮"]
 # These are what the library uses as stand-ins.
 TEXTS += ["\U00100000\U0010003c|im_end|\U0010003e \U0010ffff\U00100000"]
-TOOL = {"name": "tide", "about": "When's <high> water? ✓", "takes": {"z": [1, 2.5, 1e-7, 1e22, None, True], "a": {}}}
+VALUES = [1, 2.5, 1e-7, 1e22, 0.9999999999999999, 2**64 - 1, None, True]
+TOOL = {"name": "tide", "about": "When's <high> water? ✓", "takes": {"z": VALUES, "a": {}}}
 CALL = {"name": "tide", "arguments": {"port": "<Hull>", "days": 2, "more": {"b": "x>y"}, "ports": ["a<b", 1.5]}}
 CONVERSATIONS = [
     *([user(text)] for text in TEXTS),
