@@ -144,6 +144,9 @@ def test_wrong_arguments_are_named_and_spoil_nothing(ours):
         ours.generate(PROMPT, **QUICK, noise=NOISE)
     with pytest.raises(ZeroDivisionError):
         ours.generate(PROMPT, **QUICK, progress=lambda done, _: 1 / (done - 2))
+    for name, call in {"close": ours.close, "generate": lambda: ours.generate(PROMPT, **QUICK)}.items():
+        with refused(Status.BUSY, f"progress calls {name}"):
+            ours.generate(PROMPT, **QUICK, progress=lambda *_, call=call: call())
     assert np.array_equal(ours.generate(PROMPT, **QUICK, seed=1), before)
     assert not np.array_equal(ours.generate(PROMPT, **QUICK, seed=2), before)
 

@@ -4,6 +4,7 @@ import ctypes
 import operator
 import os
 import secrets
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -112,6 +113,20 @@ class Pipeline(Owner):
             self._capacity = _LEAST_CAPACITY
             self._cleanup.push(cleanup.pop_all())
 
+    def _start_in_process(self) -> None:
+        super()._start_in_process()
+        # The thread that is in `progress`, while `generate` holds the lock and the workspace.
+        self._reporter: int | None = None
+
+    def _refuse_from_progress(self, call: str) -> None:
+        if self._reporter == threading.get_ident():
+            message = f"progress calls {call} on its own pipeline; raise an exception there to stop the image"
+            raise native.InlayError(message, native.Status.BUSY)
+
+    def close(self) -> None:
+        self._refuse_from_progress("close")
+        super().close()
+
     def latent_shape(self, width: int = 1024, height: int = 1024) -> tuple[int, int, int]:
         """That of `noise`: in FLUX.1, (16, height / 8, width / 8)."""
         for name, side in {"width": width, "height": height}.items():
@@ -148,6 +163,7 @@ class Pipeline(Owner):
             text_length: The tokens to which T5's prompt is cut and padded, as diffusers' `max_sequence_length`.
             progress: Gets how much is done, and of how much. An exception from it stops the call.
         """
+        self._refuse_from_progress("generate")
         for name, text in {"prompt": prompt, "t5_prompt": t5_prompt or ""}.items():
             if not isinstance(text, str):
                 raise TypeError(f"{name} is of type {type(text).__name__}; pass one str")
@@ -159,11 +175,13 @@ class Pipeline(Owner):
             raise ValueError(f"noise has shape {values.shape}; for this width and height it must have {shape}")
 
         def report(_user: int | None, done: int, total: int) -> bool:
+            self._reporter = threading.get_ident()
             try:
                 if progress:
                     progress(done, total)
             except BaseException as error:  # It must not cross the library's frames.
                 raised.append(error)
+            self._reporter = None
             return bool(raised)
 
         sizes = {"width": width, "height": height, "text_length": text_length}
