@@ -212,6 +212,8 @@ class Arguments:
         return out
 
     def states(self, states: Tensor, shape: list[int]) -> None:
+        if not len(states):
+            raise ValueError("the pool has no slots; it needs at least one")
         self._alive.append(states)
         address("a slot of the pool's states", states[0], shape, states.dtype, self.device)
         self.fields |= {"states": states.data_ptr(), "state_stride": slot_stride(states), "slot_count": len(states)}

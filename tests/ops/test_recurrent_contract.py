@@ -214,6 +214,11 @@ def test_a_call_without_sequences_is_valid(bench, call):
     assert call(bench.pool(call.layer, 1), call.inputs(0), Batch()).shape == (0, 256)
 
 
+def test_a_pool_without_slots_is_refused(bench, call):
+    with pytest.raises(ValueError, match="no slots"):
+        call(bench.pool(call.layer, 1)[:0], call.inputs(1), Batch())
+
+
 BAD_FIELDS = {
     "gdn": {
         "key_heads": [0, 257],
