@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.flux import tiny_pipeline
 from tests.host.native_hosts import FAMILIES, MOST_BYTES_A_LOAD, Place
+from tests.lm import checkpoints
 from tests.support import run
 
 pytestmark = pytest.mark.xdist_group("native hosts")
@@ -19,8 +21,8 @@ EXACT_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.trim_threshold=131072:g
 def wear(programs, tiny, tmp_path):
     program = programs.lifecycle
 
-    def wear(place, mode, count, families=FAMILIES):
-        command = [*program, place.device, tiny, mode, count, *families]
+    def wear(place, mode, count, families=FAMILIES, checkpoint=tiny):
+        command = [*program, place.device, checkpoint, mode, count, *families]
         output = run(*command, timeout=900, TMPDIR=tmp_path, GLIBC_TUNABLES=EXACT_MALLOC, **place.environment)
         lines = list(map(json.loads, output.splitlines()))
         assert lines[: len(families)] == [{"family": name, "wrote": place.computes} for name in families]
@@ -80,6 +82,18 @@ def test_loads_and_unloads_leave_little(wear, place, pytestconfig):
 
 def test_eight_threads_give_the_bits_of_one(wear, place):
     assert wear(place, "threads", 8) == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["qwen", "flux"])
+def test_whole_models_leave_nothing_and_give_threads_the_same_bits(wear, tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp(model)
+    if model == "flux":
+        jobs = [f"flux-{part}" for part in ("clip", "t5", "model", "vae")], tiny_pipeline.save(folder)
+    else:
+        jobs = ["lm"], checkpoints.save_tiny(folder, model)
+    assert_flat(*wear(Place("cpu"), "cycles", 50, *jobs))
+    assert wear(Place("cpu"), "threads", 8, *jobs) == []
 
 
 @pytest.mark.parametrize(
