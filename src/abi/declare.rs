@@ -75,9 +75,9 @@ macro_rules! engine_exports {
             guard::guard(0, || unsafe { settings(&read_struct("config", config)?) }.map($measure))
         })*)?
 
-        #[doc = concat!(" Puts the kernels that `", stringify!($create), "` would need into the runtime's cache,")]
-        /// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-        /// weights.
+        #[doc = concat!(" Puts the kernels that `", stringify!($create), "` would need into the runtime's cache.")]
+        /// They serve a GPU of this compute capability, such as 89, and later ones.
+        /// Needs NVRTC, but no GPU and no loaded weights.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $precompile(config: *const $config, compute_capability: i32) -> i32 {
             let gpu = || $crate::cuda::Gpu::of_capability(compute_capability);

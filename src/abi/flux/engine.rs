@@ -261,6 +261,7 @@ engine_exports! {
     flux_engine(engine) from flux_config {
         workspace_size: flux_engine_workspace_size,
         precompile: flux_engine_precompile,
+        /// The model must be loaded.
         create: flux_engine_create,
         destroy: flux_engine_destroy,
     }

@@ -189,6 +189,7 @@ engine_exports! {
     flux_pipeline(pipeline) from flux_pipeline_config {
         workspace_size: flux_pipeline_workspace_size,
         precompile: flux_pipeline_precompile,
+        /// The models must be loaded, unless `load_in_turn` is set.
         create: flux_pipeline_create,
         destroy: flux_pipeline_destroy,
     }

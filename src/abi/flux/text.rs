@@ -225,6 +225,7 @@ engine_exports! {
     flux_text_engine(engine) from flux_text_config {
         workspace_size: flux_text_workspace_size,
         precompile: flux_text_precompile,
+        /// The model must be loaded.
         create: flux_text_create,
         destroy: flux_text_destroy,
     }

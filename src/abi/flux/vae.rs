@@ -191,6 +191,7 @@ engine_exports! {
     flux_vae_engine(engine) from flux_vae_config {
         workspace_size: flux_vae_workspace_size,
         precompile: flux_vae_precompile,
+        /// The model must be loaded.
         create: flux_vae_create,
         destroy: flux_vae_destroy,
     }

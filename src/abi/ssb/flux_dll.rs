@@ -172,6 +172,7 @@ pub unsafe extern "C" fn ssb_create_with_runtime(
     })
 }
 
+/// Its queued work must be done and its graphs gone.
 #[unsafe(no_mangle)]
 pub extern "C" fn ssb_destroy(engine: *mut c_void) -> c_int {
     guard::destroy(engine.cast::<DllEngine>())
