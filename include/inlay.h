@@ -192,7 +192,7 @@ typedef int32_t (*inlay_progress_callback)(void *user, int64_t done, int64_t tot
 // The `INLAY_ABI_VERSION` that the loaded library was built with.
 uint32_t inlay_abi_version(void);
 
-// The release, such as "0.1.0". The string is static.
+// The release, such as "0.2.0". The string is static.
 const char *inlay_version(void);
 
 // Why this thread's last call failed, in UTF-8, or NULL if it succeeded. The text lasts until the thread's next
@@ -668,9 +668,9 @@ size_t lm_workspace_size(const struct lm_config *config);
 // have the same model and `max_context`. The layout is private: store a slot with `lm_slot_save`.
 size_t lm_slot_size(const struct lm_config *config);
 
-// Puts the kernels that `lm_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `lm_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t lm_precompile(const struct lm_config *config, int32_t compute_capability);
 
 // Runs a language model within fixed capacities. One call at a time.
@@ -1028,9 +1028,9 @@ void mbert_config_init(struct mbert_config *config, size_t struct_size);
 // Needs no GPU, and no loaded weights.
 size_t mbert_workspace_size(const struct mbert_config *config);
 
-// Puts the kernels that `mbert_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `mbert_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t mbert_precompile(const struct mbert_config *config, int32_t compute_capability);
 
 // Runs a model within fixed capacities. One call at a time.
@@ -1292,9 +1292,9 @@ size_t flux_engine_workspace_size(const struct flux_config *config);
 // The bytes of one step's modulations, or 0 for a bad config. Needs no GPU.
 size_t flux_engine_modulations_size(const struct flux_config *config);
 
-// Puts the kernels that `flux_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `flux_engine_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t flux_engine_precompile(const struct flux_config *config, int32_t compute_capability);
 
 // Runs a FLUX.1 transformer within fixed capacities. One call at a time.
@@ -1302,6 +1302,7 @@ typedef struct flux_engine flux_engine;
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
 struct flux_engine *flux_engine_create(const struct flux_config *config, void *workspace, size_t workspace_size);
 
 // For a host that holds a checkpoint's tensors itself: names those of single-stream block `index`, and refuses what
@@ -1502,9 +1503,9 @@ void flux_text_config_init(struct flux_text_config *config, size_t struct_size);
 // Needs no GPU, and no loaded weights.
 size_t flux_text_workspace_size(const struct flux_text_config *config);
 
-// Puts the kernels that `flux_text_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `flux_text_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t flux_text_precompile(const struct flux_text_config *config, int32_t compute_capability);
 
 // Runs a text encoder on one text at a time.
@@ -1512,6 +1513,7 @@ typedef struct flux_text_engine flux_text_engine;
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
 struct flux_text_engine *flux_text_create(const struct flux_text_config *config,
                                           void *workspace,
                                           size_t workspace_size);
@@ -1632,9 +1634,9 @@ void flux_vae_config_init(struct flux_vae_config *config, size_t struct_size);
 // Needs no GPU, and no loaded weights.
 size_t flux_vae_workspace_size(const struct flux_vae_config *config);
 
-// Puts the kernels that `flux_vae_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `flux_vae_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t flux_vae_precompile(const struct flux_vae_config *config, int32_t compute_capability);
 
 // Decodes latents up to a fixed size. One call at a time.
@@ -1642,6 +1644,7 @@ typedef struct flux_vae_engine flux_vae_engine;
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The model must be loaded.
 struct flux_vae_engine *flux_vae_create(const struct flux_vae_config *config, void *workspace, size_t workspace_size);
 
 // Pointers are to dense memory of the model's device, aligned to their elements, except `cancel`.
@@ -1715,9 +1718,9 @@ void flux_pipeline_config_init(struct flux_pipeline_config *config, size_t struc
 // Needs no GPU, and no loaded weights.
 size_t flux_pipeline_workspace_size(const struct flux_pipeline_config *config);
 
-// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `flux_pipeline_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t flux_pipeline_precompile(const struct flux_pipeline_config *config, int32_t compute_capability);
 
 // Makes images with FLUX.1's four models. One call at a time.
@@ -1725,6 +1728,7 @@ typedef struct flux_pipeline flux_pipeline;
 
 // Starts any threads and, on CUDA, compiles or loads kernels. `workspace` is memory of the device, aligned
 // to 256. It is scratch: it may hold anything before a call, so engines on one stream can share it.
+// The models must be loaded, unless `load_in_turn` is set.
 struct flux_pipeline *flux_pipeline_create(const struct flux_pipeline_config *config,
                                            void *workspace,
                                            size_t workspace_size);
@@ -1810,9 +1814,9 @@ void flux_blocks_config_init(struct flux_blocks_config *config, size_t struct_si
 // Needs no GPU, and no loaded weights.
 size_t flux_blocks_workspace_size(const struct flux_blocks_config *config);
 
-// Puts the kernels that `flux_blocks_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `flux_blocks_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t flux_blocks_precompile(const struct flux_blocks_config *config, int32_t compute_capability);
 
 // Runs double-stream and single-stream blocks. It holds no weights, so one serves a whole model. One call at a
@@ -2139,9 +2143,9 @@ void m3_engine_config_init(struct m3_engine_config *config, size_t struct_size);
 // Needs no GPU, and no loaded weights.
 size_t m3_engine_workspace_size(const struct m3_engine_config *config);
 
-// Puts the kernels that `m3_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `m3_engine_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t m3_engine_precompile(const struct m3_engine_config *config, int32_t compute_capability);
 
 // Runs a loaded `m3_model` on states of the host's. One call at a time.
@@ -2357,9 +2361,9 @@ size_t m3_trainer_gradients_size(const struct m3_trainer_config *config);
 
 size_t m3_trainer_activations_size(const struct m3_trainer_config *config);
 
-// Puts the kernels that `m3_trainer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `m3_trainer_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t m3_trainer_precompile(const struct m3_trainer_config *config, int32_t compute_capability);
 
 // Trains a model with AdamW. One call at a time.
@@ -2541,9 +2545,9 @@ size_t m3_mixer_workspace_size(const struct m3_mixer_config *config);
 // The bytes of one sequence's state, or 0 for a bad config.
 size_t m3_mixer_slot_size(const struct m3_mixer_config *config);
 
-// Puts the kernels that `m3_mixer_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `m3_mixer_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t m3_mixer_precompile(const struct m3_mixer_config *config, int32_t compute_capability);
 
 // Runs mixers of one shape, both projections included. It holds no weights, so one serves a whole model. One call
@@ -2696,9 +2700,9 @@ size_t ssb_engine_workspace_size(const struct ssb_config *config);
 // The bytes of `ssb_forward_args.fp8_scratch`, or 0 for a bad config. Needs no GPU.
 size_t ssb_engine_fp8_scratch_size(const struct ssb_config *config);
 
-// Puts the kernels that `ssb_engine_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `ssb_engine_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t ssb_engine_precompile(const struct ssb_config *config, int32_t compute_capability);
 
 // Runs single-stream blocks within fixed capacities. It holds no weights, so one serves a whole model. One call at
@@ -2855,6 +2859,7 @@ int ssb_forward(void *engine,
                 int fp8_mask,
                 void *stream_handle);
 
+// Its queued work must be done and its graphs gone.
 int ssb_destroy(void *engine);
 
 // The same as `inlay_last_error`.
@@ -2936,9 +2941,9 @@ size_t gdn_verify_workspace_size(const struct gdn_verify_config *config);
 // The bytes of one slot's replay records, or 0 for a bad config. Needs no GPU.
 size_t gdn_verify_records_size(const struct gdn_verify_config *config);
 
-// Puts the kernels that `gdn_verify_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `gdn_verify_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t gdn_verify_precompile(const struct gdn_verify_config *config, int32_t compute_capability);
 
 // Runs Gated DeltaNet layers of one shape. It holds no weights, so one serves a whole model. One call at a time.
@@ -3267,9 +3272,9 @@ size_t ssd_workspace_size(const struct ssd_config *config);
 // The bytes of one slot's records, or 0 for a bad config. Needs no GPU.
 size_t ssd_records_size(const struct ssd_config *config);
 
-// Puts the kernels that `ssd_create` would need into the runtime's cache,
-// for a GPU of this compute capability, such as 89, and for later ones. Needs NVRTC, but no GPU and no loaded
-// weights.
+// Puts the kernels that `ssd_create` would need into the runtime's cache.
+// They serve a GPU of this compute capability, such as 89, and later ones.
+// Needs NVRTC, but no GPU and no loaded weights.
 int32_t ssd_precompile(const struct ssd_config *config, int32_t compute_capability);
 
 // Runs Mamba-2 layers of one shape. It holds no weights, so one serves a whole model. One call at a time.

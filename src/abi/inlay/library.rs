@@ -25,7 +25,7 @@ pub extern "C" fn inlay_abi_version() -> u32 {
     INLAY_ABI_VERSION
 }
 
-/// The release, such as "0.1.0". The string is static.
+/// The release, such as "0.2.0". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn inlay_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
