@@ -30,8 +30,16 @@ def assert_as_close_as_transformers(ours, theirs, expected):
     assert relative_error(ours, expected) <= 1.25 * relative_error(theirs, expected) < 0.2
 
 
+def in_turn_if_large(name):
+    """Side by side, their oracles would fill the GPU."""
+    is_large = name.removeprefix("q4-") in ("2b", "4b", "9b", "27b")
+    return pytest.param(name, marks=[pytest.mark.xdist_group("large")] * is_large)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("name", [*published.SHAPES, "q4-135m", "q4-0.8b", "q4-9b", "q4-h-350m"])
+@pytest.mark.parametrize(
+    "name", [in_turn_if_large(name) for name in [*published.SHAPES, "q4-135m", "q4-0.8b", "q4-9b", "q4-h-350m"]]
+)
 @pytest.mark.early
 def test_published_shapes(folder, name):
     """Four layers have every kernel of the whole. The two widest heads would take 4 and 5 GB. In Q4_K_M, 0.8B's head

@@ -187,7 +187,7 @@ def test_wide_heads(tmp_path, name, backend):
 
 @pytest.mark.gpu
 @pytest.mark.full
-@pytest.mark.parametrize("shape", ["4b", "h-350m"])
+@pytest.mark.parametrize("shape", [pytest.param("4b", marks=pytest.mark.xdist_group("large")), "h-350m"])
 @pytest.mark.early
 def test_published_shapes(tmp_path, shape):
     """The plans of the products and of attention depend on the shape."""
