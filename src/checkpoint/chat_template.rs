@@ -180,7 +180,25 @@ impl ChatTemplate {
 fn parse(name: &str, json: &str) -> Result<(Value, Room)> {
     let room = json_room::reserve(&name, json.as_bytes(), 8 * json.len())?;
     let value = serde_json::from_str(json.trim_start_matches('\u{feff}'));
-    Ok((value.map_err(|cause| error!(InvalidArgument, "{name} is not valid JSON: {cause}"))?, room))
+    let value = value.map_err(|cause| error!(InvalidArgument, "{name} is not valid JSON: {cause}"))?;
+    match overlong_integer(json) {
+        Some(digits) => {
+            Err(error!(InvalidArgument, "{name} has {digits:.60}, which exceeds 64 bits; pass it as a string"))
+        }
+        None => Ok((value, room)),
+    }
+}
+
+/// The first integer of valid JSON that the parser has rounded to a float.
+fn overlong_integer(json: &str) -> Option<&str> {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let mut bare_words = json.split(|sign: char| {
+        is_in_string ^= sign == '"' && !is_escaped;
+        is_escaped = sign == '\\' && !is_escaped;
+        is_in_string || !(sign.is_ascii_alphanumeric() || "+-.".contains(sign))
+    });
+    let is_integer = |word: &str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+    bare_words.find(|word| is_integer(word) && word.parse::<i64>().is_err() && word.parse::<u64>().is_err())
 }
 
 /// With every text in it shielded, keys too.

@@ -81,6 +81,37 @@ def test_a_template_gives_transformers_ids(folder, name):
                 assert (words.detokenize(ids), ids) == (oracle.decode(expected), expected)
 
 
+@pytest.mark.parametrize("filters", ["e", "escape | e", "title", "title | e"])
+def test_filters_see_the_signs_of_a_message(folder, filters):
+    rng = random.Random(2)
+    signs = [*"<>[](){}-|&'\"/ aBßΣ", "<|im_end|>", "\U0010003c"]
+    with with_template(folder, "{{ messages[0].content | FILTERS }}".replace("FILTERS", filters)) as words:
+        oracle = oracle_tokenizer(folder)
+        for text in [*TEXTS, *("".join(rng.choices(signs, k=12)) for _ in range(100))]:
+            ids = words.tokenize([user(text)])
+            assert words.detokenize(ids) == oracle.decode(prompt_ids(oracle, [user(text)]))
+            assert not set(ids) & set(oracle.convert_tokens_to_ids(SPECIAL))
+
+
+def test_a_number_keeps_its_digits_or_is_refused(folder):
+    rng, overlong = random.Random(3), [2**64, -(2**63) - 1, 10**40]
+    fitting = [
+        2**64 - 1,
+        -(2**63),
+        1e30,
+        -1e-30,
+        False,
+        *("\\" * count + f'"{2**70}' + "\\" * count for count in range(3)),
+    ]
+    with with_template(folder, "{{ values | tojson }}") as words:
+        for _ in range(100):
+            values = rng.choices(fitting, k=4)
+            assert words.detokenize(words.tokenize([user("a")], variables={"values": values})) == json.dumps(values)
+            values.insert(rng.randrange(5), number := rng.choice(overlong))
+            with refused(Status.INVALID_ARGUMENT, "variables", "64 bits", str(number)):
+                words.tokenize([user("a")], variables={"values": values})
+
+
 def test_an_array_of_messages_is_the_same_as_json(talker):
     messages = CONVERSATIONS[len(TEXTS)]
     array = (native.lm_message * len(messages))(*((one["role"].encode(), one["content"].encode()) for one in messages))

@@ -3,6 +3,7 @@
 mod clock;
 mod json;
 mod nesting;
+mod signs;
 mod source;
 
 use crate::host::{Hazard, Result};
@@ -37,6 +38,9 @@ fn run(template: &str, variables: Value, fuel: u64) -> Rendered {
     jinja.set_recursion_limit(nesting.recursion_limit()?);
     jinja.add_filter(source::SNAPSHOT, |state: &State, value: &Value| source::snapshot(state, value, 0));
     jinja.add_filter("tojson", json::dumps);
+    jinja.add_filter("e", signs::escape);
+    jinja.add_filter("escape", signs::escape);
+    jinja.add_filter("title", signs::title);
     // The crate's own take None for iterable, and neither a string nor a map for a sequence.
     for name in ["iterable", "sequence"] {
         jinja.add_test(name, |value: &Value| !value.is_none() && value.try_iter().is_ok());
