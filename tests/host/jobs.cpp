@@ -40,7 +40,8 @@ class Base : public Job {
     Handle<Engine> start(Config config, size_t (*size_of)(const Config*),
                          Engine* (*create)(const Config*, void*, size_t)) {
         config.runtime = place_.runtime, config.max_threads = place_.max_threads;
-        if constexpr (!std::is_same_v<Config, flux_config> && !std::is_same_v<Config, flux_vae_config>)
+        if constexpr (!std::is_same_v<Config, flux_config> && !std::is_same_v<Config, flux_vae_config> &&
+                      !std::is_same_v<Config, flux_pipeline_config>)
             config.max_tokens = TOKENS;
         const size_t size = check(size_of(&config));
         return own(check(create(&config, allocate(size), size)));
@@ -218,6 +219,41 @@ class LanguageModel : public Base {
     uint64_t digest() override { return hash(decode_.logits, logits_size_); }
 };
 
+// The second turn finds the first one's tokens already read.
+class Chat : public Base {
+    Handle<lm_chat> chat_;
+    std::string replies_;
+
+   public:
+    explicit Chat(const Place& place) : Base(place) {
+        auto model_config = placed<lm_model_config>();
+        model_config.folder = place.checkpoint;
+        const auto model = own(check(lm_model_open(&model_config)));
+        load(model.get(), lm_model_weights_size, lm_model_load);
+        auto config = defaults<lm_config>();
+        config.model = model.get(), config.max_sequences = 1, config.max_context = 256;
+        chat_ = start(config, lm_chat_memory_size, lm_chat_create);
+    }
+
+    void compute() override {
+        const lm_message messages[] = {{"user", "Why tides?"}, {"assistant", "The Moon."}, {"user", "And then?"}};
+        auto prompt = defaults<lm_prompt>();
+        auto turn = defaults<lm_turn>();
+        prompt.messages = messages, turn.max_new_tokens = 4, turn.temperature = 0;
+        replies_.clear();
+        for (const int count : {1, 3}) {
+            prompt.message_count = count;
+            check(lm_chat_begin(chat_.get(), 0, &prompt, &turn));
+            lm_reply reply;
+            do check(lm_chat_wait(chat_.get(), 0, &reply, sizeof reply, stream()));
+            while (reply.end == LM_END_NOT_YET);
+            replies_.append(reinterpret_cast<const char*>(reply.token_ids), reply.token_count * sizeof(int32_t));
+        }
+    }
+
+    uint64_t digest() override { return hash(replies_); }
+};
+
 class WholeFlux : public Base {
     static constexpr int SIDE = 8, IMAGE = SIDE * SIDE / 4, TEXT = 8;
     Handle<flux_engine> engine_;
@@ -302,6 +338,46 @@ class FluxVae : public Base {
     void compute() override { check(flux_vae_forward(engine_.get(), &args_, stream())); }
 
     uint64_t digest() override { return hash(args_.values, size_); }
+};
+
+// Each image loads the four parts in turn.
+class FluxPipeline : public Base {
+    static constexpr int SIDE = 16, STEPS = 2;
+    Handle<flux_pipeline> pipeline_;
+    std::string pixels_ = std::string(SIDE * SIDE * 3, 0);
+
+    template <class Config>
+    Config part(const Place& place) const {
+        auto config = placed<Config>();
+        config.path = place.checkpoint;
+        return config;
+    }
+
+   public:
+    explicit FluxPipeline(const Place& place) : Base(place) {
+        auto clip_config = part<flux_text_model_config>(place), t5_config = clip_config;
+        clip_config.encoder = FLUX_TEXT_ENCODER_CLIP, t5_config.encoder = FLUX_TEXT_ENCODER_T5;
+        const auto transformer_config = part<flux_model_config>(place);
+        const auto vae_config = part<flux_vae_model_config>(place);
+        const auto clip = own(check(flux_text_model_open(&clip_config)));
+        const auto t5 = own(check(flux_text_model_open(&t5_config)));
+        const auto transformer = own(check(flux_model_open(&transformer_config)));
+        const auto vae = own(check(flux_vae_model_open(&vae_config)));
+        auto config = defaults<flux_pipeline_config>();
+        config.clip = clip.get(), config.t5 = t5.get(), config.transformer = transformer.get(), config.vae = vae.get();
+        config.max_pixels = SIDE * SIDE, config.max_text_tokens = TOKENS, config.max_steps = STEPS;
+        config.load_in_turn = 1;
+        pipeline_ = start(config, flux_pipeline_workspace_size, flux_pipeline_create);
+    }
+
+    void compute() override {
+        auto args = defaults<flux_generate_args>();
+        args.prompt = "The tide", args.width = args.height = SIDE, args.steps = STEPS, args.text_length = TOKENS;
+        args.pixels = reinterpret_cast<uint8_t*>(pixels_.data());
+        check(flux_pipeline_generate(pipeline_.get(), &args, stream()));
+    }
+
+    uint64_t digest() override { return hash(pixels_); }
 };
 
 class Flux : public Base {
@@ -447,6 +523,8 @@ Job* create_job(const char* family, const Place& place) {
     if (name == "mbert") return new ModernBert(place);
     if (name == "mbert-ids") return new ModernBertOfIds(place);
     if (name == "lm") return new LanguageModel(place);
+    if (name == "chat") return new Chat(place);
+    if (name == "flux-pipeline") return new FluxPipeline(place);
     if (name == "flux-model") return new WholeFlux(place);
     if (name == "flux-clip") return new FluxText(place, FLUX_TEXT_ENCODER_CLIP);
     if (name == "flux-t5") return new FluxText(place, FLUX_TEXT_ENCODER_T5);

@@ -7,7 +7,7 @@ struct inlay_runtime;
 struct Place {
     // A CUcontext, or null for the CPU.
     void* context;
-    // A ModernBERT folder. The families "lm" and "flux-*" need one of their own.
+    // A ModernBERT folder. The families "lm", "chat" and "flux-*" need one of their own.
     const char* checkpoint;
     const inlay_runtime* runtime = nullptr;
     int max_threads = 2;

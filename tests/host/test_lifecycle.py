@@ -7,7 +7,7 @@ import pytest
 
 from tests.flux import tiny_pipeline
 from tests.host.native_hosts import FAMILIES, MOST_BYTES_A_LOAD, Place
-from tests.lm import checkpoints
+from tests.lm import talkers
 from tests.support import run
 
 pytestmark = pytest.mark.xdist_group("native hosts")
@@ -85,15 +85,16 @@ def test_eight_threads_give_the_bits_of_one(wear, place):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("model", ["qwen", "flux"])
-def test_whole_models_leave_nothing_and_give_threads_the_same_bits(wear, tmp_path_factory, model):
+def test_whole_models_leave_nothing_and_give_threads_the_same_bits(wear, tmp_path_factory, model, place):
     folder = tmp_path_factory.mktemp(model)
     if model == "flux":
-        jobs = [f"flux-{part}" for part in ("clip", "t5", "model", "vae")], tiny_pipeline.save(folder)
+        jobs = [f"flux-{part}" for part in ("clip", "t5", "model", "vae", "pipeline")], tiny_pipeline.save(folder)
     else:
-        jobs = ["lm"], checkpoints.save_tiny(folder, model)
-    assert_flat(*wear(Place("cpu"), "cycles", 50, *jobs))
-    assert wear(Place("cpu"), "threads", 8, *jobs) == []
+        jobs = ["lm", "chat"], talkers.save(folder, model)
+    assert_flat(*wear(place, "cycles", 50, *jobs))
+    assert wear(place, "threads", 8, *jobs) == []
 
 
 @pytest.mark.parametrize(
