@@ -21,11 +21,19 @@ class _DllSizes(ctypes.Structure):
     _fields_ = (("batch", ctypes.c_int32), ("seq_len", ctypes.c_int32))
 
 
+class _PipelineParts(ctypes.Structure):
+    """The precisions of a pipeline's transformer and T5, which are fields of their own configs."""
+
+    _fields_ = (("precision", ctypes.c_int32), ("t5_precision", ctypes.c_int32))
+
+
 # The prefix of each engine's calls, and the structs that describe it. The last is its config.
 ENGINES: dict[str, tuple[str, list[Kind]]] = {
     "mbert": ("mbert", [native.mbert_model_config, native.mbert_config]),
     "flux": ("ssb_engine", [native.ssb_config]),
+    "flux-blocks": ("flux_blocks", [native.flux_blocks_config]),
     "flux-dll": ("ssb", [_DllSizes]),
+    "flux-pipeline": ("flux_pipeline", [_PipelineParts, native.flux_pipeline_config]),
     "flux-text": ("flux_text", [native.flux_text_model_config, native.flux_text_config]),
     "flux-transformer": ("flux_engine", [native.flux_model_config, native.flux_config]),
     "flux-vae": ("flux_vae", [native.flux_vae_model_config, native.flux_vae_config]),
@@ -39,6 +47,7 @@ ENGINES: dict[str, tuple[str, list[Kind]]] = {
 _CHOICES = {
     "precision": native.PRECISIONS,
     "state_precision": native.PRECISIONS,
+    "t5_precision": native.PRECISIONS,
     "a_activation": native.ACTIVATIONS,
     "no_decay": native.NO_DECAY,
     "encoder": native.TEXT_ENCODERS,
@@ -66,8 +75,29 @@ def _values(kind: Kind, settings: Mapping[str, str]) -> dict[str, object]:
     return values
 
 
+def _open(family: str, cleanup: ExitStack, **fields: object) -> object:
+    model = getattr(lib, f"{family}_model_open")(native.make(getattr(native, f"{family}_model_config"), **fields))
+    cleanup.callback(getattr(lib, f"{family}_model_destroy"), model)
+    return model
+
+
+def _pipeline_parts(settings: Mapping[str, str], cleanup: ExitStack) -> dict[str, object]:
+    if "model" not in settings:
+        raise ValueError("the engine needs model=FOLDER")
+    chosen, place = _values(_PipelineParts, settings), {"device": native.DEVICES["cuda"], "path": settings["model"]}
+    clip, t5 = native.FLUX_TEXT_ENCODER_CLIP, native.FLUX_TEXT_ENCODER_T5
+    return {
+        "clip": _open("flux_text", cleanup, **place, encoder=clip),
+        "t5": _open("flux_text", cleanup, **place, encoder=t5, precision=chosen.get("t5_precision")),
+        "transformer": _open("flux", cleanup, **place, precision=chosen.get("precision")),
+        "vae": _open("flux_vae", cleanup, **place),
+    }
+
+
 def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack) -> dict[str, object]:
     """The fields by which the engine's config names its device, shape or model."""
+    if _PipelineParts in kinds:
+        return _pipeline_parts(settings, cleanup)
     cuda, checkpoint = native.DEVICES["cuda"], settings.get("model")
     fields: dict[str, object] = {"device": cuda}
     if native.m3_shape in kinds and checkpoint is None:
@@ -93,15 +123,15 @@ def _subject(kinds: list[Kind], settings: Mapping[str, str], cleanup: ExitStack)
         raise ValueError("the engine needs model=" + ("PATH" if is_flux else "FOLDER, or a name on the hub"))
     if hasattr(kind, "load_tokenizer"):
         fields["load_tokenizer"] = 0
-    model = getattr(lib, f"{family}_model_open")(native.make(kind, **fields))
-    cleanup.callback(getattr(lib, f"{family}_model_destroy"), model)
-    return {"model": model}
+    return {"model": _open(family, cleanup, **fields)}
 
 
 def precompile(engine: str, settings: Mapping[str, str], capabilities: Sequence[int], cache: Path) -> Iterator[str]:
     """Yields a line of progress for each compute capability."""
     prefix, kinds = ENGINES[engine]
-    known = {name for kind in kinds for name in _settable(kind)} | ({"model"} & set(dir(kinds[-1])))
+    known = {name for kind in kinds for name in _settable(kind)}
+    if hasattr(kinds[-1], "model") or _PipelineParts in kinds:
+        known.add("model")
     if unknown := sorted(set(settings) - known):
         raise ValueError(f"{engine} has no setting {unknown[0]}; it has {', '.join(sorted(known))}")
     messages: list[str] = []

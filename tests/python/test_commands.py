@@ -9,6 +9,7 @@ import pytest
 import inlay
 from inlay import Status
 from inlay._native import lib
+from tests.flux import tiny_pipeline
 from tests.support import attempt, refused, run, run_python
 
 pytestmark = pytest.mark.xdist_group("native hosts")
@@ -111,6 +112,19 @@ def test_an_engine_starts_from_a_filled_cache_and_compiles_nothing(programs, tin
     assert {path: path.stat().st_mtime_ns for path in cache.iterdir()} == written
 
 
+@pytest.mark.parametrize("gpu", [pytest.param("86", marks=pytest.mark.full), pytest.param(None, marks=pytest.mark.gpu)])
+def test_a_pipeline_starts_from_a_filled_cache_and_compiles_nothing(programs, tmp_path, gpu):
+    cache, folder = tmp_path / "kernels", tiny_pipeline.save(tmp_path / "pipeline")
+    settings = [f"model={folder}", "max_pixels=256", "max_text_tokens=40", "max_steps=2", "load_in_turn=1"]
+    capability = gpu or inlay.gpus()[0].compute_capability
+    done = command("precompile", "flux-pipeline", *settings, "--cache", cache, "--for", capability)
+    assert done.stdout.startswith(f"sm_{capability}: compiled {len(list(cache.glob('*.cubin')))} kernels"), done
+    written, machine = sorted(cache.iterdir()), programs.fake_cuda(gpu, nvrtc=False) if gpu else {}
+    job = "cuda", folder, "threads", 1, "flux-pipeline"
+    assert "flux-pipeline" in run(*programs.lifecycle, *job, INLAY_CACHE_DIR=cache, **machine)
+    assert sorted(cache.iterdir()) == written
+
+
 @pytest.mark.full
 def test_the_mixer_precompiles_with_the_oldest_nvrtc(tmp_path):
     engine = f"m3-mixer {M3} a_activation=softplus backward=1"
@@ -128,6 +142,7 @@ def test_the_mixer_precompiles_with_the_oldest_nvrtc(tmp_path):
             pytest.param(engine, marks=pytest.mark.full)
             for engine in [
                 "flux attention_8bit=1",
+                "flux-blocks heads=1 mlp_size=128",
                 "ssd heads=128 write_interval=12",
                 *(f"mbert model={{model}} precision={kind}" for kind in ("bf16", "tf32", "int8", "fp8")),
             ]
@@ -152,6 +167,8 @@ def test_nvrtc_12_compiles_hoppers_kernels(small, tmp_path, engine):
         ("ssd heads=2 --for 75", "compute_capability is 75"),
         ("ssd heads=2 --for ampere", "'ampere' is not a list of compute capabilities"),
         ("mbert --for 86", "needs model=FOLDER"),
+        ("flux-pipeline --for 86", "needs model=FOLDER"),
+        ("flux-pipeline model=/nowhere t5_precision=int4 --for 86", "t5_precision is 'int4'"),
         ("m3 model=/nowhere layers=2 --for 86", "layers is given, but the model has a shape"),
     ],
 )
