@@ -235,11 +235,12 @@ impl TensorFile {
     }
 
     fn widen_halves(&self, name: &str, part: Range<usize>) -> Result<Vec<f32>> {
-        let (mut values, bits) = (try_zeroed(part.len())?, self.read_halves(name, part)?);
-        match self.tensor(name)?.stored {
-            Stored::Plain(Dtype::F16) => bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values),
-            _ => bits.reinterpret_cast::<bf16>().convert_to_f32_slice(&mut values),
+        let bits = self.read_halves(name, part)?;
+        if self.tensor(name)?.stored == Stored::Plain(Dtype::BF16) {
+            return try_collect(bits.iter().map(|&bits| f32::from_bits(u32::from(bits) << 16)));
         }
+        let mut values = try_zeroed(bits.len())?;
+        bits.reinterpret_cast::<f16>().convert_to_f32_slice(&mut values);
         Ok(values)
     }
 

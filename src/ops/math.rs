@@ -14,6 +14,14 @@ pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 
+/// A NaN among the values gives a NaN.
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    vectorised(
+        #[inline(always)]
+        || f32::from_bits(values.iter().fold(0, |most, value| value.abs().to_bits().max(most))),
+    )
+}
+
 #[inline(always)]
 fn polynomial<const N: usize>(highest_first: [f32; N], x: f32) -> f32 {
     highest_first[1..].iter().fold(highest_first[0], |sum, coefficient| sum * x + coefficient)

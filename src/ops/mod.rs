@@ -12,6 +12,7 @@ mod conv2d;
 pub mod delta_rule;
 pub mod drafts;
 pub mod embed;
+mod fp8;
 pub mod group_norm;
 pub mod image;
 pub mod latent;
@@ -38,7 +39,9 @@ pub mod windows;
 
 pub use crate::host::widen_fp8;
 pub use activation::Activation;
-pub use operand::{Operand, Quantised, largest_magnitude, round_to_fp8};
+pub use fp8::{fp8_scale, round_to_fp8, to_nearest_fp8};
+pub use math::largest_magnitude;
+pub use operand::{Operand, Quantised};
 pub use tensor::{Per, Tensor};
 
 use crate::cuda::{Half, KernelSpec};

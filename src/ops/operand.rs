@@ -1,6 +1,8 @@
 //! The types that the operands of a product can have on CUDA, as kernels/common/operand_types.cuh knows them.
 
 use super::HalfType;
+use super::fp8::round_to_fp8;
+use super::math::{largest_magnitude, vectorised};
 use crate::cuda::{Gpu, KernelSpec, Ptr};
 use crate::host::{Precision, Result, try_zeroed};
 
@@ -96,7 +98,14 @@ impl Operand {
             self.precision()
         );
         fn each<const SIZE: usize>(bytes: &mut [u8], values: &[f32], one: impl Fn(f32) -> [u8; SIZE]) {
-            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = one(value));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (bytes, &value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
+                        *bytes = one(value);
+                    }
+                },
+            )
         }
         let mut bytes = try_zeroed(values.len() * self.bytes())?;
         match self {
@@ -113,21 +122,6 @@ impl Operand {
     }
 }
 
-pub fn largest_magnitude(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |largest, value| value.abs().max(largest))
-}
-
-/// To the nearest e4m3, ties to even.
-#[inline(always)]
-pub fn round_to_fp8(value: f32) -> u8 {
-    let bits = value.abs().to_bits();
-    let magnitude = match value.abs() < 1.0 / 64.0 {
-        true => (value.abs() * 512.0).round_ties_even() as u32,
-        false => ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3),
-    };
-    magnitude as u8 | u8::from(value.is_sign_negative()) << 7
-}
-
 impl KernelSpec {
     pub fn with_operand(self, operand: Operand) -> Self {
         match operand {
@@ -142,28 +136,5 @@ impl KernelSpec {
     /// For kernels/common/quantise.cuh.
     pub fn quantising_to(self, operand: Operand) -> Self {
         self.define("QUANTISE_TO_FP8", u8::from(operand == Operand::Fp8)).using::<Quantised>()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::round_to_fp8;
-    use crate::ops::widen_fp8;
-
-    #[test]
-    fn fp8_widens_to_the_formats_values() {
-        let bytes = [0x00, 0x01, 0x07, 0x08, 0x38, 0x3c, 0x7e, 0xb8];
-        assert_eq!(bytes.map(widen_fp8), [0.0, 1.0 / 512.0, 7.0 / 512.0, 1.0 / 64.0, 1.0, 1.5, 448.0, -1.0]);
-        assert!(widen_fp8(0x7f).is_nan() && widen_fp8(0xff).is_nan());
-    }
-
-    #[test]
-    fn fp8_rounds_to_the_nearest_and_ties_to_even() {
-        for byte in (0..126).chain(128..254) {
-            let (low, high) = (widen_fp8(byte), widen_fp8(byte + 1));
-            let at = |share: f32| round_to_fp8(low + share * (high - low));
-            assert_eq!([0.49, 0.5, 0.51, 1.0].map(at), [byte, byte + byte % 2, byte + 1, byte + 1]);
-            assert_eq!(round_to_fp8(low), byte);
-        }
     }
 }

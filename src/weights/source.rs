@@ -1,7 +1,7 @@
 //! Matrices by their names, whatever the files that they come from.
 
 use crate::checkpoint::Blocks;
-use crate::host::Result;
+use crate::host::{Precision, Result};
 use std::ops::Range;
 
 /// Serves each matrix by rows, to several threads at once. A matrix's name is that of its module.
@@ -10,6 +10,9 @@ pub trait Source: Send + Sync {
     fn blocks(&self, name: &str) -> Option<Blocks>;
 
     fn rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>>;
+
+    /// The same in this 16-bit type, if the file has exactly those values.
+    fn half_rows(&self, name: &str, rows: Range<usize>, half: Precision) -> Result<Option<Vec<u16>>>;
 
     /// In e4m3, with a scale for each row.
     fn fp8_rows(&self, name: &str, rows: Range<usize>) -> Result<(Vec<u8>, Vec<f32>)>;

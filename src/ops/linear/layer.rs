@@ -8,7 +8,7 @@ use super::stacked::{Arithmetic, Ending, Stacked, Storage};
 use super::{Linear, packing, tiled};
 use crate::cuda::{Half, KernelSpec, Ptr};
 use crate::host::{Buffer, Precision, Result, try_collect, try_zeroed};
-use crate::ops::{Operand, Tensor, largest_magnitude, round_to_fp8};
+use crate::ops::{Operand, Tensor, fp8_scale, to_nearest_fp8};
 use crate::program::{Builder, Value};
 use crate::weights::{Affine, pieces};
 use std::ops::Range;
@@ -134,10 +134,9 @@ fn store_in_fp8(b: &mut Builder, parts: Vec<Affine>, outputs: usize) -> Weights 
 
 fn quantise(part: &Affine, rows: &Range<usize>) -> Result<(Vec<u8>, Vec<f32>)> {
     let values = part.read_rows(rows.clone())?.weight;
-    let scale = |row| largest_magnitude(row).max(1e-30) / Operand::Fp8.largest();
-    let (scales, mut bytes) = (try_collect(values.chunks(part.inputs).map(scale))?, try_zeroed(values.len())?);
+    let (scales, mut bytes) = (try_collect(values.chunks(part.inputs).map(fp8_scale))?, try_zeroed(values.len())?);
     for ((bytes, row), scale) in bytes.chunks_mut(part.inputs).zip(values.chunks(part.inputs)).zip(&scales) {
-        bytes.iter_mut().zip(row).for_each(|(byte, value)| *byte = round_to_fp8(value / scale));
+        to_nearest_fp8(bytes, row, *scale);
     }
     Ok((bytes, scales))
 }

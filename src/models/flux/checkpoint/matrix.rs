@@ -5,6 +5,7 @@ use super::lora::Update;
 use super::rounding::{self, Dice};
 use crate::checkpoint::{Blocks, TensorFile};
 use crate::host::{Precision, Result, try_joined, try_with_capacity, try_zeroed};
+use crate::ops::{fp8_scale, largest_magnitude, to_nearest_fp8};
 use half::f16;
 use safetensors::Dtype;
 use std::ops::Range;
@@ -42,6 +43,16 @@ impl Matrix {
         })
     }
 
+    /// As stored, if that is in this 16-bit type and no scale or LoRA changes them.
+    pub fn halves(&self, rows: &Range<usize>, half: Precision) -> Result<Option<Vec<u16>>> {
+        let is_plain = |found: &Found| found.scale.is_none() && self.file.precision(&found.weight).ok() == Some(half);
+        let read = |run: &Run| {
+            self.check_copy(run, &run.found.weight, 0, self.inputs)?;
+            self.file.read_halves(&run.found.weight, times(&run.stored, self.inputs))
+        };
+        (self.parts.iter().all(is_plain) && !self.is_changed(rows)).then(|| self.stacked(rows, read)).transpose()
+    }
+
     pub fn bias(&self) -> Result<Vec<f32>> {
         self.stacked(&(0..self.outputs), |run| {
             let name = run.found.bias.as_ref().expect("it is a linear");
@@ -72,11 +83,11 @@ impl Matrix {
             let mut bytes = try_zeroed(weights.len())?;
             for (index, (bytes, row)) in bytes.chunks_mut(self.inputs).zip(weights.chunks(self.inputs)).enumerate() {
                 let former = former_scales[index];
-                let scale = former.map_or_else(|| rounding::fp8_scale(row), |old| rounding::fp8_scale_like(old, row));
+                let scale = former.map_or_else(|| fp8_scale(row), |old| rounding::fp8_scale_like(old, row));
                 let dice = || Dice::new(&self.name, run.rows.start + index);
                 match former.is_some() && is_changed {
                     true => rounding::to_fp8_stochastically(bytes, row, scale, dice()),
-                    false => rounding::to_nearest_fp8(bytes, row, scale),
+                    false => to_nearest_fp8(bytes, row, scale),
                 }
                 scales.push(scale);
             }
@@ -173,7 +184,7 @@ impl Matrix {
     }
 
     fn check_range(&self, weights: &[f32], most: f32) -> Result {
-        let largest = rounding::largest(weights);
+        let largest = largest_magnitude(weights);
         ensure!(
             largest <= most,
             Unsupported,

@@ -13,7 +13,7 @@ pub use lora::Lora;
 
 use super::Sizes;
 use crate::checkpoint::Blocks;
-use crate::host::{Location, Result};
+use crate::host::{Location, Precision, Result};
 use crate::weights::Source;
 use forms::Finder;
 use listing::Listing;
@@ -134,6 +134,10 @@ impl Source for Checkpoint {
 
     fn rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
         self.matrices[name].floats(&rows)
+    }
+
+    fn half_rows(&self, name: &str, rows: Range<usize>, half: Precision) -> Result<Option<Vec<u16>>> {
+        self.matrices[name].halves(&rows, half)
     }
 
     fn fp8_rows(&self, name: &str, rows: Range<usize>) -> Result<(Vec<u8>, Vec<f32>)> {

@@ -6,7 +6,7 @@
 
 use crate::checkpoint::{Blocks, GROUP};
 use crate::ops::math::vectorised;
-use crate::ops::round_to_fp8;
+use crate::ops::{fp8_scale, round_to_fp8};
 use half::f16;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -31,19 +31,6 @@ impl Dice {
     }
 }
 
-/// A NaN among them gives a NaN.
-pub fn largest(weights: &[f32]) -> f32 {
-    vectorised(
-        #[inline(always)]
-        || f32::from_bits(weights.iter().fold(0, |most, weight| weight.abs().to_bits().max(most))),
-    )
-}
-
-/// The scale that takes a row's largest weight to e4m3's.
-pub fn fp8_scale(row: &[f32]) -> f32 {
-    largest(row).max(1e-30) / LARGEST_FP8
-}
-
 /// The least that fits the row, among a stored scale's multiples by powers of two. The stored weights stay exact under it.
 pub fn fp8_scale_like(stored: f32, row: &[f32]) -> f32 {
     let least = fp8_scale(row);
@@ -61,17 +48,6 @@ pub fn former_fp8_scale(row: &[f32]) -> Option<f32> {
         sample.iter().map(|weight| steps_off(weight / scale)).sum::<f32>() < 0.1 * sample.len() as f32
     };
     [1.0, fp8_scale(row)].into_iter().find(fits)
-}
-
-pub fn to_nearest_fp8(bytes: &mut [u8], row: &[f32], scale: f32) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for (byte, weight) in bytes.iter_mut().zip(row) {
-                *byte = round_to_fp8(weight / scale);
-            }
-        },
-    )
 }
 
 pub fn to_fp8_stochastically(bytes: &mut [u8], row: &[f32], scale: f32, dice: Dice) {

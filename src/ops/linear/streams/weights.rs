@@ -2,7 +2,7 @@
 
 use crate::checkpoint::{Blocks, GROUP};
 use crate::cuda::Half;
-use crate::host::{Buffer, Result, try_collect};
+use crate::host::{Buffer, Result, try_collect, try_with_capacity};
 use crate::ops::linear::lent::{Block, HostMatrices, HostMatrix, LentMatrix};
 use crate::ops::linear::records::{self, OCTET};
 use crate::ops::linear::tiled;
@@ -167,20 +167,30 @@ impl Builder {
         let bias = self.load_vector(source, format!("{name}.bias"), outputs, plain).cast();
         let (source, name) = (source.clone(), name.to_owned());
         self.load(move |loader| {
-            pieces(0..outputs, inputs, OCTET).try_for_each(|piece| {
+            let mut factors = try_with_capacity(outputs)?;
+            for piece in pieces(0..outputs, inputs, OCTET) {
                 let target = rows.part(bytes(piece.start), bytes(piece.len()));
-                let stored = match (form, scales, in_records) {
-                    (Form::Plain, ..) => plain.round_checked(&name, &source.rows(&name, piece)?)?,
-                    (_, Some(scales), _) => {
-                        let (stored, factors) = source.fp8_rows(&name, piece.clone())?;
-                        loader.write(scales.part(piece.start, piece.len()), &factors)?;
+                let stored = match (form, in_records) {
+                    (Form::Plain, _) => {
+                        if let Operand::Half(half) = plain
+                            && let Some(stored) = source.half_rows(&name, piece.clone(), half.precision())?
+                        {
+                            loader.write(target.cast(), &stored)?;
+                            continue;
+                        }
+                        plain.round_checked(&name, &source.rows(&name, piece)?)?
+                    }
+                    (Form::Fp8, _) => {
+                        let (stored, of_rows) = source.fp8_rows(&name, piece)?;
+                        factors.extend(of_rows);
                         stored
                     }
-                    (.., Some(blocks)) => as_records(blocks, block, inputs, &source.block_rows(&name, piece)?)?,
-                    (.., None) => source.block_rows(&name, piece)?,
+                    (_, Some(blocks)) => as_records(blocks, block, inputs, &source.block_rows(&name, piece)?)?,
+                    (_, None) => source.block_rows(&name, piece)?,
                 };
-                loader.write(target, &stored)
-            })
+                loader.write(target, &stored)?;
+            }
+            scales.map_or(Ok(()), |scales| loader.write(scales, &factors))
         });
         let place = Place::Loaded(HostMatrix { rows, later_rows: None, scales, bias: Some(bias) });
         Matrix { shape, block, plain, form, place }
