@@ -11,8 +11,8 @@ pub trait Source: Send + Sync {
 
     fn rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>>;
 
-    /// The same in this 16-bit type, if the file has exactly those values.
-    fn half_rows(&self, name: &str, rows: Range<usize>, half: Precision) -> Result<Option<Vec<u16>>>;
+    /// The same as they are stored, if that is in this precision, it has 16 bits, and nothing changes them.
+    fn half_rows(&self, name: &str, rows: Range<usize>, precision: Precision) -> Result<Option<Vec<u16>>>;
 
     /// In e4m3, with a scale for each row.
     fn fp8_rows(&self, name: &str, rows: Range<usize>) -> Result<(Vec<u8>, Vec<f32>)>;

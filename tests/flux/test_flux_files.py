@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from inlay import Status
 from inlay import _native as native
 from tests.flux import model_files as files
+from tests.flux import tiny_model
 from tests.flux.model_files import FP8, HIDDEN, PEFT_ENDINGS, adapted, bfl_state, random_adapters, scaled, spelt
 from tests.flux.opened import Opened
 from tests.lm.gguf_files import KINDS, Contents, encode
@@ -225,6 +226,24 @@ def test_quantising_while_loading_gives_what_pytorch_rounds_to(model, plain, tmp
     assert np.array_equal(ours, theirs)
     assert len(ours) < 0.6 * len(loaded_bytes(plain, device=where, precision="bf16"))
     assert_runs_like(files.with_bfl_state(model, true), plain, where=where, precision="fp8")
+
+
+@each_device
+@pytest.mark.parametrize("precision", ["bf16", "f16", "fp8"])
+def test_a_matrix_of_many_writes_arrives_whole_from_any_stored_type(tmp_path, precision, where):
+    # Every one of the types holds these values.
+    generator, shapes = torch.Generator().manual_seed(0), tiny_model.shapes(mlp=16512)
+    state = {name: torch.randint(-255, 256, shape, generator=generator) / 256 for name, shape in shapes.items()}
+    loaded = []
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        path = saved({name: tensor.to(dtype) for name, tensor in state.items()}, tmp_path)
+        loaded.append(loaded_bytes(path, device=where, precision=precision).tobytes())
+    assert len(set(loaded)) == 1
+    for name in ("single_blocks.0.linear1.weight", "single_blocks.0.linear2.weight"):
+        scales = state[name].abs().amax(1, keepdim=True) / 448
+        forms = {"bf16": [state[name].bfloat16()], "f16": [state[name].half()]}
+        forms["fp8"] = [(state[name] / scales).to(FP8), scales]
+        assert all(tensor.view(torch.uint8).numpy().tobytes() in loaded[0] for tensor in forms[precision])
 
 
 # Each gives a LoRA's file, and what diffusers is to load for it.

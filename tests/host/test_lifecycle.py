@@ -85,6 +85,7 @@ def test_eight_threads_give_the_bits_of_one(wear, place):
 
 
 @pytest.mark.full
+@pytest.mark.xdist_group("whole models")
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("model", ["qwen", "flux"])
 def test_whole_models_leave_nothing_and_give_threads_the_same_bits(wear, tmp_path_factory, model, place):

@@ -43,14 +43,15 @@ impl Matrix {
         })
     }
 
-    /// As stored, if that is in this 16-bit type and no scale or LoRA changes them.
-    pub fn halves(&self, rows: &Range<usize>, half: Precision) -> Result<Option<Vec<u16>>> {
-        let is_plain = |found: &Found| found.scale.is_none() && self.file.precision(&found.weight).ok() == Some(half);
+    pub fn halves(&self, rows: &Range<usize>, precision: Precision) -> Result<Option<Vec<u16>>> {
+        let is_plain =
+            |found: &Found| found.scale.is_none() && self.file.precision(&found.weight).ok() == Some(precision);
         let read = |run: &Run| {
             self.check_copy(run, &run.found.weight, 0, self.inputs)?;
             self.file.read_halves(&run.found.weight, times(&run.stored, self.inputs))
         };
-        (self.parts.iter().all(is_plain) && !self.is_changed(rows)).then(|| self.stacked(rows, read)).transpose()
+        let serves = precision.bytes() == 2 && self.parts.iter().all(is_plain) && !self.is_changed(rows);
+        serves.then(|| self.stacked(rows, read)).transpose()
     }
 
     pub fn bias(&self) -> Result<Vec<f32>> {

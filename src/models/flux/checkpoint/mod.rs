@@ -136,8 +136,8 @@ impl Source for Checkpoint {
         self.matrices[name].floats(&rows)
     }
 
-    fn half_rows(&self, name: &str, rows: Range<usize>, half: Precision) -> Result<Option<Vec<u16>>> {
-        self.matrices[name].halves(&rows, half)
+    fn half_rows(&self, name: &str, rows: Range<usize>, precision: Precision) -> Result<Option<Vec<u16>>> {
+        self.matrices[name].halves(&rows, precision)
     }
 
     fn fp8_rows(&self, name: &str, rows: Range<usize>) -> Result<(Vec<u8>, Vec<f32>)> {

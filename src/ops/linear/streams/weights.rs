@@ -9,7 +9,11 @@ use crate::ops::linear::tiled;
 use crate::ops::{Operand, widen_fp8};
 use crate::program::{Argument, Builder, Frame, Home, Memory, Value};
 use crate::weights::{Source, pieces};
+use std::ops::Range;
 use std::sync::Arc;
+
+/// Threads take turns at the driver, which costs more than copying one piece.
+const PIECES_IN_A_WRITE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -166,29 +170,32 @@ impl Builder {
         let (rows, scales) = (self.weight(bytes(outputs)), (form == Form::Fp8).then(|| self.weight(outputs)));
         let bias = self.load_vector(source, format!("{name}.bias"), outputs, plain).cast();
         let (source, name) = (source.clone(), name.to_owned());
+        let append = move |piece: Range<usize>, stored: &mut Vec<u8>, factors: &mut Vec<f32>| -> Result {
+            match (form, in_records) {
+                (Form::Plain, _) => match source.half_rows(&name, piece.clone(), plain.precision())? {
+                    Some(halves) => stored.extend_from_slice(bytemuck::cast_slice(&halves)),
+                    None => stored.extend(plain.round_checked(&name, &source.rows(&name, piece)?)?),
+                },
+                (Form::Fp8, _) => {
+                    let (values, scales) = source.fp8_rows(&name, piece)?;
+                    stored.extend(values);
+                    factors.extend(scales);
+                }
+                (_, Some(blocks)) => {
+                    stored.extend(as_records(blocks, block, inputs, &source.block_rows(&name, piece)?)?)
+                }
+                (_, None) => stored.extend(source.block_rows(&name, piece)?),
+            }
+            Ok(())
+        };
         self.load(move |loader| {
-            let mut factors = try_with_capacity(outputs)?;
-            for piece in pieces(0..outputs, inputs, OCTET) {
-                let target = rows.part(bytes(piece.start), bytes(piece.len()));
-                let stored = match (form, in_records) {
-                    (Form::Plain, _) => {
-                        if let Operand::Half(half) = plain
-                            && let Some(stored) = source.half_rows(&name, piece.clone(), half.precision())?
-                        {
-                            loader.write(target.cast(), &stored)?;
-                            continue;
-                        }
-                        plain.round_checked(&name, &source.rows(&name, piece)?)?
-                    }
-                    (Form::Fp8, _) => {
-                        let (stored, of_rows) = source.fp8_rows(&name, piece)?;
-                        factors.extend(of_rows);
-                        stored
-                    }
-                    (_, Some(blocks)) => as_records(blocks, block, inputs, &source.block_rows(&name, piece)?)?,
-                    (_, None) => source.block_rows(&name, piece)?,
-                };
-                loader.write(target, &stored)?;
+            let runs = || pieces(0..outputs, inputs.div_ceil(PIECES_IN_A_WRITE), OCTET);
+            let longest = runs().next().map_or(0, |run| run.len());
+            let (mut stored, mut factors) = (try_with_capacity(bytes(longest))?, try_with_capacity(outputs)?);
+            for run in runs() {
+                stored.clear();
+                pieces(run.clone(), inputs, OCTET).try_for_each(|piece| append(piece, &mut stored, &mut factors))?;
+                loader.write(rows.part(bytes(run.start), bytes(run.len())), &stored)?;
             }
             scales.map_or(Ok(()), |scales| loader.write(scales, &factors))
         });
